@@ -1,0 +1,1 @@
+"""Run one Python job on many processes, with collectives faster than MPI."""

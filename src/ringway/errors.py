@@ -1,0 +1,60 @@
+"""What can go wrong between ranks, divided by cause. Wrong arguments raise the built-in errors."""
+
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of ringway's own errors."""
+
+    __module__ = "ringway"
+
+
+class RankFailedError(Error):
+    """A rank that this call needs has died, frozen, left or given up.
+
+    `ranks` are the failed ranks, numbered as in the group on which the call was made.
+    """
+
+    __module__ = "ringway"
+
+    def __init__(self, message: str, ranks: Iterable[int] = (), reason: str = "") -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
+        self.reason = reason
+
+
+class MismatchError(Error):
+    """Ranks disagree on a collective call, or on a setting that they must share."""
+
+    __module__ = "ringway"
+
+
+class DeadlineError(Error, TimeoutError):
+    """A wait lasted longer than its timeout."""
+
+    __module__ = "ringway"
+
+
+class UnreachableError(Error):
+    """There is no working path to a rank."""
+
+    __module__ = "ringway"
+
+
+class EvictedError(Error):
+    """The rest of the job has dropped this rank."""
+
+    __module__ = "ringway"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Ranks as a message names them: "rank 3", or "ranks 0, 2, 8-63"."""
+    ordered = sorted(ranks)
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and rank == runs[-1][-1] + 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    words = [f"{run[0]}-{run[-1]}" if len(run) > 8 else ", ".join(map(str, run)) for run in runs]
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(words)}"

@@ -1,0 +1,101 @@
+"""The language of plans: what one rank does in a collective, as rounds of four kinds of step.
+
+A plan cuts the data into numbered *blocks* and never mentions bytes. The engine maps blocks to
+bytes, and runs the plan once per cache-sized segment of the blocks.
+
+    collective              blocks                    INPUT holds     OUTPUT holds
+    allreduce, scan,        any number of near-equal  all             all
+      broadcast, reduce     slices, the plan's choice                 (reduce: on the root only)
+    allgather, gather       one per rank              the rank's own  all (gather: on the root only)
+    reduce_scatter          one per rank              all             the rank's own
+    scatter                 one per rank              all (root only) the rank's own
+    alltoall                one per peer              all             all
+
+In the first row INPUT and OUTPUT may be the same memory, and in broadcast they always are. A
+barrier is an allreduce of nothing.
+
+The steps of a round may run in any order, and a round starts when the one before has ended. So
+within a round no step may write what another step touches, and no two steps may send to, or take
+from, the same peer. Between two ranks, frames arrive in the order sent. A send ends when its frame
+is buffered, and `FRAMES_IN_FLIGHT` frames to each peer always can be.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+FRAMES_IN_FLIGHT = 2
+
+
+class Buffer(IntEnum):
+    INPUT = 0  # never written
+    OUTPUT = 1
+    SCRATCH = 2  # partial results, which for half precision are float32
+
+
+@dataclass(frozen=True, slots=True)
+class Blocks:
+    """Some blocks of one buffer. They travel as one frame, in this order."""
+
+    buffer: Buffer
+    numbers: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Peer:
+    """The next frame from `rank`, as a source of a reduction. `partial` if it is SCRATCH data."""
+
+    rank: int
+    partial: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    """Send blocks to one or several peers. Peers on this host all read the one copy."""
+
+    blocks: Blocks
+    to: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Receive:
+    """Store the next frame from `peer`. SCRATCH data goes into SCRATCH, other data into OUTPUT."""
+
+    peer: int
+    into: Blocks
+
+
+@dataclass(frozen=True, slots=True)
+class Reduce:
+    """Combine `sources` from left to right, and in the same pass send the result to `forward`.
+
+    A result in OUTPUT is final: it is rounded to the dtype, and a mean is divided. One in SCRATCH
+    is partial. Without `keep` the result is only forwarded, and `into` just says what it is. With
+    no sources it is the operator's identity. `into` may be one of the sources.
+
+    The step waits until all its frames are here and there is room to forward.
+    """
+
+    sources: tuple[Blocks | Peer, ...]
+    into: Blocks
+    forward: tuple[int, ...] = ()
+    keep: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """Copy blocks from INPUT to OUTPUT. It costs nothing where they are the same memory."""
+
+    source: Blocks
+    into: Blocks
+
+
+Step = Send | Receive | Reduce | Copy
+Round = tuple[Step, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """One rank's part in a collective. `blocks` is the same on every rank."""
+
+    blocks: int
+    rounds: tuple[Round, ...]

@@ -1,0 +1,199 @@
+"""The one table of settings. An argument of `init` beats `RINGWAY_<NAME>`, then the default."""
+
+import math
+import operator
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ringway.units import GiB, KiB, MiB, format_size, parse_size
+
+MAX_RANKS = 1 << 20
+ALGORITHMS = (
+    "one-shot",
+    "sliced",
+    "ring",
+    "recursive-doubling",
+    "recursive-halving",
+    "binomial-tree",
+    "double-tree",
+    "pipeline",
+)
+
+# Variables with our prefix that are not settings.
+JOB_VARIABLE = "RINGWAY_JOB"  # set by the launcher: the name under which the ranks meet
+JOINED_VARIABLE = "RINGWAY_JOINED"  # set by a rank, so that its children stay out of the job
+_NOT_SETTINGS = {JOB_VARIABLE, JOINED_VARIABLE}
+
+
+@dataclass(frozen=True)
+class Values:
+    """The values that a setting takes."""
+
+    allowed: str
+    parse: Callable[[Any], Any]
+    accepts: Callable[[Any], bool] = lambda value: True
+    show: Callable[[Any], str] = str
+
+
+def _whole(value: Any, from_text: Callable[[str], int] = int) -> int:
+    if isinstance(value, bool):
+        raise TypeError
+    return from_text(value) if isinstance(value, str) else operator.index(value)
+
+
+def _integers(low: int, high: int) -> Values:
+    return Values(f"{low} to {high}", _whole, lambda value: low <= value <= high)
+
+
+def _sizes(low: int, high: int) -> Values:
+    def parse(value: Any) -> int:
+        return _whole(str(value) if isinstance(value, float) else value, parse_size)
+
+    allowed = f"{format_size(low)} to {format_size(high)}"
+    return Values(allowed, parse, lambda value: low <= value <= high, format_size)
+
+
+def _seconds(low: float) -> Values:
+    def show(value: float) -> str:
+        return "no limit" if value == math.inf else f"{value:g} s"
+
+    return Values(f"seconds from {low:g}, or inf", float, lambda value: value >= low, show)
+
+
+def _choices(*names: str) -> Values:
+    return Values(
+        ", ".join(names),
+        lambda value: str(value).strip().lower().replace("_", "-"),
+        lambda value: value in names,
+    )
+
+
+def _flag(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError
+    return word in ("1", "true", "yes", "on")
+
+
+@dataclass(frozen=True)
+class About:
+    """A row of the table. Ranks must agree on a `shared` setting."""
+
+    values: Values
+    help: str
+    shared: bool = False
+
+
+def _setting(default: Any, values: Values, help: str, *, shared: bool = False) -> Any:
+    return field(default=default, metadata={"about": About(values, help, shared)})
+
+
+@dataclass(frozen=True)
+class Settings:
+    rank: int | None = _setting(
+        None, _integers(0, MAX_RANKS - 1), "This process's rank. The launcher sets it."
+    )
+    size: int | None = _setting(
+        None, _integers(1, MAX_RANKS), "The number of ranks. The launcher sets it."
+    )
+    timeout: float = _setting(
+        math.inf,
+        _seconds(0.001),
+        "Seconds that a call may wait. With no limit, a warning after 60 s names who is absent.",
+    )
+    heartbeat_timeout: float = _setting(
+        10.0, _seconds(0.1), "Seconds of silence after which a rank counts as failed."
+    )
+    reproducible: bool = _setting(
+        False,
+        Values("true, false", _flag, show=lambda value: str(value).lower()),
+        "Sum in rank order, so that the bits do not depend on message size or placement.",
+        shared=True,
+    )
+    algorithm: str = _setting(
+        "auto",
+        _choices("auto", *ALGORITHMS),
+        "Use this algorithm for every collective that has it.",
+        shared=True,
+    )
+    inline_limit: int = _setting(
+        256,
+        _sizes(0, 4 * KiB),
+        "Payloads up to this size travel beside their header; larger ones through a slot.",
+    )
+    eager_limit: int = _setting(
+        256 * KiB,
+        _sizes(0, 16 * MiB),
+        "Messages up to this size are sent at once; larger ones wait for their receive.",
+    )
+    single_copy_limit: int = _setting(
+        256 * KiB,
+        _sizes(0, GiB),
+        "From this size, data may be read straight from the sender's memory. 0 turns that off.",
+        shared=True,
+    )
+    segment_size: int = _setting(
+        64 * KiB,
+        _sizes(KiB, 4 * MiB),
+        "Large transfers are pipelined in pieces of this size, which should fit the cache.",
+        shared=True,
+    )
+    buffer_memory: int = _setting(
+        32 * MiB,
+        _sizes(MiB, 16 * GiB),
+        "The budget for the engine's own buffers, per rank and over all groups.",
+        shared=True,
+    )
+
+    def shared(self) -> dict[str, str]:
+        """The settings on which all ranks must agree, as they are shown."""
+        return {name: self.show(name) for name, about in TABLE.items() if about.shared}
+
+    def show(self, name: str) -> str:
+        value = getattr(self, name)
+        return "unset" if value is None else TABLE[name].values.show(value)
+
+
+TABLE: dict[str, About] = {entry.name: entry.metadata["about"] for entry in fields(Settings)}
+
+
+def variable(name: str) -> str:
+    """The environment variable of a setting."""
+    return f"RINGWAY_{name.upper()}"
+
+
+def load(arguments: Mapping[str, object], environ: Mapping[str, str] = os.environ) -> Settings:
+    """The settings in force. A bad value is a ValueError; an unknown name only warns."""
+    variables = [variable(name) for name in TABLE]
+    for name in environ:
+        if name.startswith("RINGWAY_") and name not in variables and name not in _NOT_SETTINGS:
+            _warn_unknown(name, variables)
+    for name in arguments.keys() - TABLE.keys():
+        _warn_unknown(name, list(TABLE))
+
+    chosen = {}
+    for name, about in TABLE.items():
+        if arguments.get(name) is not None:
+            chosen[name] = _read(name, arguments[name], about.values)
+        elif environ.get(variable(name), "").strip():
+            chosen[name] = _read(variable(name), environ[variable(name)], about.values)
+    return Settings(**chosen)
+
+
+def _read(name: str, given: object, values: Values) -> Any:
+    try:
+        if values.accepts(value := values.parse(given)):
+            return value
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"{name}={given!r} is not valid; it takes {values.allowed}")
+
+
+def _warn_unknown(name: str, known: list[str]) -> None:
+    import difflib
+
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+    warnings.warn(f"ringway has no setting {name}; the nearest is {nearest}", stacklevel=4)

@@ -1,0 +1,160 @@
+"""Control messages between the processes of a job: typed, framed and bounded.
+
+A frame is a 4-byte length and that much MessagePack. Local sockets have abstract names, so they
+leave no file behind; anyone may connect to such a name, so both ends check the other's user id.
+"""
+
+import errno
+import hashlib
+import os
+import socket
+import struct
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Generic, Self, TypeVar
+
+import msgspec
+
+MAX_FRAME = 16 << 20
+_LENGTH = struct.Struct("!I")
+
+T = TypeVar("T")
+
+
+class Message(msgspec.Struct, tag=True, frozen=True):
+    """The base of all control messages. The class's name travels as its tag."""
+
+
+class RankEnded(Message, frozen=True):
+    """From the keeper to every connected rank. `how` completes "rank 3 ..."."""
+
+    rank: int
+    how: str
+
+
+class Blame(Message, frozen=True):
+    """From a rank to the keeper: if `rank` now fails, the first cause lies with `culprits`."""
+
+    rank: int
+    culprits: tuple[int, ...]
+
+
+class ProtocolError(ConnectionError):
+    """The other end sent something that is not a message of the expected kinds."""
+
+
+class Channel(Generic[T]):
+    """Messages over a stream socket. `incoming` is the type, or union, that may arrive."""
+
+    def __init__(self, sock: socket.socket, incoming: Any) -> None:
+        self.socket = sock
+        self.descriptors: list[int] = []  # received so far; the taker closes them
+        self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(incoming)
+        self._bytes = bytearray()
+        self._ready: deque[T] = deque()
+
+    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+        body = msgspec.msgpack.encode(message)
+        if len(body) > MAX_FRAME:
+            raise ValueError(f"a control message of {len(body)} bytes is over {MAX_FRAME}")
+        frame = _LENGTH.pack(len(body)) + body
+        sent = socket.send_fds(self.socket, [frame], descriptors) if descriptors else 0
+        if sent < len(frame):
+            self.socket.sendall(frame[sent:], socket.MSG_NOSIGNAL)
+
+    def receive(self) -> T:
+        """Wait for the next message. EOFError if the other end has gone."""
+        while not self._ready:
+            self._read()
+        return self._ready.popleft()
+
+    def receive_ready(self) -> list[T]:
+        """The messages that one read completes. For a socket that a selector found readable."""
+        self._read()
+        ready = list(self._ready)
+        self._ready.clear()
+        return ready
+
+    def _read(self) -> None:
+        try:
+            data, descriptors, flags, _ = socket.recv_fds(self.socket, 1 << 16, 8)
+        except ConnectionResetError:
+            raise EOFError from None
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        self.descriptors += descriptors
+        if flags & socket.MSG_CTRUNC:  # the kernel's way to say that our table is full
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        if not data:
+            raise EOFError
+        self._bytes += data
+        while len(self._bytes) >= _LENGTH.size:
+            (length,) = _LENGTH.unpack_from(self._bytes)
+            if length > MAX_FRAME:
+                raise ProtocolError(f"a frame claims {length} bytes; the limit is {MAX_FRAME}")
+            end = _LENGTH.size + length
+            if len(self._bytes) < end:
+                break
+            try:
+                self._ready.append(self._decoder.decode(self._bytes[_LENGTH.size : end]))
+            except msgspec.DecodeError as error:
+                raise ProtocolError(f"malformed message: {error}") from None
+            del self._bytes[:end]
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def local_address(job: str, role: str) -> bytes:
+    """Where `role` ("keeper" or "hub") of a job listens. Names are public, so `job` is hashed."""
+    digest = hashlib.sha256(f"{os.geteuid()}/{job}".encode()).hexdigest()[:32]
+    return f"\0ringway-{role}-{digest}".encode()
+
+
+def listen(address: bytes) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(address)
+        listener.listen(socket.SOMAXCONN)
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def accept(listener: socket.socket) -> socket.socket | None:
+    """The next connection, or None if it came from another user."""
+    connection, _ = listener.accept()
+    if _is_ours(connection):
+        return connection
+    connection.close()
+    return None
+
+
+def connect(address: bytes) -> socket.socket | None:
+    """A connection, or None if nobody listens there."""
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(address)
+    except ConnectionRefusedError:
+        connection.close()
+        return None
+    if not _is_ours(connection):
+        connection.close()
+        raise PermissionError(f"another user listens at @{address[1:].decode()}")
+    return connection
+
+
+def _is_ours(connection: socket.socket) -> bool:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    _, uid, _ = struct.unpack("iII", credentials)
+    return bool(uid == os.geteuid())
