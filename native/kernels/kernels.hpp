@@ -48,8 +48,8 @@ struct Reduction {
 using Kernel = void (*)(const Reduction&);
 
 struct Kernels {
-  const char* name;               // "baseline", "avx2" or "avx512"
-  Kernel reduce[kDtypes][kOps];   // null where the dtype has no such op
+  const char* name;              // "baseline", "avx2" or "avx512"
+  Kernel reduce[kDtypes][kOps];  // null where the dtype has no such op
   // Like memcpy, but past the cache: for results too large to stay in it. Ends with a fence.
   void (*stream)(std::byte* target, const std::byte* source, size_t nbytes);
 
