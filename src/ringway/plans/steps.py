@@ -20,6 +20,7 @@ from, the same peer. Between two ranks, frames arrive in the order sent. A send 
 is buffered, and `FRAMES_IN_FLIGHT` frames to each peer always can be.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -99,3 +100,20 @@ class Plan:
 
     blocks: int
     rounds: tuple[Round, ...]
+
+
+def plan(blocks: int, *rounds: Iterable[Step]) -> Plan:
+    """A plan of these rounds, less the empty ones."""
+    return Plan(blocks, tuple(filter(None, map(tuple, rounds))))
+
+
+def inputs(*numbers: int) -> Blocks:
+    return Blocks(Buffer.INPUT, numbers)
+
+
+def outputs(*numbers: int) -> Blocks:
+    return Blocks(Buffer.OUTPUT, numbers)
+
+
+def scratch(*numbers: int) -> Blocks:
+    return Blocks(Buffer.SCRATCH, numbers)

@@ -1,0 +1,11 @@
+"""Collectives as plans: `choose` names the algorithm, and `build` gives one rank's steps.
+
+`steps` defines the language of plans, and `checker` proves plans right.
+"""
+
+from ringway.plans.catalog import algorithms, build
+from ringway.plans.collective import Collective
+from ringway.plans.selection import Choice, Placement, choose
+from ringway.plans.steps import Plan
+
+__all__ = ["Choice", "Collective", "Placement", "Plan", "algorithms", "build", "choose"]

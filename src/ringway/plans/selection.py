@@ -1,0 +1,166 @@
+"""Which algorithm runs at which size, and why.
+
+All ranks must come to the same choice, so it rests only on values that they share.
+"""
+
+from dataclasses import dataclass
+
+from ringway.plans.catalog import algorithms
+from ringway.plans.collective import REDUCING, Collective
+from ringway.units import KiB
+
+# On one host.
+ONE_SHOT_BYTES = 16 * KiB  # the most that a rank reads from all its peers, if it sums alone
+ONE_SHOT_REDUCE_RANKS = 2  # up to here, slicing a reduce only gives the root more to do
+DIRECT_RANKS = 16  # above this, a frame for every peer costs more than log2(size) rounds
+FEW_FRAMES_BYTES = 8 * KiB  # what counts as small data for that many ranks
+CROWDED_DIRECT_RANKS = 32  # the same two when ranks outnumber cores, and rounds cost more
+CROWDED_FEW_FRAMES_BYTES = 256 * KiB
+
+# Across hosts.
+NETWORK_SMALL_BYTES = 16 * KiB  # up to here, latency outweighs bandwidth
+NETWORK_BLOCK_BYTES = 64 * KiB  # past this much per rank, a round per rank pays for itself
+HALVING_RANKS = 64  # above this, halving cuts a segment into too many blocks
+
+# In these, a block's owner sums the raw inputs in rank order.
+REPRODUCIBLE = ("one-shot", "sliced")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the ranks of a group run."""
+
+    hosts: tuple[int, ...]  # the number of each rank's host
+    crowded: bool  # ranks outnumber cores
+
+    @property
+    def size(self) -> int:
+        return len(self.hosts)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The algorithm for arrays of at most `up_to` bytes, or with None for all larger ones."""
+
+    up_to: int | None
+    algorithm: str
+    reason: str
+
+
+Table = tuple[Choice, ...]
+
+
+def choose(
+    collective: Collective,
+    placement: Placement,
+    *,
+    algorithm: str = "auto",
+    reproducible: bool = False,
+) -> Table:
+    """The algorithms by ascending size. That is the bytes of all blocks together: the output of an
+    allgather, and the input of a reduce-scatter.
+
+    `algorithm` is used if the collective has it, and if `reproducible` allows it.
+    """
+    in_rank_order = reproducible and collective in REDUCING
+    if algorithm in algorithms(collective) and (algorithm in REPRODUCIBLE or not in_rank_order):
+        return _always(algorithm, "the algorithm setting asks for it")
+    if collective in (Collective.GATHER, Collective.SCATTER, Collective.ALLTOALL):
+        return _always("one-shot", "ranks do not know each other's sizes")
+    if placement.size == 1:
+        return _always("one-shot", "the rank is alone")
+    if collective == Collective.BARRIER:
+        smallest = choose(Collective.ALLREDUCE, placement)[0]
+        return _always(smallest.algorithm, smallest.reason)
+    if in_rank_order:
+        return _reproducible(collective, placement)
+    if len(set(placement.hosts)) > 1:
+        return _across_hosts(collective, placement)
+    return _on_one_host(collective, placement)
+
+
+def _reproducible(collective: Collective, placement: Placement) -> Table:
+    if collective in (Collective.ALLREDUCE, Collective.REDUCE):
+        return _direct_sums(collective, placement.size)
+    return _always("one-shot", "reproducible sums need the raw inputs in rank order")
+
+
+def _on_one_host(collective: Collective, placement: Placement) -> Table:
+    match collective:
+        case Collective.ALLREDUCE | Collective.REDUCE:
+            direct = _direct_sums(collective, placement.size)
+            small = _few_frames(collective, placement)
+            return _table(small, *direct) if small else direct
+        case Collective.SCAN | Collective.EXSCAN:
+            return _scans(placement.size)
+        case _:
+            return _always("one-shot", "in shared memory, peers read what a rank wrote once")
+
+
+def _few_frames(collective: Collective, placement: Placement) -> Choice | None:
+    """What sums small data, if there are too many ranks for a frame from each."""
+    if placement.crowded:
+        if placement.size <= CROWDED_DIRECT_RANKS:
+            return None
+        reason = "many ranks share few cores, and a tree sends the fewest frames"
+        return Choice(CROWDED_FEW_FRAMES_BYTES, "binomial-tree", reason)
+    if placement.size <= DIRECT_RANKS:
+        return None
+    algorithm = "recursive-doubling" if collective == Collective.ALLREDUCE else "binomial-tree"
+    return Choice(FEW_FRAMES_BYTES, algorithm, "too many ranks for a frame from each")
+
+
+def _across_hosts(collective: Collective, placement: Placement) -> Table:
+    size = placement.size
+    small, middle = NETWORK_SMALL_BYTES, NETWORK_BLOCK_BYTES * size
+    latency = "latency matters most, and it takes few hops"
+    balance = "it takes few hops and sends little"
+    ring = Choice(None, "ring", "bandwidth matters most, and it loads every link evenly")
+    match collective:
+        case Collective.ALLREDUCE:
+            between = "recursive-halving" if size <= HALVING_RANKS else "double-tree"
+            doubling = Choice(small, "recursive-doubling", latency)
+            return _table(doubling, Choice(middle, between, balance), ring)
+        case Collective.REDUCE:
+            tree = Choice(middle, "binomial-tree", latency)
+            return _table(tree, *_direct_sums(collective, size))
+        case Collective.BROADCAST:
+            chain = Choice(None, "pipeline", "each link carries the data once")
+            return _table(Choice(middle, "binomial-tree", latency), chain)
+        case Collective.ALLGATHER:
+            return _table(Choice(middle, "recursive-doubling", balance), ring)
+        case Collective.REDUCE_SCATTER:
+            return _table(Choice(middle, "recursive-halving", balance), ring)
+        case _:
+            return _scans(size)
+
+
+def _direct_sums(collective: Collective, size: int) -> Table:
+    if collective == Collective.REDUCE and size <= ONE_SHOT_REDUCE_RANKS:
+        return _always("one-shot", "the root has too few peers to gain from their help")
+    return _one_shot(size), Choice(None, "sliced", "the ranks share the summing, in rank order")
+
+
+def _scans(size: int) -> Table:
+    if size == 2:
+        return _always("one-shot", "one rank sends and the other sums")
+    return _one_shot(size), Choice(None, "pipeline", "each rank reads one sum, not every input")
+
+
+def _one_shot(size: int) -> Choice:
+    reason = "the data is small, so one wait is worth reading every input"
+    return Choice(ONE_SHOT_BYTES // (size - 1), "one-shot", reason)
+
+
+def _always(algorithm: str, reason: str) -> Table:
+    return (Choice(None, algorithm, reason),)
+
+
+def _table(first: Choice, *later: Choice) -> Table:
+    """These choices, less those whose sizes an earlier one has covered."""
+    table = [first]
+    for choice in later:
+        covered = table[-1].up_to
+        if covered is not None and (choice.up_to is None or choice.up_to > covered):
+            table.append(choice)
+    return tuple(table)
