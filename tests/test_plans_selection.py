@@ -1,0 +1,115 @@
+"""The choice of algorithm by size, rank count and placement."""
+
+import pytest
+
+from ringway import settings
+from ringway.plans import Collective, Placement, algorithms, build, choose, selection
+from ringway.plans.checker import check
+from ringway.plans.collective import REDUCING
+
+
+def place(size, hosts=1, crowded=False):
+    return Placement(tuple(rank * hosts // size for rank in range(size)), crowded)
+
+
+PLACEMENTS = [
+    place(size, hosts, crowded)
+    for size in (1, 2, 3, 8, 17, 33, 65, 1024)
+    for hosts in (1, 2, size)
+    for crowded in (False, True)
+]
+
+
+def names(collective, placement, **options):
+    return [choice.algorithm for choice in choose(collective, placement, **options)]
+
+
+@pytest.mark.parametrize("collective", Collective, ids=lambda collective: collective.name)
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_tables_ascend_and_cover_every_size(collective, reproducible):
+    for placement in PLACEMENTS:
+        for algorithm in ("auto", *settings.ALGORITHMS):
+            table = choose(collective, placement, algorithm=algorithm, reproducible=reproducible)
+            *limits, last = [choice.up_to for choice in table]
+            assert last is None
+            assert limits == sorted(set(limits))
+            assert all(choice.algorithm in algorithms(collective) for choice in table)
+            assert all(choice.reason for choice in table)
+
+
+@pytest.mark.parametrize("collective", sorted(REDUCING), ids=lambda collective: collective.name)
+def test_reproducible_gives_only_sums_in_rank_order(collective):
+    chosen = {
+        name
+        for placement in PLACEMENTS
+        for algorithm in ("auto", *settings.ALGORITHMS)
+        for name in names(collective, placement, algorithm=algorithm, reproducible=True)
+    }
+    for name in chosen:
+        assert check(collective, [build(collective, name, rank, 7) for rank in range(7)]).rank_order
+
+
+def test_reproducible_leaves_other_collectives_alone():
+    for collective in set(Collective) - REDUCING:
+        for placement in PLACEMENTS:
+            assert choose(collective, placement, reproducible=True) == choose(collective, placement)
+
+
+@pytest.mark.parametrize("algorithm", settings.ALGORITHMS)
+def test_a_forced_algorithm_applies_to_the_collectives_that_have_it(algorithm):
+    for collective in Collective:
+        forced = names(collective, place(5), algorithm=algorithm)
+        has_it = algorithm in algorithms(collective)
+        assert forced == ([algorithm] if has_it else names(collective, place(5)))
+
+
+def test_reproducible_keeps_a_forced_algorithm_that_it_allows():
+    options = {"algorithm": "sliced", "reproducible": True}
+    assert names(Collective.ALLREDUCE, place(5), **options) == ["sliced"]
+
+
+@pytest.mark.parametrize("collective", [Collective.GATHER, Collective.SCATTER, Collective.ALLTOALL])
+def test_ranks_that_do_not_share_sizes_have_one_choice(collective):
+    for placement in PLACEMENTS:
+        assert names(collective, placement) == ["one-shot"]
+
+
+def test_a_barrier_goes_like_the_smallest_allreduce():
+    for placement in PLACEMENTS:
+        assert names(Collective.BARRIER, placement) == names(Collective.ALLREDUCE, placement)[:1]
+
+
+def test_one_shot_ends_sooner_with_more_ranks():
+    assert choose(Collective.ALLREDUCE, place(2))[0].up_to == selection.ONE_SHOT_BYTES
+    assert choose(Collective.ALLREDUCE, place(5))[0].up_to == selection.ONE_SHOT_BYTES // 4
+
+
+@pytest.mark.parametrize(
+    ("placement", "expected"),
+    [
+        (place(1), ["one-shot"]),
+        (place(selection.DIRECT_RANKS), ["one-shot", "sliced"]),
+        (place(selection.DIRECT_RANKS + 1), ["recursive-doubling", "sliced"]),
+        (place(selection.CROWDED_DIRECT_RANKS, crowded=True), ["one-shot", "sliced"]),
+        (place(selection.CROWDED_DIRECT_RANKS + 1, crowded=True), ["binomial-tree", "sliced"]),
+        (place(selection.HALVING_RANKS, 2), ["recursive-doubling", "recursive-halving", "ring"]),
+        (place(selection.HALVING_RANKS + 1, 2), ["recursive-doubling", "double-tree", "ring"]),
+    ],
+)
+def test_allreduce_follows_the_placement(placement, expected):
+    assert names(Collective.ALLREDUCE, placement) == expected
+
+
+@pytest.mark.parametrize(
+    ("collective", "one_host", "two_hosts"),
+    [
+        (Collective.REDUCE, ["one-shot", "sliced"], ["binomial-tree", "sliced"]),
+        (Collective.SCAN, ["one-shot", "pipeline"], ["one-shot", "pipeline"]),
+        (Collective.BROADCAST, ["one-shot"], ["binomial-tree", "pipeline"]),
+        (Collective.ALLGATHER, ["one-shot"], ["recursive-doubling", "ring"]),
+        (Collective.REDUCE_SCATTER, ["one-shot"], ["recursive-halving", "ring"]),
+    ],
+)
+def test_other_collectives_follow_the_hosts(collective, one_host, two_hosts):
+    assert names(collective, place(8)) == one_host
+    assert names(collective, place(8, hosts=2)) == two_hosts
