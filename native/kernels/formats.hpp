@@ -14,16 +14,16 @@ struct Plain {
   using Lane = T;
   static constexpr size_t kLanesPerElement = kParts;
 
-  static size_t element_size(bool /*partial*/) { return kParts * sizeof(T); }
+  static size_t lane_size(bool /*partial*/) { return sizeof(T); }
 
   template <size_t kCount>
   static Vector<T> load(Operand from, size_t at) {
-    return read_lanes<T, kCount>(from.data + at * sizeof(T));
+    return read<Vector<T>, kCount * sizeof(T)>(from.data + at * sizeof(T));
   }
 
   template <size_t kCount>
   static void store(std::byte* to, bool /*partial*/, size_t at, Vector<T> values) {
-    write_lanes<kCount>(to + at * sizeof(T), values);
+    write<kCount * sizeof(T)>(to + at * sizeof(T), values);
   }
 };
 
@@ -47,19 +47,19 @@ struct Bool : Plain<uint8_t> {
 // Computed in float32, and stored so too while partial.
 template <class Conversion>
 struct Half : Plain<float> {
-  static size_t element_size(bool partial) { return partial ? sizeof(float) : sizeof(uint16_t); }
+  static size_t lane_size(bool partial) { return partial ? sizeof(float) : sizeof(uint16_t); }
 
   template <size_t kCount>
   static Floats load(Operand from, size_t at) {
     if (from.partial) return Plain::load<kCount>(from, at);
     const std::byte* halves = from.data + at * sizeof(uint16_t);
-    return Conversion::widen(read_lanes<uint16_t, kCount, Halves>(halves));
+    return Conversion::widen(read<Halves, kCount * sizeof(uint16_t)>(halves));
   }
 
   template <size_t kCount>
   static void store(std::byte* to, bool partial, size_t at, Floats values) {
     if (partial) return Plain::store<kCount>(to, partial, at, values);
-    write_lanes<kCount>(to + at * sizeof(uint16_t), Conversion::narrow(values));
+    write<kCount * sizeof(uint16_t)>(to + at * sizeof(uint16_t), Conversion::narrow(values));
   }
 };
 

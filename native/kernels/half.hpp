@@ -4,12 +4,6 @@
 
 #include "kernels/vector.hpp"
 
-#if defined(__x86_64__)
-#include <immintrin.h>
-#elif defined(__aarch64__)
-#include <arm_neon.h>
-#endif
-
 namespace ringway::RINGWAY_KERNEL_SET {
 
 using Floats = Vector<float>;
@@ -19,8 +13,8 @@ using Halves = Vector<uint16_t, kLanes<float>>;
 // From 16-bit to 32-bit lanes, and back for values that fit. On x86, GCC makes several instructions
 // of each __builtin_convertvector.
 #if defined(__AVX512BW__)
-inline constexpr __mmask16 kAll =
-    0xffff;  // the intrinsics without a mask draw warnings from GCC 12
+// With a full mask, because the intrinsics without one draw warnings from GCC 12.
+inline constexpr __mmask16 kAll = 0xffff;
 inline Words extend(Halves h) { return Words(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(h))); }
 inline Halves pack(Words w) { return Halves(_mm512_maskz_cvtepi32_epi16(kAll, __m512i(w))); }
 #elif defined(__AVX2__)

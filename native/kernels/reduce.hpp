@@ -2,8 +2,8 @@
 //
 // It takes a few vectors from each source in turn, combines them in registers and stores them once.
 // Nothing is stored before all its sources are read, which is why a target may be a source. What is
-// left at the end goes through the same vector code, an element at a time, so a result does not
-// depend on where in the array it lies.
+// left at the end goes through the same code in partly filled vectors, so a result does not depend
+// on where in the array it lies.
 #pragma once
 
 #include <type_traits>
@@ -19,47 +19,45 @@ template <class Format, template <class> class Operation>
 class Reducer {
  public:
   // Flattened, so that no copy of a standard library function is left for the linker to share.
-  [[gnu::flatten, gnu::noinline]] static void run(const Reduction& job) {
+  [[gnu::flatten, gnu::noinline]] static void run(const Reduction& job, size_t lanes) {
     if constexpr (std::is_same_v<Rule, Mean<Lane>>) {
-      if (job.partial || job.divisor == 1) return Reducer<Format, Sum>::run(job);
+      if (job.partial || job.divisor == 1) return Reducer<Format, Sum>::run(job, lanes);
     } else if constexpr (std::is_floating_point_v<Lane>) {
-      if (is_copy(job)) return copy(job);
+      if (is_copy(job)) return copy(job, lanes);
     }
-    const size_t end = job.count * Format::kLanesPerElement;
     size_t at = 0;
-    if (end >= kWidth) at = whole_vectors(job, end);
-    sweep<1, Format::kLanesPerElement>(job, job.sources, at, end);
+    if (lanes >= kVector) at = sweep<1, kVector>(job, job.sources, bulk(job, lanes), lanes);
+    if constexpr (kWord > kElement) at = sweep<1, kWord>(job, job.sources, at, lanes);
+    sweep<1, kElement>(job, job.sources, at, lanes);
   }
 
  private:
   using Lane = typename Format::Lane;
   using Rule = Operation<Lane>;
-  static constexpr size_t kWidth = kLanes<Lane>;
-  static constexpr size_t kUnroll = 4;
 
-  // The loop would do, but that it changes the bits of a NaN.
+  // The lanes that one step takes.
+  static constexpr size_t kVector = kLanes<Lane>;
+  static constexpr size_t kWord = sizeof(uint64_t) / sizeof(Lane);
+  static constexpr size_t kElement = Format::kLanesPerElement;
+
+  // A sweep would do, except that it changes the bits of a NaN.
   static bool is_copy(const Reduction& job) {
     return job.sources.size() == 1 &&
-           Format::element_size(job.sources[0].partial) == Format::element_size(job.partial);
+           Format::lane_size(job.sources[0].partial) == Format::lane_size(job.partial);
   }
 
-  static void copy(const Reduction& job) {
-    const size_t nbytes = job.count * Format::element_size(job.partial);
-    if (nbytes == 0) return;
+  static void copy(const Reduction& job, size_t lanes) {
+    if (lanes == 0) return;
+    const size_t nbytes = lanes * Format::lane_size(job.partial);
     std::memmove(job.target, job.sources[0].data, nbytes);
     if (job.mirror != nullptr) std::memmove(job.mirror, job.target, nbytes);
   }
 
-  static size_t whole_vectors(const Reduction& job, size_t end) {
-    size_t at = 0;
-    if (job.sources.size() == 2) {
-      // The commonest case. A local copy stays in registers, and its loop over sources vanishes.
-      const Operand pair[] = {job.sources[0], job.sources[1]};
-      at = sweep<kUnroll, kWidth>(job, pair, at, end);
-    } else {
-      at = sweep<kUnroll, kWidth>(job, job.sources, at, end);
-    }
-    return sweep<1, kWidth>(job, job.sources, at, end);
+  static size_t bulk(const Reduction& job, size_t end) {
+    if (job.sources.size() != 2) return sweep<4, kVector>(job, job.sources, 0, end);
+    // The commonest case. A local copy stays in registers, and its loop over sources vanishes.
+    const Operand pair[] = {job.sources[0], job.sources[1]};
+    return sweep<4, kVector>(job, pair, 0, end);
   }
 
   // Advances by kVectors vectors of kCount lanes for as long as they fit, and returns how far it
@@ -68,7 +66,7 @@ class Reducer {
   static size_t sweep(const Reduction job, std::span<const Operand> sources, size_t at,
                       size_t end) {
     const auto divisor = static_cast<Lane>(job.divisor);
-    for (; at + kVectors * kCount <= end; at += kVectors * kCount) {
+    for (; end - at >= kVectors * kCount; at += kVectors * kCount) {
       Vector<Lane> results[kVectors];
       const auto for_each = [&](auto step) {
 #pragma GCC unroll 4
@@ -84,12 +82,12 @@ class Reducer {
       if (sources.empty()) {
         for_each([](auto& result, size_t) { result = Rule::identity(); });
       } else {
-        for_each([&, first = sources[0]](auto& result, size_t lane) {
+        for_each([first = sources[0]](auto& result, size_t lane) {
           result = Format::template load<kCount>(first, lane);
         });
       }
       for (size_t next = 1; next < sources.size(); ++next) {
-        for_each([&, source = sources[next]](auto& result, size_t lane) {
+        for_each([source = sources[next]](auto& result, size_t lane) {
           result = Rule::combine(result, Format::template load<kCount>(source, lane));
         });
       }

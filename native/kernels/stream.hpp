@@ -3,16 +3,12 @@
 
 #include "kernels/vector.hpp"
 
-#if defined(__x86_64__)
-#include <immintrin.h>
-#endif
-
 namespace ringway::RINGWAY_KERNEL_SET {
 
 #if defined(__x86_64__)
 
 inline void stream_vector(std::byte* aligned_target, const std::byte* source) {
-  const auto words = read_lanes<long long, kLanes<long long>>(source);
+  const auto words = read<Vector<long long>, kVectorBytes>(source);
 #if defined(__AVX512BW__)
   _mm512_stream_si512(reinterpret_cast<__m512i*>(aligned_target), words);
 #elif defined(__AVX2__)

@@ -15,15 +15,19 @@
 namespace ringway::RINGWAY_KERNEL_SET {
 namespace {
 
-template <class Format, template <class> class Operation>
-constexpr Kernel kKernel = &Reducer<Format, Operation>::run;
+// Where an op treats the parts of an element alike, wide dtypes share the code of a narrow one.
+template <class Format, template <class> class Operation,
+          size_t kLanesPerElement = Format::kLanesPerElement>
+void kernel(const Reduction& job) {
+  Reducer<Format, Operation>::run(job, job.count * kLanesPerElement);
+}
 
 // clang-format off
 constexpr Kernel for_bool(Op op) {
   switch (op) {
-    case Op::kSum: case Op::kMax: case Op::kOr: return kKernel<Bool, Or>;
-    case Op::kProd: case Op::kMin: case Op::kAnd: return kKernel<Bool, And>;
-    case Op::kXor: return kKernel<Bool, Xor>;
+    case Op::kSum: case Op::kMax: case Op::kOr: return &kernel<Bool, Or>;
+    case Op::kProd: case Op::kMin: case Op::kAnd: return &kernel<Bool, And>;
+    case Op::kXor: return &kernel<Bool, Xor>;
     default: return nullptr;
   }
 }
@@ -32,13 +36,13 @@ template <class T>
 constexpr Kernel for_integer(Op op) {
   using Wrapping = Plain<std::make_unsigned_t<T>>;  // only the order depends on the sign
   switch (op) {
-    case Op::kSum: return kKernel<Wrapping, Sum>;
-    case Op::kProd: return kKernel<Wrapping, Prod>;
-    case Op::kMin: return kKernel<Plain<T>, Min>;
-    case Op::kMax: return kKernel<Plain<T>, Max>;
-    case Op::kAnd: return kKernel<Wrapping, And>;
-    case Op::kOr: return kKernel<Wrapping, Or>;
-    case Op::kXor: return kKernel<Wrapping, Xor>;
+    case Op::kSum: return &kernel<Wrapping, Sum>;
+    case Op::kProd: return &kernel<Wrapping, Prod>;
+    case Op::kMin: return &kernel<Plain<T>, Min>;
+    case Op::kMax: return &kernel<Plain<T>, Max>;
+    case Op::kAnd: return &kernel<Plain<uint8_t>, And, sizeof(T)>;
+    case Op::kOr: return &kernel<Plain<uint8_t>, Or, sizeof(T)>;
+    case Op::kXor: return &kernel<Plain<uint8_t>, Xor, sizeof(T)>;
     default: return nullptr;
   }
 }
@@ -46,11 +50,11 @@ constexpr Kernel for_integer(Op op) {
 template <class Format>
 constexpr Kernel for_real(Op op) {
   switch (op) {
-    case Op::kSum: return kKernel<Format, Sum>;
-    case Op::kMean: return kKernel<Format, Mean>;
-    case Op::kProd: return kKernel<Format, Prod>;
-    case Op::kMin: return kKernel<Format, Min>;
-    case Op::kMax: return kKernel<Format, Max>;
+    case Op::kSum: return &kernel<Format, Sum>;
+    case Op::kMean: return &kernel<Format, Mean>;
+    case Op::kProd: return &kernel<Format, Prod>;
+    case Op::kMin: return &kernel<Format, Min>;
+    case Op::kMax: return &kernel<Format, Max>;
     default: return nullptr;
   }
 }
@@ -58,11 +62,11 @@ constexpr Kernel for_real(Op op) {
 template <class T>
 constexpr Kernel for_complex(Op op) {
   switch (op) {
-    case Op::kSum: return kKernel<Complex<T>, Sum>;
-    case Op::kMean: return kKernel<Complex<T>, Mean>;
-    case Op::kProd: return kKernel<Complex<T>, ComplexProd>;
-    case Op::kMin: return kKernel<Complex<T>, ComplexMin>;
-    case Op::kMax: return kKernel<Complex<T>, ComplexMax>;
+    case Op::kSum: return &kernel<Plain<T>, Sum, 2>;
+    case Op::kMean: return &kernel<Plain<T>, Mean, 2>;
+    case Op::kProd: return &kernel<Complex<T>, ComplexProd>;
+    case Op::kMin: return &kernel<Complex<T>, ComplexMin>;
+    case Op::kMax: return &kernel<Complex<T>, ComplexMax>;
     default: return nullptr;
   }
 }

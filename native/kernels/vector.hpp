@@ -9,7 +9,16 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <tuple>
 #include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__x86_64__)
+#include <emmintrin.h>  // a second quicker to parse
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
 
 namespace ringway::RINGWAY_KERNEL_SET {
 
@@ -27,7 +36,7 @@ inline constexpr size_t kLanes = kVectorBytes / sizeof(T);
 template <class T, size_t kCount = kLanes<T>>
 using Vector [[gnu::vector_size(kCount * sizeof(T))]] = T;
 
-// The vector whose lane i is lane(i). Compilers see broadcasts and shuffles in this.
+// The vector whose lane i is lane(i). Compilers see the shuffles in this.
 template <class T>
 Vector<T> generate(auto lane) {
   return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
@@ -37,31 +46,46 @@ Vector<T> generate(auto lane) {
 
 template <class T>
 Vector<T> splat(T value) {
-  return generate<T>([=](size_t) { return value; });
+  return value - Vector<T>{};
 }
 
 auto is_nan(auto values) { return values != values; }
 
-// Reads kCount lanes, aligned or not, and leaves the others zero.
-template <class T, size_t kCount, class V = Vector<T>>
-V read_lanes(const std::byte* from) {
-  if constexpr (kCount * sizeof(T) == sizeof(V)) {
-    V all;
-    std::memcpy(&all, from, sizeof all);
-    return all;
+// A T at any address. With memcpy, GCC moves SSE vectors through the stack and general registers.
+template <class T>
+struct [[gnu::packed, gnu::may_alias]] Unaligned {
+  T value;
+};
+
+// The unsigned integer of 1, 2, 4 or 8 bytes.
+template <size_t kBytes>
+using Unsigned = std::tuple_element_t<std::countr_zero(kBytes),
+                                      std::tuple<uint8_t, uint16_t, uint32_t, uint64_t>>;
+
+static_assert(std::endian::native == std::endian::little, "a word's low bytes are its first lanes");
+
+// Reads the first kBytes of a vector, aligned or not, and leaves the others zero.
+template <class V, size_t kBytes>
+V read(const std::byte* from) {
+  using Quads = Vector<uint64_t, sizeof(V) / 8>;
+  if constexpr (kBytes == sizeof(V)) {
+    return reinterpret_cast<const Unaligned<V>*>(from)->value;
+  } else if constexpr (kBytes == 16) {
+    const auto* quads = reinterpret_cast<const Unaligned<uint64_t>*>(from);
+    return V(Quads{quads[0].value, quads[1].value});
   } else {
-    // Copying into part of a vector would go through the stack, and stall the load that follows.
-    static_assert(kCount <= 2);
-    T few[2] = {};
-    std::memcpy(few, from, kCount * sizeof(T));
-    return V{few[0], few[1]};
+    return V(Quads{reinterpret_cast<const Unaligned<Unsigned<kBytes>>*>(from)->value});
   }
 }
 
-// Writes the first kCount lanes, aligned or not.
-template <size_t kCount>
-void write_lanes(std::byte* to, auto values) {
-  std::memcpy(to, &values, kCount * sizeof(values[0]));
+// Writes the first kBytes of a vector, aligned or not.
+template <size_t kBytes, class V>
+void write(std::byte* to, V values) {
+  if constexpr (kBytes == sizeof(V)) {
+    reinterpret_cast<Unaligned<V>*>(to)->value = values;
+  } else {
+    std::memcpy(to, &values, kBytes);
+  }
 }
 
 }  // namespace ringway::RINGWAY_KERNEL_SET
