@@ -1,0 +1,101 @@
+"""A small event loop. asyncio would do, but importing it would slow every job's start."""
+
+import os
+import select
+import signal
+import socket
+import struct
+from collections.abc import Callable, Iterable
+
+import msgspec
+
+from ringway.wire import Message
+
+Callback = Callable[[], None]
+
+
+class Loop:
+    """Calls back when descriptors are ready. A callback of None stops the watch."""
+
+    def __init__(self) -> None:
+        self._poll = select.poll()
+        self._readers: dict[int, Callback] = {}
+        self._writers: dict[int, Callback] = {}
+
+    def on_readable(self, descriptor: int, callback: Callback | None) -> None:
+        self._watch(self._readers, descriptor, callback)
+
+    def on_writable(self, descriptor: int, callback: Callback | None) -> None:
+        self._watch(self._writers, descriptor, callback)
+
+    def on_signals(self, numbers: Iterable[int], callback: Callable[[int], None]) -> None:
+        """Call back from the loop, and so never in the middle of another callback."""
+        reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer)
+        for number in numbers:
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the owner's thread may have blocked some
+
+        def deliver() -> None:
+            for number in os.read(reader, 4096):
+                callback(number)
+
+        self.on_readable(reader, deliver)
+
+    def turn(self, timeout: float | None = None) -> None:
+        """Wait until something is ready, or for `timeout` seconds, and handle it."""
+        milliseconds = None if timeout is None else max(0, timeout) * 1000
+        for descriptor, events in self._poll.poll(milliseconds):
+            # Errors and hang-ups go to both sides.
+            if events & ~select.POLLOUT and descriptor in self._readers:
+                self._readers[descriptor]()
+            if events & ~select.POLLIN and descriptor in self._writers:
+                self._writers[descriptor]()
+
+    def _watch(self, side: dict[int, Callback], descriptor: int, callback: Callback | None) -> None:
+        if callback is not None:
+            side[descriptor] = callback
+        elif side.pop(descriptor, None) is None:
+            return
+        events = select.POLLIN if descriptor in self._readers else 0
+        events |= select.POLLOUT if descriptor in self._writers else 0
+        if events:
+            self._poll.register(descriptor, events)
+        else:
+            self._poll.unregister(descriptor)
+
+
+class Outbox:
+    """Sends to a `wire.Channel` without ever waiting. If the reader has gone, messages are lost."""
+
+    def __init__(self, loop: Loop, sock: socket.socket, on_sent: Callback = lambda: None) -> None:
+        self._loop = loop
+        self._socket = sock
+        self._on_sent = on_sent
+        self._unsent = bytearray()
+
+    @property
+    def backlog(self) -> int:
+        return len(self._unsent)
+
+    def send(self, message: Message) -> None:
+        body = msgspec.msgpack.encode(message)
+        self._unsent += struct.pack("!I", len(body))
+        self._unsent += body
+        self._loop.on_writable(self._socket.fileno(), self._flush)
+
+    def close(self) -> None:
+        self._loop.on_writable(self._socket.fileno(), None)
+        self._socket.close()
+
+    def _flush(self) -> None:
+        try:
+            sent = self._socket.send(self._unsent, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            sent = len(self._unsent)
+        del self._unsent[:sent]
+        if not self._unsent:
+            self._loop.on_writable(self._socket.fileno(), None)
+        self._on_sent()

@@ -1,0 +1,81 @@
+"""The keeper's program. Its standard input is a socket to its owner."""
+
+import os
+import signal
+import socket
+from contextlib import suppress
+
+from ringway.launch import processes
+from ringway.launch.keeper import kernel
+from ringway.launch.keeper.loop import Loop
+from ringway.launch.keeper.relay import Relay
+from ringway.launch.keeper.supervisor import Supervisor
+from ringway.launch.messages import Order, Resume, Start, Stop, Suspend
+from ringway.wire import Channel
+
+
+class Owner:
+    """Passes the owner's orders to the job, and ends the job if the owner goes away."""
+
+    def __init__(self, loop: Loop, channel: Channel[Order], job: Supervisor, pid: int) -> None:
+        self.present = True
+        self._loop = loop
+        self._channel = channel
+        self._job = job
+        self._signs = [channel.fileno()]
+        loop.on_readable(channel.fileno(), self._obey)
+        # A child that the owner forked would keep the socket open, so watch the process too.
+        with suppress(OSError, AttributeError):  # not before Linux 5.3
+            self._signs.append(os.pidfd_open(pid))
+            loop.on_readable(self._signs[-1], self._lose)
+
+    def _obey(self) -> None:
+        try:
+            orders = self._channel.receive_ready()
+        except EOFError:
+            self._lose()
+            return
+        for order in orders:
+            match order:
+                case Stop():
+                    self._job.stop(order.signal)
+                case Suspend():
+                    self._job.suspend()
+                case Resume():
+                    self._job.resume()
+
+    def _lose(self) -> None:
+        self.present = False
+        for descriptor in self._signs:
+            self._loop.on_readable(descriptor, None)
+        self._job.stop(signal.SIGKILL)
+
+
+def main() -> None:
+    owner_pid = os.getppid()
+    kernel.adopt_orphans()
+    kernel.on_parent_death(signal.SIGCONT)  # a keeper that somebody stopped must still clean up
+    channel: Channel[Order] = Channel(socket.socket(fileno=0), Order)
+    try:
+        start = channel.receive()
+    except EOFError:
+        return
+    assert isinstance(start, Start)
+    output, *stdin = channel.descriptors
+
+    loop = Loop()
+    relay = Relay(loop, socket.socket(fileno=output))
+    job = Supervisor(loop, relay, start, stdin[0] if stdin else None)
+    owner = Owner(loop, channel, job, owner_pid)
+    try:
+        report = job.run()
+    except BaseException:
+        processes.kill(processes.descendants)
+        raise
+
+    relay.drain()
+    with suppress(ConnectionError):
+        channel.send(report)
+    while owner.present and relay.backlog:
+        loop.turn()
+    os._exit(0)  # the owner is waiting, and there is nothing for the interpreter to tidy

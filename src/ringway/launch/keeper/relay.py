@@ -1,0 +1,66 @@
+"""Carries what the ranks write to the owner."""
+
+import fcntl
+import os
+import select
+import socket
+from contextlib import suppress
+
+from ringway.launch.keeper.loop import Loop, Outbox
+from ringway.launch.messages import Output
+
+_CHUNK = 1 << 16
+_MAX_BACKLOG = 1 << 18  # beyond it the pipes are left to fill up, which makes the ranks wait
+
+
+class Relay:
+    def __init__(self, loop: Loop, owner: socket.socket) -> None:
+        self._loop = loop
+        self._outbox = Outbox(loop, owner, on_sent=self._throttle)
+        self._sources: dict[int, tuple[int, int]] = {}  # by pipe: rank and stream
+        # The loop sees all pipes as this one descriptor, so they pause and resume together.
+        self._pipes = select.epoll()
+        self._throttle()
+
+    @property
+    def backlog(self) -> int:
+        return self._outbox.backlog
+
+    def open(self, rank: int, stream: int) -> int:
+        """The writing end of a new pipe, which the caller gives to the rank and then closes."""
+        reader, writer = os.pipe()
+        os.set_blocking(reader, False)
+        self._sources[reader] = (rank, stream)
+        self._pipes.register(reader, select.EPOLLIN)
+        return writer
+
+    def drain(self) -> None:
+        """Take what is left. A process outside the job may hold a pipe, so wait for no end."""
+        self._read_ready()
+        for pipe in list(self._sources):
+            for _ in range(fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ) // _CHUNK + 1):
+                if pipe in self._sources:
+                    self._read(pipe)
+        for pipe in list(self._sources):
+            self._close(pipe)
+
+    def _read_ready(self) -> None:
+        for pipe, _ in self._pipes.poll(0):
+            self._read(pipe)
+        self._throttle()
+
+    def _read(self, pipe: int) -> None:
+        with suppress(BlockingIOError):
+            if data := os.read(pipe, _CHUNK):
+                self._outbox.send(Output(*self._sources[pipe], data))
+            else:
+                self._close(pipe)
+
+    def _close(self, pipe: int) -> None:
+        self._outbox.send(Output(*self._sources.pop(pipe), b""))
+        self._pipes.unregister(pipe)
+        os.close(pipe)
+
+    def _throttle(self) -> None:
+        has_room = self.backlog < _MAX_BACKLOG
+        self._loop.on_readable(self._pipes.fileno(), self._read_ready if has_room else None)

@@ -1,0 +1,92 @@
+"""Finding and signalling whole families of processes, through /proc."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_PROC = Path("/proc")
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    session: int
+    dead: bool  # it only waits to be reaped
+
+
+def descendants() -> set[int]:
+    """The living children of this process, their children, and so on."""
+    me = os.getpid()
+    return _families(lambda process: process.parent == me)
+
+
+def strays(session: int, variable: bytes) -> set[int]:
+    """The living processes in `session` or with `variable` ("NAME=value"), with their families."""
+    return _families(
+        lambda process: process.session == session or variable in _environment(process.pid)
+    )
+
+
+def send(pids: Iterable[int], number: int) -> set[int]:
+    """Signal each process, or group if negative. Returns those that the signal reached."""
+    reached = set()
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+            reached.add(pid)
+    return reached
+
+
+def freeze(find: Callable[[], set[int]]) -> None:
+    """Stop what `find` finds, and look again for children that were born meanwhile."""
+    frozen: set[int] = set()
+    while new := send(find() - frozen, signal.SIGSTOP):
+        frozen |= new
+
+
+def kill(find: Callable[[], set[int]]) -> None:
+    """Kill what `find` finds, until nothing is left that we have the right to kill."""
+    freeze(find)  # or a process that keeps forking could stay one step ahead
+    while send(find(), signal.SIGKILL):
+        time.sleep(0.005)
+
+
+def _families(is_head: Callable[[Process], bool]) -> set[int]:
+    children: dict[int, list[Process]] = {}
+    unvisited = []
+    for process in _all_processes():
+        children.setdefault(process.parent, []).append(process)
+        if is_head(process):
+            unvisited.append(process)
+    living = set()
+    while unvisited:
+        process = unvisited.pop()
+        unvisited += children.pop(process.pid, [])
+        if not process.dead:
+            living.add(process.pid)
+    return living
+
+
+def _all_processes() -> Iterable[Process]:
+    for folder in _PROC.iterdir():
+        # The name, in brackets, may hold anything. A process that has just gone has no fields.
+        if folder.name.isdigit() and (fields := _read(folder / "stat").rpartition(b")")[2].split()):
+            state, parent, session, threads = fields[0], fields[1], fields[3], fields[17]
+            # A process also shows as a zombie if only its main thread has ended.
+            dead = state in (b"Z", b"X") and int(threads) <= 1
+            yield Process(int(folder.name), int(parent), int(session), dead)
+
+
+def _environment(pid: int) -> list[bytes]:
+    return _read(_PROC / f"{pid}/environ").split(b"\0")
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""

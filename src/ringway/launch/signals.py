@@ -1,0 +1,64 @@
+"""Passes the owner's signals on to the job.
+
+The ranks are not in the owner's session, so the terminal's signals reach them only this way, and
+therefore exactly once.
+"""
+
+import signal
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Self
+
+from ringway.launch.handle import KeeperHandle
+from ringway.launch.messages import Resume, Suspend
+
+# `timeout` and the like signal a process and then its group. That is not a second Ctrl-C.
+_ECHO = 0.1
+
+
+class SignalForwarder:
+    """Forwards within a `with` block. Python allows that only on the main thread."""
+
+    def __init__(self, keeper: KeeperHandle) -> None:
+        self.received: int | None = None  # the first signal that asked for the end
+        self._received_at = 0.0
+        self._keeper = keeper
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._handle(signal.SIGINT, self._stop)
+            self._handle(signal.SIGTERM, self._stop)
+            # These three are left alone if the program has other plans for them, as under nohup.
+            for number, handler in (
+                (signal.SIGHUP, self._stop),
+                (signal.SIGQUIT, self._stop),
+                (signal.SIGTSTP, self._suspend),
+            ):
+                if signal.getsignal(number) == signal.SIG_DFL:
+                    self._handle(number, handler)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _handle(self, number: int, handler: Callable[[int, FrameType | None], None]) -> None:
+        if signal.getsignal(number) is not None:  # a handler from C could not be put back
+            self._previous[number] = signal.signal(number, handler)
+
+    def _stop(self, number: int, frame: FrameType | None) -> None:
+        if self.received is None:
+            self.received, self._received_at = number, time.monotonic()
+            self._keeper.stop(number)
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO:
+            self._keeper.stop(signal.SIGKILL)
+
+    def _suspend(self, number: int, frame: FrameType | None) -> None:
+        self._keeper.send(Suspend())
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)  # returns when the shell continues us
+        signal.signal(number, self._suspend)
+        self._keeper.send(Resume())

@@ -1,0 +1,101 @@
+"""The processor cores and the processor time that this process may use, from sysfs and cgroups.
+
+`root` stands for "/", so that another machine's files can be read from a copy.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+_ROOT = Path("/")
+
+
+class Core(NamedTuple):
+    """A physical core: its NUMA node, and those of its hardware threads that we may use."""
+
+    node: int
+    cpus: tuple[int, ...]
+
+
+def usable_cores(allowed: Iterable[int] | None = None, root: Path = _ROOT) -> list[Core]:
+    """The cores that hold the `allowed` CPUs, which by default are the affinity mask.
+
+    Where sysfs is hidden, each CPU counts as a core on node 0.
+    """
+    system = root / "sys/devices/system"
+    node_of = {
+        cpu: int(folder.name.removeprefix("node"))
+        for folder in system.glob("node/node[0-9]*")
+        for cpu in parse_cpu_list(_read(folder / "cpulist"))
+    }
+    unseen = set(os.sched_getaffinity(0) if allowed is None else allowed)
+    cores = []
+    for cpu in sorted(unseen):
+        if cpu in unseen:
+            siblings = _read(system / f"cpu/cpu{cpu}/topology/thread_siblings_list")
+            cpus = unseen & {cpu, *parse_cpu_list(siblings)}
+            cores.append(Core(node_of.get(cpu, 0), tuple(sorted(cpus))))
+            unseen -= cpus
+    return sorted(cores)
+
+
+def parse_cpu_list(text: str) -> list[int]:
+    """The CPUs in the kernel's notation, such as "0-3,8"."""
+    return [
+        cpu
+        for first, last in re.findall(r"(\d+)(?:-(\d+))?", text)
+        for cpu in range(int(first), int(last or first) + 1)
+    ]
+
+
+def cpu_quota(root: Path = _ROOT) -> float | None:
+    """How many cores' worth of time our cgroup and its ancestors allow. None if unlimited."""
+    quotas = (_quota_of(folder) for folder in _cgroup_folders(root))
+    return min((quota for quota in quotas if quota is not None), default=None)
+
+
+def _cgroup_folders(root: Path) -> Iterator[Path]:
+    """The folders of our cgroup and its visible ancestors, under version 1 and version 2."""
+    ours = {}
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            ours["cgroup2"] = Path(path)
+        elif "cpu" in controllers.split(","):
+            ours["cgroup"] = Path(path)
+
+    for line in _read(root / "proc/self/mountinfo").splitlines():
+        mount, _, filesystem = (part.split(" ") for part in line.partition(" - "))
+        kind, options = filesystem[0], filesystem[-1].split(",")
+        if kind not in ours or (kind == "cgroup" and "cpu" not in options):
+            continue
+        # A container sees only a subtree, whose top is the first of these two fields.
+        top, mount_point = (_unescape(field) for field in mount[3:5])
+        inside = ours[kind].relative_to(top) if ours[kind].is_relative_to(top) else Path()
+        for folder in (inside, *inside.parents):
+            yield root / mount_point.lstrip("/") / folder
+
+
+def _quota_of(folder: Path) -> float | None:
+    words = _read(folder / "cpu.max").split() or [
+        _read(folder / "cpu.cfs_quota_us"),
+        _read(folder / "cpu.cfs_period_us"),
+    ]
+    try:
+        quota, period = map(int, words)
+    except ValueError:  # "max", or no such files
+        return None
+    return quota / period if quota > 0 and period > 0 else None
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
+def _read(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
