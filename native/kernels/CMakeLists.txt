@@ -15,6 +15,9 @@ function(ringway_add_kernel_set name)
   #   linker could hand a copy that was left behind, AVX instructions and all, to baseline code.
   # -ffp-contract=off -fno-fast-math: every set rounds alike and sees NaN, whatever CXXFLAGS says.
   target_compile_options(${objects} PRIVATE -O2 -fno-lto -fno-fast-math -ffp-contract=off ${ARGN})
+  # Only matters under ASan, where tracking the scope of every vector doubles the compile time.
+  target_compile_options(${objects} PRIVATE
+    $<$<CXX_COMPILER_ID:GNU>:-fno-sanitize-address-use-after-scope>)
   target_sources(ringway_kernels PRIVATE $<TARGET_OBJECTS:${objects}>)
 endfunction()
 

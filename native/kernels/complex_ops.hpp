@@ -27,9 +27,8 @@ template <class T>
 struct ComplexProd : Arithmetic<T> {
   static Vector<T> identity() { return splat_complex<T>(1, 0); }
   static Vector<T> combine(Vector<T> a, Vector<T> b) {
-    const Parts<T> x(a);
     const Vector<T> swapped = generate<T>([&](size_t lane) { return b[lane ^ 1U]; });
-    return x.real * b + x.imag * (swapped * splat_complex<T>(-1, 1));
+    return Parts<T>(a).real * b + Parts<T>(a).imag * (swapped * splat_complex<T>(-1, 1));
   }
 };
 

@@ -58,7 +58,9 @@ struct Kernels {
   }
 };
 
-// The sets that this CPU can run, slowest first. All of them give the same bits.
+// The sets that this CPU can run, slowest first. All of them give the same bits, NaN included: a
+// sum, mean or product gives the positive quiet NaN, and min and max give the first NaN, or the
+// first of equal values. A lone source is copied as it is, unless it is bool, converted or divided.
 std::span<const Kernels* const> supported_kernels();
 
 inline const Kernels& best_kernels() { return *supported_kernels().back(); }

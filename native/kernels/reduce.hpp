@@ -37,7 +37,7 @@ class Reducer {
 
   // The lanes that one step takes.
   static constexpr size_t kVector = kLanes<Lane>;
-  static constexpr size_t kWord = sizeof(uint64_t) / sizeof(Lane);
+  static constexpr size_t kWord = 8 / sizeof(Lane);
   static constexpr size_t kElement = Format::kLanesPerElement;
 
   // A sweep would do, except that it changes the bits of a NaN.

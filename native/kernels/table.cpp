@@ -93,7 +93,7 @@ constexpr Kernel kernel_for(Dtype dtype, Op op) {
 }
 // clang-format on
 
-constexpr Kernels make_table() {
+constexpr Kernels make_table() noexcept {
   Kernels table{.name = RINGWAY_NAME_OF(RINGWAY_KERNEL_SET), .reduce = {}, .stream = &stream};
   for (size_t dtype = 0; dtype < kDtypes; ++dtype) {
     for (size_t op = 0; op < kOps; ++op) {

@@ -55,7 +55,7 @@ void append(Bytes& bytes, T value) {
 // ---- Half precision, from its definition ----
 
 struct HalfFormat {
-  int fraction_bits;
+  unsigned fraction_bits;
   int bias;
 
   [[nodiscard]] uint32_t infinity() const { return (2U * unsigned(bias) + 1) << fraction_bits; }
@@ -65,7 +65,7 @@ struct HalfFormat {
     const uint32_t one = 1U << fraction_bits;
     const auto exponent = static_cast<int>(bits / one);
     const uint32_t digits = bits % one + (exponent > 0 ? one : 0);
-    return std::ldexp(digits, std::max(exponent, 1) - bias - fraction_bits);
+    return std::ldexp(digits, std::max(exponent, 1) - bias - int(fraction_bits));
   }
 
   [[nodiscard]] float widen(uint16_t half) const {
@@ -85,7 +85,7 @@ struct HalfFormat {
     }
     const double size = std::min<double>(std::fabs(value), magnitude(infinity()));
     const int exponent = std::max(std::ilogb(size), 1 - bias);
-    const double digits = std::nearbyint(std::ldexp(size, fraction_bits - exponent));
+    const double digits = std::nearbyint(std::ldexp(size, int(fraction_bits) - exponent));
     const auto lower_binades = static_cast<uint32_t>(exponent + bias - 1) << fraction_bits;
     return static_cast<uint16_t>(sign | (lower_binades + static_cast<uint32_t>(digits)));
   }
@@ -351,9 +351,10 @@ Source random_source(const Case& c, size_t rarity) {
 }
 
 Case random_case(Dtype dtype, Op op, size_t sources, size_t count) {
-  Case c{.dtype = dtype, .op = op, .count = count, .partial = one_in(3)};
+  Case c{.dtype = dtype, .op = op, .count = count, .sources = std::vector<Source>(sources)};
+  c.partial = one_in(3);
   c.divisor = static_cast<uint32_t>(1 + below(7));
-  for (size_t i = 0; i < sources; ++i) c.sources.push_back(random_source(c, 1 + 2 * sources));
+  for (Source& source : c.sources) source = random_source(c, 1 + 2 * sources);
   return c;
 }
 
