@@ -1,0 +1,33 @@
+"""Installs an MPI from its wheel, in an environment of its own: their files would collide."""
+
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import PEERS_FOLDER, BenchmarkError
+
+MPI4PY = "mpi4py==4.1.2"
+
+
+def install(name: str, requirement: str) -> Path:
+    """The environment that holds `requirement`, mpi4py and our NumPy. It is made only once."""
+    prefix = PEERS_FOLDER / name
+    requirements = [requirement, MPI4PY, f"numpy=={version('numpy')}"]
+    receipt = prefix / "installed.txt"
+    if receipt.exists() and receipt.read_text().split() == requirements:
+        return prefix
+
+    print(f"Installing {' '.join(requirements)} in {prefix}", file=sys.stderr)
+    _run(sys.executable, "-m", "venv", "--clear", prefix)
+    _run(prefix / "bin/python", "-m", "pip", "install", "--only-binary=:all:", *requirements)
+    receipt.write_text("\n".join(requirements))
+    return prefix
+
+
+def _run(*command: str | Path) -> None:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode != 0:
+        lines = (done.stderr or done.stdout).splitlines()
+        errors = [line for line in lines if line.startswith("ERROR")] or lines or ["no output"]
+        raise BenchmarkError(f"could not be installed: {errors[-1]}")

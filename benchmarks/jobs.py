@@ -1,0 +1,146 @@
+"""The processes of one library: starting them, handing them turns, and ending them."""
+
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TextIO
+
+from benchmarks import ROOT, BenchmarkError
+from benchmarks.libraries import RANKS, Library
+from benchmarks.worker.protocol import Reply, Turn
+
+PATIENCE = 60  # seconds for a start or a turn
+
+
+def use_two_cores() -> list[int]:
+    """Holds this process, and so every job, to two CPUs: on different cores if there are any."""
+    first, *others = sorted(os.sched_getaffinity(0))
+    if not others:
+        raise BenchmarkError("the benchmarks need two cores")
+
+    def core(cpu: int) -> str:
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        return siblings.read_text() if siblings.exists() else str(cpu)
+
+    cores = [first, next((cpu for cpu in others if core(cpu) != core(first)), others[0])]
+    os.sched_setaffinity(0, cores)
+    return cores
+
+
+class Processes:
+    """Python with `arguments` on every rank, under the library's own launcher."""
+
+    def __init__(self, library: Library, ranks: int, arguments: list[str], log: Path) -> None:
+        self._name = library.name
+        self._log = log
+        env = os.environ | {"OMP_NUM_THREADS": "1"} | library.env
+        if ranks > len(os.sched_getaffinity(0)):
+            env |= library.crowded_env
+        launcher = [word.replace(RANKS, str(ranks)) for word in library.launcher]
+        places = [{"RANK": str(rank), "WORLD_SIZE": str(ranks)} for rank in range(ranks)]
+        with log.open("w") as output:
+            self._all = [
+                subprocess.Popen(
+                    [*launcher, library.python, *arguments],
+                    cwd=ROOT,
+                    env=env | place,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+                for place in ([{}] if launcher else places)
+            ]
+
+    def any_ended(self) -> bool:
+        return any(process.poll() is not None for process in self._all)
+
+    def finish(self, seconds: float) -> bool:
+        """Waits for the end, and forces it after `seconds`. Returns whether all went well."""
+        for process in self._all:
+            # Launchers need SIGTERM first: their ranks may be in process groups of their own.
+            for patience, next_step in ((seconds, signal.SIGTERM), (5, signal.SIGKILL)):
+                if not _ends_within(process, patience):
+                    os.killpg(process.pid, next_step)
+            process.wait()
+        return all(process.returncode == 0 for process in self._all)
+
+    def failure(self, what: str) -> BenchmarkError:
+        self.finish(2)
+        output = self._log.read_text(errors="replace").splitlines()[-25:]
+        return BenchmarkError("\n    ".join([f"{self._name} {what}", *output]))
+
+
+def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:
+    """Unlike `Popen.wait`, which polls every 50 ms, this returns at the moment of the exit."""
+    if process.poll() is not None:
+        return True
+    with os.fdopen(os.pidfd_open(process.pid)) as handle:
+        return bool(select.select([handle], [], [], seconds)[0])
+
+
+class Job:
+    """A library's workers, which are blocked in the kernel until they are given a turn."""
+
+    def __init__(self, name: str, processes: Processes, ranks: list[TextIO]) -> None:
+        self.name = name
+        self._processes = processes
+        self._ranks = ranks
+
+    def take(self, turn: Turn) -> Reply:
+        """The slowest rank's reply."""
+        case = f"{turn.operation} of {turn.nbytes} bytes"
+        try:
+            for rank in self._ranks:
+                print(json.dumps(asdict(turn)), file=rank, flush=True)
+            replies = [Reply(**json.loads(rank.readline())) for rank in self._ranks]
+        except (OSError, json.JSONDecodeError) as error:
+            verb = "hung" if isinstance(error, TimeoutError) else "failed"
+            raise self._processes.failure(f"{verb} in {case}") from error
+        if wrong := sum(reply.wrong for reply in replies):
+            raise BenchmarkError(f"{self.name} got {wrong} elements wrong in {case}")
+        return max(replies, key=lambda reply: reply.value)
+
+
+@contextmanager
+def running(library: Library, ranks: int) -> Iterator[Job]:
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
+        listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(str(folder / "driver"))
+        listener.listen(ranks)
+        listener.settimeout(0.2)
+
+        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+        arguments = ["-m", "benchmarks.worker", library.adapter, str(folder), cores]
+        processes = Processes(library, ranks, arguments, folder / "log")
+        stack.callback(processes.finish, 5)  # workers leave when their sockets close
+
+        streams: list[TextIO] = []
+        deadline = time.monotonic() + PATIENCE
+        while len(streams) < ranks:
+            if processes.any_ended() or time.monotonic() > deadline:
+                raise processes.failure("did not start")
+            with suppress(TimeoutError), listener.accept()[0] as connection:
+                connection.settimeout(PATIENCE)
+                streams.append(stack.enter_context(connection.makefile("rw")))
+        yield Job(library.name, processes, streams)
+
+
+def time_whole_job(library: Library, ranks: int, program: str) -> float:
+    """Seconds from starting the launcher until it has exited."""
+    with tempfile.NamedTemporaryFile() as log:
+        start = time.perf_counter()
+        processes = Processes(library, ranks, ["-c", program], Path(log.name))
+        if not processes.finish(PATIENCE):
+            raise processes.failure(f"failed to run {program!r}")
+        return time.perf_counter() - start

@@ -1,0 +1,140 @@
+"""What is compared, and the targets."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+from benchmarks import jobs, libraries, rounds
+from benchmarks.libraries import Library
+from benchmarks.results import Result, Row, Target, Verdict, at_least
+from benchmarks.worker.protocol import IDLE_SECONDS, Turn
+from ringway.units import MiB, format_size
+
+SIZES = (8, *(4**power for power in range(3, 14)))  # 8 B, then 64 B to 64 MiB
+ODD_SIZES = (12, 1004, 40_004, 300_004, 3_000_004, 10_000_004)  # odd counts of float32
+
+
+@dataclass(frozen=True)
+class Options:
+    ours: list[Library]
+    peers: list[Library]
+    rounds: int | None = None  # instead of the suite's own
+    sizes: list[int] | None = None
+
+
+def _names(group: list[Library]) -> list[str]:
+    return [library.name for library in group]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Operations by size, against the fastest peer at each."""
+
+    title: str
+    operations: tuple[str, ...]
+    target: Target
+    sizes: tuple[int, ...] = SIZES
+    ranks: int = 2
+    adapters: tuple[str, ...] = ("mpi", "gloo")  # of the peers that take part
+    rounds: int = 11
+    turn_seconds: float = 0.002
+
+    def __call__(self, options: Options) -> Result:
+        peers = [peer for peer in options.peers if peer.adapter in self.adapters]
+        count = options.rounds or self.rounds
+        with ExitStack() as stack:
+            players = [
+                stack.enter_context(jobs.running(library, self.ranks))
+                for library in options.ours + peers
+            ]
+            rows = [
+                rounds.measure(label, case, players, count, self.turn_seconds)
+                for label, case in self._cases(options.sizes or sorted(self.sizes))
+            ]
+        ours, rivals = _names(options.ours), _names(peers)
+        return Result(self.title, "µs", rows, ours, rivals, self.target.judge(rows, ours, rivals))
+
+    def _cases(self, sizes: list[int]) -> Iterator[tuple[str, Turn]]:
+        for operation in self.operations:
+            if operation == "barrier":
+                yield operation, Turn(operation, 0)
+                continue
+            prefix = f"{operation} " if len(self.operations) > 1 else ""
+            for nbytes in sizes:
+                yield prefix + format_size(nbytes), Turn(operation, nbytes)
+
+
+def start_up(options: Options) -> Result:
+    programs = {
+        "ringway": "import ringway; ringway.init().barrier()",
+        "mpi": "from mpi4py import MPI; MPI.COMM_WORLD.Barrier()",
+    }
+    players = options.ours + [peer for peer in options.peers if peer.adapter in programs]
+    rivals = []
+    if "Open MPI" in _names(players):
+        players.append(replace(libraries.ordinary_open_mpi(), name="ordinary mpirun"))
+        rivals = [players[-1].name]
+
+    row = Row("2 ranks", {library.name: [] for library in players})
+    for _, library in rounds.alternate(players, options.rounds or 5):
+        row.values[library.name].append(jobs.time_whole_job(library, 2, programs[library.adapter]))
+    ours = _names(options.ours)
+    verdicts = [at_least(name, "ratio", row.ratio(name, rivals), 2) for name in ours if rivals]
+    title = "Start, one barrier and exit, against Open MPI's ordinary mpirun"
+    return Result(title, "ms", [row], ours, rivals, verdicts)
+
+
+def idle(options: Options) -> Result:
+    row = Row("barrier", {})
+    for library in options.ours + options.peers:
+        with jobs.running(library, 2) as job:
+            row.values[library.name] = [job.take(Turn("idle", 0)).value]
+    ours = _names(options.ours)
+    shares = {name: 100 * row.median(name) for name in ours}
+    verdicts = [Verdict(name, "% of a core", x, "under 2", x < 2) for name, x in shares.items()]
+    return Result(f"CPU use of a rank that waits {IDLE_SECONDS} s", "%", [row], ours, [], verdicts)
+
+
+Suite = Callable[[Options], Result]
+
+_COLLECTIVES = Sweep(
+    "Other collectives, 2 ranks",
+    ("allgather", "broadcast", "reduce-scatter", "alltoall", "barrier"),
+    Target(mean=1.2, minimum=0.9),
+    rounds=7,
+)
+
+DEFAULT: dict[str, Suite] = {
+    "allreduce": Sweep(
+        "Allreduce in place, 2 ranks", ("allreduce",), Target(mean=2, minimum=1), SIZES + ODD_SIZES
+    ),
+    "rewrite": Sweep(
+        "Allreduce in place, 2 ranks, the array rewritten before each call",
+        ("rewrite",),
+        Target(mean=1.5),
+        SIZES + ODD_SIZES,
+    ),
+    "collectives": _COLLECTIVES,
+    "messages": Sweep(
+        "One-way message time, by ping-pong", ("message",), Target(mean=1.2, minimum=0.9)
+    ),
+    "crowded": Sweep(
+        "Allreduce in place, 8 ranks on 2 cores, MPI set to yield",
+        ("allreduce",),
+        Target(minimum=1),
+        tuple(nbytes for nbytes in SIZES if nbytes <= 16 * MiB),
+        ranks=8,
+        adapters=("mpi",),
+        turn_seconds=0.02,  # several of the kernel's time slices
+    ),
+    "start-up": start_up,
+    "idle": idle,
+}
+
+# Each of the other collectives can also be run alone.
+SUITES = DEFAULT | {
+    name: replace(
+        _COLLECTIVES, title=f"{name.capitalize()}, 2 ranks", operations=(name,), rounds=11
+    )
+    for name in _COLLECTIVES.operations
+}

@@ -1,0 +1,47 @@
+"""One rank of one library: `python -m benchmarks.worker ADAPTER FOLDER CORES`.
+
+Between its turns it is blocked on the driver's socket, and uses no CPU.
+"""
+
+import gc
+import json
+import os
+import socket
+import sys
+from dataclasses import asdict
+from functools import lru_cache
+from pathlib import Path
+
+from benchmarks.worker.adapters import ADAPTERS
+from benchmarks.worker.flags import Flags
+from benchmarks.worker.protocol import IDLE_SECONDS, Reply, Turn
+from benchmarks.worker.timing import Case, idle_share
+
+
+def serve(adapter_name: str, folder: Path, cores: list[int]) -> None:
+    adapter = ADAPTERS[adapter_name](folder)
+    crowded = adapter.size > len(cores)
+    # Launchers differ in which cores they choose, and all libraries must run on the same ones.
+    os.sched_setaffinity(0, cores if crowded else [cores[adapter.rank]])
+    flags = Flags(folder / "flags", adapter.rank, adapter.size, crowded=crowded)
+
+    @lru_cache(maxsize=1)
+    def prepare(operation: str, nbytes: int) -> Case:
+        gc.collect()  # a compiled loop and its arrays form a cycle
+        return Case(operation, nbytes, adapter, flags)
+
+    gc.freeze()
+    gc.disable()
+    with socket.socket(socket.AF_UNIX) as driver:
+        driver.connect(str(folder / "driver"))
+        for line in driver.makefile():
+            turn = Turn(**json.loads(line))
+            if turn.operation == "idle":
+                reply = Reply(idle_share(adapter, IDLE_SECONDS), None, 0)
+            else:
+                reply = prepare(turn.operation, turn.nbytes).run(turn)
+            driver.sendall(json.dumps(asdict(reply)).encode() + b"\n")
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1], Path(sys.argv[2]), [int(core) for core in sys.argv[3].split(",")])

@@ -1,0 +1,89 @@
+"""How each library spells the operations, in its fastest form.
+
+A call is source text, as for `timeit`, so that no wrapper stands between the timed loop and the
+library. It may use the adapter's `names`, the buffers `x` and `out`, and the other rank, `peer`.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    rank: int
+    size: int
+    calls: dict[str, str]
+    names: dict[str, Any]
+    wrap: Callable[[Array], Any] = lambda array: array
+
+
+def _methods(owner: object, calls: dict[str, str]) -> dict[str, Any]:
+    """The bound methods that the calls begin with."""
+    names = (call.partition("(")[0] for call in calls.values())
+    return {name: getattr(owner, name) for name in names if hasattr(owner, name)}
+
+
+def ringway(folder: Path) -> Adapter:
+    from ringway import init
+
+    world = init()
+    calls = {
+        "allreduce": "allreduce(x)",
+        "allgather": "allgather(x, out=out)",
+        "broadcast": "broadcast(x, 0)",
+        "reduce-scatter": "reduce_scatter(x, out=out)",
+        "alltoall": "alltoall(x, out=out)",
+        "barrier": "barrier()",
+        "send": "send(x, peer, 0)",
+        "recv": "recv(out, peer, 0)",
+    }
+    return Adapter(world.rank, world.size, calls, _methods(world, calls))
+
+
+def mpi(folder: Path) -> Adapter:
+    from mpi4py import MPI  # type: ignore[import-not-found]
+
+    world = MPI.COMM_WORLD
+    calls = {
+        "allreduce": "Allreduce(IN_PLACE, x)",
+        "allgather": "Allgather(x, out)",
+        "broadcast": "Bcast(x, 0)",
+        "reduce-scatter": "Reduce_scatter_block(x, out)",
+        "alltoall": "Alltoall(x, out)",
+        "barrier": "Barrier()",
+        "send": "Send(x, peer, 0)",
+        "recv": "Recv(out, peer, 0)",
+    }
+    names = _methods(world, calls) | {"IN_PLACE": MPI.IN_PLACE}
+    # A ready buffer and its type spare mpi4py from inspecting the array in every call.
+    return Adapter(world.rank, world.size, calls, names, lambda x: (MPI.buffer(x), MPI.FLOAT))
+
+
+def gloo(folder: Path) -> Adapter:
+    import torch
+    import torch.distributed as dist
+
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=size)
+    calls = {
+        "allreduce": "all_reduce(x)",
+        "allgather": "all_gather_single(out, x)",
+        "broadcast": "broadcast(x, 0)",
+        "reduce-scatter": "reduce_scatter_single(out, x)",
+        "alltoall": "all_to_all_single(out, x)",
+        "barrier": "barrier()",
+        "send": "send(x, peer)",
+        "recv": "recv(out, peer)",
+    }
+    return Adapter(rank, size, calls, _methods(dist, calls), torch.from_numpy)
+
+
+ADAPTERS = {"ringway": ringway, "mpi": mpi, "gloo": gloo}

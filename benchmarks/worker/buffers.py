@@ -1,0 +1,72 @@
+"""The arrays of an operation, and what they must hold afterwards."""
+
+import numpy as np
+
+from benchmarks.worker.adapters import Array
+
+PERIOD = 8191  # a prime, so that a misplaced segment never lands on equal values
+
+# A sum in place multiplies the values by the rank count in every call. They start this small so
+# that they can double DOUBLINGS times and still be finite and normal, which keeps them fast.
+SCALE = 2.0**-120
+DOUBLINGS = 200
+
+
+def most_calls(ranks: int) -> int:
+    """How many sums in place the values last."""
+    return DOUBLINGS // (ranks - 1).bit_length()
+
+
+def _values(rank: int, count: int) -> Array:
+    whole = np.random.default_rng(rank).integers(1, 1 << 16, PERIOD)
+    return np.resize((whole * SCALE).astype(np.float32), count).copy()
+
+
+class Buffers:
+    """`nbytes` is the larger of the two arrays, as nccl-tests counts sizes."""
+
+    def __init__(self, operation: str, nbytes: int, rank: int, size: int) -> None:
+        count = nbytes // 4
+        part = max(count // size, 1)
+        mine = slice(rank * part, (rank + 1) * part)
+        ranks = range(size)
+        match operation:
+            case "allreduce":
+                expected = np.add.reduce([_values(peer, count) for peer in ranks])
+            case "broadcast":
+                expected = _values(0, count)
+            case "allgather":
+                count = part
+                expected = np.concatenate([_values(peer, part) for peer in ranks])
+            case "reduce-scatter":
+                count = part * size
+                expected = np.add.reduce([_values(peer, count)[mine] for peer in ranks])
+            case "alltoall":
+                count = part * size
+                expected = np.concatenate([_values(peer, count)[mine] for peer in ranks])
+            case "message":
+                expected = _values(rank ^ 1, count)
+            case "barrier":
+                expected = _values(rank, 0)
+            case _:
+                raise ValueError(f"unknown operation {operation!r}")
+
+        self.accumulates = operation == "allreduce"
+        self.source = _values(rank, count)
+        self.x = self.source.copy()
+        self.out = self.x if operation in ("allreduce", "broadcast") else np.empty_like(expected)
+        self._expected = expected
+        self._size = size
+
+    def reset(self) -> None:
+        if self.out is not self.x:
+            self.out.fill(0)
+        np.copyto(self.x, self.source)
+
+    def count_wrong(self, calls: int) -> int:
+        """The elements that are not what `calls` calls since `reset` should have left."""
+        expected = self._expected
+        if self.accumulates:
+            # Exact when the rank count is a power of two, as in every suite.
+            expected = np.ldexp(expected, (calls - 1) * (self._size - 1).bit_length())
+        return int(np.count_nonzero(self.out != expected))
