@@ -36,7 +36,7 @@ def loop(calls, {names}):
 
 def compile_loop(template: str, call: str, names: dict[str, Any]) -> Callable[[int], float]:
     """A function that makes a call so many times and returns the seconds. `names` are locals."""
-    scope = names | {"clock": time.perf_counter, "repeat": repeat}
+    scope: dict[str, Any] = names | {"clock": time.perf_counter, "repeat": repeat}
     parameters = ", ".join(f"{name}={name}" for name in scope)
     exec(template.format(names=parameters, call=call), scope)
     loop: Callable[[int], float] = scope["loop"]

@@ -1,0 +1,67 @@
+"""What each rank does: `python -m ringway.bench.measure SWEEP_AS_JSON RESULTS_FILE`."""
+
+import sys
+import time
+from collections.abc import Callable
+from itertools import repeat
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+import ringway
+from ringway.bench.calls import prepare
+from ringway.bench.results import Result
+from ringway.bench.sweep import Sweep
+from ringway.bench.values import Values
+
+# The median of several short batches shrugs off the moments when something else takes the core.
+BATCHES = 5
+BATCH_SECONDS = 0.01
+
+
+def measure(world: ringway.Group, sweep: Sweep, operation: str, count: int) -> Result:
+    values = Values(sweep.dtype, sweep.op)
+    call = prepare(world, operation, count, values, sweep.op)
+    call.make()
+    wrong_at_first = values.count_wrong(call.out, call.expected)
+
+    iterations = sweep.iterations or _iterations_for_a_batch(world, call.make)
+    seconds = float(np.median([_time(world, call.make, iterations) for _ in range(BATCHES)]))
+
+    wrong = np.array([max(wrong_at_first, values.count_wrong(call.out, call.expected))])
+    world.allreduce(wrong)
+    return Result.of(sweep, operation, count, seconds, int(wrong[0]))
+
+
+def _iterations_for_a_batch(world: ringway.Group, call: Callable[[], object]) -> int:
+    iterations = 1
+    for _ in range(2):  # the first estimate is of a cold call
+        iterations = max(round(BATCH_SECONDS / _time(world, call, iterations)), 1)
+    return iterations
+
+
+def _time(world: ringway.Group, call: Callable[[], object], iterations: int) -> float:
+    """Seconds per call on the slowest rank."""
+    world.barrier()
+    start = time.perf_counter()
+    for _ in repeat(None, iterations):
+        call()
+    seconds = np.array([(time.perf_counter() - start) / iterations])
+    world.allreduce(seconds, "max")
+    return float(seconds[0])
+
+
+def main(sweep: Sweep, results_file: Path) -> None:
+    world = ringway.init()
+    results = [
+        measure(world, sweep, operation, count)
+        for operation in sweep.operations
+        for count in sweep.counts(operation)
+    ]
+    if world.rank == 0:
+        results_file.write_bytes(msgspec.json.encode(results))
+
+
+if __name__ == "__main__":
+    main(msgspec.json.decode(sys.argv[1], type=Sweep), Path(sys.argv[2]))

@@ -1,0 +1,107 @@
+"""`ringway bench`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from ringway.bench.job import run_sweep
+from ringway.bench.operations import OPERATIONS
+from ringway.bench.plot import check_plot, save_plot
+from ringway.bench.results import Result
+from ringway.bench.sweep import OPS, Sweep, size_range
+from ringway.cli.output import print_json, refuse, tell
+from ringway.launch import LaunchError
+from ringway.units import format_size, parse_size
+
+ROW = "{:>12} {:>11} {:>10} {:>5} {:>11} {:>8} {:>8} {:>7}"
+
+
+def bench(
+    operation: Annotated[
+        str, typer.Argument(metavar="OPERATION", help=f"{', '.join(OPERATIONS)}, or all.")
+    ] = "allreduce",
+    n: Annotated[int, typer.Option("-n", "--ranks", metavar="N", help="The number of ranks.")] = 2,
+    min_size: Annotated[str, typer.Option(metavar="SIZE", help="The smallest size.")] = "8",
+    max_size: Annotated[str, typer.Option(metavar="SIZE", help="The largest size.")] = "64MiB",
+    factor: Annotated[int, typer.Option(metavar="K", help="From one size to the next.")] = 2,
+    sizes: Annotated[
+        str | None, typer.Option(metavar="SIZE,...", help="These sizes instead of a range.")
+    ] = None,
+    dtype: Annotated[
+        str, typer.Option(metavar="NAME", help="A numeric NumPy type, bool or bfloat16.")
+    ] = "float32",
+    op: Annotated[str, typer.Option(metavar="NAME", help=f"{', '.join(OPS)}.")] = "sum",
+    iterations: Annotated[
+        int | None,
+        typer.Option(metavar="K", help="Calls per timed batch. By default, what fills 10 ms."),
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also draw a .png, .svg or .pdf.")
+    ] = None,
+) -> None:
+    """Measure an operation's time and bandwidth by size, on N ranks of this machine.
+
+    The time is per call on the slowest rank, with a separate output array. As in nccl-tests, the
+    size is that of the larger array, algbw is size over time, and busbw is the rate of a rank's
+    link, which compares across rank counts. Results are checked: the exit code is 1 if any is
+    wrong.
+
+    \b
+    Examples:
+      ringway bench allreduce -n 4
+      ringway bench all -n 2 --max-size 1MiB --plot bench.png
+    """
+    try:
+        if sizes is None:
+            chosen = size_range(parse_size(min_size), parse_size(max_size), factor)
+        else:
+            chosen = [parse_size(size) for size in sizes.split(",")]
+        operations = list(OPERATIONS) if operation == "all" else [operation.replace("_", "-")]
+        sweep = Sweep(operations, n, chosen, dtype, op, iterations)
+        if plot:
+            check_plot(sweep, plot)
+        outcome, results = run_sweep(sweep)
+    except (LaunchError, ValueError) as error:
+        refuse(error)
+    if outcome.summary:
+        tell(outcome.summary)
+    if outcome.exit_code != 0:
+        raise typer.Exit(outcome.exit_code)
+
+    if json:
+        print_json({"ranks": n, "results": msgspec.to_builtins(results)})
+    else:
+        print("\n\n".join(_table(name, n, results) for name in operations))
+    if plot:
+        try:
+            save_plot(sweep, results, plot)
+        except OSError as error:
+            refuse(f"cannot write {str(plot)!r}: {error.strerror}")
+    if wrong := sum(result.wrong for result in results):
+        tell(f"ringway: {wrong} elements were wrong")
+        raise typer.Exit(1)
+
+
+def _table(operation: str, ranks: int, results: list[Result]) -> str:
+    lines = [
+        f"{operation} on {ranks} {'rank' if ranks == 1 else 'ranks'}",
+        ROW.format("size", "count", "dtype", "op", "time", "algbw", "busbw", "wrong"),
+        ROW.format("", "", "", "", "(us)", "(GB/s)", "(GB/s)", "").rstrip(),
+    ]
+    return "\n".join(lines + [_row(result) for result in results if result.operation == operation])
+
+
+def _row(result: Result) -> str:
+    return ROW.format(
+        format_size(result.bytes),
+        result.count,
+        result.dtype,
+        result.op or "-",
+        f"{result.seconds * 1e6:.2f}",
+        f"{result.algorithm_bandwidth / 1e9:.2f}",
+        f"{result.bus_bandwidth / 1e9:.2f}",
+        result.wrong,
+    )
