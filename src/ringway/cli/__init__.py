@@ -1,67 +1,35 @@
-"""The `ringway` command. Each subcommand is the function of its name in the module of its name.
+"""The `ringway` command."""
 
-Only the one that is called is imported, since every job pays for the launcher's start.
-"""
-
-import importlib
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Annotated
-
-import typer
+from contextlib import nullcontext
 
 from ringway.cli.output import show_warning
-
-COMMANDS = {
-    "run": "Run a script, module or program as a job of many ranks.",
-    "bench": "Measure the latency and bandwidth of the collectives.",
-    "settings": "Show the settings in force.",
-}
+from ringway.launch.boot import keeper_in_advance
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     warnings.showwarning = show_warning
-    app = typer.Typer(
-        add_completion=False,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,  # importing rich would double the time that --help takes
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-    app.callback()(_ringway)
-    called = next((argument for argument in arguments if not argument.startswith("-")), None)
-    for name, summary in COMMANDS.items():
-        if name == called:
-            module = importlib.import_module(f"{__name__}.{name}")
-            parsing = getattr(module, "CONTEXT_SETTINGS", None)
-            app.command(name, short_help=summary, context_settings=parsing)(getattr(module, name))
-        else:
-            app.command(name, short_help=summary)(lambda: None)  # only to be listed
-    app(arguments, prog_name="ringway", obj={"arguments": arguments})
+    try:
+        with keeper_in_advance() if arguments[:1] == ["run"] else nullcontext():
+            _dispatch(arguments)
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        from importlib import metadata
+def _dispatch(arguments: list[str]) -> None:
+    # typer, with the pydantic that it loads, takes longer to import than a short job takes to run.
+    # So the usual `run -n N TARGET`, which has nothing to parse, goes round it.
+    match arguments:
+        case ["run", "-n", n, *rest] if n.isdecimal():
+            marker = rest.pop(0) if rest[:1] in (["-m"], ["--"]) else ""
+            if rest and not rest[0].startswith("-"):
+                from ringway.cli.target import run_target
 
-        try:
-            print(f"ringway {metadata.version('ringway')}")
-        except metadata.PackageNotFoundError:
-            print("ringway (from source, not installed)")
-        raise typer.Exit
+                run_target(marker, rest, int(n))
 
+    from ringway.cli.app import dispatch
 
-def _ringway(
-    version: Annotated[
-        bool,
-        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
-    ] = False,
-) -> None:
-    """Run one Python job on many processes.
-
-    \b
-    Example:
-      ringway run -n 4 train.py --epochs 10
-    """
+    dispatch(arguments)

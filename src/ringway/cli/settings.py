@@ -2,16 +2,18 @@
 
 import math
 import os
+import shutil
+import textwrap
 from typing import Annotated
 
 import typer
 
-from ringway.cli.output import print_json, print_table, refuse
+from ringway.cli.output import print_json, refuse
 from ringway.settings import TABLE, Settings, load, variable
 
 
 def settings(
-    json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show each setting's value, where that comes from, and what else it may be.
 
@@ -28,13 +30,20 @@ def settings(
     if json:
         print_json({"settings": [_entry(name, chosen) for name in TABLE]})
     else:
-        headings = ("Setting", "Value", "Source", "Default", "Range", "Meaning")
-        print_table(headings, [_row(name, chosen) for name in TABLE])
+        print("\n\n".join(_paragraph(name, chosen) for name in TABLE))
 
 
-def _row(name: str, chosen: Settings) -> tuple[str, ...]:
-    about, default = TABLE[name], Settings().show(name)
-    return name, chosen.show(name), _source(name), default, about.values.allowed, about.help
+def _paragraph(name: str, chosen: Settings) -> str:
+    """As a table, the six columns would not fit a terminal."""
+    about = TABLE[name]
+    source = f"from {variable(name)}" if _source(name) == "environment" else "default"
+    details = (about.help, f"Default: {Settings().show(name)}. Range: {about.values.allowed}.")
+    width = min(shutil.get_terminal_size().columns, 100)
+    lines = [
+        textwrap.indent(textwrap.fill(text, max(width - 4, 20), break_on_hyphens=False), "    ")
+        for text in details
+    ]
+    return "\n".join([f"{name} = {chosen.show(name)}  ({source})", *lines])
 
 
 def _entry(name: str, chosen: Settings) -> dict[str, object]:

@@ -48,7 +48,7 @@ def describe(cause: Cause, last_lines: Sequence[str]) -> str:
     if cause.left_early:
         reasons.append(f"{name_ranks(cause.left_early)} had exited early, with code 0")
     if cause.stuck:
-        reasons.append(f"{name_ranks(cause.stuck)} had stopped responding (alive, but frozen)")
+        reasons.append(f"{name_ranks(cause.stuck)} did not respond (still alive, perhaps frozen)")
     because = f" because {', and '.join(reasons)}" if reasons else ""
     headline = f"ringway: the job failed: rank {rank} {cause.ending.how}{because}."
     if not last_lines:

@@ -3,20 +3,15 @@
 import os
 import signal
 import socket
-import subprocess
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Self
 
 from ringway.launch import processes
+from ringway.launch.boot import idle_keeper
 from ringway.launch.messages import Order, Report, Start, Stop
 from ringway.settings import JOB_VARIABLE
 from ringway.wire import Channel
-
-# The owner may have found ringway through a path that only it knows.
-_PROGRAM = "import sys; sys.path += sys.argv[1:]; import ringway.launch.keeper.main as m; m.main()"
 
 # A signal may go to any thread, and Python's handler runs only when the main one wakes up.
 WAKE_INTERVAL = 0.2
@@ -28,16 +23,8 @@ class KeeperHandle:
     def __init__(self) -> None:
         self._job = ""
         self._report: Report | None = None
-        ours, theirs = socket.socketpair()
-        self._channel: Channel[Report] = Channel(ours, Report)
-        with theirs:
-            self._process = subprocess.Popen(
-                # -P, or a signal.py in the working directory would stand in for the real one.
-                [sys.executable, "-P", "-c", _PROGRAM, str(Path(__file__).parents[2])],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+        self._process, sock = idle_keeper()
+        self._channel: Channel[Report] = Channel(sock, Report)
 
     def start(self, start: Start, descriptors: Sequence[int]) -> None:
         self._job = start.job
@@ -64,7 +51,7 @@ class KeeperHandle:
             self._kill_strays()
         return self._report
 
-    def ending(self) -> int:
+    def status(self) -> int:
         """The exit status of the keeper itself, once it has gone."""
         return self._process.wait()
 

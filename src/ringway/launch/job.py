@@ -72,11 +72,7 @@ def run_job(
     if not printed:  # then a summary would only block as well
         assert signals.received is not None
         return Outcome(128 + signals.received, signal=signals.received)
-    if report is None:
-        return _keeper_lost(keeper.ending())
-    if report.refusal is not None:
-        raise LaunchError(report.refusal)
-    outcome = _judge(report, printer, signals.received)
+    outcome = _judge(report, printer, signals.received) if report else _keeper_lost(keeper.status())
     if outcome.summary:
         printer.end_line()
     return outcome
@@ -101,6 +97,8 @@ def _prepare(command: Sequence[str], n: int, env: Mapping[str, str], bind: bool)
     environment = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
     if any(b"\0" in text for text in (*arguments, *environment, *environment.values())):
         raise ValueError("arguments and variables cannot hold a null character")
+    if any(b"=" in name for name in environment):
+        raise ValueError("the name of a variable cannot hold '='")
     return Start(job, int(n), arguments, environment, bool(bind))
 
 
@@ -123,6 +121,8 @@ def _wait_for_output(printer: Printer, signals: SignalForwarder) -> bool:
 
 
 def _judge(report: Report, printer: Printer, received: int | None) -> Outcome:
+    if report.refusal is not None:
+        raise LaunchError(report.refusal)
     if (cause := first_cause(report.endings, report.blame)) is not None:
         rank = cause.ending.rank
         summary = describe(cause, printer.tails.buried(rank))

@@ -31,7 +31,8 @@ class Destination:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         # A notebook's stream has a descriptor too, but that one does not lead to the notebook.
         self._descriptor: int | None = None
-        if stream is not None and stream in (sys.__stdout__, sys.__stderr__):
+        is_original = stream in (sys.__stdout__, sys.__stderr__)
+        if is_original and stream is not None:
             with suppress(OSError, ValueError):
                 self._descriptor = stream.fileno()
                 stream.flush()

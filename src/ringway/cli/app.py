@@ -1,0 +1,60 @@
+"""The table of subcommands. Each is the function of its name in the module of its name.
+
+Only the one that is called is imported, since every job pays for the launcher's start.
+"""
+
+import importlib
+from typing import Annotated
+
+import typer
+
+COMMANDS = {
+    "run": "Run a script, module or program as a job of many ranks.",
+    "bench": "Measure the latency and bandwidth of the collectives.",
+    "settings": "Show the settings in force.",
+}
+
+
+def dispatch(arguments: list[str]) -> None:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # importing rich would double the time that --help takes
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_ringway)
+    called = next((argument for argument in arguments if not argument.startswith("-")), None)
+    for name, summary in COMMANDS.items():
+        if name == called:
+            module = importlib.import_module(f"ringway.cli.{name}")
+            parsing = getattr(module, "CONTEXT_SETTINGS", None)
+            app.command(name, short_help=summary, context_settings=parsing)(getattr(module, name))
+        else:
+            app.command(name, short_help=summary)(lambda: None)  # only to be listed
+    app(arguments, prog_name="ringway", obj={"arguments": arguments})
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata
+
+        try:
+            print(f"ringway {metadata.version('ringway')}")
+        except metadata.PackageNotFoundError:
+            print("ringway (from source, not installed)")
+        raise typer.Exit
+
+
+def _ringway(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Run one Python job on many processes.
+
+    \b
+    Example:
+      ringway run -n 4 train.py --epochs 10
+    """

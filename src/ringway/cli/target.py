@@ -1,0 +1,62 @@
+"""Runs the script, module or program that `ringway run` was given. It needs no parser."""
+
+import shutil
+import sys
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NoReturn
+
+from ringway.cli.output import refuse, tell
+from ringway.launch import LaunchError, run_job
+
+
+def run_target(
+    marker: str, command: list[str], n: int, *, tag: bool = True, bind: bool = True
+) -> NoReturn:
+    """`marker` came before `command`: "-m" for a module, "--" for a program, "" for a script."""
+    if marker == "-m":
+        _check_module(command[0])
+        command = [sys.executable, "-m", *command]
+    elif marker != "--":
+        _check_script(command[0])
+        command = [sys.executable, *command]
+
+    try:
+        outcome = run_job(command, n, tag=tag, bind=bind)
+    except (LaunchError, ValueError) as error:
+        refuse(error)
+    if outcome.summary:
+        tell(outcome.summary)
+    sys.exit(outcome.exit_code)
+
+
+def _check_module(name: str) -> None:
+    # Only the top package: to look further, we would have to run its code.
+    top = name.partition(".")[0]
+    if name.endswith(".py") and Path(name).is_file():
+        refuse(f"{name!r} is a file, not a module; leave out -m")
+    if not top or not (PathFinder.find_spec(top, [""]) or find_spec(top)):
+        refuse(f"there is no module {name!r}")
+
+
+def _check_script(name: str) -> None:
+    as_program = f"to run it as a program, write: ringway run -n N -- {name}"
+    path = Path(name)
+    try:
+        if path.is_dir() and not (path / "__main__.py").exists():
+            refuse(f"{name!r} is a folder, not a script")
+        path.stat()
+        if path.is_file() and _is_other_program(path):
+            refuse(f"{name!r} is not a Python script; {as_program}")
+    except FileNotFoundError:
+        refuse(f"there is no script {name!r}" + (f"; {as_program}" if shutil.which(name) else ""))
+    except OSError as error:
+        refuse(f"cannot read {name!r}: {error.strerror}")
+
+
+def _is_other_program(path: Path) -> bool:
+    with path.open("rb") as file:
+        first = file.readline(200)
+    is_shell_script = first.startswith(b"#!") and first.rstrip().endswith(b"sh")
+    return path.suffix != ".py" and (is_shell_script or first.startswith(b"\x7fELF"))

@@ -1,0 +1,48 @@
+"""Starts the keeper's interpreter. This module imports little, so that it can be used early."""
+
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+# The owner may have found ringway through a path that only it knows.
+_PROGRAM = "import sys; sys.path += sys.argv[1:]; import ringway.launch.keeper.main as m; m.main()"
+
+IdleKeeper = tuple[subprocess.Popen[bytes], socket.socket]
+
+_spare: list[IdleKeeper] = []
+
+
+def idle_keeper() -> IdleKeeper:
+    """A keeper that waits for its job, and the socket to it."""
+    return _spare.pop() if _spare else _boot()
+
+
+@contextmanager
+def keeper_in_advance() -> Iterator[None]:
+    """Boot the next job's keeper now, so that it does its imports while the caller does its own."""
+    with suppress(OSError):  # the job will meet the error again, and report it
+        _spare.append(_boot())
+    try:
+        yield
+    finally:
+        while _spare:
+            process, sock = _spare.pop()
+            sock.close()
+            process.kill()
+            process.wait()
+
+
+def _boot() -> IdleKeeper:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            # -P, or a signal.py in the working directory would stand in for the real one.
+            [sys.executable, "-P", "-c", _PROGRAM, str(Path(__file__).parents[2])],
+            stdin=theirs.fileno(),
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    return process, ours

@@ -1,0 +1,133 @@
+"""What the launcher's tests share: real launchers, and a way to see what they leave behind."""
+
+import os
+import pty
+import select
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from contextlib import suppress
+
+import psutil
+
+PATIENCE = 30  # seconds; only a failing test waits that long
+RINGWAY = [sys.executable, "-m", "ringway"]
+MARK = "LAUNCH_TEST_MARK"
+
+PRELUDE = """\
+import os, signal, subprocess, sys, time
+rank = int(os.environ["RANK"])
+
+def wait_for_file(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+
+def touch(name):
+    open(name, "w").close()
+"""
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def read_until(descriptor, text, count=1):
+    """Read until `text` has come `count` times, and return all that was read."""
+    seen = b""
+    while seen.count(text) < count:
+        assert select.select([descriptor], [], [], PATIENCE)[0], f"no {text!r} in {seen!r}"
+        data = os.read(descriptor, 1 << 16)
+        assert data, f"the output ended with no {text!r} in {seen!r}"
+        seen += data
+    return seen
+
+
+class Lab:
+    """A folder to run jobs in. Whatever is started here inherits a variable that marks it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.env = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("RINGWAY_")
+            and not name.endswith("_NUM_THREADS")
+            and name != "PYTHONUNBUFFERED"
+        }
+        self.env[MARK] = uuid.uuid4().hex
+        if paths := self.env.get("PYTHONPATH"):
+            self.env["PYTHONPATH"] = ":".join(map(os.path.realpath, paths.split(":")))
+        self._started = []
+        self._terminals = []
+
+    def script(self, body):
+        (self.folder / "job.py").write_text(PRELUDE + textwrap.dedent(body))
+        return "job.py"
+
+    def popen(self, command, env=(), **options):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        process = subprocess.Popen(
+            command, cwd=self.folder, env=self.env | dict(env), **(pipes | options)
+        )
+        self._started.append(process)
+        return process
+
+    def call(self, command, input=None, **options):
+        if input is not None:
+            options["stdin"] = subprocess.PIPE
+        process = self.popen(command, **{"text": True} | options)
+        out, err = process.communicate(input, timeout=PATIENCE)
+        return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+    def ringway(self, *arguments, **options):
+        return self.call([*RINGWAY, *arguments], **options)
+
+    def run(self, n, body, *flags, **options):
+        return self.ringway("run", "-n", str(n), *flags, self.script(body), **options)
+
+    def start(self, n, body, *flags, **options):
+        command = [*RINGWAY, "run", "-n", str(n), *flags, self.script(body)]
+        return self.popen(command, process_group=0, **options)
+
+    def shell(self):
+        """The user's end of a terminal on which an interactive bash runs."""
+        terminal, other_end = pty.openpty()
+        self._terminals.append(terminal)
+        login = "import os, sys; os.login_tty(0); os.execvp('bash', sys.argv[1:])"
+        bash = ["bash", "--norc", "--noediting", "+o", "history", "-i"]
+        env = {"PS1": "prompt> ", "PYTHON": sys.executable}
+        self.popen([sys.executable, "-c", login, *bash], env, stdin=other_end)
+        os.close(other_end)
+        read_until(terminal, b"prompt> ")
+        return terminal
+
+    def processes(self, word=""):
+        """The living processes that were started here, and have `word` in their command."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get(MARK) == self.env[MARK]:
+                    found += [process] if word in " ".join(process.cmdline()) else []
+        return found
+
+    def close(self):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
+        for process in self._started:
+            with process:
+                process.kill()
+        for terminal in self._terminals:
+            os.close(terminal)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()

@@ -1,0 +1,120 @@
+"""The command line: what it runs, what it refuses, and what it imports."""
+
+import json
+import sys
+
+import pytest
+from launching import Lab
+
+from ringway.cli import main
+from ringway.cli.app import COMMANDS
+from ringway.settings import TABLE
+
+
+@pytest.fixture
+def lab(tmp_path):
+    with Lab(tmp_path) as lab:
+        yield lab
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Calls the command in this process, and returns its exit code, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "show.py").write_text("import sys; print(sys.argv[1:])")
+
+    def call(*arguments):
+        with pytest.raises(SystemExit) as exit:
+            main(arguments)
+        return exit.value.code, *capsys.readouterr()
+
+    return call
+
+
+@pytest.mark.parametrize("target", [["show.py"], ["-m", "show"], ["--", sys.executable, "show.py"]])
+@pytest.mark.parametrize("option", ["-n", "--ranks"])  # only the second goes through the parser
+def test_all_that_follows_the_target_is_its_own(cli, option, target):
+    rest = ["-n", "5", "--help", "--", "-m", "a b"]
+    assert cli("run", option, "1", *target, *rest) == (0, f"[0] {rest}\n", "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("run show.py", "-n"),
+        ("run -n 0 show.py", "not 0"),
+        ("run -n two show.py", "integer"),
+        ("run -n 2", "nothing to run"),
+        ("run -n 2 missing.py", "no script 'missing.py'"),
+        ("run -n 2 .", "is a folder"),
+        ("run -n 2 sh", "-- sh"),
+        ("run -n 2 /bin/sh", "not a Python script"),
+        ("run -n 2 -m missing", "no module 'missing'"),
+        ("run -n 2 -m show.py", "leave out -m"),
+        ("run -n 2 -- missing", "no program 'missing'"),
+        ("run -n 2 -- ./show.py", "not executable"),
+        ("run -n 2 --frobnicate show.py", "--frobnicate"),
+        ("rnu", "'run'"),
+    ],
+)
+def test_wrong_usage_gets_one_message(cli, arguments, words):
+    code, out, err = cli(*arguments.split())
+    assert (code, out) == (2, "")
+    assert words in err.splitlines()[-1]
+
+
+def test_a_program_that_the_kernel_refuses(cli, tmp_path):
+    (tmp_path / "show.py").chmod(0o755)
+    code, _, err = cli("run", "-n", "2", "--", "./show.py")
+    assert code == 2
+    assert err.count("#!") == 1
+
+
+@pytest.mark.parametrize("arguments", ["run -n 3 show.py", "settings"])
+def test_a_bad_setting_is_reported_once(cli, monkeypatch, arguments):
+    monkeypatch.setenv("RINGWAY_TIMEOUT", "soon")
+    code, out, err = cli(*arguments.split())
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert "RINGWAY_TIMEOUT='soon'" in err
+
+
+def test_an_unknown_setting_warns(lab):
+    result = lab.ringway("settings", env={"RINGWAY_TIMEOT": "5"})
+    assert (result.returncode, result.stderr.count("\n")) == (0, 1)
+    assert "the nearest is RINGWAY_TIMEOUT" in result.stderr
+
+
+def test_settings(cli, monkeypatch):
+    monkeypatch.setenv("RINGWAY_SEGMENT_SIZE", "1M")
+    assert "segment_size = 1 MiB  (from RINGWAY_SEGMENT_SIZE)" in cli("settings")[1]
+    entries = {e["name"]: e for e in json.loads(cli("settings", "--json")[1])["settings"]}
+    assert list(entries) == list(TABLE)
+    size, timeout = entries["segment_size"], entries["timeout"]
+    assert (size["value"], size["source"]) == (1 << 20, "environment")
+    assert (timeout["value"], timeout["source"]) == (None, "default")
+
+
+def test_version(cli):
+    code, out, _ = cli("--version")
+    assert (code, out.split()[0]) == (0, "ringway")
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_help_has_an_example(cli, command):
+    code, out, _ = cli(*command.split(), "--help")
+    assert code == 0
+    assert f"ringway {command}" in out.partition("Example")[2]
+
+
+@pytest.mark.parametrize("arguments", ["--help", "run -n 1 -- true"])
+def test_neither_launcher_nor_keeper_imports_anything_heavy(lab, arguments):
+    result = lab.ringway(*arguments.split(), env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "ringway.cli" in imported
+    assert ("typer" in imported) == (arguments == "--help")
+    assert not imported & {"numpy", "rich", "psutil", "asyncio", "ringway._engine", "ringway.comm"}
+
+
+def test_files_in_the_working_folder_do_not_disturb_the_keeper(cli, tmp_path):
+    (tmp_path / "signal.py").write_text("raise SystemExit('the wrong signal module')")
+    assert cli("run", "-n", "1", "--", "true") == (0, "", "")

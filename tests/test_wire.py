@@ -1,0 +1,103 @@
+import os
+import socket
+import struct
+import uuid
+
+import pytest
+
+from ringway import wire
+from ringway.launch.keeper.loop import Loop, Outbox
+
+NOTICE = wire.RankEnded(3, "exited with code 0")
+
+
+@pytest.fixture
+def ends():
+    left, right = socket.socketpair()
+    with wire.Channel(left, wire.Blame) as sender, wire.Channel(right, wire.RankEnded) as receiver:
+        yield sender, receiver
+
+
+def test_messages_arrive_in_order_and_then_the_end(ends):
+    sender, receiver = ends
+    notices = [wire.RankEnded(rank, "x" * rank) for rank in range(20)]
+    for notice in notices:
+        sender.send(notice)
+    sender.close()
+    assert [receiver.receive() for _ in notices] == notices
+    with pytest.raises(EOFError):
+        receiver.receive()
+
+
+def test_a_frame_may_arrive_byte_by_byte(ends):
+    sender, receiver = ends
+    sender.send(NOTICE)
+    received = []
+    for byte in receiver.socket.recv(1000):
+        sender.socket.send(bytes([byte]))
+        received += receiver.receive_ready()
+    assert received == [NOTICE]
+
+
+def test_descriptors_travel_and_are_not_inherited(ends, tmp_path):
+    sender, receiver = ends
+    with (tmp_path / "file").open("w") as file:
+        sender.send(NOTICE, [file.fileno()])
+        assert receiver.receive() == NOTICE
+        (descriptor,) = receiver.descriptors
+        assert os.path.sameopenfile(descriptor, file.fileno())
+    assert not os.get_inheritable(descriptor)
+    os.close(descriptor)
+
+
+def test_a_message_of_another_kind_is_refused(ends):
+    sender, receiver = ends
+    sender.send(wire.Blame(0, (1,)))
+    with pytest.raises(wire.ProtocolError, match="malformed"):
+        receiver.receive()
+
+
+def test_frames_are_bounded_at_both_ends(ends):
+    sender, receiver = ends
+    with pytest.raises(ValueError, match="over"):
+        sender.send(wire.RankEnded(0, "x" * wire.MAX_FRAME))
+    sender.socket.send(struct.pack("!I", wire.MAX_FRAME + 1))
+    with pytest.raises(wire.ProtocolError, match="limit"):
+        receiver.receive()
+
+
+def test_the_keepers_outbox_never_waits_and_speaks_the_same_frames(ends):
+    sender, receiver = ends
+    loop = Loop()
+    outbox = Outbox(loop, sender.socket)
+    large = wire.RankEnded(0, "x" * 2_000_000)
+    outbox.send(large)
+    received = []
+    while not received:
+        loop.turn(0)
+        received = receiver.receive_ready()
+    assert (received, outbox.backlog) == ([large], 0)
+
+
+def test_addresses_differ_by_job_and_role_and_hide_the_job():
+    addresses = {wire.local_address(job, role) for job in ("one", "two") for role in ("a", "b")}
+    assert len(addresses) == 4
+    assert not any(b"one" in address for address in addresses)
+
+
+def test_connecting_needs_a_listener():
+    address = wire.local_address(uuid.uuid4().hex, "keeper")
+    assert wire.connect(address) is None
+    with wire.listen(address) as listener, wire.connect(address) as a, wire.accept(listener) as b:
+        a.send(b"x")
+        assert b.recv(1) == b"x"
+
+
+def test_both_ends_refuse_another_user(monkeypatch):
+    address = wire.local_address(uuid.uuid4().hex, "keeper")
+    with wire.listen(address) as listener:
+        other = os.geteuid() + 1
+        monkeypatch.setattr(os, "geteuid", lambda: other)
+        with pytest.raises(PermissionError, match="another user"):
+            wire.connect(address)
+        assert wire.accept(listener) is None
