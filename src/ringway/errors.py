@@ -35,6 +35,12 @@ class DeadlineError(Error, TimeoutError):
     __module__ = "ringway"
 
 
+class MessageTooLongError(Error, ValueError):
+    """A message does not fit the buffer of its receive. It can still be received by another."""
+
+    __module__ = "ringway"
+
+
 class UnreachableError(Error):
     """There is no working path to a rank."""
 
@@ -58,3 +64,9 @@ def name_ranks(ranks: Iterable[int]) -> str:
             runs.append([rank])
     words = [f"{run[0]}-{run[-1]}" if len(run) > 8 else ", ".join(map(str, run)) for run in runs]
     return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(words)}"
+
+
+def summarize(error: BaseException) -> str:
+    """An exception in one line, as another rank is told of it."""
+    first_line = next(iter(str(error).splitlines()), "")
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

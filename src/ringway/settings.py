@@ -102,7 +102,10 @@ class Settings:
     timeout: float = _setting(
         math.inf,
         _seconds(0.001),
-        "Seconds that a call may wait. With no limit, a warning after 60 s names who is absent.",
+        "Seconds that a call may wait before it raises DeadlineError.",
+    )
+    warn_after: float = _setting(
+        60.0, _seconds(0.1), "Seconds of waiting after which a warning names who is absent."
     )
     heartbeat_timeout: float = _setting(
         10.0, _seconds(0.1), "Seconds of silence after which a rank counts as failed."

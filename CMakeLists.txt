@@ -1,0 +1,23 @@
+cmake_minimum_required(VERSION 3.20)
+project(ringway LANGUAGES CXX)
+
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)  # for clang-tidy
+
+# A small collective passes through a dozen short functions in several files.
+include(CheckIPOSupported)
+check_ipo_supported(RESULT lto)
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ${lto})
+
+add_subdirectory(native)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_engine NOMINSIZE NB_SUPPRESS_WARNINGS
+  native/bindings/module.cpp
+  native/bindings/plain.cpp
+  native/bindings/port.cpp
+  native/bindings/shortcut.cpp)
+target_compile_options(_engine PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+target_link_libraries(_engine PRIVATE ringway_engine Python::NumPy)
+install(TARGETS _engine LIBRARY DESTINATION ringway)

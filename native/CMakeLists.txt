@@ -1,0 +1,30 @@
+# Everything but the bindings builds without Python. Configured by itself, this folder builds the
+# native tests; see tests/test_native.py.
+cmake_minimum_required(VERSION 3.20)
+project(ringway_native LANGUAGES CXX)
+
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+find_package(Threads REQUIRED)
+
+add_subdirectory(kernels)
+
+add_library(ringway_engine STATIC
+  engine/context.cpp
+  engine/driver.cpp
+  engine/engine.cpp
+  engine/mailbox.cpp
+  engine/messages.cpp
+  engine/runner.cpp
+  engine/watch.cpp
+  shm/doorbell.cpp
+  shm/queue.cpp
+  shm/seat.cpp
+  shm/transport.cpp)
+target_link_libraries(ringway_engine PUBLIC ringway_kernels Threads::Threads)
+
+if(CMAKE_CURRENT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,244 @@
+// ringway._engine. src/ringway/_engine.pyi describes it.
+#define RINGWAY_IMPORTS_NUMPY
+#include "bindings/numpy.hpp"
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include <bit>
+#include <cstring>
+#include <system_error>
+
+#include "bindings/operation.hpp"
+#include "bindings/plain.hpp"
+#include "bindings/port.hpp"
+#include "bindings/shortcut.hpp"
+#include "shm/transport.hpp"
+
+namespace ringway::python {
+namespace {
+
+using namespace nb::literals;
+
+// A contiguous NumPy array, an address, or None.
+std::byte* memory(nb::handle given) {
+  if (given.is_none()) return nullptr;
+  if (PyArray_Check(given.ptr())) {
+    return static_cast<std::byte*>(PyArray_DATA(reinterpret_cast<PyArrayObject*>(given.ptr())));
+  }
+  return std::bit_cast<std::byte*>(nb::cast<uintptr_t>(given));
+}
+
+using Bounds = std::optional<std::vector<size_t>>;
+
+std::unique_ptr<Operation> collective(Port& port, uint8_t kind, uint8_t dtype, uint64_t count,
+                                      nb::handle input, nb::handle output, uint8_t op,
+                                      uint32_t root, uint32_t digest, Bounds input_bounds,
+                                      Bounds output_bounds) {
+  const Call call{.count = count,
+                  .digest = digest,
+                  .root = root & 0xfffffU,
+                  .kind = Kind{kind},
+                  .op = Op{op},
+                  .dtype = Dtype{dtype},
+                  .uneven = input_bounds.has_value()};
+  auto operation = std::make_unique<Operation>(
+      std::in_place_type<Collective>, port, nb::make_tuple(nb::find(port), input, output),
+      call.uneven ? SIZE_MAX : count * element_size(call.dtype), port.plan_for(call), call);
+  if (input_bounds && output_bounds) {
+    operation->input_bounds = std::move(*input_bounds);
+    operation->output_bounds = std::move(*output_bounds);
+  }
+  auto& request = operation->as<Collective>();
+  request.input = {.base = memory(input), .bounds = operation->input_bounds};
+  request.output = {.base = memory(output), .bounds = operation->output_bounds};
+  return operation;
+}
+
+std::unique_ptr<Operation> send(Port& port, uint8_t channel, int32_t tag, int32_t dest,
+                                nb::handle data, size_t size, bool blocking) {
+  return std::make_unique<Operation>(std::in_place_type<Send>, port,
+                                     nb::make_tuple(nb::find(port), data), size,
+                                     Address{channel, tag, dest}, memory(data), size, blocking);
+}
+
+std::unique_ptr<Operation> receive(Port& port, uint8_t channel, int32_t tag, int32_t source,
+                                   nb::handle data, size_t capacity) {
+  auto operation = std::make_unique<Operation>(
+      std::in_place_type<Receive>, port, nb::make_tuple(nb::find(port), data), capacity,
+      Address{channel, tag, source}, memory(data), capacity);
+  operation->as<Receive>().allocates = data.is_none();
+  return operation;
+}
+
+auto take_allocated(Operation& operation) {
+  auto& request = operation.as<Receive>();
+  std::byte* const data = request.allocated.release();
+  const nb::capsule owner(data, [](void* bytes) noexcept { std::free(bytes); });
+  return nb::ndarray<nb::numpy, uint8_t>(data, {request.size}, owner);
+}
+
+// NumPy cannot import bfloat16 through DLPack, so this gives the same memory as uint16.
+auto bfloat16_bits(const nb::ndarray<nb::device::cpu>& tensor) {
+  if (tensor.dtype() !=
+      nb::dlpack::dtype{static_cast<uint8_t>(nb::dlpack::dtype_code::Bfloat), 16, 1}) {
+    throw nb::type_error("not bfloat16");
+  }
+  using Held = nb::ndarray<nb::device::cpu>;
+  const nb::capsule owner(new Held(tensor),
+                          [](void* held) noexcept { delete static_cast<Held*>(held); });
+  const std::vector<size_t> shape(tensor.shape_ptr(), tensor.shape_ptr() + tensor.ndim());
+  return nb::ndarray<nb::numpy, uint16_t>(tensor.data(), shape.size(), shape.data(), owner,
+                                          tensor.stride_ptr());
+}
+
+void add_faults(nb::module_& module) {
+  nb::enum_<Cause>(module, "Cause")
+      .value("MISMATCH", Cause::kMismatch)
+      .value("CRASHED", Cause::kCrashed)
+      .value("RAISED", Cause::kRaised)
+      .value("SILENT", Cause::kSilent)
+      .value("LEFT", Cause::kLeft)
+      .value("INTERRUPTED", Cause::kInterrupted)
+      .value("DEADLINE", Cause::kDeadline)
+      .value("UNREADABLE", Cause::kUnreadable)
+      .value("NO_MEMORY", Cause::kNoMemory)
+      .value("EVICTED", Cause::kEvicted)
+      .value("CLOSED", Cause::kClosed)
+      .value("CANCELLED", Cause::kCancelled)
+      .value("TOO_LONG", Cause::kTooLong);
+  nb::enum_<Request::Type>(module, "RequestType")
+      .value("COLLECTIVE", Request::Type::kCollective)
+      .value("SEND", Request::Type::kSend)
+      .value("RECEIVE", Request::Type::kReceive)
+      .value("CLOSING", Request::Type::kClosing);
+  nb::class_<Call>(module, "Call")
+      .def_ro("count", &Call::count)
+      .def_ro("digest", &Call::digest)
+      .def_prop_ro("root", [](const Call& call) { return uint32_t{call.root}; })
+      .def_prop_ro("kind", [](const Call& call) { return static_cast<int>(call.kind); })
+      .def_prop_ro("op", [](const Call& call) { return static_cast<int>(call.op); })
+      .def_prop_ro("dtype", [](const Call& call) { return static_cast<int>(call.dtype); })
+      .def_prop_ro("uneven", [](const Call& call) { return bool{call.uneven}; });
+  nb::class_<Fault>(module, "Fault")
+      .def_ro("ranks", &Fault::ranks)
+      .def_prop_ro("cause", [](const Fault& fault) { return fault.facts.cause; })
+      .def_prop_ro("witness", [](const Fault& fault) { return fault.facts.witness; })
+      .def_prop_ro("number", [](const Fault& fault) { return fault.facts.number; })
+      .def_prop_ro("calls",
+                   [](const Fault& fault) {
+                     return std::vector(std::begin(fault.facts.calls), std::end(fault.facts.calls));
+                   })
+      .def_prop_ro("sizes", [](const Fault& fault) {
+        return std::vector(std::begin(fault.facts.sizes), std::end(fault.facts.sizes));
+      });
+  nb::class_<Subject>(module, "Subject")
+      .def_ro("type", &Subject::type)
+      .def_ro("call", &Subject::call)
+      .def_ro("number", &Subject::number)
+      .def_prop_ro("channel", [](const Subject& subject) { return subject.address.channel; })
+      .def_prop_ro("rank", [](const Subject& subject) { return subject.address.rank; })
+      .def_prop_ro("tag", [](const Subject& subject) { return subject.address.tag; });
+}
+
+void add_engine(nb::module_& module) {
+  nb::class_<Config>(module, "Config")
+      .def(nb::init<Peer, int, bool, size_t, size_t, size_t, size_t, size_t, double, double,
+                    double>(),
+           "peer"_a, "peers"_a, "crowded"_a, "inline_limit"_a, "eager_limit"_a,
+           "single_copy_limit"_a, "segment_size"_a, "buffer_memory"_a, "timeout"_a, "warn_after"_a,
+           "heartbeat_timeout"_a)
+      .def_prop_ro("seat_size",
+                   [](const Config& config) { return shm::Geometry(config).seat_size; });
+
+  nb::class_<Session>(module, "Engine")
+      .def("__init__",
+           [](Session* self, const Config& config, int descriptor) {
+             auto transport = std::make_unique<shm::SharedMemory>(descriptor, config);
+             new (self) Session(std::make_unique<Engine>(config, std::move(transport)));
+           })
+      .def("last_words",
+           [](Session& self, Peer peer) {
+             const std::string words = self.get().last_words(peer);
+             return nb::bytes(words.data(), words.size());
+           })
+      .def(
+          "stop",
+          [](Session& self, const std::optional<std::string>& last_words) {
+            Engine& engine = self.get();
+            const WithoutGil gil;
+            engine.stop(last_words ? Presence::kRaised : Presence::kLeft, last_words.value_or(""));
+          },
+          "last_words"_a.none());
+
+  nb::class_<Port>(module, "Port")
+      .def(nb::init<std::shared_ptr<Session>, uint64_t, const std::vector<Peer>&, nb::object,
+                    nb::object>())
+      .def_rw("timeout", &Port::timeout)
+      .def("collective", collective, "kind"_a, "dtype"_a, "count"_a, "input"_a.none(),
+           "output"_a.none(), "op"_a = 0, "root"_a = 0, "digest"_a = 0,
+           "input_bounds"_a = nb::none(), "output_bounds"_a = nb::none())
+      .def("send", send)
+      .def("receive", receive, "channel"_a, "tag"_a, "source"_a, "data"_a.none(), "capacity"_a)
+      .def("closing",
+           [](Port& port) {
+             return std::make_unique<Operation>(std::in_place_type<Closing>, port, nb::find(port),
+                                                0);
+           })
+      .def("interrupt", [](Port& port) { port.engine().interrupt(port.context()); });
+
+  nb::class_<Operation>(module, "Operation")
+      .def("start", &Operation::start)
+      .def("run", &Operation::run)
+      .def("wait", &Operation::wait, "timeout"_a.none())
+      .def("poll", &Operation::poll)
+      .def("succeeded", &Operation::succeeded)
+      .def("complain", &Operation::complain)
+      .def("notify", &Operation::notify)
+      .def("cancel", &Operation::cancel)
+      .def("abandon", &Operation::abandon)
+      .def("take_allocated", take_allocated)
+      .def("status", [](Operation& operation) {
+        const auto& request = operation.as<Receive>();
+        return nb::make_tuple(request.from.rank, request.from.tag, request.size);
+      });
+}
+
+void translate(const std::exception_ptr& thrown, void* /*unused*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::system_error& error) {
+    const int code = error.code().value();
+    PyErr_SetObject(PyExc_OSError, nb::make_tuple(code, error.what()).ptr());
+  }
+}
+
+}  // namespace
+
+NB_MODULE(_engine, module) {
+  if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+  nb::set_leak_warnings(false);  // a daemon thread may hold a group to the very end
+  nb::register_exception_translator(translate);
+  count_forks();
+  add_faults(module);
+  add_engine(module);
+  add_plain_calls(module);
+  add_shortcuts(module);
+  module.attr("KERNELS") = best_kernels().name;
+  module.def("has_kernel", [](uint8_t dtype, uint8_t op) {
+    return dtype < kDtypes && op < kOps && best_kernels().find(Dtype{dtype}, Op{op}) != nullptr;
+  });
+  module.def("can_read", shm::can_read);
+  module.def("bfloat16_bits", bfloat16_bits);
+  // An exception in an atexit function does not change the exit code. This does, after them all.
+  module.def("fail_at_exit", [] { Py_AtExit([] { _exit(1); }); });
+}
+
+}  // namespace ringway::python

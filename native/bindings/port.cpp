@@ -1,0 +1,209 @@
+#include "bindings/port.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+namespace ringway::python {
+namespace {
+
+using Seconds = std::chrono::duration<double>;
+
+// How often a wait takes the GIL back, to look for signals.
+constexpr double kSlice = 0.05;
+// A longer slice than this means that the process was suspended, which is not time spent waiting.
+constexpr double kLongestSlice = 1.0;
+// Moving this much takes so long that other threads should run meanwhile.
+constexpr size_t kBytesWithGil = size_t{256} << 10;
+
+unsigned fork_count = 0;
+
+Clock::duration slice(double left) {
+  return std::chrono::duration_cast<Clock::duration>(Seconds(std::clamp(left, 0.0, kSlice)));
+}
+
+Subject subject_of(const Request& request) {
+  Subject subject{.type = request.type, .address = {}};
+  if (request.type == Request::Type::kCollective) {
+    subject.call = static_cast<const Collective&>(request).call;
+    subject.number = static_cast<const Collective&>(request).number;
+  } else if (request.type == Request::Type::kSend) {
+    subject.address = static_cast<const Send&>(request).to;
+  } else if (request.type == Request::Type::kReceive) {
+    subject.address = static_cast<const Receive&>(request).wanted;
+  }
+  return subject;
+}
+
+template <class T>
+T field(nb::handle record, const char* name) {
+  return nb::cast<T>(record.attr(name));
+}
+
+Step read_step(nb::handle given, Context& context) {
+  Step step;
+  for (const auto& [rank, buffer] : field<std::vector<std::pair<int, int>>>(given, "sources")) {
+    step.sources.push_back({rank, static_cast<Buffer>(buffer)});
+    step.takes_frames |= rank != Source::kLocal;
+  }
+  step.reduces = field<bool>(given, "reduces");
+  step.buffer = static_cast<Buffer>(field<int>(given, "buffer"));
+  step.keep = field<bool>(given, "keep");
+  step.blocks = field<std::vector<uint32_t>>(given, "blocks");
+  step.forward = field<std::vector<int>>(given, "forward");
+  for (const int rank : step.forward) step.forward_peers.push_back(context.member(rank).peer);
+  return step;
+}
+
+Plan read_plan(nb::handle given, Context& context) {
+  Plan plan;
+  plan.up_to = field<std::optional<size_t>>(given, "up_to").value_or(Plan::kNever);
+  plan.lend_from = field<std::optional<size_t>>(given, "lend_from").value_or(Plan::kNever);
+  plan.blocks = field<uint32_t>(given, "blocks");
+  plan.width = field<uint32_t>(given, "width");
+  plan.lanes = std::min(field<uint32_t>(given, "lanes"), kLanes);
+  plan.scratch_slot.resize(plan.blocks);
+  for (const uint32_t block : field<std::vector<uint32_t>>(given, "scratch")) {
+    plan.scratch_slot.at(block) = plan.scratch_slots++;
+  }
+  for (const nb::handle steps : given.attr("rounds")) {
+    std::vector<Step>& round = plan.rounds.emplace_back();
+    for (const nb::handle step : steps) round.push_back(read_step(step, context));
+  }
+  return plan;
+}
+
+}  // namespace
+
+unsigned forks() { return fork_count; }
+
+void count_forks() {
+  pthread_atfork(nullptr, nullptr, [] { ++fork_count; });
+}
+
+Engine& Session::get() const {
+  if (ours()) return *engine;
+  PyErr_SetString(nb::module_::import_("ringway.errors").attr("Error").ptr(),
+                  "this process was forked from a rank, and is no part of the job; "
+                  "only the rank itself can use its groups");
+  throw nb::python_error();
+}
+
+void WithoutGil::acquire() {
+  // During shutdown, Python ends a daemon thread that asks for the GIL by unwinding its stack,
+  // which aborts the process when it reaches C++ frames like ours. The thread stops here instead.
+  struct Park {
+    bool armed = true;
+    ~Park() {
+      while (armed) pause();
+    }
+  } park;
+  PyEval_RestoreThread(state_);
+  park.armed = false;
+}
+
+thread_local unsigned Port::collectives_started = 0;
+
+Port::Port(std::shared_ptr<Session> session, uint64_t id, const std::vector<Peer>& peers,
+           nb::object planner, nb::object reporter)
+    : timeout(session->get().config().timeout),
+      session_(std::move(session)),
+      context_(engine().open(id, peers)),
+      planner_(std::move(planner)),
+      reporter_(std::move(reporter)) {}
+
+Port::Table Port::make_table(const Call& call) {
+  Table table;
+  for (const nb::handle plan : planner_(static_cast<int>(call.kind), uint32_t{call.root})) {
+    table.push_back(read_plan(plan, *context_));
+  }
+  return table;
+}
+
+const Plan& Port::plan_for(const Call& call) {
+  std::vector<Table>& by_root = tables_[static_cast<size_t>(call.kind)];
+  if (call.root >= by_root.size() || by_root[call.root].empty()) [[unlikely]] {
+    Table table = make_table(call);  // other threads may run meanwhile, and make it too
+    by_root.resize(std::max<size_t>(by_root.size(), call.root + 1));
+    if (by_root[call.root].empty()) by_root[call.root] = std::move(table);
+  }
+  const size_t bytes = call.count * element_size(call.dtype);
+  const Plan* plan = by_root[call.root].data();
+  while (bytes > plan->up_to) ++plan;
+  return *plan;
+}
+
+void Port::run(Request& request, size_t bytes) {
+  Engine& running = engine();
+  bool done = false;
+  {
+    WithoutGil gil(bytes > kBytesWithGil);
+    done = running.run(request, [&] { gil.release(); }, slice(timeout));
+  }
+  if (!done || request.fault) see_through(request, done ? 0 : std::min(kSlice, timeout));
+}
+
+void Port::finish(Request& request) { see_through(request, 0); }
+
+void Port::see_through(Request& request, double waited) {
+  try {
+    if (!await(request, timeout, waited)) engine().abandon(request, Cause::kDeadline);
+  } catch (...) {
+    if (session_->ours()) engine().abandon(request, Cause::kInterrupted);
+    throw;
+  }
+  if (request.fault) raise(request, *request.fault, timeout);
+}
+
+void Port::wait(Request& request, double limit, double waited) {
+  if (!await(request, limit, waited)) {
+    const Fault late{{.cause = Cause::kDeadline, .witness = context_->rank},
+                     engine().awaited(request)};
+    if (!engine().poll(request)) raise(request, late, limit);
+  }
+  if (request.fault) raise(request, *request.fault, timeout);
+}
+
+double Port::complain(Request& request, double waited) {
+  if (waited >= timeout) wait(request, timeout, waited);
+  double warn_at = engine().config().warn_after;
+  while (warn_at < waited) warn_at *= 2;
+  return std::min(timeout, warn_at == waited ? warn(request, waited) : warn_at);
+}
+
+double Port::warn(Request& request, double waited) {
+  reporter_.attr("warn")(subject_of(request), engine().awaited(request), waited);
+  return 2 * waited;
+}
+
+bool Port::await(Request& request, double limit, double waited) {
+  double warn_at = engine().config().warn_after;
+  for (bool done = engine().poll(request); !done;) {
+    if (PyErr_CheckSignals() < 0) throw nb::python_error();
+    if (waited >= limit) return false;
+    if (waited >= warn_at) warn_at = warn(request, warn_at);
+    Engine& waiting = engine();
+    const Clock::time_point start = Clock::now();
+    {
+      const WithoutGil gil;
+      done = waiting.wait(request, slice(limit - waited));
+    }
+    waited += std::min(Seconds(Clock::now() - start).count(), kLongestSlice);
+  }
+  return true;
+}
+
+void Port::raise(const Request& request, const Fault& fault, double waited) {
+  const nb::object error =
+      reporter_.attr("error")(subject_of(request), nb::cast(fault, nb::rv_policy::copy), waited);
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
+}
+
+}  // namespace ringway::python

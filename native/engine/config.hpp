@@ -1,0 +1,31 @@
+// The settings that the engine needs, and how it divides its memory budget.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "engine/frame.hpp"
+
+namespace ringway {
+
+struct Config {
+  Peer self = 0;
+  int peers = 1;         // processes in the job, this one included
+  bool crowded = false;  // whether they outnumber the cores
+  size_t inline_limit = 0;
+  size_t eager_limit = 0;
+  size_t single_copy_limit = 0;  // 0: never
+  size_t segment_size = 0;
+  size_t buffer_memory = 0;
+  double timeout = 0;  // seconds, as the next two
+  double warn_after = 0;
+  double heartbeat_timeout = 0;
+
+  // The budget has four equal shares: fast boxes, staging, frames that came before their
+  // collective was called, and messages that came before their receive.
+  [[nodiscard]] size_t share() const { return buffer_memory / 4; }
+  // Several chunks of a message are under way at once, and all must fit the staging.
+  [[nodiscard]] size_t chunk_limit() const { return std::min(segment_size, share() / 8); }
+};
+
+}  // namespace ringway

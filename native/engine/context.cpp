@@ -1,0 +1,78 @@
+#include "engine/context.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <stdexcept>
+
+namespace ringway {
+namespace {
+
+// Credit comes back by half windows, so four frames leave room for the two that plans count on.
+constexpr size_t kFramesPerWindow = 4;
+constexpr size_t kUnitsPerFrame = 64;
+constexpr size_t kWidestElement = 16;
+
+}  // namespace
+
+Context::Context(uint64_t id, const std::vector<Peer>& peers, const Config& config)
+    : id(id), members(peers.size()), loan_guard(id | 1) {
+  for (int index = 0; index < size(); ++index) {
+    const auto peer = static_cast<size_t>(peers[static_cast<size_t>(index)]);
+    if (peer >= static_cast<size_t>(config.peers)) throw std::invalid_argument("no such peer");
+    if (peer >= ranks.size()) ranks.resize(peer + 1, -1);
+    ranks[peer] = index;
+    member(index).peer = static_cast<Peer>(peer);
+  }
+  rank = rank_of(config.self);
+  if (rank < 0) throw std::invalid_argument("this process is not in the group");
+  history.back().kind = Kind::kForgotten;  // the last call, while there has been none
+
+  // Frames shrink as the group grows, so that full windows to all members fit one share.
+  const size_t streams = kLanes * std::max<size_t>(members.size() - 1, 1);
+  frame_limit = std::min(config.segment_size, config.share() / (streams * kFramesPerWindow));
+  frame_limit = std::max(frame_limit, 2 * members.size() * kWidestElement);
+  cost_shift = static_cast<unsigned>(std::bit_width((frame_limit - 1) / kUnitsPerFrame));
+  window = static_cast<uint32_t>(kFramesPerWindow) * cost(frame_limit);
+}
+
+FaultPtr Context::compare(int with, uint32_t number, const Call& theirs) const {
+  if (issued - number > history.size()) return nullptr;
+  const Call& ours = history[number % history.size()];
+  if (agree(ours, theirs)) return nullptr;
+  return make_fault(
+      {.cause = Cause::kMismatch, .witness = rank, .number = number, .calls = {ours, theirs}},
+      {with});
+}
+
+FaultPtr Context::audit() {
+  for (int other = 0; other < size(); ++other) {
+    Member& them = member(other);
+    if (them.claim && before(them.claim->first, issued)) {
+      if (auto found = compare(other, them.claim->first, them.claim->second)) return found;
+      them.claim.reset();
+    }
+    for (const Stream& stream : them.streams) {
+      if (!stream.head || !before(stream.head->header.number, issued)) continue;
+      const Header& header = stream.head->header;
+      if (auto found = compare(other, header.number, header.call)) return found;
+      if (running == nullptr && issued - header.number > history.size()) {
+        Facts facts{.cause = Cause::kMismatch, .witness = rank, .number = header.number};
+        facts.calls[0].kind = Kind::kForgotten;
+        facts.calls[1] = header.call;
+        return make_fault(facts, {other});
+      }
+    }
+  }
+  return nullptr;
+}
+
+std::vector<int32_t> Context::absent_from(uint32_t number) const {
+  std::vector<int32_t> absent;
+  for (int other = 0; other < size(); ++other) {
+    const Member& them = members[static_cast<size_t>(other)];
+    if (other != rank && !before(number, them.reached)) absent.push_back(other);
+  }
+  return absent;
+}
+
+}  // namespace ringway

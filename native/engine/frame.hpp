@@ -1,0 +1,117 @@
+// What travels between ranks: a 32-byte header and a payload.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/kernels.hpp"
+
+namespace ringway {
+
+// A process of the job. Unlike a rank, it means the same in every group.
+using Peer = int32_t;
+
+// The first eleven are ringway.plans.Collective.
+enum class Kind : uint8_t {
+  kBarrier,
+  kAllreduce,
+  kReduce,
+  kScan,
+  kExscan,
+  kBroadcast,
+  kAllgather,
+  kGather,
+  kScatter,
+  kReduceScatter,
+  kAlltoall,
+  kRefused,    // the call raised before it began, and still used up its number
+  kForgotten,  // too long ago to be in the history
+};
+inline constexpr size_t kCollectives = 11;
+
+// Elements that can be moved but not reduced. They are counted in bytes.
+inline constexpr auto kOpaque = static_cast<Dtype>(kDtypes);
+
+constexpr size_t element_size(Dtype dtype) { return dtype == kOpaque ? 1 : size_of(dtype); }
+
+constexpr bool reduces(Kind kind) {
+  return (kind >= Kind::kAllreduce && kind <= Kind::kExscan) || kind == Kind::kReduceScatter;
+}
+
+// In these a rank knows only the sizes of its own frames, so counts are compared pair by pair.
+constexpr bool is_pairwise(Kind kind) {
+  return kind == Kind::kGather || kind == Kind::kScatter || kind == Kind::kAlltoall;
+}
+
+// The arguments of a collective on which its ranks must agree.
+struct Call {
+  uint64_t count;   // elements in all blocks; in a pairwise frame, in that pair's block
+  uint32_t digest;  // of the rest: uneven counts, an opaque dtype, or an internal purpose
+  uint32_t root : 20;
+  Kind kind : 4;
+  Op op : 3;
+  Dtype dtype : 4;
+  bool uneven : 1;  // whether counts were given; only for showing the call
+};
+static_assert(sizeof(Call) == 16);
+
+constexpr bool agree(const Call& a, const Call& b) {
+  return a.kind == b.kind && a.op == b.op && a.dtype == b.dtype && a.root == b.root &&
+         a.digest == b.digest && (a.count == b.count || is_pairwise(a.kind));
+}
+
+// Whether collective `a` comes before `b`. The numbers wrap.
+constexpr bool before(uint32_t a, uint32_t b) { return static_cast<int32_t>(a - b) < 0; }
+
+enum class FrameType : uint8_t {
+  // Collectives
+  kBlocks,  // one segment of some blocks
+  kLoan,    // in place of kBlocks: where to read them
+  kRepaid,  // a loan has been read
+  kCredit,  // nothing but the header's credit
+  // Messages
+  kEager,   // an envelope and the start of its payload; the rest follows unasked
+  kOffer,   // an envelope whose payload waits with the sender, perhaps with a loan
+  kGrant,   // send the payload of that offer
+  kChunk,   // the next piece of a payload
+  kTaken,   // the payload of that offer has been read
+  kRefund,  // so many bytes of eager messages have been received
+  // The group's health
+  kInquiry,   // "I have waited long in this call. Where are you?"
+  kReport,    // the answer: how many collectives the sender has called
+  kFarewell,  // the sender will make no more calls on the group
+  kRevoke,    // the payload is a Fault
+};
+
+struct Envelope {
+  uint64_t size;
+  uint64_t id;  // the sender's name for the message
+};
+
+struct Header {
+  uint64_t context = 0;  // the group, and so its epoch
+  uint32_t number = 0;   // of the collective, or the message's tag
+  FrameType type = FrameType::kBlocks;
+  uint8_t lane = 0;     // of the collective, or the message's channel
+  uint16_t credit = 0;  // for frames that came the other way on this lane and were consumed
+  union {
+    Call call{};
+    Envelope envelope;
+  };
+};
+static_assert(sizeof(Header) == 32);
+
+// Permission to read the sender's memory. The reader also reads the guard, after the data: a
+// lender that gives up clears it, so that memory it has reused is never taken for data.
+struct Loan {
+  uint64_t address;
+  uint64_t guard_address;
+  uint64_t guard;
+};
+
+inline Loan lend(const std::byte* data, const uint64_t& guard) {
+  return {std::bit_cast<uint64_t>(data), std::bit_cast<uint64_t>(&guard), guard};
+}
+
+}  // namespace ringway

@@ -1,0 +1,62 @@
+// Control frames, which are sent at once if there is room, and otherwise later and in order.
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <span>
+#include <vector>
+
+#include "engine/frame.hpp"
+#include "engine/transport.hpp"
+
+namespace ringway {
+
+// False if there is no room now.
+inline bool try_send(Transport& transport, Peer to, const Header& header,
+                     std::span<const std::byte> payload) {
+  std::byte* const room = transport.reserve({&to, 1}, payload.size());
+  if (room == nullptr) return false;
+  if (!payload.empty()) std::memcpy(room, payload.data(), payload.size());
+  transport.post(to, header);
+  return true;
+}
+
+class Outbox {
+ public:
+  explicit Outbox(Transport& transport) : transport_(transport) {}
+
+  void send(Peer to, const Header& header, std::span<const std::byte> payload = {}) {
+    if (waiting_.contains(to) || !try_send(transport_, to, header, payload)) {
+      waiting_[to].push_back({header, {payload.begin(), payload.end()}});
+    }
+  }
+
+  bool push() {
+    bool moved = false;
+    for (auto entry = waiting_.begin(); entry != waiting_.end();) {
+      auto& [to, frames] = *entry;
+      while (!frames.empty() &&
+             try_send(transport_, to, frames.front().header, frames.front().payload)) {
+        frames.pop_front();
+        moved = true;
+      }
+      entry = frames.empty() ? waiting_.erase(entry) : std::next(entry);
+    }
+    return moved;
+  }
+
+  [[nodiscard]] bool empty() const { return waiting_.empty(); }
+
+ private:
+  struct Waiting {
+    Header header;
+    std::vector<std::byte> payload;
+  };
+
+  Transport& transport_;
+  std::map<Peer, std::deque<Waiting>> waiting_;
+};
+
+}  // namespace ringway

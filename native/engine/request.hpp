@@ -1,0 +1,38 @@
+// A call in progress. Its owner keeps it, and its buffers, alive and in place until it is done.
+#pragma once
+
+#include <cstdint>
+
+#include "engine/fault.hpp"
+
+namespace ringway {
+
+struct Context;
+
+struct Request {
+  enum class Type : uint8_t { kCollective, kSend, kReceive, kClosing };
+
+  Request(Type type, Context& context) : context(context), type(type) {}
+  Request(const Request&) = delete;
+  Request& operator=(const Request&) = delete;
+
+  Context& context;
+  const Type type;
+  bool done = false;
+  bool drowsy = false;  // the wait for it has got as far as sleeping
+  int sleepers = 0;
+  int notify = -1;  // an eventfd to signal when it is done
+  FaultPtr fault;
+
+ protected:
+  ~Request() = default;
+};
+
+// Leaving a group: done when all that this rank owes the others has been delivered.
+struct Closing final : Request {
+  explicit Closing(Context& context) : Request(Type::kClosing, context) {}
+
+  bool said_farewell = false;
+};
+
+}  // namespace ringway

@@ -1,0 +1,403 @@
+#include "engine/runner.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace ringway {
+namespace {
+
+constexpr size_t kCacheLine = 64;
+// A loan costs a system call, so it covers far more than a segment, yet is read within a moment.
+constexpr size_t kLoanBytes = size_t{2} << 20;
+constexpr size_t kSpareFrames = 256;
+constexpr size_t kSpareFrameBytes = 4096;
+constexpr size_t kSpareWorkspaces = 4;
+
+constexpr size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
+
+// Sets the lengths of the blocks, as the table in plans/steps.py has them.
+void lay_out(Collective& c) {
+  const Kind kind = c.call.kind;
+  const size_t blocks = c.plan.blocks;
+  size_t total = c.call.count;
+  size_t stride = total;
+  if (is_pairwise(kind)) {
+    total *= blocks;
+  } else if (kind == Kind::kAllgather || kind == Kind::kReduceScatter) {
+    stride /= blocks;
+  } else if (blocks > 1) {
+    const size_t line = kCacheLine / c.element;
+    stride = (divide_up(total, blocks) + line - 1) & ~(line - 1);
+  }
+  c.input.total = c.output.total = total;
+  c.input.stride = c.output.stride = stride;
+  c.input.own_only = kind == Kind::kAllgather || kind == Kind::kGather;
+  c.output.own_only = kind == Kind::kReduceScatter || kind == Kind::kScatter;
+}
+
+bool is_lent(const Collective& c, size_t length) { return length * c.element >= c.plan.lend_from; }
+
+size_t count_segments(const Collective& c) {
+  const auto segments = [&](size_t length) {
+    const size_t piece = is_lent(c, length) ? kLoanBytes / c.element : c.piece;
+    return length <= piece ? 1 : divide_up(length, piece);
+  };
+  if (c.input.bounds.empty() && c.output.bounds.empty()) return segments(c.input.length(0));
+  size_t most = 1;
+  for (size_t block = 0; block < c.plan.blocks; ++block) {
+    most = std::max({most, segments(c.input.length(block)), segments(c.output.length(block))});
+  }
+  return most;
+}
+
+uint32_t contributions(const Collective& c) {
+  const auto rank = static_cast<uint32_t>(c.context.rank);
+  if (c.call.kind == Kind::kScan) return rank + 1;
+  if (c.call.kind == Kind::kExscan) return std::max(rank, 1U);
+  return static_cast<uint32_t>(c.context.size());
+}
+
+}  // namespace
+
+size_t cache_limit() {
+  long last_level = 0;
+#ifdef _SC_LEVEL3_CACHE_SIZE
+  last_level = sysconf(_SC_LEVEL3_CACHE_SIZE);
+#endif
+  // Ranks share that cache, and large processors report the sum over all their dies.
+  return std::clamp(static_cast<size_t>(std::max(last_level, 0L)) / 4, size_t{4} << 20,
+                    size_t{8} << 20);
+}
+
+const Layout& Runner::Task::layout() const {
+  return step.buffer == Buffer::kOutput ? collective.output : collective.input;
+}
+
+Runner::Piece Runner::Task::piece(uint32_t block) const {
+  const size_t length = layout().length(block);
+  const bool lent = is_lent(collective, length);
+  const size_t most = lent ? kLoanBytes / collective.element : collective.piece;
+  const size_t skip = std::min(segment * most, length);
+  return {skip, std::min(most, length - skip), lent};
+}
+
+size_t Runner::Task::element(Buffer buffer) const {
+  return buffer == Buffer::kScratch ? collective.wide_element : collective.element;
+}
+
+std::byte* Runner::Task::local(Buffer buffer, uint32_t block, const Piece& piece) const {
+  const Collective& c = collective;
+  if (buffer == Buffer::kScratch) {
+    const size_t slot = lane * size_t{c.plan.scratch_slots} + c.plan.scratch_slot[block];
+    return c.workspace->scratch.data() + slot * c.piece * c.wide_element;
+  }
+  const Layout& side = buffer == Buffer::kInput ? c.input : c.output;
+  return side.base + (side.start(block) + piece.skip) * c.element;
+}
+
+Stream& Runner::Task::stream(int rank) const {
+  return collective.context.member(rank).streams[lane];
+}
+
+Call Runner::Task::call() const {
+  Call call = collective.call;
+  if (is_pairwise(call.kind)) call.count = layout().length(step.blocks[0]);
+  return call;
+}
+
+Runner::Runner(Transport& transport, Outbox& outbox)
+    : transport_(transport),
+      outbox_(outbox),
+      kernels_(best_kernels()),
+      cache_limit_(cache_limit()) {}
+
+void Runner::begin(Collective& c) {
+  const Dtype dtype = c.call.dtype;
+  c.element = element_size(dtype);
+  c.kernel = dtype == kOpaque ? nullptr : kernels_.find(dtype, c.call.op);
+  c.wide_element = reduces(c.call.kind) && is_half(dtype) ? sizeof(float) : c.element;
+  c.divisor = contributions(c);
+  lay_out(c);
+
+  const size_t bytes = c.context.frame_limit / c.plan.width;
+  c.piece = (bytes >= kCacheLine ? bytes & ~(kCacheLine - 1) : bytes) / c.wide_element;
+  c.segments = count_segments(c);
+  c.lanes = static_cast<uint32_t>(std::min<size_t>(c.plan.lanes, c.segments));
+  // A reduction in place has just read what it overwrites, so that is in the cache already.
+  const bool just_read = c.input.base == c.output.base && c.call.kind != Kind::kBroadcast;
+  const size_t written = c.output.own_only ? c.output.length(static_cast<size_t>(c.context.rank))
+                                           : c.output.bound(c.plan.blocks);
+  c.past_cache = !just_read && written * c.element >= cache_limit_;
+
+  if (spare_workspaces_.empty()) {
+    c.workspace = std::make_unique<Workspace>();
+  } else {
+    c.workspace = std::move(spare_workspaces_.back());
+    spare_workspaces_.pop_back();
+  }
+  const size_t scratch = c.lanes * size_t{c.plan.scratch_slots} * c.piece * c.wide_element;
+  if (c.workspace->scratch.size() < scratch) c.workspace->scratch.resize(scratch);
+  for (uint32_t index = 0; index < c.lanes; ++index) {
+    Lane& lane = c.workspace->lanes[index];
+    lane.segment = index;
+    lane.round = 0;
+    lane.undone.clear();
+  }
+}
+
+void Runner::retire(Collective& c) {
+  if (c.workspace && spare_workspaces_.size() < kSpareWorkspaces) {
+    spare_workspaces_.push_back(std::move(c.workspace));
+  }
+}
+
+Runner::Result Runner::advance(Collective& c) {
+  if (!c.workspace) begin(c);
+  bool moved = false;
+  bool finished = true;
+  for (uint8_t index = 0; index < c.lanes; ++index) {
+    const Lane& lane = c.workspace->lanes[index];
+    if (lane.segment < c.segments) moved |= advance_lane(c, index);
+    if (fault_) return Result::kFailed;
+    finished &= lane.segment >= c.segments;
+  }
+  if (finished && c.loans == 0) return Result::kDone;
+  return moved ? Result::kMoved : Result::kBlocked;
+}
+
+bool Runner::advance_lane(Collective& c, uint8_t index) {
+  Lane& lane = c.workspace->lanes[index];
+  const auto attempt = [&](const Step* step) { return run({c, *step, lane.segment, index}); };
+  bool moved = false;
+  if (!lane.undone.empty()) moved = std::erase_if(lane.undone, attempt) > 0;
+  while (lane.undone.empty()) {
+    if (lane.round == c.plan.rounds.size()) {
+      lane.round = 0;
+      lane.segment += c.lanes;
+      return true;
+    }
+    for (const Step& step : c.plan.rounds[lane.round++]) {
+      if (attempt(&step)) {
+        moved = true;
+      } else {
+        lane.undone.push_back(&step);
+      }
+    }
+  }
+  return moved;
+}
+
+bool Runner::run(const Task& task) {
+  const Step& step = task.step;
+  // The first segment travels even when it is empty, to carry the call.
+  if (task.segment == 0 && !has_frames(task)) return false;
+  size_t count = 0;
+  Piece piece{};
+  for (const uint32_t block : step.blocks) {
+    piece = task.piece(block);
+    count += piece.count;
+  }
+  if (task.segment > 0) {
+    if (count == 0) return true;
+    if (!has_frames(task)) return false;
+  }
+
+  const bool lent = piece.lent && (step.takes_frames || !step.forward.empty());
+  const size_t length = lent ? sizeof(Loan) : count * task.element(step.buffer);
+  std::byte* outgoing = nullptr;
+  if (!step.forward.empty()) {
+    outgoing = reserve(task, length);
+    if (outgoing == nullptr) return false;
+  }
+  if (lent) {
+    if (!settle_loan(task, piece, outgoing)) return false;
+  } else if (count > 0) {
+    compute(task, outgoing);
+  }
+  if (outgoing != nullptr) post(task, lent ? FrameType::kLoan : FrameType::kBlocks, length);
+  if (step.takes_frames) consume(task);
+  return true;
+}
+
+bool Runner::has_frames(const Task& task) {
+  if (!task.step.takes_frames) return true;
+  Collective& c = task.collective;
+  for (const Source& source : task.step.sources) {
+    if (source.rank == Source::kLocal) continue;
+    const Frame* const frame = task.stream(source.rank).head.get();
+    // A frame of another collective means a mismatch too, which an audit or inquiry will show.
+    if (frame == nullptr || frame->header.number != c.number) {
+      c.blocked_on = source.rank;
+      return false;
+    }
+    const Call ours = task.call();
+    const Call& theirs = frame->header.call;
+    if (!agree(ours, theirs) || ours.count != theirs.count) {
+      fault_ = make_fault({.cause = Cause::kMismatch,
+                           .witness = c.context.rank,
+                           .number = c.number,
+                           .calls = {ours, theirs}},
+                          {source.rank});
+      return false;
+    }
+  }
+  return true;
+}
+
+std::byte* Runner::reserve(const Task& task, size_t length) {
+  Collective& c = task.collective;
+  for (const int rank : task.step.forward) {
+    if (task.stream(rank).in_flight >= c.context.window) {
+      c.blocked_on = rank;
+      return nullptr;
+    }
+  }
+  return transport_.reserve(task.step.forward_peers, length);
+}
+
+void Runner::compute(const Task& task, std::byte* outgoing) {
+  const Collective& c = task.collective;
+  const Step& step = task.step;
+  if (operands_.size() < step.sources.size()) operands_.resize(step.sources.size());
+  size_t done = 0;  // elements of the frames that earlier blocks took
+  for (const uint32_t block : step.blocks) {
+    const Piece piece = task.piece(block);
+    if (piece.count == 0) continue;
+    Operand* operand = operands_.data();
+    for (const auto& [rank, buffer] : step.sources) {
+      const std::byte* const data = rank == Source::kLocal ? task.local(buffer, block, piece)
+                                                           : task.stream(rank).head->payload.data +
+                                                                 done * task.element(buffer);
+      *operand++ = {data, buffer == Buffer::kScratch};
+    }
+    const size_t element = task.element(step.buffer);
+    std::byte* const sent = outgoing != nullptr ? outgoing + done * element : nullptr;
+    std::byte* const target = step.keep ? task.local(step.buffer, block, piece) : sent;
+    if (step.reduces) {
+      c.kernel({.sources = {operands_.data(), step.sources.size()},
+                .target = target,
+                .mirror = step.keep ? sent : nullptr,
+                .count = piece.count,
+                .partial = step.buffer == Buffer::kScratch,
+                .divisor = c.divisor});
+    } else if (const std::byte* const source = operands_[0].data; source != target) {
+      if (c.past_cache && step.keep && step.buffer == Buffer::kOutput) {
+        kernels_.stream(target, source, piece.count * element);
+      } else {
+        std::memcpy(target, source, piece.count * element);
+      }
+    }
+    done += piece.count;
+  }
+}
+
+// Plans that lend only send and receive single blocks: this writes the loan, or reads through it.
+bool Runner::settle_loan(const Task& task, const Piece& piece, std::byte* outgoing) {
+  Collective& c = task.collective;
+  std::byte* const block = task.local(task.step.buffer, task.step.blocks[0], piece);
+  Loan loan{};
+  if (outgoing != nullptr) {
+    loan = lend(block, c.context.loan_guard);
+    std::memcpy(outgoing, &loan, sizeof loan);
+    c.loans += task.step.forward.size();
+    return true;
+  }
+  if (c.unreadable >= 0) return false;
+  const int rank = task.step.sources[0].rank;
+  const Peer lender = c.context.member(rank).peer;
+  std::memcpy(&loan, task.stream(rank).head->payload.data, sizeof loan);
+  if (!transport_.read(lender, loan, 0, {block, piece.count * c.element})) {
+    c.blocked_on = c.unreadable = rank;  // most likely it has failed, and word of that is coming
+    return false;
+  }
+  outbox_.send(lender, {.context = c.context.id, .type = FrameType::kRepaid});
+  return true;
+}
+
+void Runner::post(const Task& task, FrameType type, size_t length) {
+  Context& context = task.collective.context;
+  Header header{
+      .context = context.id, .number = task.collective.number, .type = type, .lane = task.lane};
+  header.call = task.call();
+  for (const int rank : task.step.forward) {
+    Stream& stream = task.stream(rank);
+    stream.in_flight += context.cost(length);
+    header.credit = static_cast<uint16_t>(std::exchange(stream.owed, 0));
+    transport_.post(context.member(rank).peer, header);
+  }
+}
+
+void Runner::consume(const Task& task) {
+  Context& context = task.collective.context;
+  for (const Source& source : task.step.sources) {
+    if (source.rank == Source::kLocal) continue;
+    Stream& stream = task.stream(source.rank);
+    const Peer peer = context.member(source.rank).peer;
+    stream.owed += context.cost(stream.head->payload.length);
+    recycle(context, peer, stream.pop());
+    // Credit usually rides on a frame that goes the other way.
+    if (stream.owed > context.window / 2) {
+      outbox_.send(peer, {.context = context.id,
+                          .type = FrameType::kCredit,
+                          .lane = task.lane,
+                          .credit = static_cast<uint16_t>(std::exchange(stream.owed, 0))});
+    }
+  }
+}
+
+void Runner::recycle(Context& context, Peer from, std::unique_ptr<Frame> frame) {
+  --context.waiting_frames;
+  if (frame->payload.lease != kNoLease) transport_.release(from, frame->payload.lease);
+  if (spare_frames_.size() < kSpareFrames && frame->copy.capacity() <= kSpareFrameBytes) {
+    spare_frames_.push_back(std::move(frame));
+  }
+}
+
+void Runner::on_frame(Context& context, int from, const Header& header, Payload payload) {
+  if (header.type == FrameType::kRepaid) {
+    --context.running->loans;
+    return;
+  }
+  Stream& stream = context.member(from).streams[header.lane];
+  stream.in_flight -= header.credit;
+  if (header.type == FrameType::kCredit) return;
+
+  std::unique_ptr<Frame> frame;
+  if (spare_frames_.empty()) {
+    frame = std::make_unique<Frame>();
+  } else {
+    frame = std::move(spare_frames_.back());
+    spare_frames_.pop_back();
+  }
+  frame->header = header;
+  frame->payload = payload;
+  if (payload.lease == kNoLease) frame->keep_copy();
+  stream.push(std::move(frame));
+  ++context.waiting_frames;
+}
+
+void Runner::spill(Context& context) {
+  for (Member& member : context.members) {
+    for (Stream& stream : member.streams) {
+      for (Frame* frame = stream.head.get(); frame != nullptr; frame = frame->next.get()) {
+        const Lease lease = frame->payload.lease;
+        if (lease == kNoLease) continue;
+        frame->keep_copy();
+        transport_.release(member.peer, lease);
+      }
+    }
+  }
+}
+
+void Runner::discard_frames(Context& context) {
+  for (Member& member : context.members) {
+    for (Stream& stream : member.streams) {
+      while (stream.head) recycle(context, member.peer, stream.pop());
+    }
+  }
+}
+
+}  // namespace ringway

@@ -1,0 +1,49 @@
+// The frames of collectives between this rank and one other, on one lane.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "engine/frame.hpp"
+#include "engine/transport.hpp"
+
+namespace ringway {
+
+// A frame that has arrived, and waits for the step that needs it.
+struct Frame {
+  Header header;
+  Payload payload{};
+  std::vector<std::byte> copy;  // of a payload that could not stay with the transport
+  std::unique_ptr<Frame> next;
+
+  void keep_copy() {
+    copy.assign(payload.data, payload.data + payload.length);
+    payload.data = copy.data();
+    payload.lease = kNoLease;
+  }
+};
+
+struct Stream {
+  std::unique_ptr<Frame> head;
+  Frame* tail = nullptr;
+  // Flow control, in units of Context::cost. It bounds how far a rank that only sends runs ahead.
+  uint32_t in_flight = 0;  // sent, and not yet credited
+  uint32_t owed = 0;       // consumed, and not yet credited
+
+  void push(std::unique_ptr<Frame> frame) {
+    Frame* const last = frame.get();
+    (head ? tail->next : head) = std::move(frame);
+    tail = last;
+  }
+
+  std::unique_ptr<Frame> pop() {
+    auto frame = std::move(head);
+    head = std::move(frame->next);
+    return frame;
+  }
+};
+
+}  // namespace ringway

@@ -1,0 +1,91 @@
+// All that the engine knows about moving bytes. native/tests/transport_test.cpp is the contract.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "engine/frame.hpp"
+
+namespace ringway {
+
+// Names the transport's buffer that a payload lies in, until it is released.
+using Lease = uint32_t;
+inline constexpr Lease kNoLease = 0;  // the payload is valid only while it is being delivered
+
+struct Payload {
+  const std::byte* data;
+  uint32_t length;
+  Lease lease;
+};
+
+class Sink {
+ public:
+  // May send, but not poll.
+  virtual void on_frame(Peer from, const Header& header, Payload payload) = 0;
+
+ protected:
+  ~Sink() = default;
+};
+
+enum class Sleeper : uint8_t { kNobody, kCaller, kBackground };
+
+enum class Presence : uint8_t {
+  kHere,
+  kLeft,     // exited in good order
+  kRaised,   // exited with an error, which its last words give
+  kCrashed,  // ended without a word
+  kFenced,   // dropped by a peer for its silence
+};
+
+// Frames between two peers arrive once and in order. Nothing here blocks but `sleep`. The engine's
+// lock is held for every call, except those marked otherwise.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  // Room for one payload to all of `to`, or null if there is none now. The caller fills it, then
+  // posts it to each of them, with nothing in between.
+  virtual std::byte* reserve(std::span<const Peer> to, size_t length) = 0;
+  virtual void post(Peer to, const Header& header) = 0;
+  // Whether enough is on its way to `to` to keep it busy, so that bulk data had better wait.
+  virtual bool congested(Peer to) = 0;
+  // Sees that what was posted or released gets noticed. Cheap when there is nothing.
+  virtual void flush() = 0;
+  // Whether it has work of its own left, for which it must be polled again.
+  [[nodiscard]] virtual bool busy() const = 0;
+
+  // Delivers a bounded number of frames, and says whether anything happened.
+  virtual bool poll(Sink& sink) = 0;
+  virtual void release(Peer from, Lease lease) = 0;
+
+  // Copies from a peer's memory. False if that is not possible, or the loan was withdrawn.
+  virtual bool read(Peer from, const Loan& loan, size_t offset, std::span<std::byte> into) = 0;
+
+  // Has the next event wake `who`. One that came before may not, so poll once more after this.
+  virtual void declare(Sleeper who) = 0;
+  // Without the lock. Returns early on `wake`, on a declared event, and on a signal.
+  virtual void sleep(Sleeper who, std::chrono::nanoseconds limit) = 0;
+  virtual void wake(Sleeper who) = 0;
+
+  // Without the lock, from the background thread: first `attach`, then `beat` again and again.
+  // If that thread ends before `leave`, peers see a crash.
+  virtual void attach() = 0;
+  virtual void beat() = 0;
+  virtual void leave(Presence how, std::string_view last_words) = 0;
+
+  // Once a peer is not here, all that it sent can be polled.
+  virtual Presence presence(Peer peer) = 0;
+  // A number that changes as long as the peer beats.
+  virtual uint64_t pulse(Peer peer) = 0;
+  virtual std::string last_words(Peer peer) = 0;
+  virtual void fence(Peer peer) = 0;
+  [[nodiscard]] virtual bool fenced() const = 0;
+  // Takes back what a departed peer held. Frames to it vanish from now on.
+  virtual void forget(Peer peer) = 0;
+};
+
+}  // namespace ringway

@@ -1,0 +1,50 @@
+// Notices peers that have gone, and waits that will never end.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "engine/config.hpp"
+#include "engine/context.hpp"
+#include "engine/fault.hpp"
+#include "engine/messages.hpp"
+#include "engine/outbox.hpp"
+#include "engine/transport.hpp"
+
+namespace ringway {
+
+class Watch {
+ public:
+  Watch(Transport& transport, Outbox& outbox, Messages& messages, const Config& config);
+
+  // The peers that have gone since the last look. Fences those that have been silent too long.
+  std::vector<Peer> look(double elapsed);
+  // Dooms the group if it has lost a member that should still be there.
+  void note_departures(Context& context);
+  // Asks after stalled calls. Gives the reason, if the group must be revoked.
+  FaultPtr examine(Context& context, double elapsed);
+  // An inquiry, report or farewell. Gives the same.
+  FaultPtr on_frame(Context& context, int from, const Header& header);
+  // Whether a member that has left, or failed, never called that collective.
+  static FaultPtr missing(Context& context, uint32_t number);
+  // Tells the members how many collectives this rank has called, and what the last one was.
+  void say_farewell(Context& context);
+
+ private:
+  struct Vitals {
+    Presence presence = Presence::kHere;
+    uint64_t pulse = 0;
+    double silence = 0;
+  };
+
+  void inquire(Context& context, uint32_t number);
+
+  Transport& transport_;
+  Outbox& outbox_;
+  Messages& messages_;
+  const Config& config_;
+  std::vector<Vitals> vitals_;  // by peer
+};
+
+}  // namespace ringway

@@ -1,0 +1,56 @@
+#include "shm/doorbell.hpp"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <cstring>
+#include <system_error>
+
+namespace ringway::shm {
+namespace {
+
+constexpr socklen_t kNameAt = offsetof(sockaddr_un, sun_path);
+
+}  // namespace
+
+Doorbell::Doorbell(BellName& name)
+    : socket_(socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) {
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  auto* const generic = reinterpret_cast<sockaddr*>(&address);
+  socklen_t length = sizeof address;
+  // Bound with no name, it gets a short unused one from the kernel.
+  if (socket_ < 0 || bind(socket_, generic, kNameAt) < 0 ||
+      getsockname(socket_, generic, &length) < 0) {
+    const int error = errno;
+    if (socket_ >= 0) close(socket_);
+    throw std::system_error(error, std::generic_category(), "socket");
+  }
+  name.length = static_cast<uint8_t>(length - kNameAt);
+  std::memcpy(name.bytes, address.sun_path, sizeof name.bytes);
+}
+
+Doorbell::~Doorbell() { close(socket_); }
+
+void Doorbell::ring(const BellName& other) const {
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  std::memcpy(address.sun_path, other.bytes, sizeof other.bytes);
+  // If this fails the bell is ringing already, or its owner has gone.
+  sendto(socket_, "", 0, MSG_NOSIGNAL, reinterpret_cast<const sockaddr*>(&address),
+         kNameAt + other.length);
+}
+
+void Doorbell::sleep(std::chrono::nanoseconds limit) const {
+  constexpr long kSecond = 1'000'000'000;
+  pollfd bell{.fd = socket_, .events = POLLIN, .revents = 0};
+  const timespec timeout{.tv_sec = limit.count() / kSecond, .tv_nsec = limit.count() % kSecond};
+  if (ppoll(&bell, 1, &timeout, nullptr) > 0) {
+    mmsghdr rings[16] = {};
+    recvmmsg(socket_, rings, std::size(rings), 0, nullptr);
+  }
+}
+
+}  // namespace ringway::shm

@@ -1,0 +1,156 @@
+"""The native engine. Its source is under native/."""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+_Memory: TypeAlias = NDArray[Any] | int | None  # a contiguous array, or an address
+
+KERNELS: str  # the instruction set in use
+OPS: tuple[str, ...]  # by their numbers
+
+def collective(method: _Method, /) -> _Method:
+    """Put a shortcut in front of a method of Group that is a collective call."""
+
+def message(method: _Method, /) -> _Method:
+    """Put a shortcut in front of a method of Group that sends or receives."""
+
+def set_dtype(numpy_number: int, dtype: int, /) -> None:
+    """Let shortcuts take arrays of this NumPy type."""
+
+def set_status_type(named_tuple: type, /) -> None: ...
+def has_kernel(dtype: int, op: int, /) -> bool: ...
+def can_read(pid: int, address: int, value: int, /) -> bool:
+    """Whether single copy works from that process, where `address` holds `value`."""
+
+def bfloat16_bits(tensor: object, /) -> NDArray[np.uint16]: ...
+def fail_at_exit() -> None:
+    """Make the exit code 1, from within an atexit function."""
+
+class Cause(Enum):
+    MISMATCH = ...
+    CRASHED = ...
+    RAISED = ...
+    SILENT = ...
+    LEFT = ...
+    INTERRUPTED = ...
+    DEADLINE = ...
+    UNREADABLE = ...
+    NO_MEMORY = ...
+    EVICTED = ...
+    CLOSED = ...
+    CANCELLED = ...
+    TOO_LONG = ...
+
+class RequestType(Enum):
+    COLLECTIVE = ...
+    SEND = ...
+    RECEIVE = ...
+    CLOSING = ...
+
+class Call:
+    """See native/engine/frame.hpp."""
+
+    count: int
+    digest: int
+    root: int
+    kind: int
+    op: int
+    dtype: int
+    uneven: bool
+
+class Fault:
+    """See native/engine/fault.hpp."""
+
+    cause: Cause
+    ranks: list[int]
+    witness: int
+    number: int
+    calls: list[Call]
+    sizes: list[int]
+
+class Subject:
+    """The request that a fault or a warning is about."""
+
+    type: RequestType
+    call: Call  # of a collective, as is `number`
+    number: int
+    channel: int  # of a message, as are the next two; -1 matches any
+    rank: int
+    tag: int
+
+class Config:
+    seat_size: int  # bytes of shared memory per rank
+    def __init__(
+        self,
+        *,
+        peer: int,
+        peers: int,
+        crowded: bool,
+        inline_limit: int,
+        eager_limit: int,
+        single_copy_limit: int,
+        segment_size: int,
+        buffer_memory: int,
+        timeout: float,
+        warn_after: float,
+        heartbeat_timeout: float,
+    ) -> None: ...
+
+class Engine:
+    def __init__(self, config: Config, shared_memory: int, /) -> None: ...
+    def last_words(self, peer: int, /) -> bytes: ...
+    def stop(self, last_words: str | None) -> None:
+        """Leave the job. With last words, peers see a failure."""
+
+class Port:
+    """A group. Its methods trust their arguments, and give operations that are not yet started."""
+
+    timeout: float
+    def __init__(
+        self, engine: Engine, id: int, peers: Sequence[int], planner: object, reporter: object, /
+    ) -> None: ...
+    def collective(
+        self,
+        kind: int,
+        dtype: int,
+        count: int,
+        input: _Memory,
+        output: _Memory,
+        op: int = 0,
+        root: int = 0,
+        digest: int = 0,
+        input_bounds: Sequence[int] | None = None,
+        output_bounds: Sequence[int] | None = None,
+    ) -> Operation: ...
+    def send(
+        self, channel: int, tag: int, dest: int, data: _Memory, size: int, blocking: bool, /
+    ) -> Operation: ...
+    def receive(
+        self, channel: int, tag: int, source: int, data: _Memory, capacity: int
+    ) -> Operation:
+        """With None for `data`, the engine allocates what the message needs."""
+    def closing(self) -> Operation: ...
+    def interrupt(self) -> None:
+        """Revoke the group, because this rank has left a call half done."""
+
+class Operation:
+    def start(self) -> None: ...
+    def run(self) -> None:
+        """Start it if need be, and wait. If this raises, the operation is over."""
+    def wait(self, timeout: float | None) -> None:
+        """Wait. A timeout or a signal raises, and leaves the operation as it is."""
+    def poll(self) -> bool: ...
+    def succeeded(self) -> bool: ...
+    def complain(self, waited: float, /) -> float:
+        """Warn or raise as `wait` would after so many seconds, and say when to ask again."""
+    def notify(self, eventfd: int, /) -> bool:
+        """Have it signal `eventfd` (-1: nothing) when done, and say whether it already is."""
+    def cancel(self) -> bool: ...
+    def abandon(self) -> None: ...
+    def status(self) -> tuple[int, int, int]: ...
+    def take_allocated(self) -> NDArray[np.uint8]: ...

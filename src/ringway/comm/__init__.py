@@ -1,0 +1,1 @@
+"""Groups of ranks, and how the ranks of a job find each other."""

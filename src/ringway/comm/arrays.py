@@ -1,0 +1,171 @@
+"""The one place where users' buffers are checked, and turned into memory that the engine can use.
+
+The engine takes contiguous memory in C order and native byte order. Any other array is copied to
+such memory, and results are copied back.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringway import _engine
+
+Array = NDArray[Any]
+
+_DLPACK_HOST_DEVICES = (1, 3, 11)  # the CPU, and memory pinned by CUDA or ROCm
+
+
+def is_number(x: object) -> bool:
+    return isinstance(x, int | float | complex | np.generic)
+
+
+def view(x: Any, name: str) -> Array:
+    """The argument `name` as a NumPy array over the same memory. A number gets new memory."""
+    if isinstance(x, np.ndarray):
+        array = np.asarray(x)
+    elif is_number(x):
+        array = _from_number(x, name)
+    else:
+        array = _from_protocol(x, name)
+    if array.dtype.hasobject:
+        raise TypeError(
+            f"{name} has dtype {array.dtype}, whose elements are references; "
+            "use a numeric dtype, or the calls that end in _object"
+        )
+    return array
+
+
+def writable_view(x: Any, name: str) -> Array:
+    if is_number(x):
+        raise TypeError(f"{name} must be an array that can take the result, not a number")
+    array = view(x, name)
+    if not array.flags.writeable:
+        raise ValueError(f"{name} is read-only, and this call writes to it")
+    if not array.flags.c_contiguous and _overlaps_itself(array):
+        raise ValueError(f"{name} has elements that share their memory, and this call writes to it")
+    return array
+
+
+def _from_number(x: Any, name: str) -> Array:
+    if isinstance(x, int) and not -(2**63) <= x < 2**63:
+        raise ValueError(f"{name}={x} does not fit int64, in which Python's integers travel")
+    return np.array(x)
+
+
+def _from_protocol(x: Any, name: str) -> Array:
+    if hasattr(x, "__dlpack_device__"):
+        _check_device(x, name)
+    try:
+        return np.asarray(memoryview(x))
+    except (TypeError, ValueError, BufferError, NotImplementedError) as error:
+        if hasattr(x, "__dlpack__"):
+            return _from_dlpack(x, name)
+        if hasattr(x, "__cuda_array_interface__"):
+            raise TypeError(f"{name} is on a GPU; copy it to the CPU first") from None
+        raise TypeError(
+            f"{name} must be an array (anything with the buffer protocol or DLPack), "
+            f"not {type(x).__name__}"
+        ) from (None if isinstance(error, TypeError) else error)
+
+
+def _check_device(x: Any, name: str) -> None:
+    try:
+        on_host = x.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES
+    except (ValueError, BufferError, RuntimeError):  # a device that DLPack has no number for
+        on_host = False
+    if not on_host:
+        device = getattr(x, "device", "a device")
+        raise TypeError(f"{name} is on {device}, not on the CPU; copy it to the CPU first")
+
+
+def _from_dlpack(x: Any, name: str) -> Array:
+    try:
+        if getattr(x, "is_neg", bool)():  # PyTorch would export the memory without its sign
+            raise BufferError("it is lazily negated; call resolve_neg() first")
+        if "bfloat16" not in str(getattr(x, "dtype", "")):
+            return np.from_dlpack(x)
+        import ml_dtypes
+
+        return _engine.bfloat16_bits(x.__dlpack__()).view(ml_dtypes.bfloat16)
+    except (TypeError, BufferError, RuntimeError) as error:
+        raise TypeError(f"{name} cannot be shared through DLPack: {error}") from error
+
+
+def _overlaps_itself(array: Array) -> bool:
+    axes = sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1)
+    reach = array.itemsize
+    for stride, length in axes:
+        if stride < reach:  # the axes interleave, which only the offsets themselves can settle
+            grids = np.ix_(*(np.arange(n) * s for s, n in axes))
+            offsets = np.sort(np.ravel(sum(grids)))
+            return bool((np.diff(offsets) < array.itemsize).any())
+        reach += stride * (length - 1)
+    return False
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def is_packed(array: Array) -> bool:
+    return array.flags.c_contiguous and array.dtype.isnative
+
+
+def packed(array: Array) -> Array:
+    """The array itself if the engine can use it, otherwise a copy that it can."""
+    return array if is_packed(array) else array.astype(native(array.dtype), order="C")
+
+
+def address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def apart(source: Array, target: Array, *, unless_at: int | None = None) -> Array:
+    """`source`, or a copy if it overlaps `target` other than by starting `unless_at` bytes in."""
+    if not np.may_share_memory(source, target) or address(source) - address(target) == unless_at:
+        return source
+    return source.copy()
+
+
+class Target:
+    """Where a result goes. The engine writes to `memory`, and `finish` gives what to return."""
+
+    __slots__ = ("_array", "_given", "memory")
+
+    def __init__(self, given: Any, array: Array, *, keep: bool = False) -> None:
+        """`array` views `given`. With `keep`, `memory` starts with its values."""
+        self._given = given
+        self._array = array
+        self.memory = (
+            packed(array)
+            if keep or is_packed(array)
+            else np.empty(array.shape, native(array.dtype))
+        )
+
+    @classmethod
+    def in_place(cls, x: Any) -> "Target":
+        return cls(x, view(x, "x") if is_number(x) else writable_view(x, "x"), keep=True)
+
+    @classmethod
+    def of(
+        cls, out: Any, dtype: np.dtype[Any], shape: tuple[int, ...], *, same_shape: bool = False
+    ) -> "Target":
+        """`out`, which must suit a result of that dtype and shape, or else a new array."""
+        dtype = native(dtype)
+        if out is None:
+            fresh = np.empty(shape, dtype)
+            return cls(fresh, fresh)
+        array = writable_view(out, "out")
+        if native(array.dtype) != dtype:
+            raise TypeError(f"out has dtype {array.dtype}, but x has dtype {dtype}")
+        if array.shape != shape if same_shape else array.size != np.prod(shape, dtype=int):
+            raise ValueError(f"out has shape {array.shape}, but the result has shape {shape}")
+        return cls(out, array)
+
+    def finish(self) -> Any:
+        if self.memory is not self._array:
+            np.copyto(self._array, self.memory)
+        if isinstance(self._given, np.generic):
+            return self._array[()]
+        return self._array.item() if is_number(self._given) else self._given

@@ -1,0 +1,57 @@
+"""NumPy's dtypes and the operators, as the engine numbers them."""
+
+import zlib
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ringway import _engine
+
+# In the order of Dtype in native/kernels/kernels.hpp.
+NAMES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+)
+OPAQUE = len(NAMES)  # any other dtype: it is moved as bytes, and cannot be reduced
+HASHED = 1 << 31  # set in a digest that is a hash, and not the number of a purpose
+
+
+class Element(NamedTuple):
+    """A dtype as a collective call carries it."""
+
+    code: int
+    scale: int  # the engine's elements in one of NumPy's
+    digest: int
+
+
+@cache
+def element_of(dtype: np.dtype[Any]) -> Element:
+    if dtype.name not in NAMES:
+        return Element(OPAQUE, dtype.itemsize, digest(str(dtype.newbyteorder("="))))
+    code = NAMES.index(dtype.name)
+    _engine.set_dtype(dtype.num, code)  # bfloat16 gets its number only when ml_dtypes loads
+    return Element(code, 1, 0)
+
+
+def digest(*values: object) -> int:
+    return zlib.crc32(repr(values).encode()) | HASHED
+
+
+def op_code(op: str, dtype: np.dtype[Any]) -> int:
+    if not isinstance(op, str):
+        raise TypeError(f"op must be one of {', '.join(_engine.OPS)}, as a string, not {op!r}")
+    if op not in _engine.OPS:
+        raise ValueError(f"op={op!r} is not one of {', '.join(_engine.OPS)}")
+    code = _engine.OPS.index(op)
+    element = element_of(dtype)
+    if element.code == OPAQUE:
+        raise TypeError(f"x has dtype {dtype}, which can be sent but not reduced")
+    if not _engine.has_kernel(element.code, code):
+        advice = "convert x to a float dtype" if op == "mean" else "it takes integers or bool"
+        raise TypeError(f"op={op!r} is not defined for x of dtype {dtype.name}; {advice}")
+    return code
+
+
+for _letter in np.typecodes["AllInteger"] + "?efdFD":
+    _engine.set_dtype(np.dtype(_letter).num, NAMES.index(np.dtype(_letter).name))

@@ -1,0 +1,357 @@
+"""`Group`: the calls that users make.
+
+A method under `@collective` or `@message` has a native shortcut in front of it, which runs the
+plain case without entering Python (native/bindings/shortcut.hpp). The body here is the whole
+truth; the shortcut is only faster.
+"""
+
+import contextlib
+import hashlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
+
+import numpy as np
+
+from ringway import _engine, errors
+from ringway._engine import collective, message
+from ringway.comm import arguments
+from ringway.comm.arguments import Counts
+from ringway.comm.collectives import Collectives, Purpose
+from ringway.comm.messages import Messages
+from ringway.comm.objects import Objects
+from ringway.comm.reporter import Reporter
+from ringway.comm.requests import Outstanding, Request, Status
+from ringway.plans import Collective
+
+if TYPE_CHECKING:
+    from ringway.comm.job import Job
+
+T = TypeVar("T")
+
+
+class Group:
+    """Ranks that work together. `ringway.init()` gives the first one, and `split` makes more.
+
+    `x` is anything with the buffer protocol or DLPack on the CPU, or a number. Calls return their
+    result. With `out`, `x` is left as it was. `counts` are lengths along axis 0, one per rank.
+    Every rank must make the same collective calls in the same order.
+    """
+
+    __module__ = "ringway"
+
+    def __init__(self, job: "Job", members: tuple[int, ...], identity: int, name: str) -> None:
+        self._job = job
+        self._members = members
+        self._identity = identity
+        self._name = name
+        self._rank = members.index(job.peer)
+        self._splits = 0
+        self._reporter = Reporter(job, name, self._rank, members)
+        planner = job.planner(members)
+        self._port = _engine.Port(job.engine, identity, members, planner, self._reporter)
+        self._collectives = Collectives(self._port, self._rank, self.size)
+        self._messages = Messages(self._port, self.size)
+        self._objects = Objects(self._collectives, self._messages)
+        self._outstanding = Outstanding()
+        self._closing: _engine.Operation | None = None
+        job.groups.append(self)
+
+    @property
+    def rank(self) -> int:
+        """This process's number in the group."""
+        return self._rank
+
+    @property
+    def size(self) -> int:
+        return len(self._members)
+
+    @property
+    def local_rank(self) -> int:
+        """This process's number among the members on its host."""
+        return self._rank
+
+    @property
+    def local_size(self) -> int:
+        return len(self._members)
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        """For each rank, the one that it has in the world."""
+        return self._members
+
+    @property
+    def gpus(self) -> tuple[int, ...]:
+        """The CUDA indices that the launcher gave this process."""
+        return ()
+
+    def __repr__(self) -> str:
+        return f"<ringway.Group: rank {self._rank} of {self.size} in {self._name}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Group belongs to its process, and cannot be pickled or copied")
+
+    # Collectives
+
+    @collective
+    def barrier(self) -> None:
+        """Wait until every rank has called this."""
+        self._collectives.barrier().run()
+
+    @collective
+    def allreduce(self, x: Any, op: str = "sum", *, out: Any = None) -> Any:
+        """Combine all ranks' `x`, in place unless `out` is given. Every rank gets the same bits.
+
+        `op` is sum, mean, prod, min or max, or one of the bitwise and, or and xor.
+        """
+        return self._collectives.reduction(Collective.ALLREDUCE, x, op, out).run()
+
+    @collective
+    def reduce(self, x: Any, root: int = 0, op: str = "sum", *, out: Any = None) -> Any:
+        """Like `allreduce` on the root. Elsewhere it changes nothing, and returns None."""
+        return self._collectives.reduction(Collective.REDUCE, x, op, out, root).run()
+
+    @collective
+    def scan(self, x: Any, op: str = "sum", *, exclusive: bool = False, out: Any = None) -> Any:
+        """Combine the `x` of the ranks up to this one, in place unless `out` is given.
+
+        `exclusive` leaves this rank's out, so that rank 0 gets the op's identity.
+        """
+        kind = Collective.EXSCAN if exclusive else Collective.SCAN
+        return self._collectives.reduction(kind, x, op, out).run()
+
+    @collective
+    def broadcast(self, x: Any, root: int = 0) -> Any:
+        """Overwrite `x` with the root's."""
+        return self._collectives.broadcast(x, root).run()
+
+    @collective
+    def allgather(self, x: Any, *, out: Any = None, counts: Counts | None = None) -> Any:
+        """All ranks' `x`, in the shape `(size, *x.shape)`, or with `counts` joined along axis 0."""
+        return self._collectives.allgather(x, out, counts).run()
+
+    @collective
+    def gather(
+        self, x: Any, root: int = 0, *, out: Any = None, counts: Counts | None = None
+    ) -> Any:
+        """Like `allgather` on the root, which alone needs `counts`. Elsewhere it returns None."""
+        return self._collectives.gather(x, root, out, counts).run()
+
+    @collective
+    def scatter(self, x: Any, root: int = 0, *, out: Any, counts: Counts | None = None) -> Any:
+        """Divide axis 0 of the root's `x` among the ranks. The others pass None for `x`."""
+        return self._collectives.scatter(x, root, out, counts).run()
+
+    @collective
+    def reduce_scatter(
+        self, x: Any, op: str = "sum", *, out: Any = None, counts: Counts | None = None
+    ) -> Any:
+        """Combine all ranks' `x`, and give this rank its part of axis 0."""
+        return self._collectives.reduce_scatter(x, op, out, counts).run()
+
+    @collective
+    def alltoall(
+        self,
+        x: Any,
+        *,
+        out: Any = None,
+        send_counts: Counts | None = None,
+        recv_counts: Counts | None = None,
+    ) -> Any:
+        """Send part i of axis 0 to rank i, and join the parts that come.
+
+        With `send_counts` alone, the ranks first tell each other their counts.
+        """
+        return self._collectives.alltoall(x, out, send_counts, recv_counts).run()
+
+    # The same, without waiting
+
+    @collective
+    def ibarrier(self) -> Request[None]:
+        return self._outstanding.start(*self._collectives.barrier())
+
+    @collective
+    def iallreduce(self, x: Any, op: str = "sum", *, out: Any = None) -> Request[Any]:
+        prepared = self._collectives.reduction(Collective.ALLREDUCE, x, op, out)
+        return self._outstanding.start(*prepared)
+
+    @collective
+    def ireduce(self, x: Any, root: int = 0, op: str = "sum", *, out: Any = None) -> Request[Any]:
+        prepared = self._collectives.reduction(Collective.REDUCE, x, op, out, root)
+        return self._outstanding.start(*prepared)
+
+    @collective
+    def iscan(
+        self, x: Any, op: str = "sum", *, exclusive: bool = False, out: Any = None
+    ) -> Request[Any]:
+        kind = Collective.EXSCAN if exclusive else Collective.SCAN
+        return self._outstanding.start(*self._collectives.reduction(kind, x, op, out))
+
+    @collective
+    def ibroadcast(self, x: Any, root: int = 0) -> Request[Any]:
+        return self._outstanding.start(*self._collectives.broadcast(x, root))
+
+    @collective
+    def iallgather(self, x: Any, *, out: Any = None, counts: Counts | None = None) -> Request[Any]:
+        return self._outstanding.start(*self._collectives.allgather(x, out, counts))
+
+    @collective
+    def igather(
+        self, x: Any, root: int = 0, *, out: Any = None, counts: Counts | None = None
+    ) -> Request[Any]:
+        return self._outstanding.start(*self._collectives.gather(x, root, out, counts))
+
+    @collective
+    def iscatter(
+        self, x: Any, root: int = 0, *, out: Any, counts: Counts | None = None
+    ) -> Request[Any]:
+        return self._outstanding.start(*self._collectives.scatter(x, root, out, counts))
+
+    @collective
+    def ireduce_scatter(
+        self, x: Any, op: str = "sum", *, out: Any = None, counts: Counts | None = None
+    ) -> Request[Any]:
+        return self._outstanding.start(*self._collectives.reduce_scatter(x, op, out, counts))
+
+    @collective
+    def ialltoall(
+        self,
+        x: Any,
+        *,
+        out: Any = None,
+        send_counts: Counts | None = None,
+        recv_counts: Counts | None = None,
+    ) -> Request[Any]:
+        """With `send_counts` alone, this waits while the ranks tell each other their counts."""
+        prepared = self._collectives.alltoall(x, out, send_counts, recv_counts)
+        return self._outstanding.start(*prepared)
+
+    # Messages
+
+    @message
+    def send(self, x: Any, dest: int, tag: int = 0) -> None:
+        """Send the bytes of `x`. A large message waits until it is received."""
+        self._messages.send(x, dest, tag, blocking=True).run()
+
+    @message
+    def recv(self, x: Any, source: int | None = None, tag: int | None = None) -> Status:
+        """Receive into `x` the oldest message that matches. None matches any."""
+        status: Status = self._messages.receive(x, source, tag).run()
+        return status
+
+    @message
+    def sendrecv(self, x: Any, dest: int, out: Any, source: int | None, tag: int = 0) -> Status:
+        """Send `x` while receiving into `out`, so that a ring of these cannot deadlock."""
+        return self._messages.exchange(x, dest, out, source, tag)
+
+    def isend(self, x: Any, dest: int, tag: int = 0) -> Request[None]:
+        return self._outstanding.start(*self._messages.send(x, dest, tag, blocking=False))
+
+    def irecv(self, x: Any, source: int | None = None, tag: int | None = None) -> Request[Status]:
+        return self._outstanding.start(*self._messages.receive(x, source, tag), receive=True)
+
+    # Python objects
+
+    def send_object(self, obj: object, dest: int, tag: int = 0) -> None:
+        """Send anything that can be pickled. Only `recv_object` receives it."""
+        self._objects.send(obj, dest, tag)
+
+    @overload
+    def recv_object(
+        self, source: int | None = None, tag: int | None = None, *, status: Literal[False] = False
+    ) -> Any: ...
+    @overload
+    def recv_object(
+        self, source: int | None = None, tag: int | None = None, *, status: Literal[True]
+    ) -> tuple[Any, Status]: ...
+    def recv_object(
+        self, source: int | None = None, tag: int | None = None, *, status: bool = False
+    ) -> Any:
+        """The oldest object that matches, or with `status`, that and its Status."""
+        received = self._objects.receive(source, tag)
+        return received if status else received[0]
+
+    @collective
+    def broadcast_object(self, obj: Any = None, root: int = 0) -> Any:
+        """The root's `obj`."""
+        return self._objects.broadcast(obj, root)
+
+    @collective
+    def gather_object(self, obj: T, root: int = 0) -> list[T] | None:
+        """All ranks' `obj` on the root, and None elsewhere."""
+        return self._objects.gather(obj, root)
+
+    @collective
+    def allgather_object(self, obj: T) -> list[T]:
+        """All ranks' `obj`."""
+        return self._objects.allgather(obj)
+
+    @collective
+    def scatter_object(self, objs: Sequence[Any] | None = None, root: int = 0) -> Any:
+        """This rank's entry of the root's `objs`."""
+        return self._objects.scatter(objs, root)
+
+    # Groups
+
+    @collective
+    def split(self, color: int | None, key: int = 0) -> "Group | None":
+        """A new group of the ranks that give the same `color`, ordered by `key` and then by rank.
+
+        A rank that gives None is in none, and gets None.
+        """
+        own = [color is not None, 0 if color is None else arguments.integer(color, "color")]
+        own.append(arguments.integer(key, "key"))
+        if not all(-(2**63) <= number < 2**63 for number in own):
+            raise ValueError(f"color={color} and key={key} must fit 64 bits")
+        calls = self._collectives.on_behalf_of(Purpose.SPLIT)
+        wishes = calls.allgather(np.array(own, np.int64), None, None).run().tolist()
+        self._splits += 1
+        group = None
+        with calls.committed():
+            if color is not None:
+                ranks = [rank for rank, wish in enumerate(wishes) if wish[:2] == own[:2]]
+                ranks.sort(key=lambda rank: wishes[rank][2])
+                members = tuple(self._members[rank] for rank in ranks)
+                name = f"the group of world {errors.name_ranks(members)}"
+                group = Group(self._job, members, group_id(self._identity, self._splits), name)
+            calls.barrier().run()  # nobody uses the group before all have opened it
+        return group
+
+    def close(self) -> None:
+        """Leave the group, after finishing the sends and collectives that are under way.
+
+        Raises MismatchError if a call in which this rank only sent did not match the others'.
+        """
+        self._start_closing()
+        self._finish_closing()
+
+    def _start_closing(self) -> None:
+        if self._closing is None:
+            self._closing = self._port.closing()
+            self._closing.start()
+
+    def _finish_closing(self) -> None:
+        if self._closing is None or self not in self._job.groups:
+            return
+        self._job.groups.remove(self)
+        reported = set(self._reporter.raised)
+        try:
+            self._closing.run()
+        except (errors.MismatchError, errors.DeadlineError) as error:
+            if type(error) not in reported:
+                raise
+        except (errors.Error, MemoryError):
+            pass  # a rank that has made its last call need not fail because another did
+        finally:
+            self._outstanding.sweep()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        with contextlib.suppress(*([errors.Error] if kind else [])):
+            self.close()
+
+
+def group_id(*origin: object) -> int:
+    """A group's name in the engine. Ranks derive it alike, so they need not agree on one."""
+    return int.from_bytes(hashlib.blake2b(repr(origin).encode(), digest_size=8).digest())

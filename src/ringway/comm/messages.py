@@ -1,0 +1,70 @@
+"""Turns the arguments of a send or a receive into an operation for the engine, or refuses them."""
+
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from ringway import _engine
+from ringway.comm import arguments, arrays
+from ringway.comm.arrays import Array
+from ringway.comm.collectives import Prepared, nothing
+from ringway.comm.requests import Status
+
+
+class Channel(IntEnum):
+    """Messages match only within a channel."""
+
+    ARRAYS = 0
+    OBJECTS = 1
+    ATTACHMENTS = 2  # the large buffers of an object that was sent,
+    SHARES = 3  # and of one that is gathered or scattered
+
+
+class Messages:
+    def __init__(self, port: _engine.Port, size: int) -> None:
+        self.port = port
+        self.size = size
+
+    def destination(self, dest: int, tag: int) -> tuple[int, int]:
+        return arguments.tag(tag), arguments.rank(dest, "dest", self.size)
+
+    def origin(self, source: int | None, tag: int | None) -> tuple[int, int]:
+        return (
+            arguments.ANY if tag is None else arguments.tag(tag),
+            arguments.ANY if source is None else arguments.rank(source, "source", self.size),
+        )
+
+    def send(self, x: Any, dest: int, tag: int, *, blocking: bool) -> Prepared:
+        memory = arrays.packed(arrays.view(x, "x"))
+        where = self.destination(dest, tag)
+        operation = self.port.send(Channel.ARRAYS, *where, memory, memory.nbytes, blocking)
+        return Prepared(operation, nothing)
+
+    def receive(self, x: Any, source: int | None, tag: int | None, name: str = "x") -> Prepared:
+        array = arrays.writable_view(x, name)
+        # A message may be shorter than its buffer, whose other elements must then stay as they are.
+        target = arrays.Target(x, array, keep=True)
+        where = self.origin(source, tag)
+        operation = self.port.receive(Channel.ARRAYS, *where, target.memory, array.nbytes)
+
+        def finish() -> Status:
+            target.finish()
+            return Status(*operation.status())
+
+        return Prepared(operation, finish)
+
+    def exchange(self, x: Any, dest: int, out: Any, source: int | None, tag: int) -> Status:
+        outgoing: Array = arrays.view(x, "x")
+        if np.may_share_memory(outgoing, arrays.writable_view(out, "out")):
+            outgoing = outgoing.copy()
+        send = self.send(outgoing, dest, tag, blocking=True)
+        receive = self.receive(out, source, tag, "out")
+        receive.operation.start()
+        try:
+            send.run()
+        except BaseException:
+            receive.operation.abandon()
+            raise
+        status: Status = receive.run()
+        return status

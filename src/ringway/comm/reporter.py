@@ -1,0 +1,204 @@
+"""Words the engine's faults, as errors and warnings that name the ranks."""
+
+import warnings
+from typing import Protocol
+
+from ringway import _engine, errors
+from ringway._engine import Cause, RequestType
+from ringway.comm import dtypes
+from ringway.comm.collectives import Purpose
+from ringway.comm.messages import Channel
+from ringway.errors import name_ranks
+from ringway.plans import Collective
+from ringway.plans.collective import REDUCING, ROOTED
+from ringway.units import format_size
+
+_REFUSED = len(Collective)  # Kind::kRefused; the next is kForgotten
+_PAIRWISE = (Collective.GATHER, Collective.SCATTER, Collective.ALLTOALL)
+
+
+class Witness(Protocol):
+    """What the job knows about its processes."""
+
+    def last_words(self, peer: int) -> str: ...
+    def silence_allowed(self) -> float: ...
+    def blame(self, peers: list[int]) -> None: ...
+    def ends_this_thread(self) -> bool: ...
+
+
+class Reporter:
+    def __init__(self, job: Witness, name: str, rank: int, members: tuple[int, ...]) -> None:
+        self._job = job
+        self._name = name
+        self._rank = rank
+        self._members = members
+        self.raised: set[type[BaseException]] = set()
+
+    def warn(self, subject: _engine.Subject, absent: list[int], waited: float) -> None:
+        text = f"{self._waiting(self._rank, waited, absent)} in {self._describe(subject)}"
+        warnings.warn(f"ringway: {text}, and is still waiting", RuntimeWarning, stacklevel=2)
+
+    def error(self, subject: _engine.Subject, fault: _engine.Fault, waited: float) -> BaseException:
+        error = self._word(self._describe(subject), fault, waited)
+        self.raised.add(type(error))
+        return error
+
+    def _word(self, what: str, fault: _engine.Fault, waited: float) -> BaseException:
+        match fault.cause:
+            case Cause.MISMATCH:
+                return self._mismatch(fault)
+            case Cause.DEADLINE:
+                return self._deadline(what, fault, waited)
+            case Cause.TOO_LONG:
+                size, capacity = fault.sizes
+                return errors.MessageTooLongError(
+                    f"the message from {self._name_ranks(fault.ranks)} with tag {fault.number} has "
+                    f"{size} bytes, but the buffer has room for {capacity}"
+                )
+            case Cause.NO_MEMORY if fault.ranks == [self._rank]:
+                return MemoryError(f"no memory for a message of {format_size(fault.sizes[0])}")
+            case Cause.UNREADABLE:
+                return errors.UnreachableError(
+                    f"rank {fault.witness} could not read the memory of "
+                    f"{self._name_ranks(fault.ranks)} with process_vm_readv, which worked at "
+                    "start-up. Set RINGWAY_SINGLE_COPY_LIMIT=0 to do without it."
+                )
+            case Cause.EVICTED:
+                return errors.EvictedError(
+                    f"rank {self._members[self._rank]} was silent for longer than "
+                    "heartbeat_timeout, and the other ranks have dropped it from the job"
+                )
+            case Cause.CLOSED if self._job.ends_this_thread():
+                return SystemExit()
+            case Cause.CLOSED:
+                return ValueError(f"{self._name} is closed")
+            case Cause.CANCELLED:
+                return errors.Error(f"{what} was cancelled")
+            case _:
+                return self._failure(what, fault)
+
+    def _failure(self, what: str, fault: _engine.Fault) -> errors.RankFailedError:
+        reason = self._reason(fault)
+        self._job.blame([self._members[rank] for rank in fault.ranks if rank != self._rank])
+        text = (
+            f"{self._name_ranks(fault.ranks)} {reason}\n  so rank {self._rank} cannot finish {what}"
+        )
+        return errors.RankFailedError(text, fault.ranks, reason)
+
+    def _reason(self, fault: _engine.Fault) -> str:
+        match fault.cause:
+            case Cause.CRASHED:
+                return "died: killed, crashed, or ended without Python's clean-up"
+            case Cause.RAISED:
+                return f"raised {self._job.last_words(self._members[fault.ranks[0]])}"
+            case Cause.SILENT:
+                return (
+                    f"froze: no sign of life for {self._job.silence_allowed():g} s "
+                    "(the heartbeat_timeout setting)"
+                )
+            case Cause.LEFT:
+                return "exited, or closed the group, while still needed"
+            case Cause.NO_MEMORY:
+                return f"had no memory for a message of {format_size(fault.sizes[0])}"
+            case _:
+                return "left a call half done, after a signal or an exception"
+
+    def _deadline(self, what: str, fault: _engine.Fault, waited: float) -> errors.DeadlineError:
+        self._job.blame([self._members[rank] for rank in fault.ranks if rank != self._rank])
+        if fault.witness == self._rank:
+            text = f"{self._waiting(self._rank, waited, fault.ranks)} in {what}"
+        else:
+            text = (
+                f"rank {fault.witness} timed out waiting for {self._name_ranks(fault.ranks)}\n"
+                f"  so rank {self._rank} cannot finish {what}"
+            )
+        return errors.DeadlineError(text)
+
+    def _waiting(self, rank: int, waited: float, absent: list[int]) -> str:
+        whom = f" for {self._name_ranks(absent)}" if absent else ""
+        return f"rank {rank} has waited {waited:g} s{whom}"
+
+    def _mismatch(self, fault: _engine.Fault) -> errors.MismatchError:
+        size = len(self._members)
+        sides = sorted(zip((fault.witness, *fault.ranks), fault.calls, strict=True), key=_first)
+        lines = [f"  rank {rank} {_made(call, size)}" for rank, call in sides]
+        one, other = fault.calls
+        if one.kind == other.kind and one.kind in _PAIRWISE and one.count != other.count:
+            lines.append(
+                f"The part between them has {sides[0][1].count} elements on the first, "
+                f"and {sides[1][1].count} on the second."
+            )
+        elif _made(one, size) == _made(other, size):
+            lines.append("They differ in their counts, or in the details of the dtype.")
+        return errors.MismatchError(
+            "\n".join(
+                (
+                    f"ranks disagree on collective {fault.number} of {self._name}",
+                    *lines,
+                    "Every rank must make the same collective calls in the same order.",
+                )
+            )
+        )
+
+    def _describe(self, subject: _engine.Subject) -> str:
+        if subject.type is RequestType.COLLECTIVE:
+            return f"{describe_call(subject.call, len(self._members))} on {self._name}"
+        if subject.type is RequestType.CLOSING:
+            return f"closing {self._name}, which has calls under way"
+        thing = "an array" if subject.channel == Channel.ARRAYS else "an object"
+        tagged = subject.channel in (Channel.ARRAYS, Channel.OBJECTS) and subject.tag >= 0
+        tag = f" with tag {subject.tag}" if tagged else ""
+        if subject.type is RequestType.SEND:
+            return f"sending {thing}{tag} to rank {subject.rank} on {self._name}"
+        source = f"rank {subject.rank}" if subject.rank >= 0 else "any rank"
+        return f"receiving {thing}{tag} from {source} on {self._name}"
+
+    def _name_ranks(self, ranks: list[int]) -> str:
+        in_world = [self._members[rank] for rank in ranks]
+        if in_world == ranks:
+            return name_ranks(ranks)
+        return f"{name_ranks(ranks)} (world {name_ranks(in_world)})"
+
+
+def _first(side: tuple[int, _engine.Call]) -> int:
+    return side[0]
+
+
+def _made(call: _engine.Call, size: int) -> str:
+    if call.kind == _REFUSED:
+        return "made a call that raised an error before it began"
+    if call.kind > _REFUSED:
+        return "made another call, too long ago to say which"
+    return f"called {describe_call(call, size)}"
+
+
+def describe_call(call: _engine.Call, size: int) -> str:
+    """The call as its rank wrote it, such as `allreduce(float32[1024], op="sum")`."""
+    kind = Collective(call.kind)
+    name = "scan" if kind is Collective.EXSCAN else kind.name.lower()
+    words = [f"root={call.root}"] if kind in ROOTED else []
+    if 0 < call.digest < len(Purpose):
+        purpose = Purpose(call.digest)
+        words = words or ["send_counts=..." if purpose is Purpose.ALLTOALL else "..."]
+        return f"{purpose.name.lower()}({', '.join(words)})"
+    if kind in REDUCING:
+        words.append(f'op="{_engine.OPS[call.op]}"')
+    if kind is Collective.EXSCAN:
+        words.append("exclusive=True")
+    if call.uneven:
+        words.append("send_counts=..." if kind is Collective.ALLTOALL else "counts=...")
+    if kind is not Collective.BARRIER:
+        words.insert(0, _describe_array(kind, call, size))
+    return f"{name}({', '.join(words)})"
+
+
+def _describe_array(kind: Collective, call: _engine.Call, size: int) -> str:
+    count: int | str = call.count
+    if call.uneven and kind in (Collective.ALLGATHER, Collective.ALLTOALL):
+        count = f"{count} in all" if kind is Collective.ALLGATHER else "..."
+    elif kind is Collective.ALLGATHER:
+        count = call.count // size
+    elif kind is Collective.ALLTOALL:
+        count = call.count * size
+    dtype = "bytes" if call.dtype == dtypes.OPAQUE else dtypes.NAMES[call.dtype]
+    return f"{'out=' if kind is Collective.SCATTER else ''}{dtype}[{count}]"

@@ -1,0 +1,100 @@
+"""What non-blocking calls and receives give back."""
+
+import threading
+from collections.abc import Callable, Generator
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from ringway import _engine
+
+T = TypeVar("T", covariant=True)
+
+
+class Status(NamedTuple):
+    """What a receive got."""
+
+    source: int
+    tag: int
+    nbytes: int
+
+
+Status.__module__ = "ringway"
+_engine.set_status_type(Status)
+
+
+class Request(Generic[T]):
+    """A call that is under way. Leave its arrays alone until `wait` or `done` says it is over."""
+
+    __module__ = "ringway"
+
+    def __init__(
+        self,
+        operation: _engine.Operation,
+        finish: Callable[[], T],
+        owner: "Outstanding",
+        receive: bool,
+    ) -> None:
+        self._operation = operation
+        self._finish: Callable[[], T] | None = finish
+        self._owner = owner
+        self._receive = receive
+        self._lock = threading.RLock()
+
+    def wait(self, timeout: float | None = None) -> T:
+        """The call's result, or its error. After a DeadlineError the call is still under way."""
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout={timeout!r} is not a number of seconds")
+        self._operation.wait(timeout)
+        with self._lock:
+            if self._finish is not None:
+                self._result = self._finish()
+                self._finish = None
+                self._owner.discard(self)
+        return self._result
+
+    def done(self) -> bool:
+        """Whether the call has ended, in success or not. Then `wait` returns or raises at once."""
+        if not self._operation.poll():
+            return False
+        if self._finish is not None and self._operation.succeeded():
+            self.wait()
+        return True
+
+    def cancel(self) -> bool:
+        """Take back a receive that has no message yet, and say whether that worked."""
+        if not self._receive:
+            raise TypeError("only a receive can be cancelled")
+        return self._operation.cancel()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if not self._operation.poll():
+            from ringway.comm.awaiting import until_done  # asyncio is slow to import
+
+            yield from until_done(self._operation).__await__()
+        return self.wait()
+
+
+class Outstanding:
+    """Keeps a group's requests, and so their buffers, alive even if the caller drops them."""
+
+    def __init__(self) -> None:
+        self._requests: set[Request[Any]] = set()
+        self._sweep_at = 1
+
+    def start(
+        self, operation: _engine.Operation, finish: Callable[[], T], *, receive: bool = False
+    ) -> Request[T]:
+        if len(self._requests) >= self._sweep_at:
+            self.sweep()
+        request = Request(operation, finish, self, receive)
+        self._requests.add(request)
+        operation.start()
+        return request
+
+    def discard(self, request: Request[Any]) -> None:
+        self._requests.discard(request)
+
+    def sweep(self) -> None:
+        for request in list(self._requests):
+            if request.done():
+                self.discard(request)
+        self._sweep_at = 2 * len(self._requests) + 1
