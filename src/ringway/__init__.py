@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ringway.comm.group import Group
     from ringway.comm.job import init
     from ringway.comm.requests import Request, Status
+    from ringway.launch.spawning import spawn
 
 __all__ = [
     "DeadlineError",
@@ -33,6 +34,7 @@ __all__ = [
     "Status",
     "UnreachableError",
     "init",
+    "spawn",
 ]
 
 # Loaded on first use, so that the launcher and the command line start without NumPy.
@@ -41,6 +43,7 @@ _HOMES = {
     "Request": "comm.requests",
     "Status": "comm.requests",
     "init": "comm.job",
+    "spawn": "launch.spawning",
 }
 
 

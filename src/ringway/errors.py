@@ -68,5 +68,5 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def summarize(error: BaseException) -> str:
     """An exception in one line, as another rank is told of it."""
-    first_line = next(iter(str(error).splitlines()), "")
+    first_line = next(iter(str(error).encode(errors="replace").decode().splitlines()), "")
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

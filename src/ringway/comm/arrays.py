@@ -87,7 +87,8 @@ def _from_dlpack(x: Any, name: str) -> Array:
             return np.from_dlpack(x)
         import ml_dtypes
 
-        return _engine.bfloat16_bits(x.__dlpack__()).view(ml_dtypes.bfloat16)
+        array: Array = _engine.bfloat16_bits(x.__dlpack__()).view(ml_dtypes.bfloat16)
+        return array
     except (TypeError, BufferError, RuntimeError) as error:
         raise TypeError(f"{name} cannot be shared through DLPack: {error}") from error
 

@@ -56,11 +56,6 @@ class Job:
                 self.engine.stop(errors.summarize(error))
                 raise
 
-    @property
-    def is_ours(self) -> bool:
-        """False in a forked child."""
-        return self._pid == os.getpid()
-
     def planner(self, members: tuple[int, ...]) -> Planner:
         return Planner(
             members.index(self.peer),
@@ -91,7 +86,9 @@ class Job:
 
     def leave(self, error: BaseException | None = None) -> None:
         """Close all groups, or with an `error` fail at once, and stop the engine."""
-        atexit.unregister(self._at_exit)
+        if self._leaving_thread is not None:
+            return
+        self._leaving_thread = threading.get_ident()
         try:
             if error is None:
                 # All at once, since a peer may be waiting for us in any of them.
@@ -104,13 +101,11 @@ class Job:
             error = raised
             raise
         finally:
-            last_words = error and errors.summarize(error).encode(errors="replace").decode()
-            self.engine.stop(last_words)
+            self.engine.stop(None if error is None else errors.summarize(error))
 
     def _at_exit(self) -> None:
-        if not self.is_ours or self._leaving_thread is not None:
-            return
-        self._leaving_thread = threading.get_ident()
+        if self._pid != os.getpid():
+            return  # a forked child
         try:
             self.leave(_uncaught_exception())
         except BaseException as error:
@@ -159,6 +154,12 @@ def init(**given: Any) -> Group:
         else:
             _check_unchanged(_job.settings, chosen, [n for n in given if given[n] is not None])
         return _job.world
+
+
+def leave(error: BaseException | None = None) -> None:
+    """Do now what exit would."""
+    if _job is not None:
+        _job.leave(error)
 
 
 def _check_unchanged(first: Settings, later: Settings, names: list[str]) -> None:

@@ -11,7 +11,7 @@ import socket
 import time
 import warnings
 from collections.abc import Sequence
-from typing import Self
+from typing import Self, cast
 
 from ringway import errors, wire
 from ringway.comm.identity import Identity
@@ -138,7 +138,7 @@ class Meeting:
         for key, _ in ready:
             if key.data is not self._listener:
                 self._read(key.data)
-            elif connection := wire.accept(key.data):
+            elif connection := wire.accept(cast(socket.socket, key.data)):
                 self._watch(connection)
         return bool(ready)
 
