@@ -10,6 +10,7 @@ from ringway.comm.arrays import Array
 
 ANY = -1
 MAX_TAG = 2**31 - 1
+MAX_ROWS = 2**48  # a row for every address
 
 Counts = Iterable[SupportsIndex]
 
@@ -44,6 +45,8 @@ def counts(values: Counts, name: str, size: int) -> list[int]:
         raise ValueError(f"{name} has {len(numbers)} entries, but the group has {size} ranks")
     if min(numbers) < 0:
         raise ValueError(f"{name} has the negative entry {min(numbers)}")
+    if sum(numbers) > MAX_ROWS:
+        raise ValueError(f"{name} adds up to {sum(numbers)}, more rows than any array can hold")
     return numbers
 
 

@@ -4,6 +4,7 @@ The engine takes contiguous memory in C order and native byte order. Any other a
 such memory, and results are copied back.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -106,11 +107,25 @@ def _overlaps_itself(array: Array) -> bool:
 
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
+    # `isnative` does not look into fields that are arrays.
+    return dtype if dtype.isnative and dtype.names is None else dtype.newbyteorder("=")
+
+
+def _bytes_in_fields(dtype: np.dtype[Any]) -> int:
+    if dtype.subdtype is not None:
+        return _bytes_in_fields(dtype.base) * math.prod(dtype.shape)
+    if dtype.names is None:
+        return dtype.itemsize
+    return sum(_bytes_in_fields(dtype[name]) for name in dtype.names)
 
 
 def is_packed(array: Array) -> bool:
-    return array.flags.c_contiguous and array.dtype.isnative
+    dtype = array.dtype
+    if dtype.names is None:
+        return array.flags.c_contiguous and dtype.isnative
+    # In a view of some fields, the gaps are the other fields, which must stay as they are.
+    gapless = _bytes_in_fields(dtype) == dtype.itemsize
+    return array.flags.c_contiguous and gapless and dtype == native(dtype)
 
 
 def packed(array: Array) -> Array:
@@ -127,6 +142,14 @@ def apart(source: Array, target: Array, *, unless_at: int | None = None) -> Arra
     if not np.may_share_memory(source, target) or address(source) - address(target) == unless_at:
         return source
     return source.copy()
+
+
+def out_view(out: Any, dtype: np.dtype[Any]) -> Array:
+    """`out`, which must be able to take elements of that dtype."""
+    array = writable_view(out, "out")
+    if native(array.dtype) != native(dtype):
+        raise TypeError(f"out has dtype {array.dtype}, but x has dtype {dtype}")
+    return array
 
 
 class Target:
@@ -153,14 +176,11 @@ class Target:
         cls, out: Any, dtype: np.dtype[Any], shape: tuple[int, ...], *, same_shape: bool = False
     ) -> "Target":
         """`out`, which must suit a result of that dtype and shape, or else a new array."""
-        dtype = native(dtype)
         if out is None:
-            fresh = np.empty(shape, dtype)
+            fresh = np.empty(shape, native(dtype))
             return cls(fresh, fresh)
-        array = writable_view(out, "out")
-        if native(array.dtype) != dtype:
-            raise TypeError(f"out has dtype {array.dtype}, but x has dtype {dtype}")
-        if array.shape != shape if same_shape else array.size != np.prod(shape, dtype=int):
+        array = out_view(out, dtype)
+        if array.shape != shape if same_shape else array.size != math.prod(shape):
             raise ValueError(f"out has shape {array.shape}, but the result has shape {shape}")
         return cls(out, array)
 

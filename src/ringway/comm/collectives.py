@@ -143,6 +143,8 @@ class Collectives:
         if recv_counts is not None:
             received = arguments.counts(recv_counts, "recv_counts", self.size)
         elif send_counts is not None:
+            if out is not None:
+                arrays.out_view(out, array.dtype)  # a refusal after the exchange ends the group
             exchange = self.on_behalf_of(Purpose.ALLTOALL).alltoall(
                 np.array(sent), None, None, None
             )
