@@ -6,6 +6,8 @@ import os
 import sys
 import threading
 import traceback
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from ringway import _engine, errors, settings, wire
@@ -26,35 +28,37 @@ class Job:
         self._identity = identity
         self._pid = os.getpid()
         self._leaving_thread: int | None = None
-        try:
+        if identity.size == 1:
+            with startup.naming_limits(identity, chosen):
+                self.engine, self._terms = startup.start_alone(chosen)
+            self._open_world()
+        else:
             self._join()
-        except errors.RankFailedError as error:
-            self.blame([rank for rank in error.ranks if rank != self.peer])
-            raise
         atexit.register(self._at_exit)
-        # A forked child of multiprocessing ends with os._exit, which skips atexit.
-        if util := sys.modules.get("multiprocessing.util"):
-            util.Finalize(None, self._at_exit, exitpriority=0)
+        # Before atexit, Python waits for threads and workers, which may never end. This hook,
+        # which concurrent.futures uses too, comes earlier. It is refused once exit has begun.
+        with contextlib.suppress(RuntimeError):
+            threading._register_atexit(self._leave_if_failed)  # type: ignore[attr-defined]
 
     def _join(self) -> None:
-        identity = self._identity
-        with contextlib.ExitStack() as stack:
-            if identity.size > 1:
-                with startup.naming_limits(identity, self.settings):
-                    meeting = stack.enter_context(Meeting(identity, self.settings))
-            stack.enter_context(startup.naming_limits(identity, self.settings))
-            if identity.size > 1:
-                self.engine, self._terms = startup.start_together(meeting, identity, self.settings)
-            else:
-                self.engine, self._terms = startup.start_alone(self.settings)
+        identity, chosen = self._identity, self.settings
+        # The limits are named inside the meeting, so that it passes the advice on.
+        with (
+            Meeting(identity, chosen, self.blame) as meeting,
+            startup.naming_limits(identity, chosen),
+        ):
+            meeting.open()
+            self.engine, self._terms = startup.start_together(meeting, identity, chosen)
             try:
-                members = tuple(range(identity.size))
-                self.world = Group(self, members, group_id("world"), "the world group")
-                if identity.size > 1:
-                    meeting.exchange(b"")  # nobody uses the world before all have opened it
+                self._open_world()
+                meeting.exchange(b"")  # nobody uses the world before all have opened it
             except BaseException as error:
                 self.engine.stop(errors.summarize(error))
                 raise
+
+    def _open_world(self) -> None:
+        members = tuple(range(self._identity.size))
+        self.world = Group(self, members, group_id("world"), "the world group")
 
     def planner(self, members: tuple[int, ...]) -> Planner:
         return Planner(
@@ -68,17 +72,15 @@ class Job:
     def last_words(self, peer: int) -> str:
         return self.engine.last_words(peer).decode(errors="replace") or "an exception"
 
-    def silence_allowed(self) -> float:
-        return self.settings.heartbeat_timeout
-
-    def blame(self, peers: list[int]) -> None:
+    def blame(self, peers: Iterable[int]) -> None:
         """Tell the launcher that, should this rank now fail, it is not the first cause."""
-        if not peers or not self._identity.job:
+        others = tuple(peer for peer in peers if peer != self.peer)
+        if not others or not self._identity.job:
             return
         with contextlib.suppress(OSError):
             if keeper := wire.connect(wire.local_address(self._identity.job, "keeper")):
                 with wire.Channel[None](keeper, None) as channel:
-                    channel.send(wire.Blame(self.peer, tuple(peers)))
+                    channel.send(wire.Blame(self.peer, others))
 
     def ends_this_thread(self) -> bool:
         """Whether the process is exiting under this thread, which must then be a daemon."""
@@ -103,6 +105,10 @@ class Job:
         finally:
             self.engine.stop(None if error is None else errors.summarize(error))
 
+    def _leave_if_failed(self) -> None:
+        if self._pid == os.getpid() and (error := _uncaught_exception()) is not None:
+            self.leave(error)
+
     def _at_exit(self) -> None:
         if self._pid != os.getpid():
             return  # a forked child
@@ -114,17 +120,26 @@ class Job:
 
 
 def _uncaught_exception() -> BaseException | None:
-    """What is ending the process. Prompts and debuggers keep exceptions that it survived, too."""
-    if hasattr(sys, "ps1"):
+    """What is ending the process, if that is an exception."""
+    # Prompts, debuggers and test runners also keep there the exceptions that they caught.
+    last = getattr(sys, "last_traceback", None)
+    if last is None or last.tb_frame.f_back is not None or hasattr(sys, "ps1"):
         return None
-    error = sys.exception()  # multiprocessing finalizes a child while its exception is in flight
-    if error is None and (last := getattr(sys, "last_traceback", None)) is not None:
-        outermost = last.tb_frame.f_back is None and last.tb_frame.f_code.co_name in _OUTERMOST
-        error = sys.last_value if outermost else None
-    return None if isinstance(error, SystemExit) else error
+    return sys.last_value
 
 
-_OUTERMOST = ("<module>", "_run_module_as_main")
+def _variables() -> dict[str, str]:
+    """The environment, less the unknown names that a launcher has already warned about."""
+    variables = dict(os.environ)
+    if settings.JOB_VARIABLE in variables:
+        known = set(map(settings.variable, settings.TABLE))
+        with contextlib.suppress(OSError):
+            for inherited in os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0"):
+                if (name := inherited.partition("=")[0]) not in known:
+                    variables.pop(name, None)
+    return variables
+
+
 _lock = threading.Lock()
 _job: Job | None = None
 
@@ -145,7 +160,7 @@ def init(**given: Any) -> Group:
     """
     global _job
     with _lock:
-        chosen = settings.load(given)
+        chosen = settings.load(given, _variables() if _job is None else {})
         if _job is None:
             identity = identify(chosen)
             if identity.job:

@@ -9,12 +9,12 @@ import errno
 import selectors
 import socket
 import time
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Self, cast
 
 from ringway import errors, wire
 from ringway.comm.identity import Identity
+from ringway.comm.reporter import warn_still_waiting
 from ringway.errors import name_ranks
 from ringway.settings import Settings
 
@@ -42,14 +42,17 @@ class Failed(wire.Message, frozen=True):
     reason: str = ""
 
 
-Link = wire.Channel[Word | Words | Absent | Failed | wire.RankEnded]
-_INCOMING = Word | Words | Absent | Failed | wire.RankEnded
+Incoming = Word | Words | Absent | Failed | wire.RankEnded
+Link = wire.Channel[Incoming]
 
 
 class Meeting:
     """A context manager. An error that leaves it reaches the other ranks too."""
 
-    def __init__(self, identity: Identity, settings: Settings) -> None:
+    def __init__(
+        self, identity: Identity, settings: Settings, blame: Callable[[Iterable[int]], None]
+    ) -> None:
+        self._blame = blame
         self._identity = identity
         self._address = wire.local_address(identity.job, "hub")
         self._timeout = settings.timeout
@@ -64,8 +67,6 @@ class Meeting:
         self._absent: list[int] = []
 
     def __enter__(self) -> Self:
-        if keeper := wire.connect(wire.local_address(self._identity.job, "keeper")):
-            self._keeper = self._watch(keeper)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -73,6 +74,15 @@ class Meeting:
             self._tell_all(self._failure(error))
         for key in self._selector.get_map().values():
             key.data.close()
+        if isinstance(error, errors.RankFailedError):
+            self._blame(error.ranks)
+        elif isinstance(error, errors.DeadlineError):
+            self._blame(self._absent)
+
+    def open(self) -> None:
+        """Listen to the launcher, if there is one, for word of ranks that end."""
+        if keeper := wire.connect(wire.local_address(self._identity.job, "keeper")):
+            self._keeper = self._watch(keeper)
 
     def exchange(self, body: bytes, descriptors: Sequence[int] = ()) -> list[bytes]:
         """Every rank's `body`. The others get rank 0's `descriptors`, from `take_descriptor`."""
@@ -118,7 +128,7 @@ class Meeting:
         self._selector.register(self._listener, selectors.EVENT_READ, self._listener)
 
     def _watch(self, connection: socket.socket) -> Link:
-        link: Link = wire.Channel(connection, _INCOMING)
+        link: Link = wire.Channel(connection, Incoming)
         self._selector.register(connection, selectors.EVENT_READ, link)
         return link
 
@@ -129,8 +139,7 @@ class Meeting:
         if self._waited >= self._timeout:
             raise errors.DeadlineError(waiting.format(self._timeout))
         if self._waited >= self._warn_at:
-            text = f"ringway: {waiting.format(self._warn_at)}, and is still waiting"
-            warnings.warn(text, RuntimeWarning, stacklevel=1)
+            warn_still_waiting(waiting.format(self._warn_at))
             self._warn_at *= 2
         start = time.monotonic()
         ready = self._selector.select(seconds)
@@ -149,7 +158,7 @@ class Meeting:
             self._selector.unregister(link.socket)
             link.close()
             for rank in (rank for rank, known in self._links.items() if known is link):
-                raise _ended(rank, "died") from None
+                raise _ended(rank, "died or gave up") from None
             return
         for message in messages:
             match message:

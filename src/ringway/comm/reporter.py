@@ -1,6 +1,8 @@
 """Words the engine's faults, as errors and warnings that name the ranks."""
 
+import sys
 import warnings
+from collections.abc import Iterable
 from typing import Protocol
 
 from ringway import _engine, errors
@@ -11,6 +13,7 @@ from ringway.comm.messages import Channel
 from ringway.errors import name_ranks
 from ringway.plans import Collective
 from ringway.plans.collective import REDUCING, ROOTED
+from ringway.settings import Settings
 from ringway.units import format_size
 
 _REFUSED = len(Collective)  # Kind::kRefused; the next is kForgotten
@@ -20,9 +23,10 @@ _PAIRWISE = (Collective.GATHER, Collective.SCATTER, Collective.ALLTOALL)
 class Witness(Protocol):
     """What the job knows about its processes."""
 
+    settings: Settings
+
     def last_words(self, peer: int) -> str: ...
-    def silence_allowed(self) -> float: ...
-    def blame(self, peers: list[int]) -> None: ...
+    def blame(self, peers: Iterable[int]) -> None: ...
     def ends_this_thread(self) -> bool: ...
 
 
@@ -36,7 +40,9 @@ class Reporter:
 
     def warn(self, subject: _engine.Subject, absent: list[int], waited: float) -> None:
         text = f"{self._waiting(self._rank, waited, absent)} in {self._describe(subject)}"
-        warnings.warn(f"ringway: {text}, and is still waiting", RuntimeWarning, stacklevel=2)
+        if subject.type is RequestType.CLOSING:
+            text += ", which has calls under way"
+        warn_still_waiting(text)
 
     def error(self, subject: _engine.Subject, fault: _engine.Fault, waited: float) -> BaseException:
         error = self._word(self._describe(subject), fault, waited)
@@ -63,7 +69,10 @@ class Reporter:
                     f"{self._name_ranks(fault.ranks)} with process_vm_readv, which worked at "
                     "start-up. Set RINGWAY_SINGLE_COPY_LIMIT=0 to do without it."
                 )
-            case Cause.EVICTED:
+            # A rank that wakes may hear of its own silence before it sees that it was dropped.
+            case Cause.EVICTED | Cause.SILENT if (
+                fault.cause is Cause.EVICTED or self._rank in fault.ranks
+            ):
                 return errors.EvictedError(
                     f"rank {self._members[self._rank]} was silent for longer than "
                     "heartbeat_timeout, and the other ranks have dropped it from the job"
@@ -79,7 +88,7 @@ class Reporter:
 
     def _failure(self, what: str, fault: _engine.Fault) -> errors.RankFailedError:
         reason = self._reason(fault)
-        self._job.blame([self._members[rank] for rank in fault.ranks if rank != self._rank])
+        self._job.blame(self._members[rank] for rank in fault.ranks)
         text = (
             f"{self._name_ranks(fault.ranks)} {reason}\n  so rank {self._rank} cannot finish {what}"
         )
@@ -93,7 +102,7 @@ class Reporter:
                 return f"raised {self._job.last_words(self._members[fault.ranks[0]])}"
             case Cause.SILENT:
                 return (
-                    f"froze: no sign of life for {self._job.silence_allowed():g} s "
+                    f"froze: no sign of life for {self._job.settings.heartbeat_timeout:g} s "
                     "(the heartbeat_timeout setting)"
                 )
             case Cause.LEFT:
@@ -104,7 +113,9 @@ class Reporter:
                 return "left a call half done, after a signal or an exception"
 
     def _deadline(self, what: str, fault: _engine.Fault, waited: float) -> errors.DeadlineError:
-        self._job.blame([self._members[rank] for rank in fault.ranks if rank != self._rank])
+        # A shorter wait is a request's own timeout, which harms nothing.
+        if waited >= self._job.settings.timeout:
+            self._job.blame(self._members[rank] for rank in fault.ranks)
         if fault.witness == self._rank:
             text = f"{self._waiting(self._rank, waited, fault.ranks)} in {what}"
         else:
@@ -144,7 +155,7 @@ class Reporter:
         if subject.type is RequestType.COLLECTIVE:
             return f"{describe_call(subject.call, len(self._members))} on {self._name}"
         if subject.type is RequestType.CLOSING:
-            return f"closing {self._name}, which has calls under way"
+            return f"closing {self._name}"
         thing = "an array" if subject.channel == Channel.ARRAYS else "an object"
         tagged = subject.channel in (Channel.ARRAYS, Channel.OBJECTS) and subject.tag >= 0
         tag = f" with tag {subject.tag}" if tagged else ""
@@ -158,6 +169,14 @@ class Reporter:
         if in_world == ranks:
             return name_ranks(ranks)
         return f"{name_ranks(ranks)} (world {name_ranks(in_world)})"
+
+
+def warn_still_waiting(text: str) -> None:
+    """The warning points at the user's call, however deep below it the wait is."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("ringway.comm."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"ringway: {text}, and is still waiting", RuntimeWarning, stacklevel=level)
 
 
 def _first(side: tuple[int, _engine.Call]) -> int:

@@ -1,0 +1,137 @@
+"""Ranks to do harm to. They are started with no launcher, so that nothing else ends them.
+
+A rank's script has `note` and `attempt`, which record what happened to it, and when.
+"""
+
+import json
+import sys
+import textwrap
+import uuid
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from launching import PATIENCE, Lab, wait_until
+
+# For a loaded machine: added to every promised delay. `pytest -s` shows the delays themselves.
+MARGIN = 3.0
+
+PRELUDE = """\
+import json, os, signal, sys, threading, time, warnings
+import numpy as np
+import ringway
+from ringway import init
+
+rank = int(os.environ.get("RINGWAY_RANK", 0))
+BIG = 1 << 20  # elements: too many for any buffer between the ranks
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
+_notes = open(f"notes{rank}", "a", buffering=1)
+
+def note(name, value=None, **more):
+    _notes.write(json.dumps([name, {"value": value, "at": time.monotonic(), **more}]) + "\\n")
+
+def attempt(name, function, *args, **keywords):
+    note(f"before {name}")
+    began = time.monotonic()
+    try:
+        value = function(*args, **keywords)
+    except BaseException as error:
+        ranks = getattr(error, "ranks", None)
+        note(name, began=began, error=type(error).__name__, text=str(error), ranks=ranks)
+    else:
+        plain = json.loads(json.dumps(value, default=repr))
+        note(name, plain, began=began, error=None, text="", ranks=None)
+
+def touch(name):
+    open(name, "w").close()
+
+def wait_for_file(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+
+def die():
+    note("end")
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def assert_prompt(what, seconds, promised):
+    print(f"\n{what}: {seconds:.3f} s of {promised} s")
+    assert seconds < promised + MARGIN
+
+
+class Rank:
+    def __init__(self, folder, number, process=None):
+        self._notes = folder / f"notes{number}"
+        self._output = folder / f"output{number}"
+        self.process = process
+
+    def notes(self):
+        lines = self._notes.read_text().split("\n")[:-1] if self._notes.exists() else []
+        return {name: SimpleNamespace(**facts) for name, facts in map(json.loads, lines)}
+
+    def __getitem__(self, name):
+        """The note of that name, as soon as the rank has made it."""
+        wait_until(lambda: name in self.notes() or not self.process or self.ended())
+        assert name in self.notes(), self.process and self.output()
+        return self.notes()[name]
+
+    def ended(self):
+        return self.process.poll() is not None
+
+    def output(self):
+        return self._output.read_text()
+
+    def wait(self):
+        return self.process.wait(4 * PATIENCE)  # for a whole script, which may have many cases
+
+    def wait_until_stopped(self):
+        wait_until(lambda: psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED)
+
+
+class Ward(Lab):
+    def script(self, *parts):
+        (self.folder / "job.py").write_text(PRELUDE + "\n".join(map(textwrap.dedent, parts)))
+        return "job.py"
+
+    def ranks(self, n, *parts, before=(), **settings):
+        """Start `n` ranks that run these parts of a script, each behind the command `before`."""
+        command = [*before, sys.executable, self.script(*parts)]
+        env = {f"RINGWAY_{name.upper()}": str(value) for name, value in settings.items()}
+        env |= {"RINGWAY_JOB": uuid.uuid4().hex, "RINGWAY_SIZE": str(n), "OMP_NUM_THREADS": "1"}
+        ranks = []
+        for number in range(n):
+            with (self.folder / f"output{number}").open("w") as output:
+                own = env | {"RINGWAY_RANK": str(number)}
+                process = self.popen(command, own, stdout=output, stderr=output)
+            ranks.append(Rank(self.folder, number, process))
+        return ranks
+
+    def finish(self, n, *parts, **options):
+        """The same, for ranks that must all end well."""
+        ranks = self.ranks(n, *parts, **options)
+        assert [rank.wait() for rank in ranks] == [0] * n, [rank.output() for rank in ranks]
+        return ranks
+
+    def launch(self, n, *parts, **options):
+        """Run the script under `ringway run`."""
+        return self.ringway("run", "-n", str(n), self.script(*parts), **options)
+
+    def launched(self, number):
+        """A rank of a job that has been launched."""
+        return Rank(self.folder, number)
+
+    def touch(self, name):
+        (self.folder / name).touch()
+
+
+@pytest.fixture
+def ward(tmp_path):
+    with Ward(tmp_path) as ward:
+        yield ward
+
+
+def summary(result):
+    """What `ringway run` showed last."""
+    assert "ringway: the job failed" in result.stderr, result.stderr
+    return result.stderr[result.stderr.rindex("ringway: the job failed") :]
