@@ -38,7 +38,14 @@ class _Parcel(NamedTuple):
                 attachments.append(np.frombuffer(memory, np.uint8))
             return len(memory) < _SMALLEST_ATTACHMENT
 
-        body = pickle.dumps(obj, protocol=5, buffer_callback=stays_in_pickle)
+        try:
+            body = pickle.dumps(obj, protocol=5, buffer_callback=stays_in_pickle)
+        except (pickle.PicklingError, AttributeError):
+            # It has no name to be imported by, like a lambda or a local class.
+            import cloudpickle
+
+            attachments.clear()
+            body = cloudpickle.dumps(obj, protocol=5, buffer_callback=stays_in_pickle)
         sizes = struct.pack(f"{len(attachments)}Q", *map(len, attachments))
         letter = b"".join((body, sizes, _HEAD.pack(tag, len(attachments))))
         return cls(np.frombuffer(letter, np.uint8), attachments, tag)

@@ -78,12 +78,13 @@ class Outstanding:
 
     def __init__(self) -> None:
         self._requests: set[Request[Any]] = set()
-        self._sweep_at = 1
+        self._started = 0  # since the last sweep
 
     def start(
         self, operation: _engine.Operation, finish: Callable[[], T], *, receive: bool = False
     ) -> Request[T]:
-        if len(self._requests) >= self._sweep_at:
+        self._started += 1
+        if 2 * self._started >= len(self._requests):  # so a start costs two polls, on average
             self.sweep()
         request = Request(operation, finish, self, receive)
         self._requests.add(request)
@@ -97,4 +98,4 @@ class Outstanding:
         for request in list(self._requests):
             if request.done():
                 self.discard(request)
-        self._sweep_at = 2 * len(self._requests) + 1
+        self._started = 0

@@ -15,17 +15,17 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-import cloudpickle
-
 from ringway import errors, settings, wire
 from ringway.launch.job import run_job
+from ringway.launch.pickling import pack_result, pack_task, unpack_task
 
 T = TypeVar("T")
 
 
 class _Result(NamedTuple):
     pickled: bytes  # what the function returned or raised
-    traceback: str | None  # if it raised
+    traceback: str | None  # if it raised,
+    summary: str = ""  # and then the exception in one line
 
 
 class RankTraceback(Exception):
@@ -45,7 +45,7 @@ def spawn(function: Callable[..., T], n: int, /, *args: Any, **given: Any) -> li
     chosen = settings.load(given, {})
     names = [name for name in given if name in settings.TABLE and given[name] is not None]
     variables = {settings.variable(name): str(getattr(chosen, name)) for name in names}
-    task = pickle.dumps((sys.path, cloudpickle.dumps((function, args))))
+    task = pack_task((function, args))
 
     name = os.urandom(16).hex()
     program = [sys.executable, "-c", f"import {__name__} as m; m.run_rank({name!r})"]
@@ -101,7 +101,7 @@ def _revive(rank: int, result: _Result) -> BaseException:
     try:
         error: BaseException = pickle.loads(result.pickled)
     except Exception:  # many exceptions do not survive pickling
-        reason = f"raised {result.traceback.splitlines()[-1]}"
+        reason = f"raised {result.summary}"
         error = errors.RankFailedError(f"rank {rank} {reason}", [rank], reason)
     error.__cause__ = RankTraceback(f"on rank {rank}\n{result.traceback.rstrip()}")
     error.add_note(f"Raised on rank {rank}.")
@@ -123,16 +123,17 @@ def run_rank(name: str) -> None:
 
     rank = int(os.environ[settings.variable("rank")])
     try:
-        sys.path[:], task = pickle.loads(_ask(name, b""))
-        function, args = pickle.loads(task)
-        returned = cloudpickle.dumps(function(job.init(), *args))
+        function, args = unpack_task(_ask(name, b""))
+        returned = pack_result(function(job.init(), *args))
         job.leave()  # here, so that a mismatch found on the way out reaches the caller
     except Exception as error:
         try:
-            pickled = cloudpickle.dumps(error)
+            pickled = pack_result(error)
         except Exception:
             pickled = b""
-        _ask(name, pickle.dumps((rank, pickled, traceback.format_exc())))
+        below_here = error.__traceback__ and error.__traceback__.tb_next
+        text = "".join(traceback.format_exception(type(error), error, below_here))
+        _ask(name, pickle.dumps((rank, pickled, text, errors.summarize(error))))
         job.leave(error)
         sys.exit(1)
     _ask(name, pickle.dumps((rank, returned, None)))

@@ -1,0 +1,80 @@
+"""How a task gets to the ranks of `spawn`, and a result back. It is cloudpickle, with two repairs.
+
+cloudpickle drops the file names of code, and a notebook's cells are in no file, so tracebacks would
+show no source. And when a class comes back by value, it overwrites the methods of the original with
+copies, whose globals are no longer the notebook's.
+"""
+
+import io
+import linecache
+import marshal
+import pickle
+import sys
+from types import CodeType
+from typing import Any
+from weakref import WeakValueDictionary
+
+import cloudpickle
+
+_sent: WeakValueDictionary[int, type] = WeakValueDictionary()  # classes, by their ids
+_received: dict[type, int] = {}  # on a rank: the ids that they have in the caller
+
+
+class _TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.sources: dict[str, list[str]] = {}
+        self.classes: dict[int, type] = {}
+
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, CodeType):
+            self.sources[obj.co_filename] = linecache.getlines(obj.co_filename)
+            return marshal.loads, (marshal.dumps(obj),)  # the ranks run the same interpreter
+        by_value = super().reducer_override(obj)
+        if isinstance(obj, type) and by_value is not NotImplemented:
+            self.classes[id(obj)] = _sent[id(obj)] = obj
+        return by_value
+
+
+class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, type) and obj in _received:
+            return _original, (_received[obj],)
+        return super().reducer_override(obj)
+
+
+def _original(identity: int) -> type:
+    return _sent[identity]
+
+
+def pack_task(task: object) -> bytes:
+    file = io.BytesIO()
+    pickle.dump(sys.path, file)
+    pickler = _TaskPickler(file)
+    pickler.dump(task)
+    pickler.dump((pickler.sources, pickler.classes))
+    return file.getvalue()
+
+
+def unpack_task(packed: bytes) -> Any:
+    """The task. This also gives the process the caller's import path, source lines and classes."""
+    file = io.BytesIO(packed)
+    sys.path[:] = pickle.load(file)
+    unpickler = pickle.Unpickler(file)
+    task = unpickler.load()
+    sources, classes = unpickler.load()
+    for name, lines in sources.items():
+        if lines:  # an entry with no modification time is never checked against the disk
+            linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+    for identity, kind in classes.items():
+        _received[kind] = identity
+        if kind.__module__ == "__main__":  # so that the ranks can pickle it by name
+            setattr(sys.modules["__main__"], kind.__qualname__, kind)
+    return task
+
+
+def pack_result(result: object) -> bytes:
+    """What `pickle.loads` reads in the caller."""
+    file = io.BytesIO()
+    _ResultPickler(file).dump(result)
+    return file.getvalue()
