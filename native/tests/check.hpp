@@ -1,0 +1,90 @@
+// All the framework that these tests have: checks, seeded data, threads, and a list to run.
+#pragma once
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <initializer_list>
+#include <random>
+#include <span>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+#define CHECK(...) ((__VA_ARGS__) ? void() : ringway::test::fail(#__VA_ARGS__, __FILE__, __LINE__))
+#define TEST(body) (ringway::test::Test{#body, body})
+
+namespace ringway::test {
+
+inline constexpr size_t kKiB = 1024;
+inline constexpr size_t kMiB = 1024 * kKiB;
+
+[[noreturn]] inline void fail(const char* condition, const char* file, int line) {
+  std::fprintf(stderr, "%s:%d: FAILED: %s\n", file, line, condition);
+  std::_Exit(1);  // other threads are still running
+}
+
+class Random {
+ public:
+  explicit Random(int seed) : generator_(static_cast<uint64_t>(seed)) {}
+
+  uint64_t bits() { return generator_(); }
+  size_t below(size_t limit) { return bits() % limit; }
+  // Up to `most`, and small as often as large.
+  size_t size(size_t most) { return below(most + 1) >> below(12); }
+
+ private:
+  std::mt19937_64 generator_;
+};
+
+using View = std::span<const std::byte>;
+
+// Part of a fixed run of random bytes, so that `start` is all it takes to know what was sent.
+inline View noise(size_t start, size_t size) {
+  static const std::vector<uint64_t> words = [] {
+    std::vector<uint64_t> fresh(kMiB);
+    std::ranges::generate(fresh, [random = Random(0)]() mutable { return random.bits(); });
+    return fresh;
+  }();
+  return std::as_bytes(std::span(words)).subspan(start, size);
+}
+
+inline bool same(View a, View b) {
+  return a.size() == b.size() && (a.empty() || std::memcmp(a.data(), b.data(), a.size()) == 0);
+}
+
+inline void in_threads(int count, const std::function<void(int)>& body) {
+  std::vector<std::jthread> threads;
+  for (int index = 0; index < count; ++index) threads.emplace_back(body, index);
+}
+
+struct Test {
+  const char* name;
+  void (*body)();
+};
+
+// Runs the tests whose names contain `filter`. Waits have no limits of their own: a test that
+// hangs, or loses a wake-up, ends with SIGALRM.
+inline void run(std::string_view filter, std::initializer_list<Test> tests) {
+  constexpr unsigned kSecondsPerTest = 120;
+  for (const auto& [name, body] : tests) {
+    if (std::string_view(name).find(filter) == std::string_view::npos) continue;
+    std::fprintf(stderr, "%s\n", name);
+    alarm(kSecondsPerTest);
+    body();
+  }
+}
+
+// Says whether the test has to be skipped.
+inline bool skip_unless(bool possible, const char* reason) {
+  if (!possible) std::fprintf(stderr, "  skipped: %s\n", reason);
+  return !possible;
+}
+
+}  // namespace ringway::test

@@ -1,0 +1,578 @@
+// Runs several engines in one process, a thread for each rank. An argument picks tests by name.
+#include "engine/engine.hpp"
+
+#include <sys/eventfd.h>
+
+#include <chrono>
+#include <deque>
+#include <numeric>
+
+#include "tests/check.hpp"
+#include "tests/peers.hpp"
+
+namespace ringway::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kForever = 1h;
+constexpr size_t kGroups = 3;
+
+// One process of the job. Each of its groups holds all the ranks.
+struct Rank {
+  Rank(const Config& config, std::unique_ptr<Transport> transport)
+      : self(config.self), size(config.peers), engine(config, std::move(transport)) {
+    std::vector<Peer> peers(static_cast<size_t>(size));
+    std::iota(peers.begin(), peers.end(), 0);
+    for (size_t id = 1; id <= kGroups; ++id) groups.push_back(engine.open(id, peers));
+  }
+
+  Context& group(int index = 0) { return *groups[static_cast<size_t>(index)]; }
+  [[nodiscard]] int next() const { return (self + 1) % size; }
+  [[nodiscard]] int previous() const { return (self + size - 1) % size; }
+
+  // These give the request's fault.
+  FaultPtr run(Request& request) {
+    CHECK(engine.run(request, [] {}, kForever));
+    return request.fault;
+  }
+  FaultPtr wait(Request& request) {
+    CHECK(engine.wait(request, kForever));
+    return request.fault;
+  }
+  FaultPtr close() {
+    Closing closing(group());
+    return run(closing);
+  }
+
+  const int self;
+  const int size;
+  std::vector<std::shared_ptr<Context>> groups;
+  Engine engine;
+};
+
+class Job {
+ public:
+  explicit Job(Config config) {
+    for (auto& transport : over_shared_memory(config)) {
+      ranks_.emplace_back(config, std::move(transport));
+      ++config.self;
+    }
+  }
+
+  Rank& operator[](int rank) { return ranks_[static_cast<size_t>(rank)]; }
+  void run(const std::function<void(Rank&)>& body) {
+    in_threads(ranks_[0].size, [&](int rank) { body((*this)[rank]); });
+  }
+
+ private:
+  std::deque<Rank> ranks_;
+};
+
+bool is(const FaultPtr& fault, Cause cause) { return fault && fault->facts.cause == cause; }
+bool is(const FaultPtr& fault, Cause cause, int rank) {
+  return is(fault, cause) && fault->ranks == std::vector{rank};
+}
+
+// Plans
+
+std::vector<int> others(const Rank& rank) {
+  std::vector<int> ranks;
+  for (int step = 1; step < rank.size; ++step) ranks.push_back((rank.self + step) % rank.size);
+  return ranks;
+}
+
+Step send(int block, const std::vector<int>& to) {
+  return {.sources = {{Source::kLocal, Buffer::kInput}},
+          .buffer = Buffer::kInput,
+          .blocks = {static_cast<uint32_t>(block)},
+          .forward = to,
+          .forward_peers = to};
+}
+
+Step store(int block, Source source) {
+  return {.sources = {source},
+          .takes_frames = source.rank != Source::kLocal,
+          .keep = true,
+          .blocks = {static_cast<uint32_t>(block)}};
+}
+
+Step sum(const Rank& rank, int block, const std::vector<int>& forward) {
+  Step step{.takes_frames = true,
+            .reduces = true,
+            .keep = true,
+            .blocks = {static_cast<uint32_t>(block)},
+            .forward = forward,
+            .forward_peers = forward};
+  for (int from = 0; from < rank.size; ++from) {
+    step.sources.push_back({from == rank.self ? Source::kLocal : from, Buffer::kInput});
+  }
+  return step;
+}
+
+// Every rank sends everything to every other, and sums it all.
+Plan one_shot(const Rank& rank) {
+  return {.rounds = {{send(0, others(rank))}, {sum(rank, 0, {})}}, .lanes = kLanes};
+}
+
+// Every rank sums one slice, and hands the result to the others.
+Plan sliced(const Rank& rank) {
+  Plan plan{.blocks = static_cast<uint32_t>(rank.size),
+            .rounds = {{}, {sum(rank, rank.self, others(rank))}, {}},
+            .lanes = kLanes};
+  for (const int other : others(rank)) {
+    plan.rounds[0].push_back(send(other, {other}));
+    plan.rounds[2].push_back(store(other, {other, Buffer::kOutput}));
+  }
+  return plan;
+}
+
+// An allgather in which large blocks are read from their owner's memory.
+Plan lending(const Rank& rank) {
+  Plan plan{.blocks = static_cast<uint32_t>(rank.size),
+            .rounds = {{send(rank.self, others(rank)),
+                        store(rank.self, {Source::kLocal, Buffer::kInput})}},
+            .lend_from = 16 * kKiB};
+  for (const int other : others(rank)) {
+    plan.rounds[0].push_back(store(other, {other, Buffer::kInput}));
+  }
+  return plan;
+}
+
+// Calls. Each owns its buffers, so that ASan sees the engine touch one that has been given back.
+
+using Words = std::vector<uint64_t>;
+
+std::byte* bytes(Words& words) { return reinterpret_cast<std::byte*>(words.data()); }
+
+Words contribution(int rank, size_t count) {
+  Words words(count);
+  const View source = noise(static_cast<size_t>(rank) * 8 + count % 1000, count * sizeof(uint64_t));
+  if (count > 0) std::memcpy(words.data(), source.data(), source.size());
+  return words;
+}
+
+Call call_of(Kind kind, size_t count) {
+  Call call{};
+  call.count = count;
+  call.kind = kind;
+  call.op = Op::kSum;
+  call.dtype = Dtype::kUint64;
+  return call;
+}
+
+struct Allreduce {
+  Allreduce(Context& group, const Plan& plan, size_t count, bool in_place = false)
+      : input(contribution(group.rank, count)),
+        output(in_place ? input : Words(count)),
+        request(group, plan, call_of(Kind::kAllreduce, count)) {
+    request.input.base = bytes(in_place ? output : input);
+    request.output.base = bytes(output);
+  }
+
+  [[nodiscard]] bool right() const {
+    Words total(input.size());
+    for (int rank = 0; rank < request.context.size(); ++rank) {
+      std::ranges::transform(total, contribution(rank, total.size()), total.begin(), std::plus{});
+    }
+    return !request.fault && output == total;
+  }
+
+  Words input;
+  Words output;
+  Collective request;
+};
+
+// The tag picks the contents.
+View message(int tag, size_t size) { return noise(static_cast<size_t>(tag), size); }
+
+struct Outgoing {
+  Outgoing(Context& group, int to, int tag, size_t size, bool blocking = false)
+      : data(size), request(group, {.tag = tag, .rank = to}, data.data(), size, blocking) {
+    if (size > 0) std::memcpy(data.data(), message(tag, size).data(), size);
+  }
+
+  std::vector<std::byte> data;
+  Send request;
+};
+
+struct Incoming {
+  Incoming(Context& group, int from, int tag, size_t capacity)
+      : data(capacity), request(group, {.tag = tag, .rank = from}, data.data(), capacity) {}
+
+  [[nodiscard]] bool right(int tag, size_t size) const {
+    return !request.fault && request.from.tag == tag &&
+           same({request.data, request.size}, message(tag, size));
+  }
+
+  std::vector<std::byte> data;
+  Receive request;
+};
+
+void allreduce(Rank& rank, Context& group, const Plan& plan, size_t count, bool in_place = false) {
+  Allreduce call(group, plan, count, in_place);
+  rank.run(call.request);
+  CHECK(call.right());
+}
+
+void pass_round(Rank& rank, int tag, size_t size, bool blocking) {
+  Incoming in(rank.group(), rank.previous(), tag, size);
+  Outgoing out(rank.group(), rank.next(), tag, size, blocking);
+  rank.engine.start(in.request);
+  CHECK(!rank.run(out.request));
+  rank.wait(in.request);
+  CHECK(in.right(tag, size));
+}
+
+// Collectives
+
+void allreduces() {
+  for (const Config& config : {usual(2), usual(3), cramped(5)}) {
+    Job(config).run([](Rank& rank) {
+      for (const Plan& plan : {one_shot(rank), sliced(rank)}) {
+        for (const size_t count : {0U, 1U, 3U, 33U, 1000U, 8192U, 8193U, 20'001U}) {
+          for (const bool in_place : {false, true}) {
+            allreduce(rank, rank.group(), plan, count, in_place);
+          }
+        }
+      }
+    });
+  }
+}
+
+void lending_allgather() {
+  if (skip_unless(has_single_copy(), "loans cannot be read here")) return;
+  Job(usual(3)).run([](Rank& rank) {
+    const Plan plan = lending(rank);
+    for (const size_t count : {0U, 2047U, 2048U, 300'001U}) {
+      Words input = contribution(rank.self, count);
+      Words output(3 * count);
+      Collective request(rank.group(), plan, call_of(Kind::kAllgather, output.size()));
+      request.input.base = bytes(input);
+      request.output.base = bytes(output);
+      CHECK(!rank.run(request));
+      std::ranges::fill(input, 0);  // every loan must have been read by now
+      for (int owner = 0; owner < rank.size; ++owner) {
+        const auto block = std::span(output).subspan(static_cast<size_t>(owner) * count, count);
+        CHECK(std::ranges::equal(block, contribution(owner, count)));
+      }
+    }
+  });
+}
+
+// Each rank starts the groups in another order, so frames for one pile up while it is at the next.
+void groups_share_a_small_budget() {
+  Job(cramped(3)).run([](Rank& rank) {
+    const Plan plan = sliced(rank);
+    std::deque<Allreduce> calls;
+    for (int call = 0; call < 9; ++call) {
+      calls.emplace_back(rank.group((rank.self + call) % 3), plan, 30'000);
+      rank.engine.start(calls.back().request);
+    }
+    for (Allreduce& call : calls) {
+      rank.wait(call.request);
+      CHECK(call.right());
+    }
+  });
+}
+
+// Messages
+
+void messages_of_every_size() {
+  Config no_loans = usual(2);
+  no_loans.single_copy_limit = 0;
+  for (const Config& config : {usual(1), usual(2), no_loans, cramped(3)}) {
+    Job(config).run([](Rank& rank) {
+      for (const bool blocking : {false, true}) {
+        for (size_t power = 1; power <= kMiB; power *= 4) {
+          for (const size_t size : {power - 1, power, power + 1})
+            pass_round(rank, 7, size, blocking);
+        }
+        pass_round(rank, 8, 2 * kMiB + 1, blocking);
+      }
+    });
+  }
+}
+
+// Far more than the budget is sent before anything is received, and the last is wanted first.
+void a_flood_keeps_its_order() {
+  constexpr int kFlood = 300;
+  const auto size = [](int tag) { return Random(tag).size(300 * kKiB); };
+  Job job(cramped(2));
+  std::deque<Outgoing> flood;
+  for (int tag = 0; tag <= kFlood; ++tag) {
+    job[0].engine.start(flood.emplace_back(job[0].group(), 1, tag, size(tag)).request);
+  }
+  const auto expect = [&](int wanted, int tag) {
+    Incoming in(job[1].group(), kAny, wanted, size(tag));
+    job[1].run(in.request);
+    CHECK(in.right(tag, size(tag)));
+  };
+  expect(kFlood, kFlood);
+  for (int tag = 0; tag < kFlood; ++tag) expect(kAny, tag);
+  for (Outgoing& out : flood) CHECK(!job[0].wait(out.request));
+}
+
+void a_message_too_long_stays() {
+  Job job(usual(2));
+  for (const size_t size : {size_t{8}, 100 * kKiB, 3 * kMiB}) {
+    Outgoing out(job[0].group(), 1, 0, size);
+    job[0].engine.start(out.request);
+    Incoming tight(job[1].group(), 0, 0, size - 1);
+    const FaultPtr fault = job[1].run(tight.request);
+    CHECK(is(fault, Cause::kTooLong, 0));
+    CHECK(fault->facts.sizes[0] == size && fault->facts.sizes[1] == size - 1);
+
+    Incoming any(job[1].group(), 0, 0, 0);
+    any.request.allocates = true;
+    job[1].run(any.request);
+    CHECK(any.right(0, size));
+    CHECK(!job[0].wait(out.request));
+  }
+}
+
+// Messages to oneself are copied in turns, so a receive can come while its message waits for one.
+void an_empty_message_to_oneself_behind_a_long_one() {
+  Job job(usual(1));
+  Rank& rank = job[0];
+  Outgoing long_out(rank.group(), 0, 1, 7 * kMiB);
+  Incoming long_in(rank.group(), 0, 1, 7 * kMiB);
+  Outgoing out(rank.group(), 0, 0, 0);
+  Incoming in(rank.group(), 0, 0, 0);
+  const std::initializer_list<Request*> requests = {&long_in.request, &long_out.request,
+                                                    &out.request, &in.request};
+  for (Request* const request : requests) rank.engine.start(*request);
+  for (Request* const request : requests) CHECK(!rank.wait(*request));
+  CHECK(long_in.right(1, 7 * kMiB));
+  CHECK(rank.group().pending == 0);
+}
+
+// Threads
+
+void several_threads_in_each_rank() {
+  for (const Config& config : {usual(2), cramped(3)}) {
+    Job(config).run([](Rank& rank) {
+      const Plan plan = sliced(rank);
+      in_threads(kGroups, [&](int thread) {
+        Random random(thread);  // the same on every rank
+        for (int round = 0; round < 20; ++round) {
+          allreduce(rank, rank.group(thread), plan, random.size(20'000));
+          pass_round(rank, thread, random.size(600 * kKiB), round % 2 == 0);
+        }
+      });
+    });
+  }
+}
+
+void the_background_thread_drives() {
+  Job(usual(3)).run([](Rank& rank) {
+    const Plan plan = sliced(rank);
+    Allreduce call(rank.group(), plan, 100'000);
+    Outgoing out(rank.group(), rank.next(), 0, kMiB);
+    Incoming in(rank.group(), rank.previous(), 0, kMiB);
+    const std::initializer_list<Request*> requests = {&call.request, &out.request, &in.request};
+
+    const int finished = eventfd(0, EFD_SEMAPHORE);
+    for (Request* const request : requests) {
+      rank.engine.start(*request);
+      if (rank.engine.notify(*request, finished)) eventfd_write(finished, 1);
+    }
+    for (eventfd_t one = 0; [[maybe_unused]] Request* const request : requests) {
+      CHECK(eventfd_read(finished, &one) == 0);
+    }
+    for (Request* const request : requests) CHECK(rank.engine.poll(*request));
+    close(finished);
+    CHECK(call.right() && in.right(0, kMiB) && !out.request.fault);
+  });
+}
+
+// Late ranks find the others asleep.
+void sleepers_are_woken() {
+  Job(usual(2)).run([](Rank& rank) {
+    const Plan plan = one_shot(rank);
+    in_threads(kGroups, [&](int thread) {
+      Random random(rank.self * 10 + thread);
+      for (int round = 0; round < 30; ++round) {
+        std::this_thread::sleep_for(random.below(8) * 1ms);
+        allreduce(rank, rank.group(thread), plan, 5);
+      }
+    });
+  });
+}
+
+// Failures
+
+void mismatch() {
+  for (const size_t odd_count : {0U, 99U, 50'000U}) {
+    Job(usual(3)).run([&](Rank& rank) {
+      const size_t count = rank.self == 2 ? odd_count : 100;
+      const Plan plan = count > 1000 ? sliced(rank) : one_shot(rank);
+      Allreduce call(rank.group(), plan, count);
+      const FaultPtr fault = rank.run(call.request);
+      CHECK(is(fault, Cause::kMismatch));
+      CHECK(fault->facts.calls[0].count + fault->facts.calls[1].count == 100 + odd_count);
+
+      Allreduce later(rank.group(), plan, 1);
+      CHECK(rank.run(later.request) == fault);
+      allreduce(rank, rank.group(1), one_shot(rank), 100);
+    });
+  }
+}
+
+// Each rank takes the other for the root of a broadcast.
+void mismatch_in_which_nothing_is_sent() {
+  Job(usual(2)).run([](Rank& rank) {
+    const Plan plan{.rounds = {{store(0, {rank.next(), Buffer::kInput})}}};
+    Words words(1);
+    Call call = call_of(Kind::kBroadcast, 1);
+    call.root = rank.self == 0 ? 1 : 0;
+    Collective request(rank.group(), plan, call);
+    request.input.base = request.output.base = bytes(words);
+    CHECK(is(rank.run(request), Cause::kMismatch));
+  });
+}
+
+void a_refused_call_keeps_its_number() {
+  Job(usual(2)).run([](Rank& rank) {
+    if (rank.self == 0) rank.engine.refuse(rank.group());
+    const Plan plan = one_shot(rank);
+    Allreduce call(rank.group(), plan, 10);
+    CHECK(is(rank.run(call.request), Cause::kMismatch));
+  });
+}
+
+void abandoning_a_collective_revokes_its_group() {
+  Job job(usual(2));
+  Incoming bystander(job[1].group(), 0, 0, 8);
+  job[1].engine.start(bystander.request);
+  {
+    const Plan plan = sliced(job[0]);
+    Allreduce call(job[0].group(), plan, 100'000);
+    job[0].engine.start(call.request);
+    CHECK(!job[0].engine.wait(call.request, 10ms));
+    CHECK(job[0].engine.awaited(call.request) == std::vector{1});
+    job[0].engine.abandon(call.request, Cause::kDeadline);
+    CHECK(is(call.request.fault, Cause::kDeadline, 1));
+  }
+  CHECK(is(job[1].wait(bystander.request), Cause::kDeadline, 1));
+  job.run([](Rank& rank) { allreduce(rank, rank.group(1), sliced(rank), 100'000); });
+}
+
+void an_abandoned_loan_is_not_read() {
+  Job job(usual(2));
+  Outgoing out(job[0].group(), 1, 0, kMiB);
+  job[0].engine.start(out.request);
+  job[0].engine.abandon(out.request, Cause::kInterrupted);
+  std::ranges::fill(out.data, std::byte{0});
+  Incoming in(job[1].group(), 0, 0, kMiB);
+  CHECK(is(job[1].run(in.request), Cause::kInterrupted, 0));
+}
+
+void an_unmatched_receive_can_be_taken_back() {
+  Job(usual(2)).run([](Rank& rank) {
+    Incoming cancelled(rank.group(), kAny, 1, 8);
+    Incoming abandoned(rank.group(), kAny, 1, 8);
+    rank.engine.start(cancelled.request);
+    rank.engine.start(abandoned.request);
+    CHECK(rank.engine.cancel(cancelled.request));
+    rank.engine.abandon(abandoned.request, Cause::kInterrupted);
+    CHECK(is(cancelled.request.fault, Cause::kCancelled));
+    CHECK(is(abandoned.request.fault, Cause::kInterrupted));
+    pass_round(rank, 0, 8, true);  // so that both have been taken back
+    pass_round(rank, 1, 8, true);
+  });
+}
+
+// Endings
+
+void closing_finishes_what_was_started() {
+  Job(usual(3)).run([](Rank& rank) {
+    const Plan plan = sliced(rank);
+    Allreduce call(rank.group(), plan, 50'000);
+    rank.engine.start(call.request);
+    CHECK(!rank.close());
+    CHECK(call.request.done && call.right());
+    rank.engine.stop(Presence::kLeft, "");
+  });
+}
+
+void what_a_rank_sent_outlives_it() {
+  Job job(usual(2));
+  Outgoing out(job[0].group(), 1, 0, 200 * kKiB);
+  job[0].engine.start(out.request);
+  CHECK(!job[0].close());
+  job[0].engine.stop(Presence::kLeft, "");
+
+  Incoming sent(job[1].group(), 0, 0, 200 * kKiB);
+  job[1].run(sent.request);
+  CHECK(sent.right(0, 200 * kKiB));
+  Incoming never(job[1].group(), 0, 0, 8);
+  CHECK(is(job[1].run(never.request), Cause::kLeft, 0));
+}
+
+void a_rank_that_is_needed_leaves() {
+  Job(usual(3)).run([](Rank& rank) {
+    if (rank.self == 1) return void(rank.close());
+    const Plan plan = one_shot(rank);
+    Allreduce call(rank.group(), plan, 10);
+    CHECK(is(rank.run(call.request), Cause::kLeft, 1));
+  });
+}
+
+void a_rank_raises() {
+  Job(usual(3)).run([](Rank& rank) {
+    if (rank.self == 1) return rank.engine.stop(Presence::kRaised, "ValueError");
+    const Plan plan = sliced(rank);
+    Allreduce call(rank.group(), plan, 50'000);
+    CHECK(is(rank.run(call.request), Cause::kRaised, 1));
+    CHECK(rank.engine.last_words(1) == "ValueError");
+  });
+}
+
+void stopping_ends_every_wait() {
+  for (const auto delay : {0ms, 1ms, 30ms}) {
+    Job job(usual(2));
+    Rank& rank = job[0];
+    in_threads(4, [&](int thread) {
+      if (thread == 0) {
+        std::this_thread::sleep_for(delay);
+        return rank.engine.stop(Presence::kLeft, "");
+      }
+      Incoming in(rank.group(), 1, thread, 8);
+      CHECK(is(rank.run(in.request), Cause::kClosed));
+    });
+    Outgoing late(rank.group(), 1, 0, 8);
+    CHECK(is(rank.run(late.request), Cause::kClosed));
+  }
+}
+
+}  // namespace
+}  // namespace ringway::test
+
+int main(int argc, char** argv) {
+  using namespace ringway::test;
+  run(argc > 1 ? argv[1] : "", {
+                                   TEST(allreduces),
+                                   TEST(lending_allgather),
+                                   TEST(groups_share_a_small_budget),
+                                   TEST(messages_of_every_size),
+                                   TEST(a_flood_keeps_its_order),
+                                   TEST(a_message_too_long_stays),
+                                   TEST(an_empty_message_to_oneself_behind_a_long_one),
+                                   TEST(several_threads_in_each_rank),
+
+                                   TEST(the_background_thread_drives),
+                                   TEST(sleepers_are_woken),
+                                   TEST(mismatch),
+                                   TEST(mismatch_in_which_nothing_is_sent),
+                                   TEST(a_refused_call_keeps_its_number),
+                                   TEST(abandoning_a_collective_revokes_its_group),
+                                   TEST(an_abandoned_loan_is_not_read),
+                                   TEST(an_unmatched_receive_can_be_taken_back),
+                                   TEST(closing_finishes_what_was_started),
+                                   TEST(what_a_rank_sent_outlives_it),
+                                   TEST(a_rank_that_is_needed_leaves),
+                                   TEST(a_rank_raises),
+                                   TEST(stopping_ends_every_wait),
+                               });
+}

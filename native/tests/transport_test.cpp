@@ -1,0 +1,497 @@
+// What every Transport must do. To test another, add it to `kSubjects`. An argument picks tests by
+// name.
+#include "engine/transport.hpp"
+
+#include <atomic>
+#include <chrono>
+#include <latch>
+#include <numeric>
+#include <utility>
+
+#include "tests/check.hpp"
+#include "tests/peers.hpp"
+
+namespace ringway::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+struct Subject {
+  const char* name;
+  Transports (*connect)(Config);
+  bool (*reads_loans)();
+  bool (*sees_crashes)();
+};
+
+constexpr Subject kSubjects[] = {
+    {"shared memory", over_shared_memory, has_single_copy, has_robust_futexes},
+};
+
+const Subject* subject = nullptr;
+
+constexpr auto kForever = 1h;
+constexpr size_t kStarts = 4096;
+
+// One peer. It numbers the frames that it sends, and checks every frame that it gets.
+class End final : Sink {
+ public:
+  End(std::unique_ptr<Transport> transport, Peer self, size_t peers)
+      : self(self), random(self), transport_(std::move(transport)), sent_(peers), got_(peers) {}
+
+  Transport* operator->() const { return transport_.get(); }
+  [[nodiscard]] size_t sent(Peer to) const { return sent_[static_cast<size_t>(to)]; }
+  [[nodiscard]] size_t got(Peer from) const { return got_[static_cast<size_t>(from)]; }
+  [[nodiscard]] size_t got() const { return std::reduce(got_.begin(), got_.end()); }
+
+  bool try_send(const std::vector<Peer>& to, size_t length) {
+    std::byte* const room = transport_->reserve(to, length);
+    if (room == nullptr) return false;
+    Header header{.context = static_cast<uint64_t>(self)};
+    header.envelope = {.size = length, .id = random.below(kStarts)};
+    std::memcpy(room, contents(header).data(), length);
+    for (const Peer peer : to) {
+      header.number = sent_[static_cast<size_t>(peer)]++;
+      transport_->post(peer, header);
+    }
+    return true;
+  }
+
+  void send(const std::vector<Peer>& to, size_t length) {
+    await([&] { return try_send(to, length); });
+  }
+
+  // Sends until there is no room, which must come about. Says how many frames went.
+  size_t fill(Peer to, size_t length) {
+    size_t count = 0;
+    while (try_send({to}, length)) CHECK(++count < 1'000'000);
+    return count;
+  }
+
+  bool poll() {
+    const bool moved = transport_->poll(*this);
+    transport_->flush();
+    return moved;
+  }
+
+  // Waits as the engine does, except that no tick makes up for a lost wake-up.
+  void await(const std::function<bool()>& done, Sleeper who = Sleeper::kCaller) {
+    for (bool declared = false; !done();) {
+      release(held_.size());
+      if (poll()) continue;
+      declared = !declared;
+      declared ? transport_->declare(who) : transport_->sleep(who, kForever);
+    }
+    transport_->declare(Sleeper::kNobody);
+    transport_->flush();
+  }
+
+  [[nodiscard]] size_t held() const { return held_.size(); }
+
+  // In no order. Each payload must still be as it came.
+  void release(size_t count) {
+    for (; count > 0; --count) {
+      std::swap(held_[random.below(held_.size())], held_.back());
+      const auto& [from, header, payload] = held_.back();
+      CHECK(same({payload.data, payload.length}, contents(header)));
+      transport_->release(from, payload.lease);
+      held_.pop_back();
+    }
+  }
+
+  const Peer self;
+  Random random;
+  bool holds = false;   // whether leases are kept for `release`
+  bool echoes = false;  // whether each frame is answered while it is being delivered
+
+ private:
+  struct Held {
+    Peer from;
+    Header header;
+    Payload payload;
+  };
+
+  static View contents(const Header& header) {
+    return noise(header.envelope.id, header.envelope.size);
+  }
+
+  void on_frame(Peer from, const Header& header, Payload payload) override {
+    if (echoes) CHECK(try_send({from}, payload.length));
+    CHECK(std::cmp_equal(header.context, from));
+    CHECK(header.number == got_[static_cast<size_t>(from)]++);
+    CHECK(same({payload.data, payload.length}, contents(header)));
+    if (payload.lease == kNoLease) return;
+    if (holds) return held_.push_back({from, header, payload});
+    transport_->release(from, payload.lease);
+  }
+
+  std::unique_ptr<Transport> transport_;
+  std::vector<uint32_t> sent_;
+  std::vector<uint32_t> got_;
+  std::vector<Held> held_;
+};
+
+class Job {
+ public:
+  explicit Job(const Config& config) {
+    Transports transports = subject->connect(config);
+    for (auto& transport : transports) {
+      ends_.emplace_back(std::move(transport), size(), transports.size());
+    }
+  }
+
+  [[nodiscard]] int size() const { return static_cast<int>(ends_.size()); }
+  End& operator[](Peer peer) { return ends_[static_cast<size_t>(peer)]; }
+
+  [[nodiscard]] std::vector<Peer> all_but(Peer self) const {
+    std::vector<Peer> others(ends_.size());
+    std::iota(others.begin(), others.end(), 0);
+    std::erase(others, self);
+    return others;
+  }
+
+  // Runs a thread for each peer, then checks that all that was sent has come.
+  void run(const std::function<void(End&)>& body) {
+    std::atomic<int> running = size();
+    in_threads(size(), [&](Peer peer) {
+      body((*this)[peer]);
+      if (--running == 0) {
+        for (End& end : ends_) end->wake(Sleeper::kCaller);
+      }
+      (*this)[peer].await([&] { return running == 0; });
+    });
+    settle();
+  }
+
+  // Polls all peers from this thread until every frame has come and nothing is left to do.
+  void settle() {
+    for (bool again = true; again;) {
+      again = false;
+      for (End& end : ends_) {
+        again |= end.poll() || end->busy();
+        for (const End& other : ends_) again |= end.got(other.self) < other.sent(end.self);
+      }
+    }
+  }
+
+ private:
+  std::vector<End> ends_;
+};
+
+// Delivery
+
+void every_size() {
+  for (const size_t inline_limit : {size_t{0}, size_t{256}, 4 * kKiB}) {
+    Config config = usual(2);
+    config.inline_limit = inline_limit;
+    Job(config).run([&](End& end) {
+      const Peer other = 1 - end.self;
+      for (size_t length = 0; length < 600; ++length) end.send({other}, length);
+      for (size_t power = kKiB; power <= config.share() / 8; power *= 2) {
+        for (const size_t length : {power - 1, power, power + 1}) end.send({other}, length);
+      }
+    });
+  }
+}
+
+// Random payloads leave a word that passes for the start of a record in half of a ring's lines. The
+// reader catches up after every frame, and so looks at each place before it is written.
+void stale_payloads() {
+  Config config = usual(2);
+  config.inline_limit = 4 * kKiB;
+  Job job(config);
+  for (int frame = 0; frame < 5000; ++frame) {
+    CHECK(job[0].try_send({1}, job[0].random.size(config.inline_limit)));
+    job.settle();
+  }
+  CHECK(job[1].got() == 5000);
+}
+
+// Frames of any size, to one peer or to several, while leases are held and released in no order.
+void mingle(const Config& config, int frames) {
+  Job job(config);
+  job.run([&](End& end) {
+    end.holds = true;
+    for (int frame = 0; frame < frames; ++frame) {
+      std::vector<Peer> to = job.all_but(end.self);
+      const size_t count = end.random.below(4) == 0 ? 1 + end.random.below(to.size()) : 1;
+      while (to.size() > count) {
+        to.erase(to.begin() + static_cast<ptrdiff_t>(end.random.below(to.size())));
+      }
+      end.send(to, end.random.size(config.chunk_limit()));
+      end.poll();
+      end.release(end.random.below(end.held() + 1) / 2);
+    }
+  });
+}
+
+void two_peers() { mingle(usual(2), 3000); }
+void multicast() { mingle(usual(5), 600); }
+void small_budget() { mingle(cramped(4), 600); }
+// Shared memory has fewer boxes than peers here. Some pairs move from the queue to a box with
+// frames under way, and the others never get one.
+void many_peers() { mingle(usual(20), 150); }
+void many_peers_on_a_small_budget() { mingle(cramped(12), 150); }
+
+void all_to_one() {
+  Job job(usual(20));
+  job.run([](End& end) {
+    for (int frame = 0; end.self != 0 && frame < 300; ++frame) end.send({0}, end.random.size(kKiB));
+  });
+  CHECK(job[0].got() == size_t{19} * 300);
+}
+
+void sending_while_receiving() {
+  Job job(usual(2));
+  job[1].echoes = true;
+  for (int frame = 0; frame < 500; ++frame) {
+    CHECK(job[0].try_send({1}, job[0].random.size(64 * kKiB)));
+    job.settle();
+  }
+  CHECK(job[0].got() == 500);
+}
+
+// Back-pressure
+
+void room_comes_back() {
+  for (const Config& config : {usual(2), cramped(2), cramped(20)}) {
+    for (const size_t length : {size_t{0}, size_t{200}, 32 * kKiB}) {
+      Job job(config);
+      const size_t at_first = job[0].fill(1, length);
+      CHECK(at_first > 0);
+      for (int round = 0; round < 4; ++round) {
+        job.settle();
+        CHECK(job[0].fill(1, length) >= at_first / 2);
+      }
+    }
+  }
+}
+
+void held_payloads_are_not_overwritten() {
+  Job job(cramped(2));
+  job[1].holds = true;
+  for (int round = 0; round < 20; ++round) {
+    job[0].fill(1, 5 * kKiB + job[0].random.below(20 * kKiB));
+    job.settle();
+    job[1].release(job[1].held() / 2);
+    job.settle();
+  }
+  job[1].release(job[1].held());
+}
+
+void releases_wait_for_room() {
+  Job job(cramped(2));
+  job[1].holds = true;
+  const size_t at_first = job[0].fill(1, 8 * kKiB);
+  job.settle();
+  job[1].fill(0, 0);
+  job[1].release(job[1].held());
+  job.settle();
+  CHECK(job[0].fill(1, 8 * kKiB) >= at_first / 2);
+}
+
+void congestion() {
+  Job job(usual(3));
+  CHECK(!job[0]->congested(1));
+  while (!job[0]->congested(1)) CHECK(job[0].try_send({1}, 64 * kKiB));
+  CHECK(!job[0]->congested(2));
+  job.settle();
+  CHECK(!job[0]->congested(1));
+}
+
+void a_deaf_peer_blocks_no_other() {
+  for (const Config& config : {usual(3), cramped(20)}) {
+    Job job(config);
+    job[0].fill(1, 8);
+    CHECK(job[0].fill(2, 8) > 0);
+    job.settle();
+  }
+}
+
+// Sleeping
+
+void no_wake_up_is_lost() {
+  for (const Sleeper who : {Sleeper::kCaller, Sleeper::kBackground}) {
+    Job(usual(2)).run([&](End& end) {
+      for (size_t turn = 1; turn <= 2000; ++turn) {
+        if (end.self == 0) end.send({1}, 8);
+        end.await([&] { return end.got() == turn; }, who);
+        if (end.self == 1) end.send({0}, 8);
+      }
+    });
+  }
+}
+
+void room_wakes_a_sender() {
+  for (const Config& config : {cramped(2), cramped(20)}) {
+    for (const size_t length : {size_t{8}, 32 * kKiB}) {
+      Job job(config);
+      job[0].fill(1, length);
+      job[0]->flush();
+      job[0]->declare(Sleeper::kCaller);
+      while (job[1].got() < job[0].sent(1)) job[1].poll();
+      job[0]->sleep(Sleeper::kCaller, kForever);
+    }
+  }
+}
+
+void wake_and_limit() {
+  Job job(usual(2));
+  for (const Sleeper who : {Sleeper::kCaller, Sleeper::kBackground}) {
+    const auto start = std::chrono::steady_clock::now();
+    job[0]->sleep(who, 20ms);
+    CHECK(std::chrono::steady_clock::now() - start >= 20ms);
+    job[0]->wake(who);
+    job[0]->sleep(who, kForever);
+  }
+}
+
+// Frozen peers are woken again and again, and never take notice.
+void frozen_peers_cost_no_wake_up() {
+  Job job(usual(40));
+  for (Peer frozen = 2; frozen < job.size(); ++frozen) {
+    for (int attempt = 0; attempt < 20; ++attempt) {
+      job[0].fill(frozen, 8);
+      job[0]->declare(Sleeper::kCaller);
+    }
+    job[frozen].poll();  // frees the sender's buffers, and leaves the wake-ups unanswered
+  }
+  job[1]->declare(Sleeper::kCaller);
+  job[0].send({1}, 8);
+  job[1]->sleep(Sleeper::kCaller, kForever);
+}
+
+// Life and death
+
+void await_presence(End& end, Peer peer, Presence presence) {
+  while (end->presence(peer) != presence) std::this_thread::sleep_for(1ms);
+}
+
+void leaving() {
+  for (const Presence how : {Presence::kLeft, Presence::kRaised}) {
+    Job job(usual(2));
+    CHECK(job[0]->presence(1) == Presence::kHere);
+    const std::jthread life([&] {
+      job[1]->attach();
+      for (const size_t length : {size_t{8}, 64 * kKiB}) job[1].send({0}, length);
+      job[1]->leave(how, "goodbye");
+    });
+    await_presence(job[0], 1, how);
+    while (job[0].poll()) continue;
+    CHECK(job[0].got() == 2);
+    CHECK(job[0]->last_words(1) == (how == Presence::kRaised ? "goodbye" : ""));
+  }
+}
+
+void long_last_words_are_cut() {
+  Job job(usual(2));
+  const std::string words(100 * kKiB, 'x');
+  job[1]->leave(Presence::kRaised, words);
+  await_presence(job[0], 1, Presence::kRaised);
+  CHECK(!job[0]->last_words(1).empty() && words.starts_with(job[0]->last_words(1)));
+}
+
+void pulse_and_crash() {
+  Job job(usual(2));
+  std::latch seen(1);
+  std::jthread life([&] {
+    job[1]->attach();
+    for (; !seen.try_wait(); std::this_thread::sleep_for(1ms)) job[1]->beat();
+  });
+  for (int change = 0; change < 3; ++change) {
+    const uint64_t pulse = job[0]->pulse(1);
+    while (job[0]->pulse(1) == pulse) std::this_thread::sleep_for(1ms);
+  }
+  CHECK(job[0]->presence(1) == Presence::kHere);
+  seen.count_down();
+  life.join();
+  if (skip_unless(subject->sees_crashes(), "a crash looks like silence here")) return;
+  await_presence(job[0], 1, Presence::kCrashed);
+}
+
+void fencing() {
+  Job job(usual(3));
+  CHECK(!job[1]->fenced());
+  job[0]->fence(1);
+  await_presence(job[2], 1, Presence::kFenced);
+  CHECK(job[1]->fenced() && !job[0]->fenced());
+
+  // Whichever came first stands.
+  job[1]->leave(Presence::kLeft, "");
+  job[2]->leave(Presence::kLeft, "");
+  await_presence(job[0], 2, Presence::kLeft);
+  job[0]->fence(2);
+  CHECK(job[0]->presence(1) == Presence::kFenced && job[0]->presence(2) == Presence::kLeft);
+}
+
+void forgetting() {
+  for (const Config& config : {cramped(3), cramped(20)}) {
+    Job job(config);
+    const size_t at_first = job[0].fill(1, 32 * kKiB);
+    job[0].fill(1, 8);
+    job[0]->fence(1);
+    job[0]->forget(1);
+
+    job[1].send({0}, 8);
+    for (int frame = 0; frame < 1000; ++frame) CHECK(job[0].try_send({1}, 32 * kKiB));
+    job[0].poll();
+    CHECK(job[0].got() == 0);
+
+    CHECK(job[0].try_send({1, 2}, 32 * kKiB));
+    CHECK(job[0].fill(2, 32 * kKiB) >= at_first / 2);
+    job[0]->flush();
+    job[2].await([&] { return job[2].got() == job[0].sent(2); });
+  }
+}
+
+// Loans
+
+void reading() {
+  Job job(usual(2));
+  uint64_t guard = 77;
+  const Loan loan = lend(noise(0, kMiB).data(), guard);
+  std::vector<std::byte> into(kMiB - 5);
+  CHECK(job[0]->read(1, loan, 5, into) == subject->reads_loans());
+  if (skip_unless(subject->reads_loans(), "loans cannot be read here")) return;
+  CHECK(same(into, noise(5, into.size())));
+
+  CHECK(!job[0]->read(1, lend(nullptr, guard), 0, into));
+  guard = 0;
+  CHECK(!job[0]->read(1, loan, 5, into));
+}
+
+}  // namespace
+}  // namespace ringway::test
+
+int main(int argc, char** argv) {
+  using namespace ringway::test;
+  for (const Subject& next : kSubjects) {
+    subject = &next;
+    std::fprintf(stderr, "== %s\n", subject->name);
+    run(argc > 1 ? argv[1] : "", {
+                                     TEST(every_size),
+                                     TEST(stale_payloads),
+                                     TEST(two_peers),
+                                     TEST(multicast),
+                                     TEST(small_budget),
+                                     TEST(many_peers),
+                                     TEST(many_peers_on_a_small_budget),
+                                     TEST(all_to_one),
+                                     TEST(sending_while_receiving),
+                                     TEST(room_comes_back),
+                                     TEST(held_payloads_are_not_overwritten),
+                                     TEST(releases_wait_for_room),
+                                     TEST(congestion),
+                                     TEST(a_deaf_peer_blocks_no_other),
+                                     TEST(no_wake_up_is_lost),
+                                     TEST(room_wakes_a_sender),
+                                     TEST(wake_and_limit),
+                                     TEST(leaving),
+                                     TEST(long_last_words_are_cut),
+                                     TEST(pulse_and_crash),
+                                     TEST(fencing),
+                                     TEST(forgetting),
+                                     TEST(reading),
+                                     TEST(frozen_peers_cost_no_wake_up),
+                                 });
+  }
+}
