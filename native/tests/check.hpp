@@ -61,6 +61,7 @@ inline bool same(View a, View b) {
 
 inline void in_threads(int count, const std::function<void(int)>& body) {
   std::vector<std::jthread> threads;
+  threads.reserve(static_cast<size_t>(count));
   for (int index = 0; index < count; ++index) threads.emplace_back(body, index);
 }
 
