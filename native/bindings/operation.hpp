@@ -25,7 +25,7 @@ class Operation {
         request_(type, port.context(), std::forward<Arguments>(arguments)...) {}
   Operation(const Operation&) = delete;
   Operation& operator=(const Operation&) = delete;
-  ~Operation() { abandon(); }
+  ~Operation() { abandon(); }  // NOLINT(bugprone-exception-escape): better than a dangling request
 
   template <class T>
   T& as() {

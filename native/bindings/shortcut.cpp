@@ -30,11 +30,11 @@ PyObject* port_name = nullptr;
 std::array<PyObject*, kParameters> parameter_names{};
 
 // False if the arguments do not fit the signature.
-bool bind(const PlainCall& plain, std::span<PyObject* const> positional, PyObject* keywords,
+bool bind(const PlainCall& plain, PyObject* const* args, size_t positional, PyObject* keywords,
           Arguments& arguments) {
-  if (positional.size() > plain.positional) return false;
-  for (size_t index = 0; index < positional.size(); ++index) {
-    arguments[plain.parameters[index]] = positional[index];
+  if (positional > plain.positional) return false;
+  for (size_t index = 0; index < positional; ++index) {
+    arguments[plain.parameters[index]] = args[index];
   }
   const Py_ssize_t count = keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0;
   for (Py_ssize_t index = 0; index < count; ++index) {
@@ -42,7 +42,7 @@ bool bind(const PlainCall& plain, std::span<PyObject* const> positional, PyObjec
     const auto found = std::ranges::find(plain.parameters, PyTuple_GET_ITEM(keywords, index),
                                          [](Parameter which) { return parameter_names[which]; });
     if (found == plain.parameters.end() || arguments[*found] != nullptr) return false;
-    arguments[*found] = positional.data()[positional.size() + static_cast<size_t>(index)];
+    arguments[*found] = args[positional + static_cast<size_t>(index)];
   }
   return true;
 }
@@ -58,7 +58,7 @@ PyObject* call(PyObject* callable, PyObject* const* args, size_t flags, PyObject
   const unsigned started = Port::collectives_started;
   try {
     Arguments arguments{};
-    if (self.plain != nullptr && bind(*self.plain, {args + 1, count - 1}, keywords, arguments)) {
+    if (self.plain != nullptr && bind(*self.plain, args + 1, count - 1, keywords, arguments)) {
       if (nb::object result = self.plain->run(port, arguments)) return result.release().ptr();
     }
     if (PyObject* result = PyObject_Vectorcall(self.function, args, flags, keywords)) return result;

@@ -60,7 +60,7 @@ struct Collective final : Request {
   std::unique_ptr<Workspace> workspace;
   Kernel kernel = nullptr;
   uint32_t divisor = 1;
-  uint32_t lanes = 0;
+  uint8_t lanes = 0;
   size_t element = 0;       // bytes
   size_t wide_element = 0;  // bytes of a partial result
   size_t piece = 0;         // elements of one block in one segment

@@ -206,6 +206,7 @@ void Engine::on_frame(Peer from, const Header& header, Payload payload) {
 }
 
 bool Engine::progress() {
+  if (stopped_) return false;  // peers are reusing what they sent us
   bool moved = transport_->poll(*this);
   if (!outbox_.empty()) moved |= outbox_.push();
   for (const std::shared_ptr<Context>& context : active_) moved |= advance(*context);
@@ -248,9 +249,10 @@ bool Engine::advance_closing(Context& context) {
     return true;
   }
   if (context.pending > 1) return false;
+  const auto left = [&](int rank) { return context.member(rank).left; };
   const bool confirmed = context.confirmed == context.issued || context.doom ||
                          context.stalled > kLingerSeconds ||
-                         context.absent_from(context.issued - 1).empty();
+                         std::ranges::all_of(context.absent_from(context.issued - 1), left);
   if (!confirmed) return false;
   if (const FaultPtr mismatch = context.audit()) {
     revoke(context, mismatch);
@@ -262,6 +264,7 @@ bool Engine::advance_closing(Context& context) {
 }
 
 void Engine::tick(double elapsed) {
+  if (stopped_) return;
   std::erase_if(active_, [](const std::shared_ptr<Context>& context) {
     context->active = context->running != nullptr || context->closing != nullptr;
     return !context->active;
@@ -291,7 +294,7 @@ void Engine::tick(double elapsed) {
 void Engine::fail(Context& context, const FaultPtr& fault) {
   if (context.fault) return;
   context.fault = fault;
-  context.loan_guard = 0;
+  withdraw_loan(context.loan_guard);
   context.newest = nullptr;
   while (Collective* const collective = context.running) {
     context.running = collective->next;

@@ -1,6 +1,7 @@
 // What travels between ranks: a 32-byte header and a payload.
 #pragma once
 
+#include <atomic>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -113,5 +114,8 @@ struct Loan {
 inline Loan lend(const std::byte* data, const uint64_t& guard) {
   return {std::bit_cast<uint64_t>(data), std::bit_cast<uint64_t>(&guard), guard};
 }
+
+// An exchange, so that later writes to the lent memory cannot overtake it.
+inline void withdraw_loan(uint64_t& guard) { std::atomic_ref(guard).exchange(0); }
 
 }  // namespace ringway

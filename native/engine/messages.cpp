@@ -15,10 +15,6 @@ constexpr size_t kChunksPerMessage = 4;
 constexpr size_t kSmallestChunk = size_t{8} << 10;
 constexpr size_t kReadBytes = size_t{2} << 20;
 
-void copy_bytes(std::byte* target, const std::byte* source, size_t size) {
-  if (size > 0) std::memcpy(target, source, size);
-}
-
 Header envelope_for(const Send& send, FrameType type) {
   Header header{.context = send.context.id,
                 .number = static_cast<uint32_t>(send.to.tag),
@@ -300,7 +296,7 @@ bool Messages::accept(const ArrivalPtr& arrival, Receive& receive) {
   arrival->receive = &receive;
   if (arrival->offered) {
     fetch(arrival);
-  } else if (arrival->received == size) {
+  } else if (arrival->received == size && std::ranges::count(reading_, arrival) == 0) {
     complete(*arrival);
   }
   return true;
@@ -379,7 +375,10 @@ void Messages::refund(Peer peer, size_t size) {
   Link& from = link(peer);
   if (peer == config_.self) {
     from.spent -= size + kEnvelopeCost;
-  } else if ((from.owed += size + kEnvelopeCost) >= allowance_ / 4) {
+    return;
+  }
+  from.owed += size + kEnvelopeCost;
+  if (from.owed >= allowance_ / 4) {
     outbox_.send(peer, reply(FrameType::kRefund, {std::exchange(from.owed, 0), 0}));
   }
 }
@@ -402,7 +401,7 @@ void Messages::fail_sends(const std::function<bool(const Send&)>& chosen, const 
                           bool flowing_too) {
   const auto ends = [&](Send* send) {
     if (!chosen(*send)) return false;
-    send->id = 0;  // withdraws its loan
+    withdraw_loan(send->id);
     driver_.finish(*send, why);
     return true;
   };

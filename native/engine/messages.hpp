@@ -33,7 +33,10 @@ class Messages {
 
   // `context` is null if the group is closed or revoked.
   void on_frame(Context* context, Peer peer, const Header& header, Payload payload);
-  bool push() { return (!sending_.empty() && push_sends()) | (!reading_.empty() && push_reads()); }
+  bool push() {
+    const bool sent = !sending_.empty() && push_sends();
+    return (!reading_.empty() && push_reads()) || sent;
+  }
   [[nodiscard]] bool busy() const { return !reading_.empty(); }
 
   // Whether a request of the group depends on that rank.
@@ -59,7 +62,7 @@ class Messages {
   Link& link(Peer peer);
   void list(Peer peer);
   bool push_sends();
-  bool announce(Peer peer, Link& link, Send& send);
+  bool announce(Peer peer, Link& to, Send& send);
   bool send_chunk(Peer peer, Send& send, FrameType type);
   void send_to_self(Send& send);
   Send* take_offer(uint64_t id);
@@ -70,7 +73,7 @@ class Messages {
   void on_chunk(Peer peer, uint64_t id, Payload payload);
   void place(const ArrivalPtr& arrival, Receive* receive);
   bool accept(const ArrivalPtr& arrival, Receive& receive);
-  bool stash(Arrival& arrival);
+  static bool stash(Arrival& arrival);
   void fetch(const ArrivalPtr& arrival);
   void grant(const ArrivalPtr& arrival);
   bool push_reads();

@@ -125,7 +125,7 @@ void Runner::begin(Collective& c) {
   const size_t bytes = c.context.frame_limit / c.plan.width;
   c.piece = (bytes >= kCacheLine ? bytes & ~(kCacheLine - 1) : bytes) / c.wide_element;
   c.segments = count_segments(c);
-  c.lanes = static_cast<uint32_t>(std::min<size_t>(c.plan.lanes, c.segments));
+  c.lanes = static_cast<uint8_t>(std::min<size_t>(c.plan.lanes, c.segments));
   // A reduction in place has just read what it overwrites, so that is in the cache already.
   const bool just_read = c.input.base == c.output.base && c.call.kind != Kind::kBroadcast;
   const size_t written = c.output.own_only ? c.output.length(static_cast<size_t>(c.context.rank))
@@ -287,7 +287,7 @@ void Runner::compute(const Task& task, std::byte* outgoing) {
       if (c.past_cache && step.keep && step.buffer == Buffer::kOutput) {
         kernels_.stream(target, source, piece.count * element);
       } else {
-        std::memcpy(target, source, piece.count * element);
+        kernels_.copy(target, source, piece.count * element);
       }
     }
     done += piece.count;

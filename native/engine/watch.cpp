@@ -109,9 +109,9 @@ FaultPtr Watch::examine(Context& context, double elapsed) {
   // Messages that flow meanwhile must not hide a stalled collective, so it has a clock of its own.
   const bool waits = running != nullptr || (context.closing != nullptr && context.issued > 0);
   const uint32_t number = running != nullptr ? running->number : context.issued - 1;
-  if (!waits || std::exchange(context.watched, number) != number) {
-    context.unasked = 0;
-  } else if ((context.unasked += elapsed) > std::min(kInquiryInterval, config_.timeout / 4)) {
+  const bool still = waits && std::exchange(context.watched, number) == number;
+  context.unasked = still ? context.unasked + elapsed : 0;
+  if (context.unasked > std::min(kInquiryInterval, config_.timeout / 4)) {
     context.unasked = 0;
     inquire(context, number);
   }

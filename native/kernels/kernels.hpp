@@ -50,7 +50,9 @@ using Kernel = void (*)(const Reduction&);
 struct Kernels {
   const char* name;              // "baseline", "avx2" or "avx512"
   Kernel reduce[kDtypes][kOps];  // null where the dtype has no such op
-  // Like memcpy, but past the cache: for results too large to stay in it. Ends with a fence.
+  // Like memcpy, but as fast at every alignment, and with null allowed for no bytes.
+  void (*copy)(std::byte* target, const std::byte* source, size_t nbytes);
+  // The same, but past the cache: for results too large to stay in it. Ends with a fence.
   void (*stream)(std::byte* target, const std::byte* source, size_t nbytes);
 
   [[nodiscard]] Kernel find(Dtype dtype, Op op) const {
@@ -64,5 +66,10 @@ struct Kernels {
 std::span<const Kernels* const> supported_kernels();
 
 inline const Kernels& best_kernels() { return *supported_kernels().back(); }
+
+inline void copy_bytes(std::byte* target, const std::byte* source, size_t nbytes) {
+  static const auto kCopy = best_kernels().copy;
+  kCopy(target, source, nbytes);
+}
 
 }  // namespace ringway

@@ -2,12 +2,12 @@
 #include <type_traits>
 
 #include "kernels/complex_ops.hpp"
+#include "kernels/copy.hpp"
 #include "kernels/formats.hpp"
 #include "kernels/kernels.hpp"
 #include "kernels/ops.hpp"
 #include "kernels/reduce.hpp"
 #include "kernels/sets.hpp"
-#include "kernels/stream.hpp"
 
 #define RINGWAY_QUOTE(text) #text
 #define RINGWAY_NAME_OF(set) RINGWAY_QUOTE(set)
@@ -94,7 +94,7 @@ constexpr Kernel kernel_for(Dtype dtype, Op op) {
 // clang-format on
 
 constexpr Kernels make_table() noexcept {
-  Kernels table{.name = RINGWAY_NAME_OF(RINGWAY_KERNEL_SET), .reduce = {}, .stream = &stream};
+  Kernels table{.name = RINGWAY_NAME_OF(RINGWAY_KERNEL_SET), .reduce = {}, .copy = &copy, .stream = &stream};
   for (size_t dtype = 0; dtype < kDtypes; ++dtype) {
     for (size_t op = 0; op < kOps; ++op) {
       table.reduce[dtype][op] = kernel_for(static_cast<Dtype>(dtype), static_cast<Op>(op));

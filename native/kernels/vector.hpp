@@ -49,7 +49,7 @@ Vector<T> splat(T value) {
   return value - Vector<T>{};
 }
 
-auto is_nan(auto values) { return values != values; }
+auto is_nan(auto values) { return values != values; }  // NOLINT(misc-redundant-expression)
 
 // A T at any address. With memcpy, GCC moves SSE vectors through the stack and general registers.
 template <class T>

@@ -38,9 +38,17 @@ Doorbell::~Doorbell() { close(socket_); }
 void Doorbell::ring(const BellName& other) const {
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
   std::memcpy(address.sun_path, other.bytes, sizeof other.bytes);
-  // If this fails the bell is ringing already, or its owner has gone.
-  sendto(socket_, "", 0, MSG_NOSIGNAL, reinterpret_cast<const sockaddr*>(&address),
-         kNameAt + other.length);
+  const auto send_from = [&](int from) {
+    return sendto(from, "", 0, MSG_NOSIGNAL, reinterpret_cast<const sockaddr*>(&address),
+                  kNameAt + other.length);
+  };
+  if (send_from(socket_) == 0 || errno != EAGAIN) return;
+  // Either that bell is ringing already, or rings that frozen peers have not answered fill our own
+  // buffer. A fresh socket has an empty one.
+  const int spare = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  if (spare < 0) return;
+  send_from(spare);
+  close(spare);
 }
 
 void Doorbell::sleep(std::chrono::nanoseconds limit) const {

@@ -12,7 +12,7 @@ namespace ringway::shm {
 namespace {
 
 // A lease is an offset in lines, and in its low bits, whose seat that is in.
-enum Home : uint32_t { kStagingOfSender = 1, kSlotOfLowerPeer = 2, kSlotOfHigherPeer = 3 };
+enum Home : uint8_t { kStagingOfSender = 1, kSlotOfLowerPeer = 2, kSlotOfHigherPeer = 3 };
 
 constexpr Lease make_lease(Home home, size_t offset) {
   return static_cast<Lease>(offset / kLine) << 2 | home;
@@ -82,9 +82,8 @@ SharedMemory::SharedMemory(int descriptor, const Config& config)
 
 std::byte* SharedMemory::address(Lease place, Peer sender, Peer receiver) const {
   const Home home = home_of(place);
-  const auto [lower, higher] = std::minmax(sender, receiver);
-  const Peer owner = home == kStagingOfSender ? sender : home == kSlotOfLowerPeer ? lower : higher;
-  return region_.at(owner, offset_of(place));
+  const Peer slots = home == kSlotOfLowerPeer ? std::min(sender, receiver) : std::max(sender, receiver);
+  return region_.at(home == kStagingOfSender ? sender : slots, offset_of(place));
 }
 
 // Sending
@@ -139,6 +138,7 @@ std::byte* SharedMemory::reserve(std::span<const Peer> to, size_t length) {
   } else if (const std::optional<size_t> start = staging_.allocate(length, to.size())) {
     place_ = make_lease(kStagingOfSender, geometry.staging_at + *start);
   } else {
+    stuck_on_ = to[0];
     return nullptr;
   }
   return address(place_, self_, to[0]);
@@ -199,7 +199,7 @@ bool SharedMemory::poll(Sink& sink) {
 void SharedMemory::deliver(Sink& sink, Peer from, const Record& record) {
   if (link(from).forgotten) return;
   const Geometry& geometry = region_.geometry;
-  switch (record.type) {
+  switch (Record::Type{record.type}) {
     case Record::Type::kFrame: {
       const std::byte* const data = record.place == kNoLease ? payload_after(record).data()
                                                              : address(record.place, from, self_);

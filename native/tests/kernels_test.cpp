@@ -407,15 +407,17 @@ void test_every_half(Dtype dtype) {
   }
 }
 
-void test_stream(const Kernels& set) {
-  Bytes contents;
-  for (size_t nbytes = 0; nbytes < 1100; ++nbytes) {
-    Buffer source(contents), target = Buffer::blank(nbytes);
-    set.stream(target.data(), source.data(), nbytes);
-    if (!target.holds(contents)) fail(set, "stream of " + std::to_string(nbytes) + " bytes");
-    append(contents, static_cast<uint8_t>(random_bits()));
+void test_copies(const Kernels& set) {
+  for (const auto copy : {set.copy, set.stream}) {
+    Bytes contents;
+    for (size_t nbytes = 0; nbytes < 2700; ++nbytes) {
+      Buffer source(contents), target = Buffer::blank(nbytes);
+      copy(target.data(), source.data(), nbytes);
+      if (!target.holds(contents)) fail(set, "copy of " + std::to_string(nbytes) + " bytes");
+      append(contents, static_cast<uint8_t>(random_bits()));
+    }
+    copy(nullptr, nullptr, 0);
   }
-  set.stream(nullptr, nullptr, 0);
 }
 
 // The first 2^32 bytes are one small file of zeros, mapped again and again, to save memory.
@@ -457,7 +459,7 @@ int main(int argc, char** argv) {
   test_every_half(Dtype::kFloat16);
   test_every_half(Dtype::kBfloat16);
   for (const Kernels* set : supported_kernels()) {
-    test_stream(*set);
+    test_copies(*set);
     if (huge) test_huge_count(*set);
     std::printf("kernels: %s passed\n", set->name);
   }

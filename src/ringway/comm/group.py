@@ -348,8 +348,12 @@ class Group:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        with contextlib.suppress(*([errors.Error] if kind else [])):
-            self.close()
+        if kind is None:
+            return self.close()
+        if self._outstanding.sweep():
+            self._port.interrupt()  # the peers that those calls wait for may never come
+        with contextlib.suppress(errors.Error):
+            return self.close()
 
 
 def group_id(*origin: object) -> int:

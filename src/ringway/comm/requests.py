@@ -94,8 +94,10 @@ class Outstanding:
     def discard(self, request: Request[Any]) -> None:
         self._requests.discard(request)
 
-    def sweep(self) -> None:
+    def sweep(self) -> int:
+        """Let go of the requests that are done, and count the rest."""
         for request in list(self._requests):
             if request.done():
                 self.discard(request)
         self._started = 0
+        return len(self._requests)

@@ -1,4 +1,4 @@
-// A copy that goes past the cache, on CPUs that have stores for it.
+// Two copies: one through the cache, and one past it on CPUs that have stores for that.
 #pragma once
 
 #include "kernels/vector.hpp"
@@ -6,6 +6,28 @@
 namespace ringway::RINGWAY_KERNEL_SET {
 
 #if defined(__x86_64__)
+
+// From 2 KiB up, glibc's memcpy is `rep movsb`. On Zen 3 that is five times slower when the target
+// lies a few bytes further into its page than the source, as a NumPy array does beside a slot.
+inline void copy(std::byte* target, const std::byte* source, size_t nbytes) {
+  using Words = Vector<long long>;
+  constexpr size_t kStride = 4 * kVectorBytes;
+  if (nbytes < 2048) {
+    if (nbytes > 0) std::memcpy(target, source, nbytes);
+    return;
+  }
+  const auto move = [&](size_t at) {
+    Words words[4];
+#pragma GCC unroll 4
+    for (size_t i = 0; i < 4; ++i) words[i] = read<Words, kVectorBytes>(source + at + i * kVectorBytes);
+#pragma GCC unroll 4
+    for (size_t i = 0; i < 4; ++i) write<kVectorBytes>(target + at + i * kVectorBytes, words[i]);
+  };
+  move(0);  // the ends overlap the middle, whose stores are aligned
+  size_t at = kStride - reinterpret_cast<uintptr_t>(target) % kVectorBytes;
+  for (; at + kStride < nbytes; at += kStride) move(at);
+  move(nbytes - kStride);
+}
 
 inline void stream_vector(std::byte* aligned_target, const std::byte* source) {
   const auto words = read<Vector<long long>, kVectorBytes>(source);
@@ -35,8 +57,12 @@ inline void stream(std::byte* target, const std::byte* source, size_t nbytes) {
 
 #else
 
-inline void stream(std::byte* target, const std::byte* source, size_t nbytes) {
+inline void copy(std::byte* target, const std::byte* source, size_t nbytes) {
   if (nbytes > 0) std::memcpy(target, source, nbytes);
+}
+
+inline void stream(std::byte* target, const std::byte* source, size_t nbytes) {
+  copy(target, source, nbytes);
 }
 
 #endif
