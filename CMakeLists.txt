@@ -13,7 +13,8 @@ add_subdirectory(native)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_engine NOMINSIZE NB_SUPPRESS_WARNINGS
+# NOSTRIP leaves symbols for profilers in the build folder. Installing strips them.
+nanobind_add_module(_engine NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   native/bindings/module.cpp
   native/bindings/plain.cpp
   native/bindings/port.cpp

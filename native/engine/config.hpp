@@ -1,6 +1,8 @@
 // The settings that the engine needs, and how it divides its memory budget.
 #pragma once
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstddef>
 
@@ -27,5 +29,18 @@ struct Config {
   // Several chunks of a message are under way at once, and all must fit the staging.
   [[nodiscard]] size_t chunk_limit() const { return std::min(segment_size, share() / 8); }
 };
+
+// Results of this many bytes would push all else out of the cache, and are written past it.
+inline size_t cache_limit() {
+  static const size_t kLimit = [] {
+    long last_level = 0;
+#ifdef _SC_LEVEL3_CACHE_SIZE
+    last_level = sysconf(_SC_LEVEL3_CACHE_SIZE);
+#endif
+    // Ranks share that cache, and large processors report the sum over all their dies.
+    return static_cast<size_t>(std::clamp(last_level / 4, 4L << 20, 8L << 20));
+  }();
+  return kLimit;
+}
 
 }  // namespace ringway

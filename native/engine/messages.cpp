@@ -328,7 +328,9 @@ void Messages::on_chunk(Peer peer, uint64_t id, Payload payload) {
   const auto found = std::ranges::find(filling, id, [](auto& one) { return one->envelope.id; });
   if (found == filling.end()) return;  // its group has gone
   Arrival& arrival = **found;
-  copy_bytes(arrival.destination(), payload.data, payload.length);
+  const Kernels& kernels = best_kernels();
+  const auto copy = arrival.envelope.size >= cache_limit() ? kernels.stream : kernels.copy;
+  copy(arrival.destination(), payload.data, payload.length);
   arrival.received += payload.length;
   arrival.context->moved = true;
   if (arrival.received < arrival.envelope.size) return;

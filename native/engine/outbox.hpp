@@ -18,7 +18,7 @@ inline bool try_send(Transport& transport, Peer to, const Header& header,
                      std::span<const std::byte> payload) {
   std::byte* const room = transport.reserve({&to, 1}, payload.size());
   if (room == nullptr) return false;
-  copy_bytes(room, payload.data(), payload.size());
+  transport.fill(room, payload.data(), payload.size());
   transport.post(to, header);
   return true;
 }

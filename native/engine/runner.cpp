@@ -1,7 +1,5 @@
 #include "engine/runner.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -62,16 +60,6 @@ uint32_t contributions(const Collective& c) {
 
 }  // namespace
 
-size_t cache_limit() {
-  long last_level = 0;
-#ifdef _SC_LEVEL3_CACHE_SIZE
-  last_level = sysconf(_SC_LEVEL3_CACHE_SIZE);
-#endif
-  // Ranks share that cache, and large processors report the sum over all their dies.
-  return std::clamp(static_cast<size_t>(std::max(last_level, 0L)) / 4, size_t{4} << 20,
-                    size_t{8} << 20);
-}
-
 const Layout& Runner::Task::layout() const {
   return step.buffer == Buffer::kOutput ? collective.output : collective.input;
 }
@@ -111,8 +99,7 @@ Call Runner::Task::call() const {
 Runner::Runner(Transport& transport, Outbox& outbox)
     : transport_(transport),
       outbox_(outbox),
-      kernels_(best_kernels()),
-      cache_limit_(cache_limit()) {}
+      kernels_(best_kernels()) {}
 
 void Runner::begin(Collective& c) {
   const Dtype dtype = c.call.dtype;
@@ -130,7 +117,7 @@ void Runner::begin(Collective& c) {
   const bool just_read = c.input.base == c.output.base && c.call.kind != Kind::kBroadcast;
   const size_t written = c.output.own_only ? c.output.length(static_cast<size_t>(c.context.rank))
                                            : c.output.bound(c.plan.blocks);
-  c.past_cache = !just_read && written * c.element >= cache_limit_;
+  c.past_cache = !just_read && written * c.element >= cache_limit();
 
   if (spare_workspaces_.empty()) {
     c.workspace = std::make_unique<Workspace>();
@@ -284,7 +271,9 @@ void Runner::compute(const Task& task, std::byte* outgoing) {
                 .partial = step.buffer == Buffer::kScratch,
                 .divisor = c.divisor});
     } else if (const std::byte* const source = operands_[0].data; source != target) {
-      if (c.past_cache && step.keep && step.buffer == Buffer::kOutput) {
+      if (!step.keep) {
+        transport_.fill(target, source, piece.count * element);
+      } else if (c.past_cache && step.buffer == Buffer::kOutput) {
         kernels_.stream(target, source, piece.count * element);
       } else {
         kernels_.copy(target, source, piece.count * element);

@@ -66,14 +66,10 @@ class Runner {
   Transport& transport_;
   Outbox& outbox_;
   const Kernels& kernels_;
-  const size_t cache_limit_;
   FaultPtr fault_;
   std::vector<Operand> operands_;
   std::vector<std::unique_ptr<Frame>> spare_frames_;
   std::vector<std::unique_ptr<Workspace>> spare_workspaces_;
 };
-
-// Results of this many bytes would push all else out of the cache, and are written past it.
-size_t cache_limit();
 
 }  // namespace ringway

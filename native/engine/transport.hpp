@@ -50,6 +50,8 @@ class Transport {
   // Room for one payload to all of `to`, or null if there is none now. The caller fills it, then
   // posts it to each of them, with nothing in between.
   virtual std::byte* reserve(std::span<const Peer> to, size_t length) = 0;
+  // Copies into that room, in whichever way gets it to the readers soonest.
+  virtual void fill(std::byte* room, const std::byte* data, size_t length) = 0;
   virtual void post(Peer to, const Header& header) = 0;
   // Whether enough is on its way to `to` to keep it busy, so that bulk data had better wait.
   virtual bool congested(Peer to) = 0;

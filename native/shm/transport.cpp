@@ -131,10 +131,15 @@ std::byte* SharedMemory::reserve(std::span<const Peer> to, size_t length) {
   }
 
   const Geometry& geometry = region_.geometry;
-  std::vector<Lease>& slots = link(to[0]).slots;
-  if (to.size() == 1 && !slots.empty() && length <= geometry.slot_size) {
-    place_ = slots.back();
-    slots.pop_back();
+  Link& first = link(to[0]);
+  filler_ = &first.filler;
+  if (to.size() == 1 && !first.slots.empty() && length <= geometry.slot_size) {
+    place_ = first.slots.back();
+    first.slots.pop_back();
+    if (first.warm > 0) {
+      --first.warm;
+      filler_ = nullptr;
+    }
   } else if (const std::optional<size_t> start = staging_.allocate(length, to.size())) {
     place_ = make_lease(kStagingOfSender, geometry.staging_at + *start);
   } else {
@@ -142,6 +147,14 @@ std::byte* SharedMemory::reserve(std::span<const Peer> to, size_t length) {
     return nullptr;
   }
   return address(place_, self_, to[0]);
+}
+
+void SharedMemory::fill(std::byte* room, const std::byte* data, size_t length) {
+  if (length > Filler::kSmallest && filler_ != nullptr) {
+    filler_->fill(kernels_, room, data, length);
+  } else {
+    kernels_.copy(room, data, length);
+  }
 }
 
 void SharedMemory::post(Peer to, const Header& header) {
@@ -228,9 +241,11 @@ void SharedMemory::release(Peer from, Lease lease) {
   Link& with = link(from);
   if (home_of(lease) != kStagingOfSender) {
     with.slots.push_back(lease);
+    ++with.warm;
     if (with.slots.size() <= (with.box ? kSlotsKept : kSlotsKept - kSlotsPerBox)) return;
     lease = with.slots.front();
     with.slots.erase(with.slots.begin());
+    with.warm = std::min(with.warm, with.slots.size());
   }
   with.to_return.push_back(lease);
   if (with.to_return.size() == 1 && !pay_back(from)) debtors_.push_back(from);

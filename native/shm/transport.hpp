@@ -18,6 +18,7 @@
 #include "engine/transport.hpp"
 #include "shm/box.hpp"
 #include "shm/doorbell.hpp"
+#include "shm/filler.hpp"
 #include "shm/lifeline.hpp"
 #include "shm/queue.hpp"
 #include "shm/seat.hpp"
@@ -34,6 +35,7 @@ class SharedMemory final : public Transport {
   SharedMemory(int descriptor, const Config& config);
 
   std::byte* reserve(std::span<const Peer> to, size_t length) override;
+  void fill(std::byte* room, const std::byte* data, size_t length) override;
   void post(Peer to, const Header& header) override;
   bool congested(Peer to) override;
   void flush() override;
@@ -60,6 +62,8 @@ class SharedMemory final : public Transport {
   struct Link {
     std::unique_ptr<BoxWriter> box;
     std::vector<Lease> slots;   // that we hold, the one read last at the back
+    size_t warm = 0;  // how many at the back we were the last to read
+    Filler filler;
     std::vector<Lease> staged;  // spans of our staging that it has yet to return
     std::vector<Lease> to_return;
     uint32_t until_box = 0;  // records to send before we claim one
@@ -85,6 +89,7 @@ class SharedMemory final : public Transport {
 
   const Peer self_;
   const size_t inline_limit_;
+  const Kernels& kernels_ = best_kernels();
   const Region region_;
   Seat& seat_;
   std::array<Doorbell, 2> bells_;
@@ -100,6 +105,7 @@ class SharedMemory final : public Transport {
   // The payload between `reserve` and `post`.
   Lease place_ = kNoLease;
   uint32_t length_ = 0;
+  Filler* filler_ = nullptr;  // if the buffer was last read by a peer
   alignas(kLine) std::array<std::byte, kMostInline> small_{};
 };
 

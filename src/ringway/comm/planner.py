@@ -70,7 +70,8 @@ class Planner:
         # Only direct plans that move data leave their input as it is until the call ends.
         if collective in REDUCING or algorithm != "one-shot" or not self.single_copy_limit:
             return None
-        return self.single_copy_limit
+        # With a core each, two copies that overlap are faster than one by the kernel.
+        return self.single_copy_limit if self.placement.crowded else None
 
 
 def _lower(step: Step) -> EngineStep:
