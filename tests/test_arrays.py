@@ -309,9 +309,7 @@ def test_drawn_shapes_strides_dtypes_and_segment_boundaries(size, algorithm):
         drawn.append(call)
 
     collect()
-    ringway.spawn(
-        check_all, size, drawn, algorithm=algorithm, segment_size=SEGMENT, single_copy_limit=2048
-    )
+    ringway.spawn(check_all, size, drawn, algorithm=algorithm, segment_size=SEGMENT)
 
 
 def test_the_reference_notices_a_write_outside_a_view():

@@ -70,22 +70,15 @@ def test_process_vm_readv_denied_later(ward):
     body = """
         world = init()
         rank and deny_process_vm_readv()
-        world.sendrecv(np.arange(BIG), 1 - rank, out := np.zeros(BIG, int), 1 - rank)
+        sending = world.isend(np.arange(BIG), 1 - rank)  # such a message is offered for reading
+        world.recv(out := np.zeros(BIG, int), 1 - rank)
+        sending.wait()
         note("message", np.array_equal(out, np.arange(BIG)))
         attempt("work", work)
     """
     for rank in ward.finish(2, WORK, DENY, body):
         assert rank["message"].value
-        if rank["work"].value is not True:  # not every plan reads a peer's memory
-            assert rank["work"].error == "UnreachableError"
-            assert "RINGWAY_SINGLE_COPY_LIMIT=0" in rank["work"].text
-
-
-@needs_seccomp
-def test_the_advice_for_a_later_denial_works(ward):
-    body = 'init(); deny_process_vm_readv(); attempt("work", work)'
-    ranks = ward.finish(2, WORK, DENY, body, single_copy_limit=0)
-    assert [rank["work"].value for rank in ranks] == [True] * 2
+        assert rank["work"].value is True
 
 
 @pytest.mark.parametrize(("victim", "spare"), [(0, 0), (0, 2), (0, 4), (1, 0), (1, 2)])

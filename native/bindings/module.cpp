@@ -108,7 +108,6 @@ void add_faults(nb::module_& module) {
       .value("LEFT", Cause::kLeft)
       .value("INTERRUPTED", Cause::kInterrupted)
       .value("DEADLINE", Cause::kDeadline)
-      .value("UNREADABLE", Cause::kUnreadable)
       .value("NO_MEMORY", Cause::kNoMemory)
       .value("EVICTED", Cause::kEvicted)
       .value("CLOSED", Cause::kClosed)

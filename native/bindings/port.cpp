@@ -58,13 +58,14 @@ Step read_step(nb::handle given, Context& context) {
   step.blocks = field<std::vector<uint32_t>>(given, "blocks");
   step.forward = field<std::vector<int>>(given, "forward");
   for (const int rank : step.forward) step.forward_peers.push_back(context.member(rank).peer);
+  step.answers = step.forward.size() == 1 &&
+                 std::ranges::count(step.sources, step.forward[0], &Source::rank) > 0;
   return step;
 }
 
 Plan read_plan(nb::handle given, Context& context) {
   Plan plan;
   plan.up_to = field<std::optional<size_t>>(given, "up_to").value_or(Plan::kNever);
-  plan.lend_from = field<std::optional<size_t>>(given, "lend_from").value_or(Plan::kNever);
   plan.blocks = field<uint32_t>(given, "blocks");
   plan.width = field<uint32_t>(given, "width");
   plan.lanes = std::min(field<uint32_t>(given, "lanes"), kLanes);

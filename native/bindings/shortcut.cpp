@@ -47,13 +47,25 @@ bool bind(const PlainCall& plain, PyObject* const* args, size_t positional, PyOb
   return true;
 }
 
+// A group keeps its port for life, so the last one used is held and remembered.
+Port* port_of(PyObject* group) {
+  static PyObject* last_group = nullptr;
+  static Port* last_port = nullptr;
+  if (group == last_group) return last_port;
+  const nb::object held = nb::steal(PyObject_GetAttr(group, port_name));
+  if (!held.is_valid()) return nullptr;
+  Port* const port = last_port = nb::inst_ptr<Port>(held);
+  Py_XSETREF(last_group, Py_NewRef(group));
+  return port;
+}
+
 PyObject* call(PyObject* callable, PyObject* const* args, size_t flags, PyObject* keywords) {
   const Shortcut& self = *reinterpret_cast<Shortcut*>(callable);
   const auto count = static_cast<size_t>(PyVectorcall_NARGS(flags));
   if (count == 0) return PyObject_Vectorcall(self.function, args, flags, keywords);
-  const nb::object held = nb::steal(PyObject_GetAttr(args[0], port_name));
-  if (!held.is_valid()) return nullptr;
-  Port& port = *nb::inst_ptr<Port>(held);
+  Port* const found = port_of(args[0]);
+  if (found == nullptr) return nullptr;
+  Port& port = *found;
 
   const unsigned started = Port::collectives_started;
   try {

@@ -67,10 +67,9 @@ struct Collective final : Request {
   size_t segments = 0;
   bool past_cache = false;  // the output is too large to be worth caching
 
+  bool stirred = true;  // something has changed that may let it go on
   bool moved = false;   // since the last tick
-  size_t loans = 0;     // lent, and not yet read
   int blocked_on = -1;  // the rank that last held up a step
-  int unreadable = -1;  // the rank whose loan could not be read
 };
 
 }  // namespace ringway

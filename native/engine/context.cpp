@@ -15,7 +15,7 @@ constexpr size_t kWidestElement = 16;
 }  // namespace
 
 Context::Context(uint64_t id, const std::vector<Peer>& peers, const Config& config)
-    : id(id), members(peers.size()), loan_guard(id | 1) {
+    : id(id), members(peers.size()) {
   for (int index = 0; index < size(); ++index) {
     const auto peer = static_cast<size_t>(peers[static_cast<size_t>(index)]);
     if (peer >= static_cast<size_t>(config.peers)) throw std::invalid_argument("no such peer");

@@ -74,7 +74,6 @@ struct Context {
   uint32_t issued = 0;
   uint32_t confirmed = 0;  // every member is known to have called this many
   size_t waiting_frames = 0;
-  uint64_t loan_guard;
 
   Mailbox mailbox;
   size_t unannounced = 0;  // sends whose envelope has not left

@@ -23,6 +23,24 @@ constexpr auto kYieldFor = 2ms;
 // The background thread shares a core with the user's computation, so it gives up much sooner.
 constexpr auto kBackgroundSpin = 30us;
 
+constexpr unsigned kYieldsPerSpread = 32;
+
+// Ranks that keep yielding all look busy to the kernel, which then leaves seven on one core and one
+// on the other for seconds, at a quarter of the speed. This moves the thread, and leaves it free.
+void move_to_own_core(size_t home) {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) < 0) return;
+  home %= static_cast<size_t>(CPU_COUNT(&allowed));
+  int cpu = 0;
+  while (CPU_ISSET(cpu, &allowed) == 0 || home-- > 0) ++cpu;
+  if (cpu == sched_getcpu()) return;
+  cpu_set_t one;
+  CPU_ZERO(&one);
+  CPU_SET(cpu, &one);
+  sched_setaffinity(0, sizeof one, &one);
+  sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 inline void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -34,7 +52,10 @@ inline void relax() {
 }  // namespace
 
 Driver::Driver(Transport& transport, Work& work, const Config& config)
-    : transport_(transport), work_(work), spins_(config.crowded ? kCrowdedSpins : kSpins) {}
+    : transport_(transport),
+      work_(work),
+      spins_(config.crowded ? kCrowdedSpins : kSpins),
+      home_(config.crowded ? config.self : -1) {}
 
 void Driver::start() {
   std::promise<void> attached;
@@ -130,7 +151,9 @@ bool Driver::wait(Request& request, Clock::duration limit) {
 }
 
 void Driver::give_way() {
+  const bool spread = home_ >= 0 && ++yields_ % kYieldsPerSpread == 0;
   lock_.unlock();
+  if (spread) move_to_own_core(static_cast<size_t>(home_));
   sched_yield();
   lock_.lock();
 }

@@ -101,6 +101,8 @@ class Driver {
   Transport& transport_;
   Work& work_;
   const unsigned spins_;
+  const int home_;  // when cores are short, which of them to keep to
+  unsigned yields_ = 0;
 
   Lock lock_;
   size_t pending_ = 0;

@@ -216,12 +216,15 @@ bool Engine::progress() {
 bool Engine::busy() const { return !outbox_.empty() || messages_.busy() || transport_->busy(); }
 
 bool Engine::advance(Context& context) {
+  const bool moved =
+      context.running != nullptr && context.running->stirred && advance_running(context);
+  return moved || (context.closing != nullptr && advance_closing(context));
+}
+
+bool Engine::advance_running(Context& context) {
   Collective* const collective = context.running;
-  if (collective == nullptr) return context.closing != nullptr && advance_closing(context);
   const Runner::Result result = runner_.advance(*collective);
-  if (result == Runner::Result::kBlocked) {
-    return context.closing != nullptr && advance_closing(context);
-  }
+  if (result == Runner::Result::kBlocked) return false;
   context.moved = collective->moved = true;
   if (result == Runner::Result::kMoved) return true;
 
@@ -294,7 +297,6 @@ void Engine::tick(double elapsed) {
 void Engine::fail(Context& context, const FaultPtr& fault) {
   if (context.fault) return;
   context.fault = fault;
-  withdraw_loan(context.loan_guard);
   context.newest = nullptr;
   while (Collective* const collective = context.running) {
     context.running = collective->next;

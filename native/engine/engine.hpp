@@ -73,6 +73,7 @@ class Engine final : Sink, Work {
   void enqueue(Collective& collective);
   void activate(Context& context);
   bool advance(Context& context);
+  bool advance_running(Context& context);
   bool advance_closing(Context& context);
   std::vector<int32_t> awaited_by(Request& request);
   // Fails all that is pending on the group, and all that comes later.

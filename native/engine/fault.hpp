@@ -21,7 +21,6 @@ enum class Cause : uint8_t {
   kLeft,         //   or exited or closed the group while they were still needed,
   kInterrupted,  //   or left a call half done
   kDeadline,     // `witness` would wait no longer for `ranks`
-  kUnreadable,   // `witness` could not read what `ranks[0]` lent it
   kNoMemory,     // `ranks[0]` could not allocate `sizes[0]` bytes for a message
   kEvicted,      // this process has been fenced
   kClosed,       // this rank closed the group

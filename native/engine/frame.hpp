@@ -68,8 +68,6 @@ constexpr bool before(uint32_t a, uint32_t b) { return static_cast<int32_t>(a - 
 enum class FrameType : uint8_t {
   // Collectives
   kBlocks,  // one segment of some blocks
-  kLoan,    // in place of kBlocks: where to read them
-  kRepaid,  // a loan has been read
   kCredit,  // nothing but the header's credit
   // Messages
   kEager,   // an envelope and the start of its payload; the rest follows unasked

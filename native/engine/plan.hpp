@@ -29,6 +29,7 @@ struct Step {
   std::vector<uint32_t> blocks;
   std::vector<int> forward;         // ranks
   std::vector<Peer> forward_peers;  // the same, as the transport knows them
+  bool answers = false;             // it forwards only to a rank that is one of its sources
 };
 
 struct Plan {
@@ -39,9 +40,8 @@ struct Plan {
   std::vector<std::vector<Step>> rounds;
 
   // The same on every rank:
-  uint32_t width = 1;         // the most blocks that any rank puts in a frame or keeps as scratch
-  uint32_t lanes = 1;         // segments under way at once
-  size_t lend_from = kNever;  // blocks of this many bytes are lent, not sent
+  uint32_t width = 1;  // the most blocks that any rank puts in a frame or keeps as scratch
+  uint32_t lanes = 1;  // segments under way at once
 
   std::vector<uint32_t> scratch_slot;  // by block number
   uint32_t scratch_slots = 0;

@@ -8,8 +8,6 @@ namespace ringway {
 namespace {
 
 constexpr size_t kCacheLine = 64;
-// A loan costs a system call, so it covers far more than a segment, yet is read within a moment.
-constexpr size_t kLoanBytes = size_t{2} << 20;
 constexpr size_t kSpareFrames = 256;
 constexpr size_t kSpareFrameBytes = 4096;
 constexpr size_t kSpareWorkspaces = 4;
@@ -36,19 +34,14 @@ void lay_out(Collective& c) {
   c.output.own_only = kind == Kind::kReduceScatter || kind == Kind::kScatter;
 }
 
-bool is_lent(const Collective& c, size_t length) { return length * c.element >= c.plan.lend_from; }
-
 size_t count_segments(const Collective& c) {
-  const auto segments = [&](size_t length) {
-    const size_t piece = is_lent(c, length) ? kLoanBytes / c.element : c.piece;
-    return length <= piece ? 1 : divide_up(length, piece);
-  };
-  if (c.input.bounds.empty() && c.output.bounds.empty()) return segments(c.input.length(0));
-  size_t most = 1;
-  for (size_t block = 0; block < c.plan.blocks; ++block) {
-    most = std::max({most, segments(c.input.length(block)), segments(c.output.length(block))});
+  size_t longest = c.input.length(0);
+  if (!c.input.bounds.empty()) {
+    for (size_t block = 0; block < c.plan.blocks; ++block) {
+      longest = std::max({longest, c.input.length(block), c.output.length(block)});
+    }
   }
-  return most;
+  return longest <= c.piece ? 1 : divide_up(longest, c.piece);
 }
 
 uint32_t contributions(const Collective& c) {
@@ -66,10 +59,8 @@ const Layout& Runner::Task::layout() const {
 
 Runner::Piece Runner::Task::piece(uint32_t block) const {
   const size_t length = layout().length(block);
-  const bool lent = is_lent(collective, length);
-  const size_t most = lent ? kLoanBytes / collective.element : collective.piece;
-  const size_t skip = std::min(segment * most, length);
-  return {skip, std::min(most, length - skip), lent};
+  const size_t skip = std::min(segment * collective.piece, length);
+  return {skip, std::min(collective.piece, length - skip)};
 }
 
 size_t Runner::Task::element(Buffer buffer) const {
@@ -97,9 +88,7 @@ Call Runner::Task::call() const {
 }
 
 Runner::Runner(Transport& transport, Outbox& outbox)
-    : transport_(transport),
-      outbox_(outbox),
-      kernels_(best_kernels()) {}
+    : transport_(transport), outbox_(outbox), kernels_(best_kernels()) {}
 
 void Runner::begin(Collective& c) {
   const Dtype dtype = c.call.dtype;
@@ -141,7 +130,9 @@ void Runner::retire(Collective& c) {
   }
 }
 
-Runner::Result Runner::advance(Collective& c) {
+// Flattened, since calls between its many small parts were a fifth of a small collective.
+[[gnu::flatten]] Runner::Result Runner::advance(Collective& c) {
+  c.stirred = false;
   if (!c.workspace) begin(c);
   bool moved = false;
   bool finished = true;
@@ -151,7 +142,7 @@ Runner::Result Runner::advance(Collective& c) {
     if (fault_) return Result::kFailed;
     finished &= lane.segment >= c.segments;
   }
-  if (finished && c.loans == 0) return Result::kDone;
+  if (finished) return Result::kDone;
   return moved ? Result::kMoved : Result::kBlocked;
 }
 
@@ -164,6 +155,7 @@ bool Runner::advance_lane(Collective& c, uint8_t index) {
     if (lane.round == c.plan.rounds.size()) {
       lane.round = 0;
       lane.segment += c.lanes;
+      c.stirred = true;
       return true;
     }
     for (const Step& step : c.plan.rounds[lane.round++]) {
@@ -179,38 +171,28 @@ bool Runner::advance_lane(Collective& c, uint8_t index) {
 
 bool Runner::run(const Task& task) {
   const Step& step = task.step;
+  const Piece piece = task.piece(step.blocks[0]);
+  size_t count = piece.count;
+  for (size_t index = 1; index < step.blocks.size(); ++index) {
+    count += task.piece(step.blocks[index]).count;
+  }
   // The first segment travels even when it is empty, to carry the call.
-  if (task.segment == 0 && !has_frames(task)) return false;
-  size_t count = 0;
-  Piece piece{};
-  for (const uint32_t block : step.blocks) {
-    piece = task.piece(block);
-    count += piece.count;
-  }
-  if (task.segment > 0) {
-    if (count == 0) return true;
-    if (!has_frames(task)) return false;
-  }
+  if (count == 0 && task.segment > 0) return true;
+  if (step.takes_frames && !has_frames(task)) return false;
 
-  const bool lent = piece.lent && (step.takes_frames || !step.forward.empty());
-  const size_t length = lent ? sizeof(Loan) : count * task.element(step.buffer);
+  const size_t length = count * task.element(step.buffer);
   std::byte* outgoing = nullptr;
   if (!step.forward.empty()) {
     outgoing = reserve(task, length);
     if (outgoing == nullptr) return false;
   }
-  if (lent) {
-    if (!settle_loan(task, piece, outgoing)) return false;
-  } else if (count > 0) {
-    compute(task, outgoing);
-  }
-  if (outgoing != nullptr) post(task, lent ? FrameType::kLoan : FrameType::kBlocks, length);
+  if (count > 0) compute(task, piece, outgoing);
+  if (outgoing != nullptr) post(task, length);
   if (step.takes_frames) consume(task);
   return true;
 }
 
 bool Runner::has_frames(const Task& task) {
-  if (!task.step.takes_frames) return true;
   Collective& c = task.collective;
   for (const Source& source : task.step.sources) {
     if (source.rank == Source::kLocal) continue;
@@ -242,16 +224,28 @@ std::byte* Runner::reserve(const Task& task, size_t length) {
       return nullptr;
     }
   }
-  return transport_.reserve(task.step.forward_peers, length);
+  if (task.step.answers) {
+    Payload& payload = task.stream(task.step.forward[0]).head->payload;
+    std::byte* const same = payload.length == length
+                                ? transport_.reserve_in_place(task.step.forward_peers[0], payload)
+                                : nullptr;
+    if (same != nullptr) {
+      payload.lease = kNoLease;
+      return same;
+    }
+  }
+  std::byte* const room = transport_.reserve(task.step.forward_peers, length);
+  c.stirred |= room == nullptr;  // no frame will tell us when there is
+  return room;
 }
 
-void Runner::compute(const Task& task, std::byte* outgoing) {
+void Runner::compute(const Task& task, Piece piece, std::byte* outgoing) {
   const Collective& c = task.collective;
   const Step& step = task.step;
   if (operands_.size() < step.sources.size()) operands_.resize(step.sources.size());
   size_t done = 0;  // elements of the frames that earlier blocks took
   for (const uint32_t block : step.blocks) {
-    const Piece piece = task.piece(block);
+    if (block != step.blocks[0]) piece = task.piece(block);
     if (piece.count == 0) continue;
     Operand* operand = operands_.data();
     for (const auto& [rank, buffer] : step.sources) {
@@ -283,33 +277,9 @@ void Runner::compute(const Task& task, std::byte* outgoing) {
   }
 }
 
-// Plans that lend only send and receive single blocks: this writes the loan, or reads through it.
-bool Runner::settle_loan(const Task& task, const Piece& piece, std::byte* outgoing) {
-  Collective& c = task.collective;
-  std::byte* const block = task.local(task.step.buffer, task.step.blocks[0], piece);
-  Loan loan{};
-  if (outgoing != nullptr) {
-    loan = lend(block, c.context.loan_guard);
-    std::memcpy(outgoing, &loan, sizeof loan);
-    c.loans += task.step.forward.size();
-    return true;
-  }
-  if (c.unreadable >= 0) return false;
-  const int rank = task.step.sources[0].rank;
-  const Peer lender = c.context.member(rank).peer;
-  std::memcpy(&loan, task.stream(rank).head->payload.data, sizeof loan);
-  if (!transport_.read(lender, loan, 0, {block, piece.count * c.element})) {
-    c.blocked_on = c.unreadable = rank;  // most likely it has failed, and word of that is coming
-    return false;
-  }
-  outbox_.send(lender, {.context = c.context.id, .type = FrameType::kRepaid});
-  return true;
-}
-
-void Runner::post(const Task& task, FrameType type, size_t length) {
+void Runner::post(const Task& task, size_t length) {
   Context& context = task.collective.context;
-  Header header{
-      .context = context.id, .number = task.collective.number, .type = type, .lane = task.lane};
+  Header header{.context = context.id, .number = task.collective.number, .lane = task.lane};
   header.call = task.call();
   for (const int rank : task.step.forward) {
     Stream& stream = task.stream(rank);
@@ -346,10 +316,7 @@ void Runner::recycle(Context& context, Peer from, std::unique_ptr<Frame> frame) 
 }
 
 void Runner::on_frame(Context& context, int from, const Header& header, Payload payload) {
-  if (header.type == FrameType::kRepaid) {
-    --context.running->loans;
-    return;
-  }
+  if (context.running != nullptr) context.running->stirred = true;
   Stream& stream = context.member(from).streams[header.lane];
   stream.in_flight -= header.credit;
   if (header.type == FrameType::kCredit) return;

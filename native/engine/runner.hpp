@@ -35,7 +35,6 @@ class Runner {
   struct Piece {
     size_t skip;
     size_t count;
-    bool lent;
   };
   // A step, for one segment.
   struct Task {
@@ -57,9 +56,8 @@ class Runner {
   bool run(const Task& task);
   bool has_frames(const Task& task);
   std::byte* reserve(const Task& task, size_t length);
-  void compute(const Task& task, std::byte* outgoing);
-  bool settle_loan(const Task& task, const Piece& piece, std::byte* outgoing);
-  void post(const Task& task, FrameType type, size_t length);
+  void compute(const Task& task, Piece piece, std::byte* outgoing);
+  void post(const Task& task, size_t length);
   void consume(const Task& task);
   void recycle(Context& context, Peer from, std::unique_ptr<Frame> frame);
 

@@ -50,6 +50,9 @@ class Transport {
   // Room for one payload to all of `to`, or null if there is none now. The caller fills it, then
   // posts it to each of them, with nothing in between.
   virtual std::byte* reserve(std::span<const Peer> to, size_t length) = 0;
+  // Like `reserve`, for an answer that is written over the payload that it answers, and so takes
+  // over its lease. It may be null for any reason.
+  virtual std::byte* reserve_in_place(Peer to, const Payload& payload) = 0;
   // Copies into that room, in whichever way gets it to the readers soonest.
   virtual void fill(std::byte* room, const std::byte* data, size_t length) = 0;
   virtual void post(Peer to, const Header& header) = 0;

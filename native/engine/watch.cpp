@@ -12,8 +12,6 @@ constexpr double kInquiryInterval = 0.2;
 // How long a group that has lost a member may wait for its other members. They may be finishing a
 // collective that the lost one had done with.
 constexpr double kDoomedPatience = 0.2;
-// How long to wait for word that a lender has failed, before blaming the system.
-constexpr double kUnreadablePatience = 1.0;
 // A longer gap between ticks means that this process was not running, and perhaps the whole job.
 constexpr double kLongestTick = 0.1;
 
@@ -100,10 +98,6 @@ FaultPtr Watch::examine(Context& context, double elapsed) {
       return (running != nullptr && running->blocked_on == rank) || messages_.awaits(context, rank);
     });
     if (needed || context.stalled > kDoomedPatience) return context.doom;
-  }
-  if (running != nullptr && running->unreadable >= 0 && context.stalled > kUnreadablePatience) {
-    return make_fault({.cause = Cause::kUnreadable, .witness = context.rank},
-                      {running->unreadable});
   }
 
   // Messages that flow meanwhile must not hide a stalled collective, so it has a clock of its own.

@@ -7,14 +7,6 @@ namespace ringway::RINGWAY_KERNEL_SET {
 
 #if defined(__x86_64__)
 
-inline constexpr size_t kLine = 64;
-
-// The hardware's own prefetcher keeps too few misses in flight, and stops at every page.
-inline void prefetch(const std::byte* source) {
-  constexpr uintptr_t kAhead = 1024;
-  __builtin_prefetch(std::bit_cast<const void*>(std::bit_cast<uintptr_t>(source) + kAhead));
-}
-
 // From 2 KiB up, glibc's memcpy is `rep movsb`. On Zen 3 that is five times slower when the target
 // lies a few bytes further into its page than the source, as a NumPy array does beside a slot.
 inline void copy(std::byte* target, const std::byte* source, size_t nbytes) {
@@ -27,16 +19,14 @@ inline void copy(std::byte* target, const std::byte* source, size_t nbytes) {
   const auto move = [&](size_t at) {
     Words words[4];
 #pragma GCC unroll 4
-    for (size_t i = 0; i < 4; ++i) words[i] = read<Words, kVectorBytes>(source + at + i * kVectorBytes);
+    for (size_t i = 0; i < 4; ++i)
+      words[i] = read<Words, kVectorBytes>(source + at + i * kVectorBytes);
 #pragma GCC unroll 4
     for (size_t i = 0; i < 4; ++i) write<kVectorBytes>(target + at + i * kVectorBytes, words[i]);
   };
   move(0);  // the ends overlap the middle, whose stores are aligned
   size_t at = kStride - reinterpret_cast<uintptr_t>(target) % kVectorBytes;
-  for (; at + kStride < nbytes; at += kStride) {
-    for (size_t line = 0; line < kStride; line += kLine) prefetch(source + at + line);
-    move(at);
-  }
+  for (; at + kStride < nbytes; at += kStride) move(at);
   move(nbytes - kStride);
 }
 
@@ -53,16 +43,14 @@ inline void stream_vector(std::byte* aligned_target, const std::byte* source) {
 
 // Only whole cache lines are streamed: part of one would cost a read of the rest from memory.
 inline void stream(std::byte* target, const std::byte* source, size_t nbytes) {
+  constexpr size_t kLine = 64;
   const size_t head = -reinterpret_cast<uintptr_t>(target) % kLine;
   size_t at = 0;
   if (nbytes >= head + kLine) {
     std::memcpy(target, source, head);
     const size_t end = nbytes - (nbytes - head) % kLine;
-    for (at = head; at < end; at += kLine) {
-      prefetch(source + at);
 #pragma GCC unroll 4
-      for (size_t i = 0; i < kLine; i += kVectorBytes) stream_vector(target + at + i, source + at + i);
-    }
+    for (at = head; at < end; at += kVectorBytes) stream_vector(target + at, source + at);
   }
   if (at < nbytes) std::memcpy(target + at, source + at, nbytes - at);
   _mm_sfence();  // a release store alone does not order streamed ones

@@ -94,7 +94,8 @@ constexpr Kernel kernel_for(Dtype dtype, Op op) {
 // clang-format on
 
 constexpr Kernels make_table() noexcept {
-  Kernels table{.name = RINGWAY_NAME_OF(RINGWAY_KERNEL_SET), .reduce = {}, .copy = &copy, .stream = &stream};
+  Kernels table{
+      .name = RINGWAY_NAME_OF(RINGWAY_KERNEL_SET), .reduce = {}, .copy = &copy, .stream = &stream};
   for (size_t dtype = 0; dtype < kDtypes; ++dtype) {
     for (size_t op = 0; op < kOps; ++op) {
       table.reduce[dtype][op] = kernel_for(static_cast<Dtype>(dtype), static_cast<Op>(op));

@@ -73,9 +73,19 @@ class BoxWriter {
     std::memcpy(line + sizeof words[0], &words[1], sizeof record - sizeof words[0]);
     box_.word(position_).store(words[0], std::memory_order_release);
     position_ = next;
+    claim(box_.line(next));
   }
 
  private:
+  // Fetches a line for writing, so that the next record costs one transfer and not two.
+  static void claim(const std::byte* line) {
+#if defined(__x86_64__)
+    asm volatile("prefetchw %0" : : "m"(*line));  // the builtin needs a compiler flag for this
+#else
+    __builtin_prefetch(line, 1);
+#endif
+  }
+
   Box& box_;
   uint64_t position_ = 0;
   uint64_t limit_ = Box::kLines;

@@ -28,7 +28,8 @@ class Filler {
       streaming_left_ -= std::min(streaming_left_, length);
       // One interruption must not spoil the estimate.
       const bool first = streaming_cost_ == 0;
-      streaming_cost_ = first ? cost : (7 * streaming_cost_ + std::min(cost, 2 * streaming_cost_)) / 8;
+      streaming_cost_ =
+          first ? cost : (7 * streaming_cost_ + std::min(cost, 2 * streaming_cost_)) / 8;
       return;
     }
     slow_in_a_row_ = cost > kHandicap * streaming_cost_ ? slow_in_a_row_ + 1 : 0;

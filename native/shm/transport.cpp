@@ -82,7 +82,8 @@ SharedMemory::SharedMemory(int descriptor, const Config& config)
 
 std::byte* SharedMemory::address(Lease place, Peer sender, Peer receiver) const {
   const Home home = home_of(place);
-  const Peer slots = home == kSlotOfLowerPeer ? std::min(sender, receiver) : std::max(sender, receiver);
+  const Peer slots =
+      home == kSlotOfLowerPeer ? std::min(sender, receiver) : std::max(sender, receiver);
   return region_.at(home == kStagingOfSender ? sender : slots, offset_of(place));
 }
 
@@ -110,14 +111,17 @@ void SharedMemory::claim_box(Peer to) {
   const size_t start = geometry.boxes_at + index * geometry.box_size;
   with.box = std::make_unique<BoxWriter>(region_.get<Box>(to, start));
   for (size_t slot = 1; slot <= kSlotsPerBox; ++slot) {
+    ++with.warm;  // nobody has read it
     with.slots.push_back(make_lease(to < self_ ? kSlotOfLowerPeer : kSlotOfHigherPeer,
                                     start + geometry.box_size - slot * geometry.slot_size));
   }
 }
 
 std::byte* SharedMemory::reserve(std::span<const Peer> to, size_t length) {
-  // What fits in the record's own line is never worth a buffer.
-  bool small = length <= std::max(inline_limit_, kLine - sizeof(Record));
+  // What fits in the record's own line is never worth a buffer. Beyond that, a warm slot is best.
+  Link& first = link(to[0]);
+  const bool warm = to.size() == 1 && first.warm > 0;
+  bool small = length <= kLine - sizeof(Record) || (length <= inline_limit_ && !warm);
   if (small && length > Cell::kPayload) {
     small = std::ranges::all_of(to, [&](Peer peer) { return link(peer).box != nullptr; });
   }
@@ -131,7 +135,6 @@ std::byte* SharedMemory::reserve(std::span<const Peer> to, size_t length) {
   }
 
   const Geometry& geometry = region_.geometry;
-  Link& first = link(to[0]);
   filler_ = &first.filler;
   if (to.size() == 1 && !first.slots.empty() && length <= geometry.slot_size) {
     place_ = first.slots.back();
@@ -147,6 +150,14 @@ std::byte* SharedMemory::reserve(std::span<const Peer> to, size_t length) {
     return nullptr;
   }
   return address(place_, self_, to[0]);
+}
+
+std::byte* SharedMemory::reserve_in_place(Peer to, const Payload& payload) {
+  if (home_of(payload.lease) < kSlotOfLowerPeer || !has_room(to, 0, 1)) return nullptr;
+  place_ = payload.lease;
+  length_ = payload.length;
+  filler_ = nullptr;
+  return address(place_, self_, to);
 }
 
 void SharedMemory::fill(std::byte* room, const std::byte* data, size_t length) {
@@ -201,8 +212,10 @@ bool SharedMemory::poll(Sink& sink) {
       const Record* const record = reader.peek();
       if (record == nullptr) break;
       deliver(sink, from, *record);
+      const bool was_frame = record->type == Record::Type::kFrame;
       if (reader.pop(payload_after(*record).size())) note(from);
       moved = true;
+      if (was_frame) break;  // a look at the next line would take it from the writer
     }
   }
   if (!debtors_.empty()) std::erase_if(debtors_, [&](Peer peer) { return pay_back(peer); });

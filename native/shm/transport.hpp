@@ -35,6 +35,7 @@ class SharedMemory final : public Transport {
   SharedMemory(int descriptor, const Config& config);
 
   std::byte* reserve(std::span<const Peer> to, size_t length) override;
+  std::byte* reserve_in_place(Peer to, const Payload& payload) override;
   void fill(std::byte* room, const std::byte* data, size_t length) override;
   void post(Peer to, const Header& header) override;
   bool congested(Peer to) override;
@@ -61,8 +62,8 @@ class SharedMemory final : public Transport {
  private:
   struct Link {
     std::unique_ptr<BoxWriter> box;
-    std::vector<Lease> slots;   // that we hold, the one read last at the back
-    size_t warm = 0;  // how many at the back we were the last to read
+    std::vector<Lease> slots;  // that we hold, the one read last at the back
+    size_t warm = 0;           // how many at the back we were the last to read
     Filler filler;
     std::vector<Lease> staged;  // spans of our staging that it has yet to return
     std::vector<Lease> to_return;

@@ -127,12 +127,10 @@ Plan sliced(const Rank& rank) {
   return plan;
 }
 
-// An allgather in which large blocks are read from their owner's memory.
-Plan lending(const Rank& rank) {
+Plan direct_allgather(const Rank& rank) {
   Plan plan{.blocks = static_cast<uint32_t>(rank.size),
             .rounds = {{send(rank.self, others(rank)),
-                        store(rank.self, {Source::kLocal, Buffer::kInput})}},
-            .lend_from = 16 * kKiB};
+                        store(rank.self, {Source::kLocal, Buffer::kInput})}}};
   for (const int other : others(rank)) {
     plan.rounds[0].push_back(store(other, {other, Buffer::kInput}));
   }
@@ -240,10 +238,9 @@ void allreduces() {
   }
 }
 
-void lending_allgather() {
-  if (skip_unless(has_single_copy(), "loans cannot be read here")) return;
+void allgather() {
   Job(usual(3)).run([](Rank& rank) {
-    const Plan plan = lending(rank);
+    const Plan plan = direct_allgather(rank);
     for (const size_t count : {0U, 2047U, 2048U, 300'001U}) {
       Words input = contribution(rank.self, count);
       Words output(3 * count);
@@ -251,7 +248,7 @@ void lending_allgather() {
       request.input.base = bytes(input);
       request.output.base = bytes(output);
       CHECK(!rank.run(request));
-      std::ranges::fill(input, 0);  // every loan must have been read by now
+      std::ranges::fill(input, 0);  // peers must not need it any more
       for (int owner = 0; owner < rank.size; ++owner) {
         const auto block = std::span(output).subspan(static_cast<size_t>(owner) * count, count);
         CHECK(std::ranges::equal(block, contribution(owner, count)));
@@ -553,7 +550,7 @@ int main(int argc, char** argv) {
   using namespace ringway::test;
   run(argc > 1 ? argv[1] : "", {
                                    TEST(allreduces),
-                                   TEST(lending_allgather),
+                                   TEST(allgather),
                                    TEST(groups_share_a_small_budget),
                                    TEST(messages_of_every_size),
                                    TEST(a_flood_keeps_its_order),

@@ -48,7 +48,7 @@ class End final : Sink {
     if (room == nullptr) return false;
     Header header{.context = static_cast<uint64_t>(self)};
     header.envelope = {.size = length, .id = random.below(kStarts)};
-    std::memcpy(room, contents(header).data(), length);
+    transport_->fill(room, contents(header).data(), length);
     for (const Peer peer : to) {
       header.number = sent_[static_cast<size_t>(peer)]++;
       transport_->post(peer, header);

@@ -125,7 +125,7 @@ class Settings:
     inline_limit: int = _setting(
         256,
         _sizes(0, 4 * KiB),
-        "Payloads up to this size travel beside their header; larger ones through a slot.",
+        "Payloads up to this size may travel beside their header; larger ones take a buffer.",
     )
     eager_limit: int = _setting(
         256 * KiB,
@@ -135,11 +135,11 @@ class Settings:
     single_copy_limit: int = _setting(
         256 * KiB,
         _sizes(0, GiB),
-        "From this size, data may be read straight from the sender's memory. 0 turns that off.",
-        shared=True,
+        "From this size, a message whose sender is not waiting for it, or has no core of its own, "
+        "is read straight from that sender's memory. 0 turns that off.",
     )
     segment_size: int = _setting(
-        64 * KiB,
+        128 * KiB,
         _sizes(KiB, 4 * MiB),
         "Large transfers are pipelined in pieces of this size, which should fit the cache.",
         shared=True,

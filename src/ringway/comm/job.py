@@ -66,7 +66,6 @@ class Job:
             Placement((0,) * len(members), self._terms.crowded),
             self.settings.algorithm,
             self.settings.reproducible,
-            self.settings.single_copy_limit if self._terms.single_copy else 0,
         )
 
     def last_words(self, peer: int) -> str:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from ringway import plans
 from ringway.plans import Choice, Collective, Placement
-from ringway.plans.collective import REDUCING
 from ringway.plans.steps import Blocks, Buffer, Copy, Peer, Receive, Reduce, Send, Step
 
 _LOCAL = -1
@@ -29,7 +28,6 @@ class EnginePlan(NamedTuple):
     scratch: list[int]  # the blocks that it stores partial results of
     width: int
     lanes: int
-    lend_from: int | None
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,6 @@ class Planner:
     placement: Placement
     algorithm: str
     reproducible: bool
-    single_copy_limit: int  # 0 if single copy is off, or does not work
 
     def __call__(self, kind: int, root: int) -> list[EnginePlan]:
         collective = Collective(kind)
@@ -63,15 +60,7 @@ class Planner:
             scratch=sorted(scratch),
             width=max(1, len(scratch), *frames),
             lanes=2,
-            lend_from=self._lend_from(collective, choice.algorithm),
         )
-
-    def _lend_from(self, collective: Collective, algorithm: str) -> int | None:
-        # Only direct plans that move data leave their input as it is until the call ends.
-        if collective in REDUCING or algorithm != "one-shot" or not self.single_copy_limit:
-            return None
-        # With a core each, two copies that overlap are faster than one by the kernel.
-        return self.single_copy_limit if self.placement.crowded else None
 
 
 def _lower(step: Step) -> EngineStep:

@@ -63,12 +63,6 @@ class Reporter:
                 )
             case Cause.NO_MEMORY if fault.ranks == [self._rank]:
                 return MemoryError(f"no memory for a message of {format_size(fault.sizes[0])}")
-            case Cause.UNREADABLE:
-                return errors.UnreachableError(
-                    f"rank {fault.witness} could not read the memory of "
-                    f"{self._name_ranks(fault.ranks)} with process_vm_readv, which worked at "
-                    "start-up. Set RINGWAY_SINGLE_COPY_LIMIT=0 to do without it."
-                )
             # A rank that wakes may hear of its own silence before it sees that it was dropped.
             case Cause.EVICTED | Cause.SILENT if (
                 fault.cause is Cause.EVICTED or self._rank in fault.ranks

@@ -10,7 +10,7 @@ from ringway.plans.collective import REDUCING, Collective
 from ringway.units import KiB
 
 # On one host.
-ONE_SHOT_BYTES = 16 * KiB  # the most that a rank reads from all its peers, if it sums alone
+ONE_SHOT_BYTES = 32 * KiB  # the most that a rank reads from all its peers, if it sums alone
 ONE_SHOT_REDUCE_RANKS = 2  # up to here, slicing a reduce only gives the root more to do
 DIRECT_RANKS = 16  # above this, a frame for every peer costs more than log2(size) rounds
 FEW_FRAMES_BYTES = 8 * KiB  # what counts as small data for that many ranks
