@@ -16,7 +16,7 @@ namespace {
 using Seconds = std::chrono::duration<double>;
 
 // How often a wait takes the GIL back, to look for signals.
-constexpr double kSlice = 0.05;
+constexpr double kSlice = 0.08;
 // A longer slice than this means that the process was suspended, which is not time spent waiting.
 constexpr double kLongestSlice = 1.0;
 // Moving this much takes so long that other threads should run meanwhile.

@@ -54,7 +54,7 @@ class Work {
 
 class Driver {
  public:
-  static constexpr std::chrono::milliseconds kTick{20};
+  static constexpr std::chrono::milliseconds kTick{25};
 
   // A caller's stay in the engine. It holds the lock.
   class Visit {

@@ -26,10 +26,8 @@ class Filler {
 
     if (streaming_left_ > 0) {
       streaming_left_ -= std::min(streaming_left_, length);
-      // One interruption must not spoil the estimate.
-      const bool first = streaming_cost_ == 0;
-      streaming_cost_ =
-          first ? cost : (7 * streaming_cost_ + std::min(cost, 2 * streaming_cost_)) / 8;
+      // About the best of late, since page faults and interruptions only ever add.
+      streaming_cost_ = streaming_cost_ == 0 ? cost : std::min(cost, kDrift * streaming_cost_);
       return;
     }
     slow_in_a_row_ = cost > kHandicap * streaming_cost_ ? slow_in_a_row_ + 1 : 0;
@@ -40,8 +38,10 @@ class Filler {
   }
 
  private:
-  static constexpr double kHandicap = 1.75;  // streaming also costs the reader, who misses
-  static constexpr int kPatience = 8;
+  static constexpr double kDrift = 1.02;
+  static constexpr double kHandicap = 2.75;  // streaming also costs the reader, who misses
+  // More than there are buffers in use, whose first writes after streaming miss as well.
+  static constexpr int kPatience = 14;
   // Payloads streamed before the cache gets another try.
   static constexpr size_t kFirstSpell = 32;
   static constexpr size_t kSpell = 512;

@@ -121,7 +121,8 @@ std::byte* SharedMemory::reserve(std::span<const Peer> to, size_t length) {
   // What fits in the record's own line is never worth a buffer. Beyond that, a warm slot is best.
   Link& first = link(to[0]);
   const bool warm = to.size() == 1 && first.warm > 0;
-  bool small = length <= kLine - sizeof(Record) || (length <= inline_limit_ && !warm);
+  bool small = length <= kLine - sizeof(Record) || (length * to.size() <= inline_limit_ && !warm) ||
+               (to.size() > 1 && length <= std::min(inline_limit_, Cell::kPayload));
   if (small && length > Cell::kPayload) {
     small = std::ranges::all_of(to, [&](Peer peer) { return link(peer).box != nullptr; });
   }

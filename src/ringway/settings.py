@@ -123,7 +123,7 @@ class Settings:
         shared=True,
     )
     inline_limit: int = _setting(
-        256,
+        4 * KiB,
         _sizes(0, 4 * KiB),
         "Payloads up to this size may travel beside their header; larger ones take a buffer.",
     )
