@@ -17,12 +17,19 @@ add_library(ringway_engine STATIC
   engine/engine.cpp
   engine/mailbox.cpp
   engine/messages.cpp
+  engine/roster.cpp
   engine/runner.cpp
   engine/watch.cpp
   shm/doorbell.cpp
   shm/queue.cpp
   shm/seat.cpp
-  shm/transport.cpp)
+  shm/transport.cpp
+  tcp/handshake.cpp
+  tcp/link.cpp
+  tcp/rail.cpp
+  tcp/rails.cpp
+  tcp/socket.cpp
+  tcp/transport.cpp)
 target_link_libraries(ringway_engine PUBLIC ringway_kernels Threads::Threads)
 
 if(CMAKE_CURRENT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)

@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -21,6 +22,7 @@
 #include "bindings/port.hpp"
 #include "bindings/shortcut.hpp"
 #include "shm/transport.hpp"
+#include "tcp/transport.hpp"
 
 namespace ringway::python {
 namespace {
@@ -108,6 +110,7 @@ void add_faults(nb::module_& module) {
       .value("LEFT", Cause::kLeft)
       .value("INTERRUPTED", Cause::kInterrupted)
       .value("DEADLINE", Cause::kDeadline)
+      .value("UNREACHABLE", Cause::kUnreachable)
       .value("NO_MEMORY", Cause::kNoMemory)
       .value("EVICTED", Cause::kEvicted)
       .value("CLOSED", Cause::kClosed)
@@ -128,6 +131,11 @@ void add_faults(nb::module_& module) {
       .def_prop_ro("uneven", [](const Call& call) { return bool{call.uneven}; });
   nb::class_<Fault>(module, "Fault")
       .def_ro("ranks", &Fault::ranks)
+      .def_prop_ro("text",
+                   [](const Fault& fault) {
+                     return nb::steal(PyUnicode_DecodeUTF8(fault.text.data(),
+                                                           std::ssize(fault.text), "replace"));
+                   })
       .def_prop_ro("cause", [](const Fault& fault) { return fault.facts.cause; })
       .def_prop_ro("witness", [](const Fault& fault) { return fault.facts.witness; })
       .def_prop_ro("number", [](const Fault& fault) { return fault.facts.number; })
@@ -147,6 +155,41 @@ void add_faults(nb::module_& module) {
       .def_prop_ro("tag", [](const Subject& subject) { return subject.address.tag; });
 }
 
+tcp::Setup read_setup(nb::handle network) {
+  tcp::Setup setup{.listeners = field<std::vector<int>>(network, "listeners"),
+                   .first_sequence = field<std::optional<uint32_t>>(network, "first_sequence")};
+  const auto key = field<nb::bytes>(network, "key");
+  if (key.size() != sizeof setup.key) throw nb::value_error("the key must have 16 bytes");
+  std::memcpy(setup.key.data(), key.data(), key.size());
+  for (const nb::handle candidates : network.attr("routes")) {
+    std::vector<tcp::Candidate>& route = setup.routes.emplace_back();
+    for (const nb::handle one : candidates) {
+      route.push_back({field<int>(one, "local_interface"), field<int>(one, "remote_interface"),
+                       field<std::string>(one, "source"), field<std::string>(one, "destination"),
+                       field<std::string>(one, "device"), field<double>(one, "speed"),
+                       field<std::string>(one, "label")});
+    }
+  }
+  for (const auto& [route, port] :
+       field<std::vector<std::pair<size_t, uint16_t>>>(network, "endpoints")) {
+    setup.endpoints.push_back({route, port});
+  }
+  return setup;
+}
+
+void start(Session* self, Config config, int shared_memory, nb::handle network) {
+  std::unique_ptr<Transport> transport;
+  config.networked = !network.is_none();
+  if (config.networked) {
+    transport = std::make_unique<tcp::Network>(config, read_setup(network),
+                                               field<std::vector<Peer>>(network, "neighbours"),
+                                               shared_memory);
+  } else {
+    transport = std::make_unique<shm::SharedMemory>(shared_memory, config);
+  }
+  new (self) Session(std::make_unique<Engine>(config, std::move(transport)));
+}
+
 void add_engine(nb::module_& module) {
   nb::class_<Config>(module, "Config")
       .def(nb::init<Peer, int, bool, size_t, size_t, size_t, size_t, size_t, double, double,
@@ -158,15 +201,14 @@ void add_engine(nb::module_& module) {
                    [](const Config& config) { return shm::Geometry(config).seat_size; });
 
   nb::class_<Session>(module, "Engine")
-      .def("__init__",
-           [](Session* self, const Config& config, int descriptor) {
-             auto transport = std::make_unique<shm::SharedMemory>(descriptor, config);
-             new (self) Session(std::make_unique<Engine>(config, std::move(transport)));
-           })
-      .def("last_words",
+      .def("__init__", start, "config"_a, "shared_memory"_a, "network"_a = nb::none())
+      .def("paths",
            [](Session& self, Peer peer) {
-             const std::string words = self.get().last_words(peer);
-             return nb::bytes(words.data(), words.size());
+             nb::list paths;
+             for (const Path& path : self.get().paths(peer)) {
+               paths.append(nb::make_tuple(path.label, path.up, path.why, path.speed, path.bytes));
+             }
+             return paths;
            })
       .def(
           "stop",

@@ -41,11 +41,6 @@ Subject subject_of(const Request& request) {
   return subject;
 }
 
-template <class T>
-T field(nb::handle record, const char* name) {
-  return nb::cast<T>(record.attr(name));
-}
-
 Step read_step(nb::handle given, Context& context) {
   Step step;
   for (const auto& [rank, buffer] : field<std::vector<std::pair<int, int>>>(given, "sources")) {

@@ -15,6 +15,11 @@ namespace ringway::python {
 
 namespace nb = nanobind;
 
+template <class T>
+T field(nb::handle record, const char* name) {
+  return nb::cast<T>(record.attr(name));
+}
+
 // How many forks lie between the process that loaded this module and this one.
 unsigned forks();
 void count_forks();

@@ -23,11 +23,16 @@ struct Config {
   double warn_after = 0;
   double heartbeat_timeout = 0;
 
+  bool networked = false;  // some peers are far, so polling takes system calls
+
   // The budget has four equal shares: fast boxes, staging, frames that came before their
   // collective was called, and messages that came before their receive.
   [[nodiscard]] size_t share() const { return buffer_memory / 4; }
-  // Several chunks of a message are under way at once, and all must fit the staging.
-  [[nodiscard]] size_t chunk_limit() const { return std::min(segment_size, share() / 8); }
+  // The most that a frame should carry. Over a network each costs system calls, so it is more.
+  // Several are under way at once, and all must fit a share.
+  [[nodiscard]] size_t frame_limit(bool near) const {
+    return std::min(near ? segment_size : 2 * segment_size, share() / 8);
+  }
 };
 
 // Results of this many bytes would push all else out of the cache, and are written past it.

@@ -14,7 +14,7 @@ constexpr size_t kWidestElement = 16;
 
 }  // namespace
 
-Context::Context(uint64_t id, const std::vector<Peer>& peers, const Config& config)
+Context::Context(uint64_t id, const std::vector<Peer>& peers, const Config& config, bool near)
     : id(id), members(peers.size()) {
   for (int index = 0; index < size(); ++index) {
     const auto peer = static_cast<size_t>(peers[static_cast<size_t>(index)]);
@@ -29,7 +29,7 @@ Context::Context(uint64_t id, const std::vector<Peer>& peers, const Config& conf
 
   // Frames shrink as the group grows, so that full windows to all members fit one share.
   const size_t streams = kLanes * std::max<size_t>(members.size() - 1, 1);
-  frame_limit = std::min(config.segment_size, config.share() / (streams * kFramesPerWindow));
+  frame_limit = std::min(config.frame_limit(near), config.share() / (streams * kFramesPerWindow));
   frame_limit = std::max(frame_limit, 2 * members.size() * kWidestElement);
   cost_shift = static_cast<unsigned>(std::bit_width((frame_limit - 1) / kUnitsPerFrame));
   window = static_cast<uint32_t>(kFramesPerWindow) * cost(frame_limit);

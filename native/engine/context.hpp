@@ -32,7 +32,7 @@ struct Member {
 };
 
 struct Context {
-  Context(uint64_t id, const std::vector<Peer>& peers, const Config& config);
+  Context(uint64_t id, const std::vector<Peer>& peers, const Config& config, bool near);
 
   [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
   Member& member(int of) { return members[static_cast<size_t>(of)]; }
@@ -40,6 +40,11 @@ struct Context {
   [[nodiscard]] int rank_of(Peer peer) const {
     const auto index = static_cast<size_t>(peer);
     return index < ranks.size() ? ranks[index] : -1;
+  }
+
+  // Whether it comes just before or after this rank, in a ring.
+  [[nodiscard]] bool is_beside(int other) const {
+    return (rank + 1) % size() == other || (other + 1) % size() == rank;
   }
 
   // What a frame takes of its stream's window.

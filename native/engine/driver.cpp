@@ -17,12 +17,14 @@ using namespace std::chrono_literals;
 
 // Some tens of microseconds. With more ranks than cores, the peer needs the core that we spin on.
 constexpr unsigned kSpins = 1000;
-constexpr unsigned kCrowdedSpins = 0;
+constexpr unsigned kNetworkedSpins = 100;
 // Waking from sleep takes tens of microseconds, which is small only beside a wait this long.
 constexpr auto kYieldFor = 2ms;
 // The background thread shares a core with the user's computation, so it gives up much sooner.
 constexpr auto kBackgroundSpin = 30us;
 
+// A longer gap between ticks means that this process was not running, and perhaps the whole job.
+constexpr auto kLongestTick = 100ms;
 constexpr unsigned kYieldsPerSpread = 32;
 
 // Ranks that keep yielding all look busy to the kernel, which then leaves seven on one core and one
@@ -41,6 +43,11 @@ void move_to_own_core(size_t home) {
   sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
+unsigned spins_for(const Config& config) {
+  if (config.crowded) return 0;
+  return config.networked ? kNetworkedSpins : kSpins;
+}
+
 inline void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -54,7 +61,7 @@ inline void relax() {
 Driver::Driver(Transport& transport, Work& work, const Config& config)
     : transport_(transport),
       work_(work),
-      spins_(config.crowded ? kCrowdedSpins : kSpins),
+      spins_(spins_for(config)),
       home_(config.crowded ? config.self : -1) {}
 
 void Driver::start() {
@@ -108,7 +115,8 @@ bool Driver::step() {
   if (tick_due_.load(std::memory_order_relaxed)) [[unlikely]] {
     tick_due_.store(false, std::memory_order_relaxed);
     const Clock::time_point now = Clock::now();
-    work_.tick(std::chrono::duration<double>(now - std::exchange(last_tick_, now)).count());
+    const Clock::duration gap = now - std::exchange(last_tick_, now);
+    work_.tick(std::chrono::duration<double>(std::min<Clock::duration>(gap, kLongestTick)).count());
   }
   return work_.progress();
 }

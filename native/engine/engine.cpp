@@ -13,7 +13,8 @@ using namespace std::chrono_literals;
 // How long a rank that leaves waits to hear that the others made the same last call. One that
 // comes later still finds a mismatch for itself, in the farewell.
 constexpr double kLingerSeconds = 3.0;
-// A peer that takes no frames for this long gets no farewell.
+// How long a rank that has failed waits for its last frames to be delivered. One that leaves in
+// good order waits as long as the peer counts as alive.
 constexpr auto kLastFrames = 1s;
 // More than a transport can hold for us, in polls.
 constexpr int kDrainPolls = 1024;
@@ -33,6 +34,7 @@ Engine::Engine(const Config& config, std::unique_ptr<Transport> transport)
       outbox_(*transport_),
       runner_(*transport_, outbox_),
       messages_(*transport_, outbox_, driver_, config_),
+      roster_(*transport_, outbox_, config_),
       watch_(*transport_, outbox_, messages_, config_) {
   driver_.start();
 }
@@ -40,14 +42,17 @@ Engine::Engine(const Config& config, std::unique_ptr<Transport> transport)
 Engine::~Engine() { stop(Presence::kLeft, ""); }
 
 std::shared_ptr<Context> Engine::open(uint64_t id, const std::vector<Peer>& peers) {
-  auto context = std::make_shared<Context>(id, peers, config_);
   const Driver::Visit visit(driver_);
+  const auto is_near = [&](Peer peer) {
+    return stopped_ || peer < 0 || peer >= config_.peers || transport_->is_near(peer);
+  };
+  auto context = std::make_shared<Context>(id, peers, config_, std::ranges::all_of(peers, is_near));
   if (stopped_) {
     context->fault = make_fault({.cause = Cause::kClosed});
   } else if (!contexts_.emplace(id, context).second) {
     throw std::invalid_argument("a group with this id is open");
   }
-  watch_.note_departures(*context);
+  roster_.note_departures(*context);
   return context;
 }
 
@@ -171,9 +176,11 @@ void Engine::interrupt(Context& context) {
   revoke(context, make_fault({.cause = Cause::kInterrupted}, {context.rank}));
 }
 
-std::string Engine::last_words(Peer peer) {
+std::vector<Path> Engine::paths(Peer peer) {
   const Driver::Visit visit(driver_);
-  return stopped_ ? "" : transport_->last_words(peer);
+  if (stopped_ || peer < 0 || peer >= config_.peers) return {};
+  transport_->touch(peer);
+  return transport_->paths(peer);
 }
 
 // Progress
@@ -188,15 +195,18 @@ Context* Engine::find(uint64_t id) {
 }
 
 void Engine::on_frame(Peer from, const Header& header, Payload payload) {
+  if (stopped_) return;
   Context* const context = find(header.context);
   if (header.type >= FrameType::kEager && header.type <= FrameType::kRefund) {
     return messages_.on_frame(context, from, header, payload);
   }
-  if (context != nullptr) {
+  if (header.type == FrameType::kObituary) {
+    roster_.on_obituary(header, payload);
+  } else if (context != nullptr) {
     const int rank = context->rank_of(from);
     if (header.type < FrameType::kEager) return runner_.on_frame(*context, rank, header, payload);
     if (header.type == FrameType::kRevoke) {
-      // Passed on, in case its sender does not live to tell everyone.
+      // Passed on, since its sender may not be connected to all, or live to tell them.
       revoke(*context, std::make_shared<Fault>(Fault::decode({payload.data, payload.length})));
     } else if (const FaultPtr fault = watch_.on_frame(*context, rank, header)) {
       revoke(*context, fault);
@@ -206,7 +216,6 @@ void Engine::on_frame(Peer from, const Header& header, Payload payload) {
 }
 
 bool Engine::progress() {
-  if (stopped_) return false;  // peers are reusing what they sent us
   bool moved = transport_->poll(*this);
   if (!outbox_.empty()) moved |= outbox_.push();
   for (const std::shared_ptr<Context>& context : active_) moved |= advance(*context);
@@ -267,19 +276,19 @@ bool Engine::advance_closing(Context& context) {
 }
 
 void Engine::tick(double elapsed) {
-  if (stopped_) return;
+  transport_->tick(elapsed);
   std::erase_if(active_, [](const std::shared_ptr<Context>& context) {
     context->active = context->running != nullptr || context->closing != nullptr;
     return !context->active;
   });
-  const std::vector<Peer> gone = watch_.look(elapsed);
+  const std::vector<Peer> gone = roster_.look(elapsed);
   for (int polls = 0; !gone.empty() && polls < kDrainPolls && transport_->poll(*this);) ++polls;
   for (const Peer peer : gone) transport_->forget(peer);
 
   const bool fenced = transport_->fenced();
   for (auto entry = contexts_.begin(); entry != contexts_.end();) {
     const std::shared_ptr<Context> context = (entry++)->second;  // failing it erases the entry
-    if (!gone.empty()) watch_.note_departures(*context);
+    if (!gone.empty()) roster_.note_departures(*context);
     if (fenced) {
       fail(*context, make_fault({.cause = Cause::kEvicted}));
     } else if (const FaultPtr fault = watch_.examine(*context, elapsed)) {
@@ -313,30 +322,38 @@ void Engine::fail(Context& context, const FaultPtr& fault) {
 void Engine::revoke(Context& context, const FaultPtr& fault) {
   if (context.fault) return;
   const std::vector<std::byte> payload = fault->encode();
-  for (const Member& member : context.members) {
-    if (member.peer == config_.self) continue;
-    outbox_.send(member.peer, {.context = context.id, .type = FrameType::kRevoke}, payload);
+  for (int rank = 0; rank < context.size(); ++rank) {
+    const Peer peer = context.member(rank).peer;
+    if (rank == context.rank || !(context.is_beside(rank) || transport_->in_touch(peer))) continue;
+    outbox_.send(peer, {.context = context.id, .type = FrameType::kRevoke}, payload);
   }
   fail(context, FaultPtr(fault));
 }
 
 void Engine::stop(Presence how, std::string_view last_words) {
-  const Clock::time_point deadline = Clock::now() + kLastFrames;
-  for (;; std::this_thread::sleep_for(100us)) {
-    const Driver::Visit visit(driver_);
-    if (stopped_) return;
+  const std::lock_guard once(stopping_);
+  if (!transport_) return;
+  const Clock::time_point start = Clock::now();
+  const auto drive_until = [&](const auto& finished) {
+    for (;; std::this_thread::sleep_for(100us)) {
+      const Driver::Visit visit(driver_);
+      driver_.step();
+      const bool late = how != Presence::kLeft && Clock::now() > start + kLastFrames;
+      if (finished(late || transport_->fenced())) return;
+    }
+  };
+  drive_until([&](bool late) {
     while (!contexts_.empty()) {
       const std::shared_ptr<Context> context = contexts_.begin()->second;
       fail(*context, make_fault({.cause = Cause::kClosed}));
     }
-    driver_.step();
-    if (outbox_.empty() || Clock::now() > deadline) {
-      transport_->flush();
-      transport_->leave(how, last_words);
-      stopped_ = true;
-      break;
-    }
-  }
+    if (!outbox_.empty() && !late) return false;
+    outbox_.clear();
+    transport_->flush();
+    transport_->leave(how, last_words);
+    return stopped_ = roster_.leaving = true;
+  });
+  drive_until([&](bool late) { return late || !transport_->busy(); });
   driver_.stop();
   transport_.reset();
 }

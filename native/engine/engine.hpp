@@ -3,7 +3,7 @@
 
 #include <cstdint>
 #include <memory>
-#include <string>
+#include <mutex>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
@@ -14,6 +14,7 @@
 #include "engine/driver.hpp"
 #include "engine/messages.hpp"
 #include "engine/outbox.hpp"
+#include "engine/roster.hpp"
 #include "engine/runner.hpp"
 #include "engine/transport.hpp"
 #include "engine/watch.hpp"
@@ -57,7 +58,8 @@ class Engine final : Sink, Work {
   void refuse(Context& context);
   // For a call of several requests that was left between two of them.
   void interrupt(Context& context);
-  std::string last_words(Peer peer);
+  // The ways to a far peer. Asking counts as a use, so it has them dialled.
+  std::vector<Path> paths(Peer peer);
 
   // Leaves the job. Requests that are still pending fail.
   void stop(Presence how, std::string_view last_words);
@@ -87,12 +89,14 @@ class Engine final : Sink, Work {
   Outbox outbox_;
   Runner runner_;
   Messages messages_;
+  Roster roster_;
   Watch watch_;
 
   std::unordered_map<uint64_t, std::shared_ptr<Context>> contexts_;  // open, and not revoked
   Context* recent_ = nullptr;
   std::vector<std::shared_ptr<Context>> active_;  // they may have a collective, or be closing
   bool stopped_ = false;
+  std::mutex stopping_;
 };
 
 }  // namespace ringway

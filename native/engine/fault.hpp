@@ -1,11 +1,12 @@
 // Why a request failed. The engine gives the facts; Python words them.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <memory>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -21,6 +22,7 @@ enum class Cause : uint8_t {
   kLeft,         //   or exited or closed the group while they were still needed,
   kInterrupted,  //   or left a call half done
   kDeadline,     // `witness` would wait no longer for `ranks`
+  kUnreachable,  // `witness` has no working path to `ranks`
   kNoMemory,     // `ranks[0]` could not allocate `sizes[0]` bytes for a message
   kEvicted,      // this process has been fenced
   kClosed,       // this rank closed the group
@@ -40,30 +42,44 @@ struct Facts {
 struct Fault {
   Facts facts;
   std::vector<int32_t> ranks;
+  std::string text;  // what `ranks[0]` raised, or why it cannot be reached
 
   [[nodiscard]] std::vector<std::byte> encode() const {
-    std::vector<std::byte> bytes(sizeof facts + ranks.size() * sizeof(int32_t));
-    std::memcpy(bytes.data(), &facts, sizeof facts);
-    if (!ranks.empty()) {
-      std::memcpy(&bytes[sizeof facts], ranks.data(), bytes.size() - sizeof facts);
-    }
+    std::vector<std::byte> bytes;
+    const auto add = [&](auto values) {
+      const auto more = std::as_bytes(values);
+      bytes.insert(bytes.end(), more.begin(), more.end());
+    };
+    const size_t count = ranks.size();
+    add(std::span(&facts, 1));
+    add(std::span(&count, 1));
+    add(std::span(ranks));
+    add(std::span(text));
     return bytes;
   }
 
   static Fault decode(std::span<const std::byte> bytes) {
-    Fault fault{{}, std::vector<int32_t>((bytes.size() - sizeof facts) / sizeof(int32_t))};
-    std::memcpy(&fault.facts, bytes.data(), sizeof facts);
-    if (!fault.ranks.empty()) {
-      std::memcpy(fault.ranks.data(), &bytes[sizeof facts], bytes.size() - sizeof facts);
-    }
+    const auto take = [&](auto values) {
+      std::ranges::copy(bytes.first(values.size_bytes()), std::as_writable_bytes(values).begin());
+      bytes = bytes.subspan(values.size_bytes());
+    };
+    Fault fault;
+    size_t count = 0;
+    take(std::span(&fault.facts, 1));
+    take(std::span(&count, 1));
+    fault.ranks.resize(count);
+    take(std::span(fault.ranks));
+    fault.text.resize(bytes.size());
+    take(std::span(fault.text));
     return fault;
   }
 };
 
 using FaultPtr = std::shared_ptr<const Fault>;
 
-inline FaultPtr make_fault(const Facts& facts, std::vector<int32_t> ranks = {}) {
-  return std::make_shared<const Fault>(Fault{facts, std::move(ranks)});
+inline FaultPtr make_fault(const Facts& facts, std::vector<int32_t> ranks = {},
+                           std::string text = {}) {
+  return std::make_shared<const Fault>(Fault{facts, std::move(ranks), std::move(text)});
 }
 
 }  // namespace ringway

@@ -81,6 +81,8 @@ enum class FrameType : uint8_t {
   kReport,    // the answer: how many collectives the sender has called
   kFarewell,  // the sender will make no more calls on the group
   kRevoke,    // the payload is a Fault
+  // The job's health
+  kObituary,  // peer `number` has failed: `lane` is its Presence, and the payload its last words
 };
 
 struct Envelope {

@@ -96,7 +96,7 @@ bool Messages::announce(Peer peer, Link& to, Send& send) {
   // A sender that waits copies in while the receiver copies out, which beats a single copy. One
   // that has gone back to its work, or has no core to wait on, is better left alone.
   const bool lends = config_.single_copy_limit > 0 && send.size >= config_.single_copy_limit &&
-                     (config_.crowded || !send.blocking);
+                     (config_.crowded || !send.blocking) && transport_.is_near(peer);
   const Loan loan = lend(send.data, send.id);
   if (!try_send(transport_, peer, envelope_for(send, FrameType::kOffer),
                 std::as_bytes(std::span(&loan, lends ? 1 : 0)))) {
@@ -108,7 +108,9 @@ bool Messages::announce(Peer peer, Link& to, Send& send) {
 
 bool Messages::send_chunk(Peer peer, Send& send, FrameType type) {
   const size_t even = (send.size / kChunksPerMessage + 63) & ~size_t{63};
-  const size_t most = std::min(std::max(even, kSmallestChunk), config_.chunk_limit());
+  const bool near = transport_.is_near(peer);
+  const size_t most =
+      std::min(near ? std::max(even, kSmallestChunk) : SIZE_MAX, config_.frame_limit(near));
   const size_t length = std::min(most, send.size - send.sent);
   if (length > config_.inline_limit && transport_.congested(peer)) return false;
   if (!try_send(transport_, peer, envelope_for(send, type), {send.data + send.sent, length})) {
@@ -190,6 +192,9 @@ void Messages::start(Receive& receive) {
     driver_.finish(receive, gone(context, receive.wanted.rank));
   } else {
     context.mailbox.post(receive);
+    if (config_.networked && receive.wanted.rank != kAny) {
+      transport_.touch(context.member(receive.wanted.rank).peer);  // to notice if we cannot
+    }
   }
 }
 

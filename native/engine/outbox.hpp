@@ -47,6 +47,7 @@ class Outbox {
     return moved;
   }
 
+  void clear() { waiting_.clear(); }
   [[nodiscard]] bool empty() const { return waiting_.empty(); }
 
  private:

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "engine/frame.hpp"
 
@@ -35,10 +36,20 @@ enum class Sleeper : uint8_t { kNobody, kCaller, kBackground };
 
 enum class Presence : uint8_t {
   kHere,
-  kLeft,     // exited in good order
-  kRaised,   // exited with an error, which its last words give
-  kCrashed,  // ended without a word
-  kFenced,   // dropped by a peer for its silence
+  kLeft,         // exited in good order
+  kRaised,       // exited with an error, which its last words give
+  kCrashed,      // ended without a word
+  kFenced,       // dropped by a peer for its silence
+  kUnreachable,  // no path to it works, and its last words say why
+};
+
+// One way of reaching a peer, for people to read.
+struct Path {
+  std::string label;
+  bool up = false;
+  std::string why;     // if it is not
+  double speed = 0;    // bytes per second
+  uint64_t bytes = 0;  // sent since it came up
 };
 
 // Frames between two peers arrive once and in order. Nothing here blocks but `sleep`. The engine's
@@ -46,6 +57,13 @@ enum class Presence : uint8_t {
 class Transport {
  public:
   virtual ~Transport() = default;
+
+  // Whether frames to that peer stay within this host.
+  [[nodiscard]] virtual bool is_near(Peer /*peer*/) const { return true; }
+  // Far peers are connected on first use, or by `touch`. Until then nothing is known of them.
+  [[nodiscard]] virtual bool in_touch(Peer /*peer*/) const { return true; }
+  virtual void touch(Peer /*peer*/) {}
+  [[nodiscard]] virtual std::vector<Path> paths(Peer /*peer*/) const { return {}; }
 
   // Room for one payload to all of `to`, or null if there is none now. The caller fills it, then
   // posts it to each of them, with nothing in between.
@@ -66,6 +84,8 @@ class Transport {
   // Delivers a bounded number of frames, and says whether anything happened.
   virtual bool poll(Sink& sink) = 0;
   virtual void release(Peer from, Lease lease) = 0;
+  // Every few milliseconds, with the seconds for which this process has run since the last time.
+  virtual void tick(double /*elapsed*/) {}
 
   // Copies from a peer's memory. False if that is not possible, or the loan was withdrawn.
   virtual bool read(Peer from, const Loan& loan, size_t offset, std::span<std::byte> into) = 0;
@@ -80,6 +100,7 @@ class Transport {
   // If that thread ends before `leave`, peers see a crash.
   virtual void attach() = 0;
   virtual void beat() = 0;
+  // Poll on until it is no longer busy, or frames may be lost.
   virtual void leave(Presence how, std::string_view last_words) = 0;
 
   // Once a peer is not here, all that it sent can be polled.

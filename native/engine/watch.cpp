@@ -12,63 +12,10 @@ constexpr double kInquiryInterval = 0.2;
 // How long a group that has lost a member may wait for its other members. They may be finishing a
 // collective that the lost one had done with.
 constexpr double kDoomedPatience = 0.2;
-// A longer gap between ticks means that this process was not running, and perhaps the whole job.
-constexpr double kLongestTick = 0.1;
-
-Cause cause_of(Presence presence) {
-  switch (presence) {
-    case Presence::kRaised:
-      return Cause::kRaised;
-    case Presence::kFenced:
-      return Cause::kSilent;
-    case Presence::kLeft:
-      return Cause::kLeft;
-    default:
-      return Cause::kCrashed;
-  }
-}
-
 }  // namespace
 
 Watch::Watch(Transport& transport, Outbox& outbox, Messages& messages, const Config& config)
-    : transport_(transport),
-      outbox_(outbox),
-      messages_(messages),
-      config_(config),
-      vitals_(static_cast<size_t>(config.peers)) {}
-
-std::vector<Peer> Watch::look(double elapsed) {
-  elapsed = std::min({elapsed, kLongestTick, config_.heartbeat_timeout / 4});
-  std::vector<Peer> gone;
-  for (Peer peer = 0; peer < static_cast<Peer>(vitals_.size()); ++peer) {
-    Vitals& vitals = vitals_[static_cast<size_t>(peer)];
-    if (peer == config_.self || vitals.presence != Presence::kHere) continue;
-    const uint64_t pulse = transport_.pulse(peer);
-    // No pulse yet: it is still starting, which the rendezvous watches over.
-    vitals.silence = pulse == vitals.pulse && pulse != 0 ? vitals.silence + elapsed : 0;
-    vitals.pulse = pulse;
-    if (vitals.silence > config_.heartbeat_timeout) transport_.fence(peer);
-    vitals.presence = transport_.presence(peer);
-    if (vitals.presence != Presence::kHere) gone.push_back(peer);
-  }
-  return gone;
-}
-
-void Watch::note_departures(Context& context) {
-  // One cause is told: a rank that raised may only have been told of one that crashed.
-  for (const Presence how :
-       {Presence::kCrashed, Presence::kFenced, Presence::kRaised, Presence::kLeft}) {
-    std::vector<int32_t> ranks;
-    for (int rank = 0; rank < context.size(); ++rank) {
-      const Member& member = context.member(rank);
-      if (vitals_[static_cast<size_t>(member.peer)].presence != how) continue;
-      if (how != Presence::kLeft || !member.left) ranks.push_back(rank);
-    }
-    if (ranks.empty()) continue;
-    if (!context.doom) context.doom = make_fault({.cause = cause_of(how)}, std::move(ranks));
-    return;
-  }
-}
+    : transport_(transport), outbox_(outbox), messages_(messages), config_(config) {}
 
 FaultPtr Watch::missing(Context& context, uint32_t number) {
   if (context.doom) {
@@ -89,7 +36,7 @@ FaultPtr Watch::examine(Context& context, double elapsed) {
   if (context.pending == 0 || moved) {
     context.stalled = 0;
   } else {
-    context.stalled += std::min(elapsed, kLongestTick);
+    context.stalled += elapsed;
   }
 
   const Collective* const running = context.running;
@@ -115,8 +62,13 @@ FaultPtr Watch::examine(Context& context, double elapsed) {
 void Watch::inquire(Context& context, uint32_t number) {
   Header inquiry{.context = context.id, .number = number, .type = FrameType::kInquiry};
   inquiry.call = context.running != nullptr ? context.running->call : context.last_call();
+  // Asking all would connect every pair whenever a rank is slow, so that waits until it is nearly
+  // time to name the absent. Calls still get compared all along the connections that there are.
+  const bool all = context.stalled > std::min(config_.timeout, config_.warn_after) / 3;
   for (const int rank : context.absent_from(number)) {
     Member& member = context.member(rank);
+    const bool needed = context.running != nullptr && context.running->blocked_on == rank;
+    if (!all && !needed && !context.is_beside(rank) && !transport_.in_touch(member.peer)) continue;
     // One at a time, or they would pile up for a member that is suspended.
     if (!std::exchange(member.asked, true)) outbox_.send(member.peer, inquiry);
   }

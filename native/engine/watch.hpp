@@ -1,4 +1,4 @@
-// Notices peers that have gone, and waits that will never end.
+// Finds the waits that will never end: those for a failed member, or in mismatched calls.
 #pragma once
 
 #include <cstdint>
@@ -18,10 +18,6 @@ class Watch {
  public:
   Watch(Transport& transport, Outbox& outbox, Messages& messages, const Config& config);
 
-  // The peers that have gone since the last look. Fences those that have been silent too long.
-  std::vector<Peer> look(double elapsed);
-  // Dooms the group if it has lost a member that should still be there.
-  void note_departures(Context& context);
   // Asks after stalled calls. Gives the reason, if the group must be revoked.
   FaultPtr examine(Context& context, double elapsed);
   // An inquiry, report or farewell. Gives the same.
@@ -32,19 +28,12 @@ class Watch {
   void say_farewell(Context& context);
 
  private:
-  struct Vitals {
-    Presence presence = Presence::kHere;
-    uint64_t pulse = 0;
-    double silence = 0;
-  };
-
   void inquire(Context& context, uint32_t number);
 
   Transport& transport_;
   Outbox& outbox_;
   Messages& messages_;
   const Config& config_;
-  std::vector<Vitals> vitals_;  // by peer
 };
 
 }  // namespace ringway

@@ -51,11 +51,11 @@ void Doorbell::ring(const BellName& other) const {
   close(spare);
 }
 
-void Doorbell::sleep(std::chrono::nanoseconds limit) const {
+void Doorbell::sleep(std::chrono::nanoseconds limit, int also) const {
   constexpr long kSecond = 1'000'000'000;
-  pollfd bell{.fd = socket_, .events = POLLIN, .revents = 0};
+  pollfd both[] = {{socket_, POLLIN, 0}, {also, POLLIN, 0}};
   const timespec timeout{.tv_sec = limit.count() / kSecond, .tv_nsec = limit.count() % kSecond};
-  if (ppoll(&bell, 1, &timeout, nullptr) > 0) {
+  if (ppoll(both, 2, &timeout, nullptr) > 0 && both[0].revents != 0) {
     mmsghdr rings[16] = {};
     recvmmsg(socket_, rings, std::size(rings), 0, nullptr);
   }

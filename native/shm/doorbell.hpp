@@ -20,8 +20,8 @@ class Doorbell {
   Doorbell& operator=(const Doorbell&) = delete;
 
   void ring(const BellName& other) const;
-  // Until this bell is rung, a signal comes or `limit` has passed.
-  void sleep(std::chrono::nanoseconds limit) const;
+  // Until this bell is rung, `also` is readable, a signal comes or `limit` has passed.
+  void sleep(std::chrono::nanoseconds limit, int also) const;
 
  private:
   int socket_;

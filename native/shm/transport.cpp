@@ -204,6 +204,7 @@ bool SharedMemory::congested(Peer to) {
 // Receiving
 
 bool SharedMemory::poll(Sink& sink) {
+  if (left_) return false;  // peers are reusing what they sent us
   bool moved = queue_.read([&](Peer from, const Record& record) {
     deliver(sink, from, record);
     note(from);  // it may be waiting for the cell
@@ -311,8 +312,8 @@ void SharedMemory::declare(Sleeper who) {
   if (stuck_on_ >= 0) ring(std::exchange(stuck_on_, -1), Sleeper::kBackground);
 }
 
-void SharedMemory::sleep(Sleeper who, std::chrono::nanoseconds limit) {
-  bells_[bell_of(who)].sleep(limit);
+void SharedMemory::sleep(Sleeper who, std::chrono::nanoseconds limit, int also) {
+  bells_[bell_of(who)].sleep(limit, also);
 }
 
 // Life and death
@@ -323,6 +324,8 @@ void SharedMemory::attach() {
 }
 
 void SharedMemory::leave(Presence how, std::string_view last_words) {
+  left_ = true;
+  debtors_.clear();
   last_words.copy(seat_.last_words, sizeof seat_.last_words - 1);
   Presence here = Presence::kHere;
   seat_.presence.compare_exchange_strong(here, how);

@@ -46,7 +46,9 @@ class SharedMemory final : public Transport {
   bool read(Peer from, const Loan& loan, size_t offset, std::span<std::byte> into) override;
 
   void declare(Sleeper who) override;
-  void sleep(Sleeper who, std::chrono::nanoseconds limit) override;
+  void sleep(Sleeper who, std::chrono::nanoseconds limit) override { sleep(who, limit, -1); }
+  // Also wakes when that descriptor is readable.
+  void sleep(Sleeper who, std::chrono::nanoseconds limit, int also);
   void wake(Sleeper who) override { ring(self_, who); }
 
   void attach() override;
@@ -101,7 +103,8 @@ class SharedMemory final : public Transport {
   std::vector<Inbox> inboxes_;
   std::vector<Peer> to_ring_;
   std::vector<Peer> debtors_;  // peers whose buffers we have had no room to return
-  Peer stuck_on_ = -1;         // the last peer for which there was no room
+  bool left_ = false;
+  Peer stuck_on_ = -1;  // the last peer for which there was no room
 
   // The payload between `reserve` and `post`.
   Lease place_ = kNoLease;

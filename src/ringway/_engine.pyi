@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +39,7 @@ class Cause(Enum):
     LEFT = ...
     INTERRUPTED = ...
     DEADLINE = ...
+    UNREACHABLE = ...
     NO_MEMORY = ...
     EVICTED = ...
     CLOSED = ...
@@ -67,6 +68,7 @@ class Fault:
 
     cause: Cause
     ranks: list[int]
+    text: str
     witness: int
     number: int
     calls: list[Call]
@@ -100,9 +102,48 @@ class Config:
         heartbeat_timeout: float,
     ) -> None: ...
 
+class Candidate(Protocol):
+    """A pair of addresses that may make a rail. See native/tcp/setup.hpp."""
+
+    @property
+    def local_interface(self) -> int: ...
+    @property
+    def remote_interface(self) -> int: ...
+    @property
+    def source(self) -> str: ...
+    @property
+    def destination(self) -> str: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def speed(self) -> float: ...
+    @property
+    def label(self) -> str: ...
+
+class Network(Protocol):
+    """How to reach the peers that share no memory with this one."""
+
+    @property
+    def key(self) -> bytes: ...  # 16, derived from the job's secret
+    @property
+    def listeners(self) -> Sequence[int]: ...  # descriptors, which the engine duplicates
+    @property
+    def neighbours(self) -> Sequence[int]: ...  # the peers that do, this one included, by seat
+    @property
+    def routes(self) -> Sequence[Sequence[Candidate]]: ...
+    @property
+    def endpoints(self) -> Sequence[tuple[int, int]]: ...  # by peer: its route, and its port
+    @property
+    def first_sequence(self) -> int | None: ...  # None for a random one
+
 class Engine:
-    def __init__(self, config: Config, shared_memory: int, /) -> None: ...
-    def last_words(self, peer: int, /) -> bytes: ...
+    def __init__(self, config: Config, shared_memory: int, network: Network | None = None) -> None:
+        """`shared_memory` has a seat for each neighbour. With no other neighbour, it may be -1."""
+    def paths(self, peer: int, /) -> list[tuple[str, bool, str, float, int]]:
+        """For each candidate: label, whether up, why not, bytes per second, and bytes sent.
+
+        Asking has the peer dialled, if it is on another host and has not been used yet.
+        """
     def stop(self, last_words: str | None) -> None:
         """Leave the job. With last words, peers see a failure."""
 

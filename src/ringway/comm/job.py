@@ -68,9 +68,6 @@ class Job:
             self.settings.reproducible,
         )
 
-    def last_words(self, peer: int) -> str:
-        return self.engine.last_words(peer).decode(errors="replace") or "an exception"
-
     def blame(self, peers: Iterable[int]) -> None:
         """Tell the launcher that, should this rank now fail, it is not the first cause."""
         others = tuple(peer for peer in peers if peer != self.peer)

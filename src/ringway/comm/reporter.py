@@ -25,7 +25,6 @@ class Witness(Protocol):
 
     settings: Settings
 
-    def last_words(self, peer: int) -> str: ...
     def blame(self, peers: Iterable[int]) -> None: ...
     def ends_this_thread(self) -> bool: ...
 
@@ -63,6 +62,14 @@ class Reporter:
                 )
             case Cause.NO_MEMORY if fault.ranks == [self._rank]:
                 return MemoryError(f"no memory for a message of {format_size(fault.sizes[0])}")
+            case Cause.UNREACHABLE:
+                tried = fault.text.splitlines() or ["none: the hosts have no usable addresses alike"]
+                return errors.UnreachableError(
+                    f"rank {fault.witness} cannot reach {self._name_ranks(fault.ranks)}, so rank "
+                    f"{self._rank} cannot finish {what}. The pairs of interfaces tried:\n"
+                    + "".join(f"  {line}\n" for line in tried)
+                    + "Check routes and firewalls, and the setting `interfaces`."
+                )
             # A rank that wakes may hear of its own silence before it sees that it was dropped.
             case Cause.EVICTED | Cause.SILENT if (
                 fault.cause is Cause.EVICTED or self._rank in fault.ranks
@@ -93,7 +100,7 @@ class Reporter:
             case Cause.CRASHED:
                 return "died: killed, crashed, or ended without Python's clean-up"
             case Cause.RAISED:
-                return f"raised {self._job.last_words(self._members[fault.ranks[0]])}"
+                return f"raised {fault.text or 'an exception'}"
             case Cause.SILENT:
                 return (
                     f"froze: no sign of life for {self._job.settings.heartbeat_timeout:g} s "

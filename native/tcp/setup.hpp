@@ -1,0 +1,39 @@
+// What Python has worked out about the network, before the first connection is made.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tcp/siphash.hpp"
+
+namespace ringway::tcp {
+
+// A pair of addresses that may make a rail.
+struct Candidate {
+  int local_interface = 0;  // two rails to one peer share neither of these
+  int remote_interface = 0;
+  std::string source;  // numeric, as is the next; may be empty
+  std::string destination;
+  std::string device;  // that the connection must leave by, or empty
+  double speed = 0;    // bytes per second, as the cards report it
+  std::string label;
+};
+
+struct Endpoint {
+  size_t route = 0;  // its index in Setup::routes
+  uint16_t port = 0;
+};
+
+struct Setup {
+  Bits128 key{};
+  std::vector<int> listeners;  // descriptors; the transport uses copies
+  // For each host, the candidates, best first. Both ends have them in the same order.
+  std::vector<std::vector<Candidate>> routes;
+  std::vector<Endpoint> endpoints;         // by peer
+  std::optional<uint32_t> first_sequence;  // random, unless a test sets it
+};
+
+}  // namespace ringway::tcp
