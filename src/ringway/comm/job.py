@@ -16,6 +16,7 @@ from ringway.comm.group import Group, group_id
 from ringway.comm.identity import Identity, identify
 from ringway.comm.meeting import Meeting
 from ringway.comm.planner import Planner
+from ringway.comm.store import Store, identify_through
 from ringway.plans import Placement
 from ringway.settings import Settings
 
@@ -39,6 +40,12 @@ class Job:
         # which concurrent.futures uses too, comes earlier. It is refused once exit has begun.
         with contextlib.suppress(RuntimeError):
             threading._register_atexit(self._leave_if_failed)  # type: ignore[attr-defined]
+        if (multiprocessing := sys.modules.get("multiprocessing")) and (
+            multiprocessing.parent_process() is not None
+        ):
+            from multiprocessing.util import Finalize
+
+            Finalize(None, self._at_exit, exitpriority=0)  # forked workers skip atexit
 
     def _join(self) -> None:
         identity, chosen = self._identity, self.settings
@@ -165,6 +172,12 @@ def init(**given: Any) -> Group:
         else:
             _check_unchanged(_job.settings, chosen, [n for n in given if given[n] is not None])
         return _job.world
+
+
+def join_through_store(store: Store, rank: int, size: int, **given: Any) -> Job:
+    """A new job of the `size` processes that call this with one store. `given` are settings."""
+    chosen = settings.load(given, _variables())
+    return Job(identify_through(store, rank, size), chosen)
 
 
 def leave(error: BaseException | None = None) -> None:
