@@ -1,0 +1,176 @@
+"""This host's network interfaces, as its ranks publish them, and why any is left out."""
+
+import ipaddress
+import re
+import socket
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import msgspec
+
+Address = ipaddress.IPv4Interface | ipaddress.IPv6Interface
+Subnet = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+MOST_INTERFACES = 32
+MOST_ADDRESSES = 8  # of one interface
+_FASTEST = 10**13  # bytes per second
+_NAME = re.compile(r"[^\s/:\x00-\x1f\x7f]{1,15}")  # what the kernel allows, and we can print
+
+
+class Interface(msgspec.Struct, frozen=True):
+    name: str
+    addresses: tuple[str, ...]  # with their prefixes: "10.0.0.1/24", "fe80::1/64"
+    mtu: int = 1500
+    speed: int = 0  # bytes per second, or 0 if the card does not say
+
+    def parsed(self) -> list[Address]:
+        return [ipaddress.ip_interface(text) for text in self.addresses]
+
+
+class Discovery(NamedTuple):
+    usable: list[Interface]
+    left_out: dict[str, str]  # the reason, by name
+
+
+class Selection(NamedTuple):
+    """The setting `interfaces`. With nothing included, all is."""
+
+    included: tuple[str | Subnet, ...] = ()
+    excluded: tuple[str | Subnet, ...] = ()
+
+    def allows(self, name: str, address: Address) -> bool:
+        def fits(term: str | Subnet) -> bool:
+            return fnmatchcase(name, term) if isinstance(term, str) else address.ip in term
+
+        wanted = not self.included or any(map(fits, self.included))
+        return wanted and not any(map(fits, self.excluded))
+
+
+def parse_selection(text: str) -> Selection:
+    """Names, patterns and subnets, with commas. As in NCCL, `^` excludes all that follow it."""
+    included: list[str | Subnet] = []
+    excluded: list[str | Subnet] = []
+    for word in map(str.strip, text.split(",") if text.strip() else []):
+        terms = excluded if excluded or word.startswith("^") else included
+        terms.append(_parse_term(word.removeprefix("^").strip()))
+    return Selection(tuple(included), tuple(excluded))
+
+
+def _parse_term(word: str) -> str | Subnet:
+    try:
+        return ipaddress.ip_network(word, strict=False)
+    except ValueError:
+        if re.fullmatch(r"[^\s/:^]+", word) and not re.fullmatch(r"[\d.]+", word):
+            return word
+    raise ValueError(
+        f"{word!r} is not a name, a pattern or a subnet, such as eth0, ib* or 10.0.0.0/24"
+    )
+
+
+def discover(selection: str = "") -> Discovery:
+    """Asks the kernel, since /sys may show the cards of another network namespace."""
+    import psutil
+
+    chosen = parse_selection(selection)
+    addresses: dict[str, list[Address]] = {}
+    for label, entries in psutil.net_if_addrs().items():
+        addresses.setdefault(label.partition(":")[0], []).extend(  # eth0:1 is an alias of eth0
+            _address(entry.address, entry.netmask)
+            for entry in entries
+            if entry.family in (socket.AF_INET, socket.AF_INET6)
+        )
+
+    usable, left_out = [], {}
+    for name, state in sorted(psutil.net_if_stats().items()):
+        own = [address for address in addresses.get(name, []) if _is_unicast(address)]
+        allowed = [address for address in own if chosen.allows(name, address)]
+        if "loopback" in state.flags:
+            left_out[name] = "loopback"
+        elif not state.isup:
+            left_out[name] = "down"
+        elif not own:
+            left_out[name] = "no address"
+        elif not _NAME.fullmatch(name):
+            left_out[name] = "its name cannot be printed"
+        elif not allowed or _only_link_local_is_left(own, allowed, chosen):
+            left_out[name] = f"excluded by the setting interfaces ({selection})"
+        else:
+            texts = tuple(map(str, allowed[:MOST_ADDRESSES]))
+            usable.append(Interface(name, texts, state.mtu, state.speed * 10**6 // 8))
+
+    # A host of containers has a veth for each, with only a link-local address.
+    usable.sort(key=lambda interface: only_link_local(interface.parsed()))
+    for interface in usable[MOST_INTERFACES:]:
+        left_out[interface.name] = f"only {MOST_INTERFACES} interfaces are used"
+    return Discovery(usable[:MOST_INTERFACES], left_out)
+
+
+def _address(text: str, netmask: str | None) -> Address:
+    ip = ipaddress.ip_address(text.partition("%")[0])
+    prefix = int(ipaddress.ip_address(netmask)).bit_count() if netmask else ip.max_prefixlen
+    return ipaddress.ip_interface(f"{ip}/{prefix}")
+
+
+def _is_unicast(address: Address) -> bool:
+    ip = address.ip
+    return not (ip.is_loopback or ip.is_multicast or ip.is_unspecified)
+
+
+def _only_link_local_is_left(own: list[Address], allowed: list[Address], chosen: Selection) -> bool:
+    """Whoever excludes a card's subnet does not want the card used by its fe80:: address."""
+    return bool(chosen.excluded) and only_link_local(allowed) and not only_link_local(own)
+
+
+def only_link_local(addresses: Iterable[Address]) -> bool:
+    return all(map(needs_scope, addresses))
+
+
+def needs_scope(address: Address) -> bool:
+    """Every card has such an address, all in one subnet, so it says nothing about the wiring."""
+    return address.version == 6 and address.ip.is_link_local
+
+
+def sharing_a_subnet(interfaces: Sequence[Interface]) -> set[str]:
+    """The names of the cards that routing cannot tell from another of the same host."""
+    subnets = [
+        (interface.name, address.network)
+        for interface in interfaces
+        for address in interface.parsed()
+        if not needs_scope(address)
+    ]
+    return {
+        name
+        for name, subnet in subnets
+        for other_name, other in subnets
+        if name != other_name and subnet.version == other.version and subnet.overlaps(other)
+    }
+
+
+def check(interfaces: Sequence[Interface]) -> None:
+    """Raise ValueError for what another host sent, if `discover` could not have found it."""
+    if len(interfaces) > MOST_INTERFACES:
+        raise ValueError(f"{len(interfaces)} interfaces are more than {MOST_INTERFACES}")
+    if len({interface.name for interface in interfaces}) < len(interfaces):
+        raise ValueError("two interfaces have the same name")
+    for interface in interfaces:
+        if not _NAME.fullmatch(name := interface.name):
+            raise ValueError(f"{name[:40]!r} is not the name of an interface")
+        if not 1 <= len(interface.addresses) <= MOST_ADDRESSES:
+            raise ValueError(
+                f"{name} has {len(interface.addresses)} addresses, not 1 to {MOST_ADDRESSES}"
+            )
+        if not 0 <= interface.mtu < 2**32:
+            raise ValueError(f"{name} has an MTU of {interface.mtu}")
+        if not 0 <= interface.speed <= _FASTEST:
+            raise ValueError(f"{name} has a speed of {interface.speed} bytes per second")
+        for text in interface.addresses:
+            if not _is_well_formed(text):
+                raise ValueError(f"{name} has {text[:60]!r}, not a unicast address with a prefix")
+
+
+def _is_well_formed(text: str) -> bool:
+    try:
+        return "/" in text and "%" not in text and _is_unicast(ipaddress.ip_interface(text))
+    except ValueError:
+        return False

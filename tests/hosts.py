@@ -1,0 +1,292 @@
+"""Several hosts on this machine, for tests and benchmarks. Only the standard library is needed.
+
+A host is a sleeping process with network, host name and mount namespaces of its own. They have no
+name in /run/netns, and vanish with that process, which ends when ours does, however that happens.
+Hosts have no default route, and no link to the machine's own interfaces.
+
+    with Cluster() as cluster:
+        one, two = cluster.host("node1"), cluster.host("node2")
+        rail = cluster.cable(one, two, "10.0.0.1/24", "10.0.0.2/24", rate="1gbit")
+        subprocess.run([*one.enter, "ip", "address"])
+        rail.cut()
+"""
+
+import functools
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+_SEARCHED = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
+_TOOLS = {
+    name: shutil.which(name, path=_SEARCHED) for name in ("ip", "tc", "nft", "unshare", "nsenter")
+}
+_ROOT = os.geteuid() == 0
+
+# Without duplicate address detection, IPv6 addresses work at once.
+_BOOT = """
+set -e
+echo "$1" > /proc/sys/kernel/hostname || hostname "$1"
+for file in hosts resolv.conf nsswitch.conf; do
+    if [ -e /etc/$file ]; then mount --bind "$2/$file" /etc/$file; fi
+done
+cd /proc/sys/net/ipv6/conf
+echo 0 | tee all/accept_dad > default/accept_dad
+echo "$3" > default/disable_ipv6
+echo ready
+exec cat
+"""
+
+
+class CommandError(Exception):
+    pass
+
+
+def _run(*command):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    if result.returncode != 0:
+        raise CommandError(f"{' '.join(command)}: {result.stderr.strip()}")
+    return result.stdout
+
+
+def _entering(holder, *namespaces):
+    user = [] if _ROOT else ["--user", "--preserve-credentials"]
+    return [_TOOLS["nsenter"], f"--target={holder.pid}", *user, *namespaces]
+
+
+def _hold(*command):
+    """Start a command that says "ready", and then lasts until its input ends."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    holder = subprocess.Popen(command, text=True, start_new_session=True, **pipes)
+    if holder.stdout.readline() != "ready\n":
+        raise CommandError(f"cannot make a namespace: {holder.communicate()[1].strip()}")
+    return holder
+
+
+class Card:
+    """A host's network interface."""
+
+    def __init__(self, host, name, addresses=(), mtu=1500):
+        self.host, self.name = host, name
+        self.addresses = addresses.split() if isinstance(addresses, str) else list(addresses)
+        self.set("mtu", str(mtu))
+        self.up()
+
+    @property
+    def ip(self):
+        return self.addresses[0].partition("/")[0]
+
+    def set(self, *words):
+        self.host.run("ip", "link", "set", "dev", self.name, *words)
+
+    def up(self):
+        self.set("up")
+        for address in self.addresses:  # going down loses those of IPv6
+            self.host.run("ip", "address", "replace", address, "dev", self.name)
+
+    def down(self):
+        self.set("down")
+
+    def shape(self, rate):
+        """Limit what it sends, to a rate as tc writes them: "1gbit"."""
+        bucket = ["tbf", "rate", rate, "burst", "256kb", "latency", "20ms"]
+        self.host.run("tc", "qdisc", "replace", "dev", self.name, "root", *bucket)
+
+    def drop(self, longer_than=0):
+        """Silently lose the packets that arrive, or only the long ones."""
+        chain = "chain input { type filter hook input priority 0;"
+        rule = f'iifname "{self.name}" meta length > {longer_than} drop;'
+        self.host.run("nft", f"table inet {self.name} {{ {chain} {rule} }}; }}")
+
+    def stop_dropping(self):
+        self.host.run("nft", f"add table inet {self.name}; delete table inet {self.name}")
+
+    def sent(self):
+        return self._counters()[8]
+
+    def received(self):
+        return self._counters()[0]
+
+    def _counters(self):
+        lines = Path(f"/proc/{self.host.pid}/net/dev").read_text().splitlines()
+        rows = {name.strip(): row for name, _, row in (line.partition(":") for line in lines)}
+        return [int(word) for word in rows[self.name].split()]
+
+    def wait_until_running(self):
+        """The kernel takes up to a second to notice a carrier."""
+        deadline = time.monotonic() + 30
+        show = ("ip", "-json", "link", "show", "dev", self.name)
+        while json.loads(self.host.run(*show))[0]["operstate"] not in ("UP", "UNKNOWN"):
+            if time.monotonic() > deadline:
+                raise CommandError(f"{self.host.name} {self.name} does not come up")
+            time.sleep(0.02)
+
+
+class Cable:
+    def __init__(self, *ends):
+        self.ends = ends
+
+    def shape(self, rate):
+        for end in self.ends:
+            end.shape(rate)
+
+    def cut(self, silently=False):
+        if silently:
+            self.drop()
+        else:
+            self.ends[0].down()
+
+    def drop(self, longer_than=0):
+        """With a length, and a larger MTU, the cable is an MTU black hole."""
+        for end in self.ends:
+            end.drop(longer_than)
+
+    def mend(self):
+        for end in self.ends:
+            end.stop_dropping()
+        self.ends[0].up()
+
+    def carried(self):
+        """Bytes so far, both ways."""
+        return sum(end.sent() for end in self.ends)
+
+
+class Host:
+    """Put `enter` in front of a command to run it there, in the same process and folder."""
+
+    def __init__(self, name, holder):
+        self.name, self.pid = name, holder.pid
+        self._enter = _entering(holder, "--net", "--uts", "--mount")
+        self.enter = [*self._enter, "--wd=."]
+        self.cards = []
+        self.run("ip", "link", "set", "lo", "up")
+
+    def run(self, program, *arguments):
+        return _run(*self._enter, _TOOLS.get(program, program), *arguments)
+
+    def next_name(self):
+        return f"eth{len(self.cards)}"
+
+    def bridge(self, name, addresses=()):
+        """A bridge that leads nowhere, as docker0 does. It has a port, or it would be down."""
+        self.run("ip", "link", "add", name, "type", "bridge")
+        self.run("ip", "link", "add", f"{name}-a", "type", "veth", "peer", "name", f"{name}-b")
+        for end in "ab":
+            self.run("ip", "link", "set", f"{name}-{end}", "addrgenmode", "none")
+        Card(self, f"{name}-a").set("master", name)
+        Card(self, f"{name}-b")
+        bridge = Card(self, name, addresses)
+        bridge.wait_until_running()
+        return bridge
+
+    def route(self, subnet, via):
+        self.run("ip", "route", "add", subnet, "via", via)
+
+    def forward(self):
+        """Make it a router."""
+        files = "ipv4/ip_forward ipv6/conf/all/forwarding"
+        self.run("sh", "-c", f"cd /proc/sys/net && echo 1 | tee {files}")
+
+
+class Switch:
+    def __init__(self, cluster, name):
+        self._cluster = cluster
+        self._host = cluster.host(name, ipv6=False)
+        self._host.run("ip", "link", "add", "switch", "type", "bridge", "mcast_snooping", "0")
+        Card(self._host, "switch")
+
+    def plug(self, host, addresses, **options):
+        """A cable from a new card of that host."""
+        cable = self._cluster.cable(host, self._host, addresses, (), **options)
+        cable.ends[1].set("master", "switch")
+        return cable
+
+
+class Cluster:
+    def __init__(self):
+        self._folder = tempfile.TemporaryDirectory(prefix="ringway-hosts-")
+        self._holders = []
+        self._as_root = []
+
+    def host(self, name, ipv6=True):
+        """A host whose name resolves to 127.0.1.1, as on Debian."""
+        if not _ROOT and not self._as_root:
+            self._holders.append(_hold(_TOOLS["unshare"], "-Ur", "sh", "-c", "echo ready; cat"))
+            self._as_root = _entering(self._holders[0])
+        etc = Path(self._folder.name, name)
+        etc.mkdir()
+        (etc / "hosts").write_text(f"127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {name}\n")
+        (etc / "resolv.conf").write_text("nameserver 127.0.0.1\n")
+        (etc / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
+        unshare = [*self._as_root, _TOOLS["unshare"], "--net", "--uts", "--mount"]
+        self._holders.append(_hold(*unshare, "sh", "-c", _BOOT, "sh", name, etc, f"{not ipv6:d}"))
+        return Host(name, self._holders[-1])
+
+    def teach(self, host, name, ip):
+        """Add a line to the host's /etc/hosts."""
+        with Path(self._folder.name, host.name, "hosts").open("a") as file:
+            file.write(f"{ip} {name}\n")
+
+    def cable(self, one, other, one_addresses, other_addresses, mtu=1500, rate=None):
+        """Join two hosts by new cards. Addresses have prefixes, and spaces between them."""
+        names = one.next_name(), other.next_name()
+        peer = ["peer", "name", names[1], "netns", str(other.pid)]
+        one.run("ip", "link", "add", names[0], "type", "veth", *peer)
+        cable = Cable(
+            Card(one, names[0], one_addresses, mtu), Card(other, names[1], other_addresses, mtu)
+        )
+        for end in cable.ends:
+            end.host.cards.append(end)
+            end.wait_until_running()
+        if rate:
+            cable.shape(rate)
+        return cable
+
+    def pair(self, *rates, ipv6=True, mtu=1500):
+        """Two hosts, and their cables: for each rate (None: no limit) one, on 10.0.n.0/24."""
+        one, two = self.host("node1", ipv6), self.host("node2", ipv6)
+        cables = [
+            self.cable(one, two, f"10.0.{n}.1/24", f"10.0.{n}.2/24", mtu, rate)
+            for n, rate in enumerate(rates)
+        ]
+        return one, two, cables
+
+    def switch(self, name="switch"):
+        return Switch(self, name)
+
+    def close(self):
+        for holder in self._holders:
+            with holder:
+                holder.kill()
+        self._folder.cleanup()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
+
+@functools.cache
+def obstacle():
+    """Why this machine cannot have test hosts, or None if it can."""
+    if missing := [name for name, path in _TOOLS.items() if path is None]:
+        return f"test hosts need {', '.join(missing)} (iproute2, nftables and util-linux)"
+    try:
+        with Cluster() as cluster:
+            _, _, (cable,) = cluster.pair("1gbit")
+            cable.drop()
+    except CommandError as error:
+        return f"test hosts cannot be made here: {error}"
+    return None
+
+
+def require():
+    """Skip the test if there can be no hosts. CI must not pass that way."""
+    import pytest
+
+    if reason := obstacle():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
