@@ -73,6 +73,7 @@ def build(program: str, sanitizers: str) -> Path:
         ("transport_test", TSAN),
         ("engine_test", TSAN),
         ("transport_test", ASAN),
+        ("tcp_test", ASAN),
         ("engine_test", ASAN),
         ("kernels_test", ASAN),
     ],

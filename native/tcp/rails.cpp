@@ -54,6 +54,11 @@ bool Rails::has_room(Peer to) {
   return outgoing.bytes() < kWindow && total < commons_.config.share();
 }
 
+bool Rails::congested(Peer to) {
+  const Link& with = link(to);
+  return with.has_queue() || with.outgoing().bytes() >= kWindow / 2;
+}
+
 void Rails::post(Peer to, const Header& header, const Buffer& payload, uint32_t length) {
   Link& with = link(to);
   with.send(Piece::Type::kFrame, header, payload, length);

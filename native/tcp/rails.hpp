@@ -23,6 +23,7 @@ class Rails {
   [[nodiscard]] Link* find(Peer peer) const { return by_peer_[static_cast<size_t>(peer)].get(); }
 
   bool has_room(Peer to);
+  bool congested(Peer to);
   Buffer take_buffer(size_t length) { return commons_.buffers.take(length); }
   void post(Peer to, const Header& header, const Buffer& payload, uint32_t length);
   void flush();

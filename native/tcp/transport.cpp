@@ -89,7 +89,7 @@ void Network::post(Peer to, const Header& header) {
 }
 
 bool Network::congested(Peer to) {
-  return is_near(to) ? near_.congested(seat(to)) : far_.link(to).has_queue();
+  return is_near(to) ? near_.congested(seat(to)) : far_.congested(to);
 }
 
 void Network::flush() {

@@ -19,7 +19,7 @@ endif()
 add_executable(kernels_test kernels_test.cpp)
 target_link_libraries(kernels_test PRIVATE ringway_kernels)
 
-foreach(test transport_test engine_test)
+foreach(test transport_test tcp_test engine_test)
   add_executable(${test} ${test}.cpp)
   target_link_libraries(${test} PRIVATE tested_engine)
 endforeach()

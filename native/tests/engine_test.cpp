@@ -51,10 +51,14 @@ struct Rank {
   Engine engine;
 };
 
+bool networked = false;  // whether ranks are on several hosts, or all on one
+
 class Job {
  public:
   explicit Job(Config config) {
-    for (auto& transport : over_shared_memory(config)) {
+    config.networked = networked;
+    for (auto& transport :
+         networked ? over_network(config, config.peers > 2 ? 2 : 1) : over_shared_memory(config)) {
       ranks_.emplace_back(config, std::move(transport));
       ++config.self;
     }
@@ -522,7 +526,7 @@ void a_rank_raises() {
     const Plan plan = sliced(rank);
     Allreduce call(rank.group(), plan, 50'000);
     CHECK(is(rank.run(call.request), Cause::kRaised, 1));
-    CHECK(rank.engine.last_words(1) == "ValueError");
+    CHECK(call.request.fault->text == "ValueError");
   });
 }
 
@@ -548,28 +552,32 @@ void stopping_ends_every_wait() {
 
 int main(int argc, char** argv) {
   using namespace ringway::test;
-  run(argc > 1 ? argv[1] : "", {
-                                   TEST(allreduces),
-                                   TEST(allgather),
-                                   TEST(groups_share_a_small_budget),
-                                   TEST(messages_of_every_size),
-                                   TEST(a_flood_keeps_its_order),
-                                   TEST(a_message_too_long_stays),
-                                   TEST(an_empty_message_to_oneself_behind_a_long_one),
-                                   TEST(several_threads_in_each_rank),
+  for (const bool hosts : {false, true}) {
+    networked = hosts;
+    std::fprintf(stderr, "== %s\n", hosts ? "several hosts" : "one host");
+    run(argc > 1 ? argv[1] : "", {
+                                     TEST(allreduces),
+                                     TEST(allgather),
+                                     TEST(groups_share_a_small_budget),
+                                     TEST(messages_of_every_size),
+                                     TEST(a_flood_keeps_its_order),
+                                     TEST(a_message_too_long_stays),
+                                     TEST(an_empty_message_to_oneself_behind_a_long_one),
+                                     TEST(several_threads_in_each_rank),
 
-                                   TEST(the_background_thread_drives),
-                                   TEST(sleepers_are_woken),
-                                   TEST(mismatch),
-                                   TEST(mismatch_in_which_nothing_is_sent),
-                                   TEST(a_refused_call_keeps_its_number),
-                                   TEST(abandoning_a_collective_revokes_its_group),
-                                   TEST(an_abandoned_loan_is_not_read),
-                                   TEST(an_unmatched_receive_can_be_taken_back),
-                                   TEST(closing_finishes_what_was_started),
-                                   TEST(what_a_rank_sent_outlives_it),
-                                   TEST(a_rank_that_is_needed_leaves),
-                                   TEST(a_rank_raises),
-                                   TEST(stopping_ends_every_wait),
-                               });
+                                     TEST(the_background_thread_drives),
+                                     TEST(sleepers_are_woken),
+                                     TEST(mismatch),
+                                     TEST(mismatch_in_which_nothing_is_sent),
+                                     TEST(a_refused_call_keeps_its_number),
+                                     TEST(abandoning_a_collective_revokes_its_group),
+                                     TEST(an_abandoned_loan_is_not_read),
+                                     TEST(an_unmatched_receive_can_be_taken_back),
+                                     TEST(closing_finishes_what_was_started),
+                                     TEST(what_a_rank_sent_outlives_it),
+                                     TEST(a_rank_that_is_needed_leaves),
+                                     TEST(a_rank_raises),
+                                     TEST(stopping_ends_every_wait),
+                                 });
+  }
 }

@@ -1,17 +1,22 @@
 // Connects the peers of a job, all within this process.
 #pragma once
 
+#include <netinet/in.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <bit>
+#include <functional>
 #include <memory>
+#include <numeric>
 #include <vector>
 
 #include "engine/config.hpp"
 #include "engine/transport.hpp"
 #include "shm/transport.hpp"
+#include "tcp/transport.hpp"
 #include "tests/check.hpp"
 
 namespace ringway::test {
@@ -38,10 +43,16 @@ inline Config cramped(int peers) {
   return config;
 }
 
-inline Transports over_shared_memory(Config config) {
-  const size_t size = shm::Geometry(config).seat_size * static_cast<size_t>(config.peers);
+inline int make_seats(Config config, int seats) {
+  config.peers = seats;
+  const size_t size = shm::Geometry(config).seat_size * static_cast<size_t>(seats);
   const int file = memfd_create("seats", MFD_CLOEXEC);
   CHECK(ftruncate(file, static_cast<off_t>(size)) == 0);
+  return file;
+}
+
+inline Transports over_shared_memory(Config config) {
+  const int file = make_seats(config, config.peers);
   Transports transports;
   for (config.self = 0; config.self < config.peers; ++config.self) {
     transports.push_back(std::make_unique<shm::SharedMemory>(file, config));
@@ -49,6 +60,49 @@ inline Transports over_shared_memory(Config config) {
   close(file);
   return transports;
 }
+
+inline int listen_on_loopback(uint16_t& port) {
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  auto* const generic = reinterpret_cast<sockaddr*>(&address);
+  socklen_t length = sizeof address;
+  const int listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  CHECK(bind(listener, generic, length) == 0 && listen(listener, SOMAXCONN) == 0);
+  CHECK(getsockname(listener, generic, &length) == 0);
+  port = ntohs(address.sin_port);
+  return listener;
+}
+
+// Two rails on loopback join the hosts, and their sequence numbers soon wrap.
+inline Transports over_network(Config config, int per_host,
+                               const std::function<void(tcp::Setup&, Peer)>& adjust = nullptr) {
+  tcp::Setup setup{.key = {1, 2},
+                   .routes = {{{0, 0, "", "127.0.0.1", "", 1e9, "first rail"},
+                               {1, 1, "", "127.0.0.1", "", 1e9, "second rail"}}},
+                   .first_sequence = UINT32_MAX - 100};
+  setup.endpoints.resize(static_cast<size_t>(config.peers));
+  std::vector<int> listeners(setup.endpoints.size());
+  std::ranges::transform(setup.endpoints, listeners.begin(),
+                         [](tcp::Endpoint& end) { return listen_on_loopback(end.port); });
+  Transports transports;
+  for (Peer first = 0; first < config.peers; first += per_host) {
+    const int seats = std::min(per_host, config.peers - first);
+    std::vector<Peer> neighbours(static_cast<size_t>(seats));
+    std::iota(neighbours.begin(), neighbours.end(), first);
+    const int file = seats > 1 ? make_seats(config, seats) : -1;
+    for (const Peer self : neighbours) {
+      config.self = self;
+      setup.listeners = {listeners[static_cast<size_t>(self)]};
+      if (adjust) adjust(setup, self);
+      transports.push_back(std::make_unique<tcp::Network>(config, setup, neighbours, file));
+      close(setup.listeners[0]);
+    }
+    if (file >= 0) close(file);
+  }
+  return transports;
+}
+
+inline Transports over_rails(Config config) { return over_network(config, 1); }
+inline Transports over_both(Config config) { return over_network(config, 2); }
 
 // Emulators and sandboxes may lack these two.
 

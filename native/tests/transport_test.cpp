@@ -19,17 +19,19 @@ using namespace std::chrono_literals;
 struct Subject {
   const char* name;
   Transports (*connect)(Config);
-  bool (*reads_loans)();
-  bool (*sees_crashes)();
+  bool networked;
 };
 
 constexpr Subject kSubjects[] = {
-    {"shared memory", over_shared_memory, has_single_copy, has_robust_futexes},
+    {"shared memory", over_shared_memory, false},
+    {"TCP rails", over_rails, true},
+    {"shared memory within hosts, and rails between them", over_both, true},
 };
 
 const Subject* subject = nullptr;
 
 constexpr auto kForever = 1h;
+constexpr auto kTick = 2ms;
 constexpr size_t kStarts = 4096;
 
 // One peer. It numbers the frames that it sends, and checks every frame that it gets.
@@ -68,18 +70,22 @@ class End final : Sink {
   }
 
   bool poll() {
+    if (const auto now = std::chrono::steady_clock::now(); ticks && now - last_tick_ > kTick) {
+      last_tick_ = now;
+      transport_->tick(std::chrono::duration<double>(kTick).count());
+    }
     const bool moved = transport_->poll(*this);
     transport_->flush();
     return moved;
   }
 
-  // Waits as the engine does, except that no tick makes up for a lost wake-up.
+  // Waits as the engine does, except that without `ticks` nothing makes up for a lost wake-up.
   void await(const std::function<bool()>& done, Sleeper who = Sleeper::kCaller) {
     for (bool declared = false; !done();) {
       release(held_.size());
       if (poll()) continue;
       declared = !declared;
-      declared ? transport_->declare(who) : transport_->sleep(who, kForever);
+      declared ? transport_->declare(who) : transport_->sleep(who, ticks ? kTick : kForever);
     }
     transport_->declare(Sleeper::kNobody);
     transport_->flush();
@@ -100,8 +106,9 @@ class End final : Sink {
 
   const Peer self;
   Random random;
-  bool holds = false;   // whether leases are kept for `release`
-  bool echoes = false;  // whether each frame is answered while it is being delivered
+  bool ticks = subject->networked;  // acknowledgements and redialling need them
+  bool holds = false;               // whether leases are kept for `release`
+  bool echoes = false;              // whether each frame is answered while it is being delivered
 
  private:
   struct Held {
@@ -128,6 +135,7 @@ class End final : Sink {
   std::vector<uint32_t> sent_;
   std::vector<uint32_t> got_;
   std::vector<Held> held_;
+  std::chrono::steady_clock::time_point last_tick_;
 };
 
 class Job {
@@ -170,6 +178,11 @@ class Job {
         again |= end.poll() || end->busy();
         for (const End& other : ends_) again |= end.got(other.self) < other.sent(end.self);
       }
+    }
+    if (!subject->networked) return;
+    for (End& end : ends_) end->tick(0);  // the last acknowledgements
+    for (int again = 0; again < 3; ++again) {
+      for (End& end : ends_) end.poll();
     }
   }
 
@@ -217,7 +230,7 @@ void mingle(const Config& config, int frames) {
       while (to.size() > count) {
         to.erase(to.begin() + static_cast<ptrdiff_t>(end.random.below(to.size())));
       }
-      end.send(to, end.random.size(config.chunk_limit()));
+      end.send(to, end.random.size(config.frame_limit(true)));
       end.poll();
       end.release(end.random.below(end.held() + 1) / 2);
     }
@@ -291,6 +304,8 @@ void releases_wait_for_room() {
 
 void congestion() {
   Job job(usual(3));
+  CHECK(job[0].try_send({1}, 8));
+  job.settle();
   CHECK(!job[0]->congested(1));
   while (!job[0]->congested(1)) CHECK(job[0].try_send({1}, 64 * kKiB));
   CHECK(!job[0]->congested(2));
@@ -316,6 +331,7 @@ void no_wake_up_is_lost() {
         if (end.self == 0) end.send({1}, 8);
         end.await([&] { return end.got() == turn; }, who);
         if (end.self == 1) end.send({0}, 8);
+        end.ticks = subject->networked && (turn < 2 || turn == 2000);
       }
     });
   }
@@ -404,7 +420,7 @@ void pulse_and_crash() {
   CHECK(job[0]->presence(1) == Presence::kHere);
   seen.count_down();
   life.join();
-  if (skip_unless(subject->sees_crashes(), "a crash looks like silence here")) return;
+  if (skip_unless(has_robust_futexes(), "a crash looks like silence here")) return;
   await_presence(job[0], 1, Presence::kCrashed);
 }
 
@@ -450,8 +466,8 @@ void reading() {
   uint64_t guard = 77;
   const Loan loan = lend(noise(0, kMiB).data(), guard);
   std::vector<std::byte> into(kMiB - 5);
-  CHECK(job[0]->read(1, loan, 5, into) == subject->reads_loans());
-  if (skip_unless(subject->reads_loans(), "loans cannot be read here")) return;
+  CHECK(job[0]->read(1, loan, 5, into) == has_single_copy());
+  if (skip_unless(has_single_copy(), "loans cannot be read here")) return;
   CHECK(same(into, noise(5, into.size())));
 
   CHECK(!job[0]->read(1, lend(nullptr, guard), 0, into));
@@ -483,8 +499,12 @@ int main(int argc, char** argv) {
                                      TEST(congestion),
                                      TEST(a_deaf_peer_blocks_no_other),
                                      TEST(no_wake_up_is_lost),
-                                     TEST(room_wakes_a_sender),
                                      TEST(wake_and_limit),
+                                 });
+    // Between hosts such things take an exchange of frames, which tcp_test.cpp drives.
+    if (subject->networked) continue;
+    run(argc > 1 ? argv[1] : "", {
+                                     TEST(room_wakes_a_sender),
                                      TEST(leaving),
                                      TEST(long_last_words_are_cut),
                                      TEST(pulse_and_crash),

@@ -1,0 +1,279 @@
+// What the TCP rails must do beyond transport_test.cpp. An argument picks tests by name.
+#include <fcntl.h>
+
+#include <array>
+#include <numeric>
+
+#include "tcp/parser.hpp"
+#include "tcp/siphash.hpp"
+#include "tests/check.hpp"
+#include "tests/peers.hpp"
+
+namespace ringway::test {
+namespace {
+
+using tcp::Piece;
+
+// The first two test vectors of its authors.
+void siphash_is_siphash() {
+  const tcp::Bits128 key = {0x0706050403020100, 0x0f0e0d0c0b0a0908};
+  const std::array<std::byte, 1> zero{};
+  CHECK(tcp::siphash(key, {}) == tcp::Bits128{0xe6a825ba047f81a3, 0x930255c71472f66d});
+  CHECK(tcp::siphash(key, zero) == tcp::Bits128{0x44af996bd8c187da, 0x45fc229b11597634});
+}
+
+// The parser
+
+constexpr uint32_t kFirst = UINT32_MAX - 5;
+
+struct Receiver {
+  tcp::Buffers buffers{kMiB};
+  tcp::Incoming incoming{buffers, kFirst};
+  tcp::Outgoing outgoing{0};
+  std::vector<tcp::Incoming::Frame> frames;
+
+  // Gives the parser some of `bytes`, as a read would.
+  bool feed(tcp::Parser& parser, View& bytes, size_t most) {
+    size_t count = 0;
+    for (const iovec& room : parser.room()) {
+      const size_t part = std::min({room.iov_len, bytes.size(), most - count});
+      std::memcpy(room.iov_base, bytes.data(), part);
+      bytes = bytes.subspan(part);
+      count += part;
+    }
+    const bool fine = parser.took(count);
+    while (auto frame = incoming.take()) frames.push_back(std::move(*frame));
+    return fine;
+  }
+};
+
+struct Traffic {
+  std::vector<uint32_t> lengths;
+  std::array<std::vector<std::byte>, 2> rails;
+  std::vector<size_t> headers;  // where they start on the first rail
+};
+
+// Frames in two pieces, each of which takes one rail or both.
+Traffic make_traffic(Random& random) {
+  Traffic traffic;
+  for (uint32_t frame = 0; frame < 12; ++frame) {
+    const auto length = traffic.lengths.emplace_back(random.size(40 * kKiB) + 2);
+    const auto cut = static_cast<uint32_t>(1 + random.below(length - 1));
+    for (const uint8_t index : {0, 1}) {
+      const Piece piece{.sequence = kFirst + frame,
+                        .frame_length = length,
+                        .offset = index * cut,
+                        .length = index == 0 ? cut : length - cut,
+                        .type = Piece::Type::kFrame,
+                        .index = index};
+      const size_t skipped = random.below(3);
+      if (skipped != 0) traffic.headers.push_back(traffic.rails[0].size());
+      for (size_t rail = 0; rail < 2; ++rail) {
+        if (rail == skipped) continue;
+        for (const View part : {View(std::as_bytes(std::span(&piece, 1))),
+                                noise(frame + piece.offset, piece.length)}) {
+          traffic.rails[rail].insert(traffic.rails[rail].end(), part.begin(), part.end());
+        }
+      }
+    }
+  }
+  return traffic;
+}
+
+// Says whether both parsers took all of it.
+bool deliver(const Traffic& traffic, Receiver& receiver, Random& random) {
+  std::array<View, 2> left = {traffic.rails[0], traffic.rails[1]};
+  std::array parsers = {tcp::Parser(receiver.incoming, receiver.outgoing),
+                        tcp::Parser(receiver.incoming, receiver.outgoing)};
+  while (!left[0].empty() || !left[1].empty()) {
+    const size_t rail = random.below(2);
+    if (left[rail].empty()) continue;
+    if (!receiver.feed(parsers[rail], left[rail], 1 + random.size(32 * kKiB))) return false;
+  }
+  return true;
+}
+
+void twins_and_any_cuts_give_each_frame_once() {
+  Random random(1);
+  for (int round = 0; round < 300; ++round) {
+    const Traffic traffic = make_traffic(random);
+    Receiver receiver;
+    CHECK(deliver(traffic, receiver, random));
+    CHECK(receiver.frames.size() == traffic.lengths.size());
+    for (size_t index = 0; index < traffic.lengths.size(); ++index) {
+      const auto& frame = receiver.frames[index];
+      CHECK(same({frame.payload.get(), frame.length}, noise(index, traffic.lengths[index])));
+    }
+  }
+}
+
+// The sanitizers are the judges here: whatever comes, nothing is touched out of bounds.
+void fuzz() {
+  Random random(2);
+  int refused = 0;
+  constexpr int kRounds = 3000;
+  for (int round = 0; round < kRounds; ++round) {
+    Traffic traffic = make_traffic(random);
+    for (size_t damage = 1 + random.below(3); damage > 0; --damage) {
+      const size_t header = traffic.headers[random.below(traffic.headers.size())];
+      const size_t at = header + random.below(offsetof(Piece, unused));
+      const uint64_t bits = random.below(2) == 0 ? random.bits() : uint64_t{1} << random.below(8);
+      traffic.rails[0][at] ^= static_cast<std::byte>(bits);
+    }
+    Receiver receiver;
+    refused += deliver(traffic, receiver, random) ? 0 : 1;
+  }
+  CHECK(refused > kRounds / 2 && refused < kRounds);
+}
+
+// Two ends
+
+class Pair final : Sink {
+ public:
+  Transports ends = over_rails(usual(2));
+  uint32_t sent = 0;
+  uint32_t got = 0;
+
+  void send(size_t length) {
+    const Peer to = 1;
+    std::byte* room = nullptr;
+    until([&] { return (room = ends[0]->reserve({&to, 1}, length)) != nullptr; });
+    ends[0]->fill(room, noise(sent, length).data(), length);
+    ends[0]->post(to, {.number = sent++});
+  }
+
+  // Time passes much faster than it really does.
+  void until(const std::function<bool()>& done) {
+    while (!done()) {
+      for (polled_ = 0; polled_ < ends.size(); ++polled_) {
+        if (!ends[polled_]) continue;
+        ends[polled_]->tick(0.002);
+        ends[polled_]->poll(*this);
+        ends[polled_]->flush();
+      }
+    }
+  }
+
+ private:
+  void on_frame(Peer from, const Header& header, Payload payload) override {
+    CHECK(header.number == got);
+    CHECK(same({payload.data, payload.length}, noise(got++, payload.length)));
+    ends[polled_]->release(from, payload.lease);
+  }
+
+  size_t polled_ = 0;
+};
+
+// This process's TCP sockets.
+std::vector<int> sockets(bool listening) {
+  std::vector<int> found;
+  for (int descriptor = 3; descriptor < 256; ++descriptor) {
+    const auto option = [&](int name) {
+      int value = -1;
+      socklen_t length = sizeof value;
+      getsockopt(descriptor, SOL_SOCKET, name, &value, &length);
+      return value;
+    };
+    if (option(SO_DOMAIN) == AF_INET && (option(SO_ACCEPTCONN) == 1) == listening) {
+      found.push_back(descriptor);
+    }
+  }
+  return found;
+}
+
+void rails_that_keep_breaking_lose_nothing() {
+  Random random(3);
+  Pair pair;
+  for (int frame = 0; frame < 3000; ++frame) {
+    pair.send(random.size(256 * kKiB));
+    pair.until([polls = random.below(3)]() mutable { return polls-- == 0; });
+    const std::vector<int> open = random.below(40) == 0 ? sockets(false) : std::vector<int>{};
+    if (!open.empty()) shutdown(open[random.below(open.size())], SHUT_RDWR);
+  }
+  pair.until([&] { return pair.got == pair.sent; });
+  CHECK(pair.ends[0]->presence(1) == Presence::kHere);
+  pair.until([&] { return std::ranges::all_of(pair.ends[0]->paths(1), &Path::up); });
+}
+
+void strangers_are_dropped() {
+  Pair pair;
+  std::vector<int> strangers;
+  for (const int listener : sockets(true)) {
+    sockaddr address{};
+    socklen_t length = sizeof address;
+    CHECK(getsockname(listener, &address, &length) == 0);
+    for (const size_t says : {size_t{0}, size_t{7}, size_t{56}, 4 * kKiB}) {
+      const int stranger = strangers.emplace_back(socket(AF_INET, SOCK_STREAM, 0));
+      CHECK(connect(stranger, &address, length) == 0);
+      CHECK(std::cmp_equal(write(stranger, noise(0, says).data(), says), says));
+    }
+  }
+  for (const int stranger : strangers) {
+    pair.send(kKiB);
+    size_t heard = 0;
+    pair.until([&] {
+      std::array<char, 256> bytes{};
+      const ssize_t count = recv(stranger, bytes.data(), bytes.size(), MSG_DONTWAIT);
+      heard += static_cast<size_t>(std::max<ssize_t>(count, 0));
+      return count == 0 || (count < 0 && errno != EAGAIN);
+    });
+    CHECK(heard <= sizeof(tcp::Bits128));  // no more than the challenge
+    close(stranger);
+  }
+  pair.until([&] { return pair.got == pair.sent; });
+}
+
+void another_secret_is_unreachable() {
+  Pair pair;
+  pair.ends = over_network(usual(2), 1, [](tcp::Setup& setup, Peer self) { setup.key[0] = self; });
+  pair.send(8);
+  pair.until([&] { return pair.ends[0]->presence(1) == Presence::kUnreachable; });
+  CHECK(pair.got == 0);
+  CHECK(pair.ends[0]->last_words(1).find("second rail: ") != std::string::npos);
+}
+
+void a_crash_is_seen() {
+  Pair pair;
+  pair.send(8);
+  pair.until([&] { return pair.got == 1; });
+  pair.ends[1].reset();
+  pair.until([&] { return pair.ends[0]->presence(1) != Presence::kHere; });
+  CHECK(pair.ends[0]->presence(1) == Presence::kCrashed);
+}
+
+void the_last_words_follow_the_last_frame() {
+  Pair pair;
+  for (int frame = 0; frame < 3; ++frame) pair.send(128 * kKiB);
+  pair.ends[0]->leave(Presence::kRaised, "goodbye");
+  pair.until([&] { return pair.ends[1]->presence(0) == Presence::kRaised; });
+  CHECK(pair.got == 3 && pair.ends[1]->last_words(0) == "goodbye");
+  pair.until([&] { return !pair.ends[0]->busy(); });
+}
+
+void a_fenced_peer_is_told() {
+  Pair pair;
+  pair.send(8);
+  pair.until([&] { return pair.got == 1; });
+  pair.ends[0]->fence(1);
+  pair.ends[0]->forget(1);
+  pair.until([&] { return pair.ends[1]->fenced(); });
+  CHECK(!pair.ends[0]->fenced());
+}
+
+}  // namespace
+}  // namespace ringway::test
+
+int main(int argc, char** argv) {
+  using namespace ringway::test;
+  run(argc > 1 ? argv[1] : "", {
+                                   TEST(siphash_is_siphash),
+                                   TEST(twins_and_any_cuts_give_each_frame_once),
+                                   TEST(fuzz),
+                                   TEST(rails_that_keep_breaking_lose_nothing),
+                                   TEST(strangers_are_dropped),
+                                   TEST(another_secret_is_unreachable),
+                                   TEST(a_crash_is_seen),
+                                   TEST(the_last_words_follow_the_last_frame),
+                                   TEST(a_fenced_peer_is_told),
+                               });
+}
