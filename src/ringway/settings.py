@@ -3,10 +3,11 @@
 import math
 import operator
 import os
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from ringway.units import GiB, KiB, MiB, format_size, parse_size
 
@@ -36,6 +37,15 @@ class Values:
     parse: Callable[[Any], Any]
     accepts: Callable[[Any], bool] = lambda value: True
     show: Callable[[Any], str] = str
+    secret: bool = False  # such a value is never shown
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 def _whole(value: Any, from_text: Callable[[str], int] = int) -> int:
@@ -78,6 +88,21 @@ def _flag(value: Any) -> bool:
     return word in ("1", "true", "yes", "on")
 
 
+def _address(value: Any) -> Address:
+    found = re.fullmatch(r"(?:\[([\w:.%-]+)\]|([\w.-]+)):(\d+)", str(value).strip())
+    if found is None:
+        raise ValueError
+    host = found[1] or found[2]
+    host.encode("idna")  # as the resolver will, which refuses an empty or overlong label
+    return Address(host, int(found[3]))
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError
+    return value.strip()
+
+
 @dataclass(frozen=True)
 class About:
     """A row of the table. Ranks must agree on a `shared` setting."""
@@ -88,7 +113,8 @@ class About:
 
 
 def _setting(default: Any, values: Values, help: str, *, shared: bool = False) -> Any:
-    return field(default=default, metadata={"about": About(values, help, shared)})
+    about = About(values, help, shared)
+    return field(default=default, repr=not values.secret, metadata={"about": about})
 
 
 @dataclass(frozen=True)
@@ -98,6 +124,31 @@ class Settings:
     )
     size: int | None = _setting(
         None, _integers(1, MAX_RANKS), "The number of ranks. The launcher sets it."
+    )
+    address: Address | None = _setting(  # noqa: RUF009, since it is immutable
+        None,
+        Values("host:port, or [IPv6 address]:port", _address, lambda value: 0 < value.port < 65536),
+        "Where rank 0 listens for the others, in a job with no launcher.",
+    )
+    token: str | None = _setting(
+        None,
+        Values("any text", _text, bool, lambda value: "(hidden)", secret=True),
+        "The secret that ranks prove over TCP. Without it, the key file ~/.config/ringway/key.",
+    )
+    transport: str = _setting(
+        "auto",
+        _choices("auto", "tcp"),
+        "With tcp, ranks use TCP also within a host, where they would share memory.",
+        shared=True,
+    )
+    interfaces: str = _setting(
+        "",
+        Values(
+            "names, patterns or subnets, with commas; ^ in front excludes",
+            _text,
+            show=lambda value: value or "all",
+        ),
+        "The network interfaces that may carry traffic between hosts.",
     )
     timeout: float = _setting(
         math.inf,
@@ -192,7 +243,8 @@ def _read(name: str, given: object, values: Values) -> Any:
             return value
     except (TypeError, ValueError):
         pass
-    raise ValueError(f"{name}={given!r} is not valid; it takes {values.allowed}")
+    shown = name if values.secret else f"{name}={given!r}"
+    raise ValueError(f"{shown} is not valid; it takes {values.allowed}")
 
 
 def _warn_unknown(name: str, known: list[str]) -> None:

@@ -97,7 +97,7 @@ class Channel(Generic[T]):
                 break
             try:
                 self._ready.append(self._decoder.decode(self._bytes[_LENGTH.size : end]))
-            except msgspec.DecodeError as error:
+            except (msgspec.DecodeError, ValueError, RecursionError) as error:
                 raise ProtocolError(f"malformed message: {error}") from None
             del self._bytes[:end]
 
@@ -115,8 +115,8 @@ class Channel(Generic[T]):
 
 
 def local_address(job: str, role: str) -> bytes:
-    """Where `role` ("keeper" or "hub") of a job listens. Names are public, so `job` is hashed."""
-    digest = hashlib.sha256(f"{os.geteuid()}/{job}".encode()).hexdigest()[:32]
+    """Where `role` (such as "keeper") of a job listens. Names are public, so `job` is hashed."""
+    digest = hashlib.sha256(os.fsencode(f"{os.geteuid()}/{job}")).hexdigest()[:32]
     return f"\0ringway-{role}-{digest}".encode()
 
 

@@ -45,6 +45,7 @@ class Group:
         self._identity = identity
         self._name = name
         self._rank = members.index(job.peer)
+        self._local = [peer for peer in members if job.host_of[peer] == job.host_of[job.peer]]
         self._splits = 0
         self._reporter = Reporter(job, name, self._rank, members)
         planner = job.planner(members)
@@ -68,11 +69,11 @@ class Group:
     @property
     def local_rank(self) -> int:
         """This process's number among the members on its host."""
-        return self._rank
+        return self._local.index(self._job.peer)
 
     @property
     def local_size(self) -> int:
-        return len(self._members)
+        return len(self._local)
 
     @property
     def members(self) -> tuple[int, ...]:

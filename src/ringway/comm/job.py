@@ -1,33 +1,40 @@
 """This process's part in a job, from `init` to exit."""
 
-import atexit
 import contextlib
 import os
-import sys
 import threading
-import traceback
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from ringway import _engine, errors, settings, wire
+from ringway import errors, settings, wire
 from ringway.comm import startup
+from ringway.comm.farewell import Farewell
 from ringway.comm.group import Group, group_id
-from ringway.comm.identity import Identity, identify
+from ringway.comm.identity import (
+    Identity,
+    by_store,
+    identify,
+    inherited_variables,
+    keep_children_out,
+)
 from ringway.comm.meeting import Meeting
 from ringway.comm.planner import Planner
-from ringway.comm.store import Store, identify_through
+from ringway.comm.store import Store
 from ringway.plans import Placement
 from ringway.settings import Settings
+
+if TYPE_CHECKING:
+    from ringway.comm.matching import Host
 
 
 class Job:
     def __init__(self, identity: Identity, chosen: Settings) -> None:
+        _check_interfaces(chosen)
         self.settings = chosen
         self.peer = identity.rank
         self.groups: list[Group] = []  # the open ones
         self._identity = identity
-        self._pid = os.getpid()
         self._leaving_thread: int | None = None
         if identity.size == 1:
             with startup.naming_limits(identity, chosen):
@@ -35,17 +42,7 @@ class Job:
             self._open_world()
         else:
             self._join()
-        atexit.register(self._at_exit)
-        # Before atexit, Python waits for threads and workers, which may never end. This hook,
-        # which concurrent.futures uses too, comes earlier. It is refused once exit has begun.
-        with contextlib.suppress(RuntimeError):
-            threading._register_atexit(self._leave_if_failed)  # type: ignore[attr-defined]
-        if (multiprocessing := sys.modules.get("multiprocessing")) and (
-            multiprocessing.parent_process() is not None
-        ):
-            from multiprocessing.util import Finalize
-
-            Finalize(None, self._at_exit, exitpriority=0)  # forked workers skip atexit
+        self._farewell = Farewell(self.leave)
 
     def _join(self) -> None:
         identity, chosen = self._identity, self.settings
@@ -67,10 +64,29 @@ class Job:
         members = tuple(range(self._identity.size))
         self.world = Group(self, members, group_id("world"), "the world group")
 
+    @property
+    def host_of(self) -> tuple[int, ...]:
+        """For each rank, the number of its host."""
+        return self._terms.host_of
+
+    @cached_property
+    def hosts(self) -> "list[Host]":
+        from ringway.comm import network
+
+        return self._terms.hosts or [network.this_site(self.settings).host()]
+
+    @property
+    def single_copy(self) -> bool:
+        """Whether the ranks of this host read large messages straight from each other."""
+        return self._terms.single_copy
+
     def planner(self, members: tuple[int, ...]) -> Planner:
+        # To a plan, a host is a set of ranks that share memory.
+        places = members if self.settings.transport == "tcp" else [self.host_of[m] for m in members]
+        numbers = {place: number for number, place in enumerate(dict.fromkeys(places))}
         return Planner(
             members.index(self.peer),
-            Placement((0,) * len(members), self._terms.crowded),
+            Placement(tuple(numbers[place] for place in places), self._terms.crowded),
             self.settings.algorithm,
             self.settings.reproducible,
         )
@@ -94,6 +110,7 @@ class Job:
         if self._leaving_thread is not None:
             return
         self._leaving_thread = threading.get_ident()
+        self._farewell.cancel()
         try:
             if error is None:
                 # All at once, since a peer may be waiting for us in any of them.
@@ -108,27 +125,13 @@ class Job:
         finally:
             self.engine.stop(None if error is None else errors.summarize(error))
 
-    def _leave_if_failed(self) -> None:
-        if self._pid == os.getpid() and (error := _uncaught_exception()) is not None:
-            self.leave(error)
 
-    def _at_exit(self) -> None:
-        if self._pid != os.getpid():
-            return  # a forked child
-        try:
-            self.leave(_uncaught_exception())
-        except BaseException as error:
-            traceback.print_exception(error.with_traceback(None))
-            _engine.fail_at_exit()
+def _check_interfaces(chosen: Settings) -> None:
+    """Also on one host, so that a mistake does not wait for the first large job."""
+    if chosen.interfaces:
+        from ringway.comm import interfaces
 
-
-def _uncaught_exception() -> BaseException | None:
-    """What is ending the process, if that is an exception."""
-    # Prompts, debuggers and test runners also keep there the exceptions that they caught.
-    last = getattr(sys, "last_traceback", None)
-    if last is None or last.tb_frame.f_back is not None or hasattr(sys, "ps1"):
-        return None
-    return sys.last_value
+        interfaces.parse_selection(chosen.interfaces)
 
 
 def _variables() -> dict[str, str]:
@@ -136,10 +139,8 @@ def _variables() -> dict[str, str]:
     variables = dict(os.environ)
     if settings.JOB_VARIABLE in variables:
         known = set(map(settings.variable, settings.TABLE))
-        with contextlib.suppress(OSError):
-            for inherited in os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0"):
-                if (name := inherited.partition("=")[0]) not in known:
-                    variables.pop(name, None)
+        for name in inherited_variables("self").keys() - known:
+            variables.pop(name, None)
     return variables
 
 
@@ -164,20 +165,21 @@ def init(**given: Any) -> Group:
     global _job
     with _lock:
         chosen = settings.load(given, _variables() if _job is None else {})
+        arguments = [name for name in given if given[name] is not None]
         if _job is None:
-            identity = identify(chosen)
-            if identity.job:
-                os.environ[settings.JOINED_VARIABLE] = str(os.getpid())
+            identity = identify(chosen, arguments)
+            if identity.venue is not None:
+                keep_children_out(chosen)
             _job = Job(identity, chosen)
         else:
-            _check_unchanged(_job.settings, chosen, [n for n in given if given[n] is not None])
+            _check_unchanged(_job.settings, chosen, arguments)
         return _job.world
 
 
 def join_through_store(store: Store, rank: int, size: int, **given: Any) -> Job:
     """A new job of the `size` processes that call this with one store. `given` are settings."""
     chosen = settings.load(given, _variables())
-    return Job(identify_through(store, rank, size), chosen)
+    return Job(by_store(store, rank, size, chosen), chosen)
 
 
 def leave(error: BaseException | None = None) -> None:

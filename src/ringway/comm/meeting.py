@@ -1,33 +1,36 @@
-"""Where the ranks of a job first meet: a star of Unix sockets around rank 0, for start-up only.
+"""Where the ranks of a job first meet: a star of sockets around rank 0, for start-up only.
 
 Rank 0 collects a message from every rank and hands all of them to each. It also keeps the others
 told of who is still absent, so that every rank can name them, and passes on whatever goes wrong.
 """
 
 import contextlib
-import errno
 import selectors
 import socket
-import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Self, cast
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import msgspec
 
 from ringway import errors, wire
+from ringway.comm import records
 from ringway.comm.identity import Identity
-from ringway.comm.reporter import warn_still_waiting
-from ringway.errors import name_ranks
+from ringway.comm.lobby import Lobby
+from ringway.comm.patience import Patience
 from ringway.settings import Settings
 
-_PATIENCE = 0.05  # seconds between looks at the clock
+_TICK = 0.05  # seconds between looks at the clock
 
 
 class Word(wire.Message, frozen=True):
     rank: int
     size: int
+    host: records.Name
     body: bytes
 
 
 class Words(wire.Message, frozen=True):
+    hosts: list[records.Name]
     bodies: list[bytes]
 
 
@@ -36,11 +39,13 @@ class Absent(wire.Message, frozen=True):
 
 
 class Failed(wire.Message, frozen=True):
-    error: str  # the name of one of ringway's errors
+    error: records.Name  # of one of ringway's errors
     text: str
     ranks: tuple[int, ...] = ()
     reason: str = ""
 
+
+_ERRORS = {kind.__name__: kind for kind in errors.Error.__subclasses__()}
 
 Incoming = Word | Words | Absent | Failed | wire.RankEnded
 Link = wire.Channel[Incoming]
@@ -52,17 +57,18 @@ class Meeting:
     def __init__(
         self, identity: Identity, settings: Settings, blame: Callable[[Iterable[int]], None]
     ) -> None:
+        assert identity.venue is not None
+        self.rank = identity.rank
         self._blame = blame
         self._identity = identity
-        self._address = wire.local_address(identity.job, "hub")
-        self._timeout = settings.timeout
-        self._warn_at = settings.warn_after
-        self._waited = 0.0
+        self._venue = identity.venue
+        self._patience = Patience(self.rank, settings)
         self._selector = selectors.PollSelector()
+        self._lobby = Lobby(self._venue, self._selector, settings.heartbeat_timeout)
         self._links: dict[int, Link] = {}
         self._keeper: Link | None = None
-        self._listener: socket.socket | None = None
-        self._heard: dict[int, bytes] = {}
+        self._hosts: list[str] = []
+        self._heard: dict[int, Word] = {}
         self._answer: Words | None = None
         self._absent: list[int] = []
 
@@ -80,85 +86,93 @@ class Meeting:
             self._blame(self._absent)
 
     def open(self) -> None:
-        """Listen to the launcher, if there is one, for word of ranks that end."""
-        if keeper := wire.connect(wire.local_address(self._identity.job, "keeper")):
+        """Listen to the launcher, if there is one, for word of ranks that end. Find rank 0."""
+        job = self._identity.job
+        if job and (keeper := wire.connect(wire.local_address(job, "keeper"))):
             self._keeper = self._watch(keeper)
+        if self.rank == 0:
+            self._lobby.listen()
+            return
+        self._absent = [0]
+        while not self._links:
+            pause = self._patience.pause(self._venue.pause)
+            if hub := self._lobby.dial(pause):
+                self._welcome(hub)
+            else:
+                self._wait(pause, self._lobby.obstacle())
 
-    def exchange(self, body: bytes, descriptors: Sequence[int] = ()) -> list[bytes]:
-        """Every rank's `body`. The others get rank 0's `descriptors`, from `take_descriptor`."""
-        return self._collect(body, descriptors) if self._identity.rank == 0 else self._submit(body)
-
-    def take_descriptor(self) -> int:
-        return self._links[0].descriptors.pop()
-
-    def _collect(self, body: bytes, descriptors: Sequence[int]) -> list[bytes]:
-        if self._listener is None:
-            self._listen()
-        self._heard[0] = body
-        told: list[int] = []
-        while absent := [r for r in range(self._identity.size) if r not in self._heard]:
-            self._absent = absent
-            quiet = not self._wait(_PATIENCE / 5)
-            if quiet and absent != told:
-                self._tell_all(Absent(told := absent))
-        words = Words([self._heard.pop(rank) for rank in range(self._identity.size)])
-        self._tell_all(words, descriptors)
+    def exchange(self, body: bytes) -> list[bytes]:
+        """Every rank's `body`."""
+        word = Word(self.rank, self._identity.size, socket.gethostname(), body)
+        words = self._collect(word) if self.rank == 0 else self._submit(word)
+        if not len(words.hosts) == len(words.bodies) == word.size:
+            raise records.malformed(self.name(0), "it does not list every rank")
+        self._hosts = words.hosts
         return words.bodies
 
-    def _submit(self, body: bytes) -> list[bytes]:
-        self._absent = [0]
-        while 0 not in self._links:
-            if hub := wire.connect(self._address):
-                self._links[0] = self._watch(hub)
-            else:
-                self._wait(min(0.001 + self._waited / 20, _PATIENCE))
-        self._tell_all(Word(self._identity.rank, self._identity.size, body))
-        while (answer := self._answer) is None:
-            self._wait(_PATIENCE)
-        self._answer = None
-        return answer.bodies
+    def share(self, value: object, kind: Any) -> list[Any]:
+        """Every rank's `value`, checked to be of that type."""
+        bodies = self.exchange(msgspec.msgpack.encode(value))
+        return [records.decode(body, kind, self.name(rank)) for rank, body in enumerate(bodies)]
 
-    def _listen(self) -> None:
-        try:
-            self._listener = wire.listen(self._address)
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise
-            raise errors.MismatchError("two processes claim to be rank 0 of this job") from None
-        self._selector.register(self._listener, selectors.EVENT_READ, self._listener)
+    def name(self, rank: int) -> str:
+        """A rank, with its host if that is known yet."""
+        if self._hosts:
+            return f"rank {rank} on {self._hosts[rank]}"
+        if rank in self._heard:
+            return f"rank {rank} on {self._heard[rank].host}"
+        return f"rank {rank} at {self._venue.place or 'this host'}"
+
+    def _collect(self, own: Word) -> Words:
+        self._heard[0] = own
+        told: list[int] = []
+        while absent := [rank for rank in range(own.size) if rank not in self._heard]:
+            self._absent = absent
+            quiet = not self._wait(_TICK / 5)
+            if quiet and absent != told:
+                self._tell_all(Absent(told := absent))
+        heard = [self._heard.pop(rank) for rank in range(own.size)]
+        words = Words([word.host for word in heard], [word.body for word in heard])
+        self._tell_all(words)
+        return words
+
+    def _submit(self, own: Word) -> Words:
+        self._absent = [0]
+        self._tell_all(own)
+        while (answer := self._answer) is None:
+            self._wait(_TICK)
+        self._answer = None
+        return answer
+
+    def _welcome(self, connection: socket.socket) -> None:
+        link = self._watch(connection)
+        if self.rank != 0:
+            self._links[0] = link
+            self._lobby.sweep(0)  # the calls to its other addresses
 
     def _watch(self, connection: socket.socket) -> Link:
         link: Link = wire.Channel(connection, Incoming)
         self._selector.register(connection, selectors.EVENT_READ, link)
         return link
 
-    def _wait(self, seconds: float) -> bool:
-        """Handle what comes in that time, and say whether anything did."""
-        absent = f"{name_ranks(self._absent)} to call ringway.init()"
-        waiting = f"rank {self._identity.rank} has waited {{:g}} s for {absent}"
-        if self._waited >= self._timeout:
-            raise errors.DeadlineError(waiting.format(self._timeout))
-        if self._waited >= self._warn_at:
-            warn_still_waiting(waiting.format(self._warn_at))
-            self._warn_at *= 2
-        start = time.monotonic()
-        ready = self._selector.select(seconds)
-        self._waited += min(time.monotonic() - start, 1.0)  # longer means that we were suspended
-        for key, _ in ready:
-            if key.data is not self._listener:
+    def _wait(self, seconds: float, detail: str = "") -> bool:
+        """Handle what comes in that time, and say whether any rank spoke."""
+        self._patience.check(self._absent, detail)
+        self._lobby.sweep()
+        spoke = False
+        for key, _ in self._selector.select(seconds):
+            if isinstance(key.data, wire.Channel):
                 self._read(key.data)
-            elif connection := wire.accept(cast(socket.socket, key.data)):
-                self._watch(connection)
-        return bool(ready)
+                spoke = True
+            elif connection := self._lobby.attend(key.data):
+                self._welcome(connection)
+        return spoke
 
     def _read(self, link: Link) -> None:
         try:
             messages = link.receive_ready()
-        except (EOFError, wire.ProtocolError):
-            self._selector.unregister(link.socket)
-            link.close()
-            for rank in (rank for rank, known in self._links.items() if known is link):
-                raise _ended(rank, "died or gave up") from None
+        except (EOFError, OSError) as error:
+            self._lose(link, error)
             return
         for message in messages:
             match message:
@@ -171,11 +185,19 @@ class Meeting:
                 case Failed("RankFailedError", text, ranks, reason):
                     raise errors.RankFailedError(text, ranks, reason)
                 case Failed(name, text):
-                    raise getattr(errors, name)(text)
+                    raise _ERRORS.get(name, errors.Error)(text)
                 # Once we have reached rank 0 it speaks for all: a rank may have ended by now
                 # simply because it got rank 0's last message before we did.
-                case wire.RankEnded(rank, how) if self._identity.rank == 0 or not self._links:
+                case wire.RankEnded(rank, how) if self.rank == 0 or not self._links:
                     raise _ended(rank, how)
+
+    def _lose(self, link: Link, error: Exception) -> None:
+        self._selector.unregister(link.socket)
+        link.close()
+        for rank in (rank for rank, known in self._links.items() if known is link):
+            if isinstance(error, wire.ProtocolError):
+                raise records.malformed(self.name(rank), error) from None
+            raise _ended(rank, "died or gave up" if isinstance(error, EOFError) else "fell silent")
 
     def _admit(self, link: Link, word: Word) -> None:
         problem = None
@@ -184,24 +206,28 @@ class Meeting:
                 f"ranks disagree on the job's size: rank 0 has {self._identity.size}, "
                 f"and rank {word.rank} has {word.size}"
             )
-        elif self._links.setdefault(word.rank, link) is not link:
+        elif not 0 <= word.rank < word.size:
+            problem = f"a process on {word.host} claims to be rank {word.rank} of {word.size}"
+        elif word.rank == 0 or self._links.setdefault(word.rank, link) is not link:
             problem = f"two processes claim to be rank {word.rank} of this job"
         if problem is not None:
             raise errors.MismatchError(problem)
-        self._heard[word.rank] = word.body
+        self._heard[word.rank] = word
 
-    def _tell_all(self, message: wire.Message, descriptors: Sequence[int] = ()) -> None:
-        for key in self._selector.get_map().values():
-            if key.data is self._listener or key.data is self._keeper:
-                continue
-            if isinstance(message, Words) and key.data not in self._links.values():
-                continue
-            with contextlib.suppress(ConnectionError):  # reading will show who has gone
-                key.data.send(message, descriptors)
+    def _tell_all(self, message: wire.Message) -> None:
+        if isinstance(message, Words):
+            links = list(self._links.values())
+        else:  # also those that have yet to say which rank they are
+            watched = (key.data for key in self._selector.get_map().values())
+            links = [one for one in watched if isinstance(one, wire.Channel)]
+        for link in links:
+            if link is not self._keeper:
+                with contextlib.suppress(OSError):  # reading will show who has gone
+                    link.send(message)
 
     def _failure(self, error: BaseException) -> Failed:
         if not isinstance(error, errors.Error) or not hasattr(errors, type(error).__name__):
-            error = _ended(self._identity.rank, f"raised {errors.summarize(error)}")
+            error = _ended(self.rank, f"raised {errors.summarize(error)}")
         ranks, reason = getattr(error, "ranks", ()), getattr(error, "reason", "")
         return Failed(type(error).__name__, str(error), ranks, reason)
 
