@@ -264,17 +264,17 @@ void Runner::compute(const Task& task, Piece piece, std::byte* outgoing) {
                 .count = piece.count,
                 .partial = step.buffer == Buffer::kScratch,
                 .divisor = c.divisor});
-    } else if (const std::byte* const source = operands_[0].data; source != target) {
-      if (!step.keep) {
-        transport_.fill(target, source, piece.count * element);
-      } else if (c.past_cache && step.buffer == Buffer::kOutput) {
-        kernels_.stream(target, source, piece.count * element);
-      } else {
-        kernels_.copy(target, source, piece.count * element);
-      }
+    } else if (operands_[0].data != target) {
+      copy(task, target, operands_[0].data, piece.count * element);
     }
     done += piece.count;
   }
+}
+
+void Runner::copy(const Task& task, std::byte* target, const std::byte* source, size_t length) {
+  if (!task.step.keep) return transport_.fill(target, source, length);
+  const bool streams = task.collective.past_cache && task.step.buffer == Buffer::kOutput;
+  (streams ? kernels_.stream : kernels_.copy)(target, source, length);
 }
 
 void Runner::post(const Task& task, size_t length) {

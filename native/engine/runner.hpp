@@ -57,6 +57,7 @@ class Runner {
   bool has_frames(const Task& task);
   std::byte* reserve(const Task& task, size_t length);
   void compute(const Task& task, Piece piece, std::byte* outgoing);
+  void copy(const Task& task, std::byte* target, const std::byte* source, size_t length);
   void post(const Task& task, size_t length);
   void consume(const Task& task);
   void recycle(Context& context, Peer from, std::unique_ptr<Frame> frame);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <numeric>
 #include <system_error>
 #include <utility>
 
@@ -26,7 +25,6 @@ constexpr double kUnreachableAfter = 8;
 
 // Smaller frames are not worth a system call on each rail.
 constexpr uint32_t kSpreadFrom = 16U << 10U;
-constexpr uint32_t kSmallestShare = 2U << 10U;
 // A rail that ran dry while another was busy may be faster than we think.
 constexpr double kBenefitOfDoubt = 1.02;
 // With no frame going back to carry it, an acknowledgement is sent after this much.
@@ -58,7 +56,7 @@ void Link::send(Piece::Type type, const Header& header, const Buffer& payload, u
     Outgoing::Part& whole = outgoing_.keep({piece, payload});
     return up_.empty() ? dial_eligible() : dispatch(whole, up_[0]);
   }
-  const std::vector<uint32_t> lengths = shares(length);
+  const std::vector<uint32_t> lengths = divide(length, measure_rails());
   for (size_t rail = 0; rail < up_.size(); ++rail) {
     if (lengths[rail] == 0) continue;
     piece.length = lengths[rail];
@@ -68,52 +66,29 @@ void Link::send(Piece::Type type, const Header& header, const Buffer& payload, u
   }
 }
 
-// Divides a frame so that all rails that get a share will be through with it at the same time.
-std::vector<uint32_t> Link::shares(uint32_t length) {
+std::vector<Load> Link::measure_rails() {
   const auto now = std::chrono::steady_clock::now();
   std::vector<Rail*> rails;
   for (const size_t index : up_) rails.emplace_back(tracks_[index].rail.get())->measure(now);
-  if (std::ranges::any_of(rails, &Rail::busy)) {
-    const double fastest = std::ranges::max(rails, {}, &Rail::speed)->speed;
-    for (Rail* const rail : rails) {
-      if (!rail->busy()) rail->speed = std::min(rail->speed * kBenefitOfDoubt, 2 * fastest);
-    }
+  const bool any_busy = std::ranges::any_of(rails, &Rail::busy);
+  const double fastest = std::ranges::max(rails, {}, &Rail::speed)->speed;
+  std::vector<Load> loads;
+  for (Rail* const rail : rails) {
+    if (any_busy && !rail->busy())
+      rail->speed = std::min(rail->speed * kBenefitOfDoubt, 2 * fastest);
+    loads.push_back({rail->speed, static_cast<double>(rail->backlog)});
   }
+  return loads;
+}
 
-  std::vector<uint32_t> lengths(rails.size());
-  for (;;) {
-    double bytes = length;
-    double speed = 0;
-    for (const Rail* const rail : rails) {
-      if (rail == nullptr) continue;
-      bytes += static_cast<double>(rail->backlog);
-      speed += rail->speed;
-    }
-    size_t least = 0;
-    size_t most = 0;
-    std::vector<double> exact(rails.size(), 0);
-    for (size_t index = 0; index < rails.size(); ++index) {
-      if (rails[index] == nullptr) continue;
-      exact[index] =
-          rails[index]->speed * bytes / speed - static_cast<double>(rails[index]->backlog);
-      if (rails[least] == nullptr || exact[index] < exact[least]) least = index;
-      if (rails[most] == nullptr || exact[index] > exact[most]) most = index;
-    }
-    if (exact[least] < kSmallestShare && least != most) {
-      rails[least] = nullptr;
-      continue;
-    }
-    std::ranges::transform(exact, lengths.begin(),
-                           [](double x) { return static_cast<uint32_t>(x); });
-    lengths[most] += length - std::reduce(lengths.begin(), lengths.end());
-    return lengths;
-  }
+uint32_t Link::acknowledge() {
+  unacknowledged_ = 0;
+  return incoming_ ? incoming_->next() : 0;
 }
 
 void Link::dispatch(Outgoing::Part& part, size_t index) {
   part.rail = static_cast<int>(index);
-  part.piece.acknowledged = incoming_->next();
-  unacknowledged_ = 0;
+  part.piece.acknowledged = acknowledge();
   tracks_[index].rail->queue(part.piece, part.payload);
 }
 
@@ -126,9 +101,8 @@ void Link::dispatch_stranded() {
 }
 
 void Link::beat(Rail& rail) {
-  rail.queue({.acknowledged = incoming_->next()}, nullptr);
+  rail.queue({.acknowledged = acknowledge()}, nullptr);
   rail.write();
-  unacknowledged_ = 0;
 }
 
 bool Link::write() {
@@ -216,9 +190,9 @@ void Link::tick(double elapsed) {
   }
   take_down_broken();
   // The time that a small frame takes.
-  std::ranges::stable_sort(up_, {}, [&](size_t index) {
+  std::ranges::sort(up_, {}, [&](size_t index) {
     const Rail& rail = *tracks_[index].rail;
-    return rail.round_trip + kSpreadFrom / rail.speed;
+    return std::pair(rail.round_trip + kSpreadFrom / rail.speed, index);
   });
   dial_eligible();
 

@@ -15,6 +15,7 @@
 #include "tcp/rail.hpp"
 #include "tcp/sequence.hpp"
 #include "tcp/setup.hpp"
+#include "tcp/shares.hpp"
 
 namespace ringway::tcp {
 
@@ -80,7 +81,9 @@ class Link {
   void take_down_broken();
   void dispatch(Outgoing::Part& part, size_t index);
   void dispatch_stranded();
-  std::vector<uint32_t> shares(uint32_t length);
+  std::vector<Load> measure_rails();
+  // The acknowledgement for a piece that is about to be queued.
+  uint32_t acknowledge();
   void beat(Rail& rail);
 
   Commons& commons_;

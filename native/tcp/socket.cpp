@@ -43,8 +43,8 @@ using Address = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 Address parse(const std::string& host, uint16_t port) {
   const addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
-  getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
-  return {found, freeaddrinfo};
+  const int error = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
+  return {error == 0 ? found : nullptr, freeaddrinfo};
 }
 
 void enable(int descriptor, int level, int option) {
@@ -87,7 +87,8 @@ std::span<const Poller::Event> Poller::ready() {
   const int found = epoll_wait(epoll_.number(), raw.data(), raw.size(), 0);
   const auto count = static_cast<size_t>(std::max(found, 0));
   for (size_t index = 0; index < count; ++index) {
-    events_[index] = std::bit_cast<Event>(uint64_t{raw[index].data.u64});
+    const uint64_t data = raw[index].data.u64;  // a copy, as the field is packed
+    events_[index] = std::bit_cast<Event>(data);
   }
   return {events_.data(), count};
 }

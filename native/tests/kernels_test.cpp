@@ -36,7 +36,7 @@ bool one_in(size_t n) { return below(n) == 0; }
 
 [[noreturn]] void fail(const Kernels& set, const std::string& what) {
   std::fprintf(stderr, "FAILED in the %s set: %s\n", set.name, what.c_str());
-  std::exit(1);
+  std::_Exit(1);
 }
 
 template <class T>
@@ -71,7 +71,8 @@ struct HalfFormat {
   [[nodiscard]] float widen(uint16_t half) const {
     const uint32_t sign = (half & 0x8000U) << 16U;
     const uint32_t bits = half & 0x7fffU;
-    if (bits < infinity()) return static_cast<float>(sign ? -magnitude(bits) : magnitude(bits));
+    if (bits < infinity())
+      return static_cast<float>(sign != 0 ? -magnitude(bits) : magnitude(bits));
     const uint32_t payload = (bits - infinity()) << (23 - fraction_bits);
     const uint32_t quiet = payload != 0 && bias == 15 ? 0x400000 : 0;  // bfloat16 is only shifted
     return std::bit_cast<float>(sign | 0x7f800000U | quiet | payload);
@@ -149,7 +150,8 @@ std::complex<T> combine(Op op, std::complex<T> a, std::complex<T> b) {
   if (std::isnan(a.real()) || std::isnan(a.imag())) return a;
   if (std::isnan(b.real()) || std::isnan(b.imag())) return b;
   const std::pair x(a.real(), a.imag()), y(b.real(), b.imag());
-  return (op == Op::kMin ? y < x : x < y) ? b : a;
+  const bool b_wins = op == Op::kMin ? y < x : x < y;
+  return b_wins ? b : a;
 }
 
 template <class T>

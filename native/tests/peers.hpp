@@ -66,7 +66,7 @@ inline int listen_on_loopback(uint16_t& port) {
   auto* const generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t length = sizeof address;
   const int listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  CHECK(bind(listener, generic, length) == 0 && listen(listener, SOMAXCONN) == 0);
+  CHECK(listener >= 0 && bind(listener, generic, length) == 0 && listen(listener, SOMAXCONN) == 0);
   CHECK(getsockname(listener, generic, &length) == 0);
   port = ntohs(address.sin_port);
   return listener;

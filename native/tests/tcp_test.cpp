@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "tcp/parser.hpp"
+#include "tcp/shares.hpp"
 #include "tcp/siphash.hpp"
 #include "tests/check.hpp"
 #include "tests/peers.hpp"
@@ -20,6 +21,17 @@ void siphash_is_siphash() {
   const std::array<std::byte, 1> zero{};
   CHECK(tcp::siphash(key, {}) == tcp::Bits128{0xe6a825ba047f81a3, 0x930255c71472f66d});
   CHECK(tcp::siphash(key, zero) == tcp::Bits128{0x44af996bd8c187da, 0x45fc229b11597634});
+}
+
+void shares_end_together() {
+  using Lengths = std::vector<uint32_t>;
+  const auto divide = [](uint32_t length, std::vector<tcp::Load> loads) {
+    return tcp::divide(length, loads);
+  };
+  CHECK(divide(50'000, {{4, 0}, {1, 0}}) == Lengths{40'000, 10'000});
+  CHECK(divide(50'000, {{1, 10'000}, {1, 0}}) == Lengths{20'000, 30'000});
+  CHECK(divide(50'000, {{1, 90'000}, {1, 0}, {0.001, 0}}) == Lengths{0, 50'000, 0});
+  CHECK(divide(50'000, {{1, 0}, {1, 0}, {1, 0}}) == Lengths{16'668, 16'666, 16'666});
 }
 
 // The parser
@@ -267,6 +279,7 @@ int main(int argc, char** argv) {
   using namespace ringway::test;
   run(argc > 1 ? argv[1] : "", {
                                    TEST(siphash_is_siphash),
+                                   TEST(shares_end_together),
                                    TEST(twins_and_any_cuts_give_each_frame_once),
                                    TEST(fuzz),
                                    TEST(rails_that_keep_breaking_lose_nothing),

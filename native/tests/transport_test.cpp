@@ -471,7 +471,7 @@ void reading() {
   CHECK(same(into, noise(5, into.size())));
 
   CHECK(!job[0]->read(1, lend(nullptr, guard), 0, into));
-  guard = 0;
+  withdraw_loan(guard);
   CHECK(!job[0]->read(1, loan, 5, into));
 }
 
