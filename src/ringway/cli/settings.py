@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ringway.cli.output import print_json, refuse
-from ringway.settings import TABLE, Settings, load, variable
+from ringway.settings import TABLE, Address, Settings, load, variable
 
 
 def settings(
@@ -48,6 +48,8 @@ def _paragraph(name: str, chosen: Settings) -> str:
 
 def _entry(name: str, chosen: Settings) -> dict[str, object]:
     def plain(value: object) -> object:
+        if value is not None and (TABLE[name].values.secret or isinstance(value, Address)):
+            return TABLE[name].values.show(value)
         return None if value == math.inf else value  # JSON has no infinity
 
     return {

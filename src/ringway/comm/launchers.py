@@ -32,7 +32,7 @@ def detect() -> Launched | None:
 
 
 def torchrun_store() -> Store:
-    from torch.distributed import rendezvous
+    from torch.distributed.rendezvous import rendezvous
 
     store: Store = next(rendezvous("env://"))[0]
     return store

@@ -54,7 +54,10 @@ class Lobby:
     def attend(self, ready: socket.socket | Handshake) -> socket.socket | None:
         """Serve a listener or a handshake that is readable, and return a connection if proven."""
         if isinstance(ready, socket.socket):
-            return wire.accept(ready) if ready.family == socket.AF_UNIX else self._accept(ready)
+            if ready.family == socket.AF_UNIX:
+                return wire.accept(ready)
+            self._accept(ready)
+            return None
         if ready not in self._waiting:
             return None  # it was pushed out after the selector had reported it
         try:
