@@ -144,6 +144,7 @@ def test_a_root_that_is_refused_does_not_hang_the_others():
         for error, call in [
             (TypeError, lambda group: group.broadcast_object(threading.Lock())),
             (ValueError, lambda group: group.scatter_object([1, 2, 3])),
+            (TypeError, lambda group: group.scatter_object({0: "a", 1: "b"})),
         ]:
             group = world.split(0)
             with pytest.raises(ringway.MismatchError if world.rank else error):

@@ -80,8 +80,8 @@ def a_wait_that_times_out_harms_nothing(world):
                     request.wait(timeout)
                 assert timeout <= time.monotonic() - start < 10
             assert not request.done()
-        for wrong in (-1, float("nan")):
-            with pytest.raises(ValueError, match="timeout"):
+        for error, wrong in [(ValueError, -1), (ValueError, float("nan")), (TypeError, "1")]:
+            with pytest.raises(error, match="timeout"):
                 requests[0].wait(wrong)
         world.send_object("go", 1)
         assert requests[0].wait(float("inf")) == (1, 0, 8)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from itertools import accumulate
 from typing import Any, SupportsIndex
 
@@ -37,6 +37,8 @@ def tag(value: Any) -> int:
 
 
 def counts(values: Counts, name: str, size: int) -> list[int]:
+    if isinstance(values, Mapping | Set):
+        raise TypeError(f"{name} must be a sequence in rank order, not a {type(values).__name__}")
     try:
         numbers = [operator.index(value) for value in values]
     except TypeError:

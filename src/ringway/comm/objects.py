@@ -7,7 +7,7 @@ the pickle. Each attachment is sent from where it lies, and received where it wi
 import itertools
 import pickle
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,6 +149,8 @@ class Objects:
         return parcel.unpack()
 
     def _check_shares(self, objs: Any) -> list[Any]:
+        if isinstance(objs, Mapping | Set):
+            raise TypeError(f"objs must be a sequence in rank order, not a {type(objs).__name__}")
         try:
             shares = list(objs)
         except TypeError:

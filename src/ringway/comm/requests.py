@@ -21,6 +21,13 @@ Status.__module__ = "ringway"
 _engine.set_status_type(Status)
 
 
+def _check_timeout(timeout: float) -> None:
+    if not hasattr(timeout, "__float__"):
+        raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
+    if not timeout >= 0:
+        raise ValueError(f"timeout={timeout!r} is not a number of seconds")
+
+
 class Request(Generic[T]):
     """A call that is under way. Leave its arrays alone until `wait` or `done` says it is over."""
 
@@ -41,8 +48,8 @@ class Request(Generic[T]):
 
     def wait(self, timeout: float | None = None) -> T:
         """The call's result, or its error. After a DeadlineError the call is still under way."""
-        if timeout is not None and not timeout >= 0:
-            raise ValueError(f"timeout={timeout!r} is not a number of seconds")
+        if timeout is not None:
+            _check_timeout(timeout)
         self._operation.wait(timeout)
         with self._lock:
             if self._finish is not None:
