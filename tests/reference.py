@@ -1,21 +1,17 @@
 """One collective call as data, and its check against NumPy.
 
 Every rank works out all ranks' inputs for itself, so no check relies on the calls that it tests.
-Ranks import this module, which therefore leaves pytest out: 64 of them would each have to load it.
+Ranks import this module, which therefore leaves out pytest and ml_dtypes: each would load them.
 """
 
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 
-import ml_dtypes
 import numpy as np
 
-INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
-HALVES = [np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)]
-FLOATS = [*HALVES, np.dtype(np.float32), np.dtype(np.float64)]
-COMPLEX = [np.dtype(np.complex64), np.dtype(np.complex128)]
-DTYPES = [np.dtype(bool), *INTEGERS, *FLOATS, *COMPLEX]
+FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
 
 UFUNCS = {
     "sum": np.add,
@@ -40,27 +36,59 @@ PATHS = ("plain", "subclass")
 LAYOUTS = (*PATHS, "strided", "reversed", "window", "fortran", "rolled", "unaligned", "swapped")
 
 
+@cache
+def is_half(dtype):
+    return dtype.name in ("float16", "bfloat16")
+
+
+@cache
+def is_inexact(dtype):
+    return is_half(dtype) or np.issubdtype(dtype, np.inexact)
+
+
+def __getattr__(name):
+    """`dtype_lists`' names, loaded only for those who ask."""
+    if name not in ("INTEGERS", "HALVES", "FLOATS", "COMPLEX", "DTYPES"):
+        raise AttributeError(name)
+    import dtype_lists
+
+    return getattr(dtype_lists, name)
+
+
 def ops_of(dtype):
-    extra = ("mean",) if dtype in FLOATS + COMPLEX else ("and", "or", "xor")
+    extra = ("mean",) if is_inexact(dtype) else ("and", "or", "xor")
     return ("sum", "prod", "min", "max", *extra)
 
 
-def values(seed, shape, dtype, op="sum"):
+PERIOD = 20_011  # prime, so that nothing that is misplaced by whole segments or blocks fits
+
+
+@cache
+def pool(dtype, op):
     """Random values. Floats are whole and small, so that every order of reducing them is exact
     in float32, but large enough that half precision has to round."""
-    random, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    random = np.random.default_rng(0)
     if dtype.kind == "b":
-        return np.array(random.random(shape) < (0.8 if op in ("and", "min", "prod") else 0.3))
-    if dtype not in FLOATS + COMPLEX:
-        noise = bytearray(random.bytes(math.prod(shape) * dtype.itemsize))
-        array = np.ndarray(shape, dtype, noise)
+        return random.random(PERIOD) < (0.8 if op in ("and", "min", "prod") else 0.3)
+    if not is_inexact(dtype):
+        array = np.ndarray(PERIOD, dtype, bytearray(random.bytes(PERIOD * dtype.itemsize)))
         if op == "prod":
             array |= 1  # or wrapped products would soon be zero
         return array
     limit = 3 if op == "prod" else 2000
-    parts = random.integers(-limit, limit, (2 if dtype.kind == "c" else 1, *shape), np.int16)
+    parts = random.integers(-limit, limit, (2, PERIOD), np.int16)
     parts += parts >= 0  # no zeros, which would hide the other factors of a product
-    return np.array(parts[0] + 1j * parts[1] if dtype.kind == "c" else parts[0]).astype(dtype)
+    return (parts[0] + 1j * parts[1] if dtype.kind == "c" else parts[0]).astype(dtype)
+
+
+def values(seed, shape, dtype, op="sum"):
+    """The pool, round and round from a place that `seed` picks."""
+    period, start = pool(np.dtype(dtype), op), seed * 7919 % PERIOD
+    end = start + math.prod(shape)
+    if end > PERIOD:
+        period = np.tile(period, end // PERIOD + 1)
+        return period[start:end].reshape(shape)
+    return period[start:end].reshape(shape).copy()
 
 
 def identity(op, dtype):
@@ -77,11 +105,11 @@ def identity(op, dtype):
 def reduced(arrays, op):
     """NumPy's reduction in rank order. Half precision is rounded once."""
     dtype = arrays[0].dtype
-    wide = np.dtype(np.float32) if dtype in HALVES else dtype
+    wide = np.dtype(np.float32) if is_half(dtype) else dtype
     total = np.array(arrays[0], wide)
     with np.errstate(all="ignore"):
         for array in arrays[1:]:
-            UFUNCS[op](total, array.astype(wide), out=total)
+            UFUNCS[op](total, array.astype(wide, copy=False), out=total)
         if op == "mean":
             for part in (total.real, total.imag) if dtype.kind == "c" else (total,):
                 part /= len(arrays)
@@ -95,7 +123,7 @@ def assert_same(got, expected):
         got = got.astype(got.dtype.newbyteorder("="))
     assert got.dtype == expected.dtype, f"dtype {got.dtype}, not {expected.dtype}"
     if got.tobytes() != expected.tobytes():
-        assert got.dtype in FLOATS + COMPLEX, f"{got!r}, not {expected!r}"
+        assert is_inexact(got.dtype), f"{got!r}, not {expected!r}"
         wide = np.complex128 if got.dtype.kind == "c" else np.float64
         np.testing.assert_array_equal(got.astype(wide), expected.astype(wide))
 
@@ -144,7 +172,7 @@ class Call:
     name: str
     rows: int | None = 3
     row: tuple[int, ...] = ()
-    dtype: np.dtype = FLOATS[2]
+    dtype: np.dtype = FLOAT32
     op: str = "sum"
     root: int = 0
     uneven: bool = False  # with counts from 0 to `rows`
@@ -171,7 +199,7 @@ class Call:
             case _:
                 rows = self.rows
         shape = () if rows is None else (rows, *self.row)
-        return values((self.seed, rank), shape, self.dtype, self.op)
+        return values(self.seed * (len(counts) + 1) + rank + 1, shape, self.dtype, self.op)
 
     def result(self, rank, inputs, counts):
         def part(array, counts):
@@ -223,7 +251,7 @@ class Call:
         layout = self.outs[rank % len(self.outs)] or ("plain" if self.name == "scatter" else None)
         out = None
         if layout and expected is not None and self.name != "broadcast":
-            out = Placed(values(self.seed, expected.shape, self.dtype), layout)
+            out = Placed(values(self.seed * (group.size + 1), expected.shape, self.dtype), layout)
 
         got = self.make(group, x.array, out and out.array, counts)
 

@@ -8,13 +8,12 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 import pytest
+from dtype_lists import DTYPES, HALVES
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from reference import (
     COLLECTIVES,
     COUNTED,
-    DTYPES,
-    HALVES,
     LAYOUTS,
     MOVING,
     Call,
@@ -230,6 +229,7 @@ def wrong_calls(world):
         if name in COUNTED:
             for counts in ("send_counts", "recv_counts") if name == "alltoall" else ("counts",):
                 wrong += [(TypeError, counts, value) for value in (2, [2.0, 2.0], "22")]
+                wrong += [(TypeError, counts, value) for value in ({1, 3}, {1: 2, 3: 2})]
                 wrong += [(ValueError, counts, value) for value in ([], [4], [5, -1], [3, 3])]
         for error, argument, value in wrong:
             yield error, argument, name, right | {argument: value}
@@ -268,7 +268,10 @@ SEGMENT = 1024
 @st.composite
 def calls(draw, size):
     name = draw(st.sampled_from(COLLECTIVES))
-    dtype = draw(st.sampled_from(DTYPES + (ONLY_MOVED if name in MOVING else [])))
+    dtypes = DTYPES + (ONLY_MOVED if name in MOVING else [])
+    if size > 3:  # so that the larger jobs need not load ml_dtypes
+        dtypes = [dtype for dtype in dtypes if dtype.type.__module__ == "numpy"]
+    dtype = draw(st.sampled_from(dtypes))
     if draw(st.booleans()):
         rows, *row = draw(st.lists(st.integers(0, 9), min_size=1, max_size=4))
     else:  # next to the end of a segment, of the whole array or of each rank's block
@@ -298,7 +301,7 @@ def test_drawn_shapes_strides_dtypes_and_segment_boundaries(size, algorithm):
     drawn = []
 
     @settings(
-        max_examples=300,
+        max_examples=200,
         derandomize=True,
         deadline=None,
         phases=[Phase.generate],

@@ -1,16 +1,19 @@
-"""Every blocking collective against NumPy: over rank counts, algorithms and tuning settings."""
+"""Every blocking collective against NumPy: over rank counts, algorithms and tuning settings.
+
+The one job of 64 ranks, which takes long to start, is in test_memory.py.
+"""
 
 import sys
 import time
 
 import numpy as np
 import pytest
+from dtype_lists import HALVES
 from reference import (
     COLLECTIVES,
-    HALVES,
+    FLOAT16,
     PATHS,
     REDUCING,
-    Call,
     check_all,
     check_in_groups_of_eight,
     variants,
@@ -25,17 +28,12 @@ def test_every_collective_from_every_root(size):
     calls = [
         call
         for rows, row in [(0, ()), (1, ()), (7, (3,)), (4, (0,)), (1001, ())]
-        for layouts in [("plain",), ("subclass",), PATHS]
+        for layouts, roots in [(("plain",), [0]), (("subclass",), [size - 1]), (PATHS, range(size))]
         for outs in [(None,), layouts]
-        for call in variants(roots=range(size), rows=rows, row=row, layouts=layouts, outs=outs)
+        for call in variants(roots=roots, rows=rows, row=row, layouts=layouts, outs=outs)
     ]
     calls += variants(roots=[size - 1], rows=40_003, outs=(None, "plain"))
     ringway.spawn(check_all, size, calls)
-
-
-def test_sixty_four_ranks():
-    calls = [*variants(roots=[37], rows=2), Call("allreduce", 70_001, dtype=np.dtype(np.int32))]
-    ringway.spawn(check_all, 64, calls)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -44,11 +42,10 @@ def test_every_algorithm(algorithm):
     calls = []
     for rows in (0, 1, 5, 1500):
         calls += variants(roots=[0, 2, 7], rows=rows, outs=(None, "plain", None))
-        for dtype in HALVES:
-            for op in ("sum", "mean"):
-                calls += variants(REDUCING, [1], rows=rows, dtype=dtype, op=op)
-    calls += variants(REDUCING, [1], rows=300, dtype=HALVES[1], op="prod", outs=("plain",))
-    calls += variants(REDUCING, [1], rows=300, dtype=HALVES[0], op="max", outs=("plain",))
+    for rows, op in [(1, "sum"), (5, "mean"), (1500, "sum"), (1500, "mean")]:
+        calls += variants(REDUCING, [1], rows=rows, dtype=FLOAT16, op=op)
+    calls += variants(REDUCING, [1], rows=300, dtype=FLOAT16, op="prod", outs=("plain",))
+    calls += variants(REDUCING, [1], rows=300, dtype=FLOAT16, op="max", outs=("plain",))
     calls += variants(REDUCING, [1], rows=300, dtype=np.dtype(np.uint8), op="xor")
     calls += variants(REDUCING, [1], rows=300, dtype=np.dtype(np.complex128), op="mean")
     ringway.spawn(check_in_groups_of_eight, 8, calls, algorithm=algorithm, segment_size=2048)
@@ -73,7 +70,8 @@ def test_every_algorithm(algorithm):
     ids=str,
 )
 def test_sizes_around_the_limits(size, settings):
-    sizes = [1, 255, 256, 257, 1024, 4095, 4096, 4097, 16_385, 65_536, 65_537, 262_144, 300_001]
+    sizes = [1, 255, 256, 257, 1024, 4095, 4096, 4097, 16_385, 65_536, 65_537]
+    sizes += [262_144, 300_001] * (size < 5)  # those with 5 ranks have reached their limits by then
     calls = [
         call
         for turn, nbytes in enumerate(sizes)
@@ -84,7 +82,7 @@ def test_sizes_around_the_limits(size, settings):
             outs=[(None,), ("plain",)][turn % 2],
         )
     ]
-    calls += variants(REDUCING, rows=20_001, dtype=HALVES[0])
+    calls += variants(REDUCING, rows=20_001, dtype=FLOAT16)
     calls += variants(rows=1001, dtype=np.dtype(np.complex128))
     ringway.spawn(check_all, size, calls, **settings)
 

@@ -71,7 +71,10 @@ MAKE_CALLS = """
 
     def run(index, group):
         attempt(f"call {index}", make, group, *CASES[index][rank == 1])
-        attempt(f"later {index}", group.barrier)
+        # A third rank, which got none of the data that differs, may pass a barrier that the other
+        # two have entered before they saw that data. They do not enter another.
+        barriers = 2 if rank == 2 else 1
+        attempt(f"later {index}", lambda: [group.barrier() for _ in range(barriers)])
 
     world = init()
     for first in range(0, len(CASES), 8):  # several at once, since most of the time is waiting

@@ -154,6 +154,7 @@ def closed_groups_leave_nothing(world):
     before = memory_in_use(), descriptors()
     for _ in range(1500):
         last = cycle()
+    world.barrier()  # the native shortcut holds the one group that was used last
     gc.collect()
     assert last() is None
     assert memory_in_use() - before[0] < MiB

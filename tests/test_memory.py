@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from reference import COLLECTIVES, Call
+from reference import COLLECTIVES, Call, check_all, variants
 
 import ringway
 from ringway.units import GiB, MiB
@@ -46,7 +46,9 @@ def test_an_array_over_4_gib():
 
 
 @needs_memory(6 * GiB)
-def test_the_engine_stays_within_32_mib_per_rank_at_64_ranks():
+def test_64_ranks_get_the_right_results_within_32_mib_each():
+    calls = [*variants(roots=[37], rows=2), Call("allreduce", 70_001, dtype=np.dtype(np.int32))]
+
     def measure(world):
         def proportional():
             """Shared pages count in equal parts, so the ranks' figures add up."""
@@ -68,6 +70,7 @@ def test_the_engine_stays_within_32_mib_per_rank_at_64_ranks():
         # What the engine had touched before the first figure is in its shared segments.
         segments = sum(m.pss for m in psutil.Process().memory_maps() if "memfd:" in m.path)
         world.barrier()
+        check_all(world, calls)
         return after - before, segments
 
     growth, segments = np.array(ringway.spawn(measure, 64)).T

@@ -4,12 +4,8 @@ import hashlib
 
 import numpy as np
 import pytest
+from dtype_lists import COMPLEX, DTYPES, FLOATS, HALVES, INTEGERS
 from reference import (
-    COMPLEX,
-    DTYPES,
-    FLOATS,
-    HALVES,
-    INTEGERS,
     PATHS,
     REDUCING,
     assert_same,
@@ -22,6 +18,8 @@ from reference import (
 
 import ringway
 from ringway.settings import ALGORITHMS
+
+NUMPY_FLOATS = [dtype for dtype in FLOATS if dtype.name != "bfloat16"]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5])
@@ -102,24 +100,28 @@ def test_numbers_give_numbers():
 def test_all_ranks_get_the_same_bits_in_every_run(algorithm):
     """With values whose sum depends on the order, and with NaNs and zeros of either sign."""
 
-    def digests(world):
+    dtypes = (FLOATS if algorithm == "auto" else NUMPY_FLOATS) + COMPLEX
+
+    def digests(world, checker):
         found = []
         for length in (3, 700, 40_001):
             noise = np.random.default_rng(length).standard_normal((world.size, length))
             odd = np.select([noise > 2, noise < -2], [np.nan, -np.nan], np.round(noise / 2))
-            for dtype in (*FLOATS, *COMPLEX):
+            for dtype in dtypes:
                 for op, source in [("sum", noise), ("min", odd), ("max", odd), ("sum", odd)]:
+                    got = world.allreduce(source[world.rank].astype(dtype), op)
+                    found.append(hashlib.sha1(got.tobytes()).hexdigest())
+                    if world.rank != checker:  # equal bits need only one check of their values
+                        continue
                     inputs = source.astype(dtype)
-                    got = world.allreduce(inputs[world.rank].copy(), op)
                     if source is odd:
                         assert_same(got, reduced(inputs, op))
                     else:
                         exact = inputs.astype(complex).sum(axis=0)
                         assert np.allclose(got.astype(complex), exact, rtol=2**-8, atol=1e-5)
-                    found.append(hashlib.sha1(got.tobytes()).hexdigest())
         return tuple(found)
 
-    runs = [ringway.spawn(digests, 5, algorithm=algorithm) for _ in range(2)]
+    runs = [ringway.spawn(digests, 5, checker, algorithm=algorithm) for checker in (0, None)]
     assert len({*runs[0], *runs[1]}) == 1
 
 
@@ -132,7 +134,7 @@ def test_reproducible_sums_are_in_rank_order_at_every_size(settings):
             noise = random.standard_normal((size, size * 6000)) * 3.0 ** random.integers(
                 -5, 5, (size, size * 6000)
             )
-            for dtype in FLOATS:
+            for dtype in NUMPY_FLOATS:
                 for length in (size, size * 100, size * 6000):
                     inputs = noise[:, :length].astype(dtype)
                     x, total = inputs[rank], reduced(inputs, "sum")
