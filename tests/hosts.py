@@ -90,6 +90,13 @@ class Card:
     def down(self):
         self.set("down")
 
+    def rename(self, name):
+        self.down()
+        self.set("name", name)
+        self.name = name
+        self.up()
+        self.wait_until_running()
+
     def shape(self, rate):
         """Limit what it sends, to a rate as tc writes them: "1gbit"."""
         bucket = ["tbf", "rate", rate, "burst", "256kb", "latency", "20ms"]

@@ -11,6 +11,7 @@ import typer
 COMMANDS = {
     "run": "Run a script, module or program as a job of many ranks.",
     "bench": "Measure the latency and bandwidth of the collectives.",
+    "doctor": "Show what works here, and the paths between hosts.",
     "settings": "Show the settings in force.",
 }
 

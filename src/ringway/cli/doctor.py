@@ -1,0 +1,94 @@
+"""`ringway doctor`."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import msgspec
+import typer
+
+import ringway
+from ringway.cli.output import print_json, refuse, tell
+from ringway.comm.diagnosis import Offer, Path, Report, examine_host, examine_job
+from ringway.comm.interfaces import Interface
+from ringway.settings import load
+
+
+def doctor(
+    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show what this host offers, and why any network interface is left out.
+
+    As the program of every rank of a job, it shows all hosts and tries the path between each pair
+    of them. Rank 0 prints the report. The exit code is 1 if a pair has no path.
+
+    \b
+    Examples:
+      ringway doctor
+      ringway run -n 2 --no-tag -- ringway doctor --json
+    """
+    try:
+        selection = load({}).interfaces
+        world = ringway.init()
+        if world.size > 1:
+            report = examine_job(world)
+        else:
+            report = Report([examine_host(selection, [0], _try_single_copy())], [])
+    except ValueError as error:
+        refuse(error)
+    except ringway.Error as error:
+        # With no job to report to, each rank says what it knows: that is where the cause will be.
+        _show(Report([examine_host(selection, [], None)], []), json, str(error))
+        tell(f"ringway: {error}")
+        raise typer.Exit(1) from None
+    if world.rank == 0:
+        _show(report, json)
+        if any(path.transport == "none" for path in report.paths):
+            raise typer.Exit(1)
+
+
+def _try_single_copy() -> bool:
+    """Whether the kernel allows it shows only between two ranks."""
+    return bool(ringway.spawn(lambda world: world._job.single_copy, 2)[0])
+
+
+def _show(report: Report, json: bool, error: str | None = None) -> None:
+    if json:
+        print_json(msgspec.to_builtins(report) | {"error": error})
+    else:
+        parts = [*map(_host_lines, report.hosts), *map(_path_lines, report.paths)]
+        print("\n\n".join("\n  ".join(lines) for lines in parts), flush=True)
+
+
+def _host_lines(host: Offer) -> Iterator[str]:
+    ranks = ", ".join(map(str, host.ranks))
+    yield f"{host.name} (rank{'s' if host.ranks[1:] else ''} {ranks})" if ranks else host.name
+    quota = "no quota" if host.quota is None else f"a quota of {host.quota:g}"
+    copy = {True: "yes", False: "no: refused by the kernel, or turned off", None: "not tried"}
+    facts = [
+        ("cores", f"{host.cores} ({len(host.cpus)} threads), {quota}"),
+        ("kernels", host.kernels),
+        ("single copy", copy[host.single_copy]),
+        *((interface.name, _describe(interface)) for interface in host.interfaces),
+        *((name, f"left out: {reason}") for name, reason in host.left_out.items()),
+    ]
+    width = max(len(name) for name, _ in facts)
+    yield from (f"{name:{width}}  {fact}" for name, fact in facts)
+
+
+def _describe(interface: Interface) -> str:
+    speed = f"{interface.speed * 8 / 1e9:g} Gb/s" if interface.speed else "speed unknown"
+    return ", ".join([*interface.addresses, f"MTU {interface.mtu}", speed])
+
+
+def _path_lines(path: Path) -> Iterator[str]:
+    up = sum(rail.up for rail in path.rails)
+    how = {"tcp": f"TCP, {up} rail{'s' if up > 1 else ''}", "none": "no path"}
+    one, other = path.hosts
+    where = f"within {one}" if one == other else f"{one} to {other}"
+    yield f"{where}: {how.get(path.transport, path.transport)}"
+    for rail in path.rails:
+        if rail.up:
+            yield f"up        {rail.label}"
+        elif rail.reason != "not tried":  # fallbacks that nobody needed
+            yield f"failed    {rail.label}: {rail.reason}"
+    yield from (f"left out  {reason}" for reason in path.left_out)
