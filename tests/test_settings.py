@@ -21,6 +21,8 @@ def test_an_argument_beats_a_variable_which_beats_the_default():
         ("timeout", "inf", math.inf),
         ("reproducible", "Yes", True),
         ("reproducible", 0, False),
+        ("address", "node-1.lan:80", ("node-1.lan", 80)),
+        ("address", "[fe80::1%eth0]:80", ("fe80::1%eth0", 80)),
         ("algorithm", "Recursive_Doubling", "recursive-doubling"),
     ],
 )
@@ -39,12 +41,24 @@ def test_values_are_read_generously(name, given, value):
         ("segment_size", "1T"),
         ("reproducible", "maybe"),
         ("algorithm", "fastest"),
+        ("address", "node1"),
+        ("address", "::1:80"),
+        ("address", "node1:0"),
+        ("address", "node..1:80"),
+        ("transport", "udp"),
     ],
 )
 def test_a_bad_value_is_named_with_what_is_allowed(name, given):
     with pytest.raises(ValueError, match=f"^{name}=") as error:
         load({name: given}, {})
     assert TABLE[name].values.allowed in str(error.value)
+
+
+def test_the_token_is_never_shown():
+    chosen = load({"token": "sesame"}, {})
+    assert "sesame" not in repr(chosen) + chosen.show("token")
+    with pytest.raises(ValueError, match=r"^token is not valid; it takes any text$"):
+        load({"token": b"sesame"}, {})
 
 
 def test_an_unknown_name_warns_with_the_nearest():

@@ -192,12 +192,18 @@ class Meeting:
                     raise _ended(rank, how)
 
     def _lose(self, link: Link, error: Exception) -> None:
+        rank = next((rank for rank, known in self._links.items() if known is link), None)
+        if isinstance(error, wire.ProtocolError):
+            if rank is not None:
+                raise records.malformed(self.name(rank), error) from None
+            if link.socket.family != socket.AF_UNIX:  # it has proven the secret, so it is a rank
+                sender = f"a rank at {link.socket.getpeername()[0]}"
+                raise records.malformed(sender, error) from None
         self._selector.unregister(link.socket)
         link.close()
-        for rank in (rank for rank, known in self._links.items() if known is link):
-            if isinstance(error, wire.ProtocolError):
-                raise records.malformed(self.name(rank), error) from None
-            raise _ended(rank, "died or gave up" if isinstance(error, EOFError) else "fell silent")
+        if rank is not None:
+            how = "died or gave up" if isinstance(error, EOFError) else "fell silent"
+            raise _ended(rank, how) from None
 
     def _admit(self, link: Link, word: Word) -> None:
         problem = None

@@ -1,4 +1,4 @@
-"""How long a rank waits for the others at start-up, over all its steps."""
+"""How long a rank waits for the others at start-up, and what it says meanwhile."""
 
 import time
 
