@@ -3,7 +3,8 @@
 import pytest
 
 from ringway import settings
-from ringway.plans import Collective, Placement, algorithms, build, choose, selection
+from ringway.plans import Collective, Placement, algorithms, build_on_hosts, choose, selection
+from ringway.plans.catalog import HIERARCHICAL
 from ringway.plans.checker import check
 from ringway.plans.collective import REDUCING
 
@@ -33,7 +34,10 @@ def test_tables_ascend_and_cover_every_size(collective, reproducible):
             *limits, last = [choice.up_to for choice in table]
             assert last is None
             assert limits == sorted(set(limits))
-            assert all(choice.algorithm in algorithms(collective) for choice in table)
+            known = set(algorithms(collective))
+            if placement.hierarchical:
+                known.update(HIERARCHICAL.get(collective, ()))
+            assert all(choice.algorithm in known for choice in table)
             assert all(choice.reason for choice in table)
 
 
@@ -46,7 +50,8 @@ def test_reproducible_gives_only_sums_in_rank_order(collective):
         for name in names(collective, placement, algorithm=algorithm, reproducible=True)
     }
     for name in chosen:
-        assert check(collective, [build(collective, name, rank, 7) for rank in range(7)]).rank_order
+        plans = [build_on_hosts(collective, name, rank, place(7, 3).hosts) for rank in range(7)]
+        assert check(collective, plans).rank_order
 
 
 def test_reproducible_leaves_other_collectives_alone():
@@ -92,8 +97,11 @@ def test_one_shot_ends_sooner_with_more_ranks():
         (place(selection.DIRECT_RANKS + 1), ["recursive-doubling", "sliced"]),
         (place(selection.CROWDED_DIRECT_RANKS, crowded=True), ["one-shot", "sliced"]),
         (place(selection.CROWDED_DIRECT_RANKS + 1, crowded=True), ["binomial-tree", "sliced"]),
-        (place(selection.HALVING_RANKS, 2), ["recursive-doubling", "recursive-halving", "ring"]),
-        (place(selection.HALVING_RANKS + 1, 2), ["recursive-doubling", "double-tree", "ring"]),
+        (place(2, 2), ["one-shot", "sliced"]),
+        (place(64, 64), ["recursive-doubling", "recursive-halving", "ring"]),
+        (place(65, 65), ["recursive-doubling", "double-tree", "ring"]),
+        (place(3, 2), ["hierarchical-doubling", "hierarchical-halving", "hierarchical-ring"]),
+        (place(66, 65), ["hierarchical-doubling", "hierarchical-double-tree", "hierarchical-ring"]),
     ],
 )
 def test_allreduce_follows_the_placement(placement, expected):
@@ -101,7 +109,7 @@ def test_allreduce_follows_the_placement(placement, expected):
 
 
 @pytest.mark.parametrize(
-    ("collective", "one_host", "two_hosts"),
+    ("collective", "one_host", "a_host_each"),
     [
         (Collective.REDUCE, ["one-shot", "sliced"], ["binomial-tree", "sliced"]),
         (Collective.SCAN, ["one-shot", "pipeline"], ["one-shot", "pipeline"]),
@@ -110,6 +118,13 @@ def test_allreduce_follows_the_placement(placement, expected):
         (Collective.REDUCE_SCATTER, ["one-shot"], ["recursive-halving", "ring"]),
     ],
 )
-def test_other_collectives_follow_the_hosts(collective, one_host, two_hosts):
+def test_other_collectives_follow_the_hosts(collective, one_host, a_host_each):
     assert names(collective, place(8)) == one_host
-    assert names(collective, place(8, hosts=2)) == two_hosts
+    assert names(collective, place(8, hosts=8)) == a_host_each
+    assert names(collective, place(8, hosts=2)) == list(HIERARCHICAL.get(collective, one_host))
+
+
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_two_ranks_on_two_hosts_exchange_once_for_longer(reproducible):
+    first, _ = choose(Collective.ALLREDUCE, place(2, 2), reproducible=reproducible)
+    assert (first.algorithm, first.up_to) == ("one-shot", selection.NETWORK_EXCHANGE_BYTES)

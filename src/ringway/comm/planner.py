@@ -5,7 +5,17 @@ from typing import NamedTuple
 
 from ringway import plans
 from ringway.plans import Choice, Collective, Placement
-from ringway.plans.steps import Blocks, Buffer, Copy, Peer, Receive, Reduce, Send, Step
+from ringway.plans.steps import (
+    Blocks,
+    Buffer,
+    Copy,
+    Peer,
+    Receive,
+    Reduce,
+    Send,
+    Step,
+    kept_in_scratch,
+)
 
 _LOCAL = -1
 
@@ -45,20 +55,14 @@ class Planner:
         return [self._plan(collective, choice, root) for choice in table]
 
     def _plan(self, collective: Collective, choice: Choice, root: int) -> EnginePlan:
-        plan = plans.build(collective, choice.algorithm, self.rank, self.placement.size, root)
-        rounds = [[_lower(step) for step in steps] for steps in plan.rounds]
-        steps = [step for steps in rounds for step in steps]
-        scratch = {n for s in steps if s.keep and s.buffer == Buffer.SCRATCH for n in s.blocks}
-        # The checker proves that every rank comes to the same width.
-        frames = (
-            len(s.blocks) for s in steps if s.forward or any(r != _LOCAL for r, _ in s.sources)
-        )
+        hosts = self.placement.hosts
+        plan = plans.build_on_hosts(collective, choice.algorithm, self.rank, hosts, root)
         return EnginePlan(
             up_to=choice.up_to,
             blocks=plan.blocks,
-            rounds=rounds,
-            scratch=sorted(scratch),
-            width=max(1, len(scratch), *frames),
+            rounds=[[_lower(step) for step in steps] for steps in plan.rounds],
+            scratch=sorted(kept_in_scratch(plan.rounds)),
+            width=plan.width,
             lanes=2,
         )
 

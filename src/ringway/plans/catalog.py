@@ -1,9 +1,9 @@
 """Which collective has which algorithms, and the plans that they give."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 
-from ringway.plans import direct, pipeline, recursive, ring, trees
+from ringway.plans import direct, hierarchical, pipeline, recursive, ring, trees
 from ringway.plans.collective import ROOTED, Collective
 from ringway.plans.steps import Copy, Plan, Reduce, inputs, outputs, plan
 
@@ -27,6 +27,7 @@ _CATALOG: dict[Collective, _Algorithms] = {
         "one-shot": direct.reduce,
         "sliced": direct.sliced_reduce,
         "binomial-tree": trees.binomial_reduce,
+        "pipeline": pipeline.reduce,
     },
     Collective.SCAN: {"one-shot": direct.scan, "pipeline": pipeline.scan},
     Collective.EXSCAN: {"one-shot": direct.exclusive_scan, "pipeline": pipeline.exclusive_scan},
@@ -50,9 +51,44 @@ _CATALOG: dict[Collective, _Algorithms] = {
     Collective.ALLTOALL: {"one-shot": direct.alltoall},
 }
 
+# These need to know the hosts, of which there are at least two. Each is named after what runs
+# between them. Small data goes through one team, because frames then cost more than sums.
+_HIERARCHICAL_ALLREDUCE: _Algorithms = {
+    "hierarchical-doubling": partial(
+        hierarchical.allreduce, recursive.doubling_allreduce, one_team=True
+    ),
+    "hierarchical-halving": partial(hierarchical.allreduce, recursive.halving_allreduce),
+    "hierarchical-double-tree": partial(hierarchical.allreduce, trees.double_tree_allreduce),
+    "hierarchical-ring": partial(hierarchical.allreduce, ring.allreduce),
+    "hierarchical-sliced": partial(hierarchical.sliced_allreduce, ring.allgather),
+}
+
+HIERARCHICAL: dict[Collective, _Algorithms] = {
+    Collective.BARRIER: _HIERARCHICAL_ALLREDUCE,
+    Collective.ALLREDUCE: _HIERARCHICAL_ALLREDUCE,
+    Collective.REDUCE: {
+        "hierarchical-tree": partial(hierarchical.reduce, trees.binomial_reduce, one_team=True),
+        "hierarchical-pipeline": partial(hierarchical.reduce, pipeline.reduce),
+    },
+    Collective.BROADCAST: {
+        "hierarchical-tree": partial(hierarchical.broadcast, trees.binomial_broadcast),
+        "hierarchical-pipeline": partial(hierarchical.broadcast, pipeline.broadcast),
+    },
+    Collective.ALLGATHER: {
+        "hierarchical-doubling": partial(hierarchical.allgather, recursive.doubling_allgather),
+        "hierarchical-ring": partial(hierarchical.allgather, ring.allgather),
+    },
+    Collective.REDUCE_SCATTER: {
+        "hierarchical-halving": partial(
+            hierarchical.reduce_scatter, recursive.halving_reduce_scatter
+        ),
+        "hierarchical-ring": partial(hierarchical.reduce_scatter, ring.reduce_scatter),
+    },
+}
+
 
 def algorithms(collective: Collective) -> tuple[str, ...]:
-    """The names of the algorithms that a collective has."""
+    """The names of the algorithms that a collective has wherever its ranks run."""
     return tuple(_CATALOG[collective])
 
 
@@ -73,6 +109,21 @@ def build(collective: Collective, algorithm: str, rank: int, size: int, root: in
         return _alone(collective)
     write = _CATALOG[collective][algorithm]
     return write(rank, size, root) if collective in ROOTED else write(rank, size)
+
+
+def build_on_hosts(
+    collective: Collective, algorithm: str, rank: int, hosts: tuple[int, ...], root: int = 0
+) -> Plan:
+    """As `build`, given the number of each rank's host, and so for hierarchical plans too."""
+    write = HIERARCHICAL.get(collective, {}).get(algorithm)
+    if write is None:
+        return build(collective, algorithm, rank, len(hosts), root)
+    if len(set(hosts)) < 2:
+        raise ValueError(f"{algorithm} needs ranks on at least two hosts")
+    root = root if collective in ROOTED else 0
+    _check_member("rank", rank, len(hosts))
+    _check_member("root", root, len(hosts))
+    return write(hierarchical.Site.of(rank, hosts, root))
 
 
 def _check_member(name: str, rank: int, size: int) -> None:

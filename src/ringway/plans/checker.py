@@ -49,7 +49,7 @@ def check(collective: Collective, plans: Sequence[Plan], root: int = 0) -> Proof
         for step in steps:
             _check_step(task, step)
         _check_peers_are_distinct(steps)
-    _check_segments_agree(rounds)
+    _check_widths(plans, rounds)
 
     rank_order = True
     for aliased in task.aliasing:
@@ -243,20 +243,19 @@ def _check_blocks_are_distinct(steps: list[_Step], aliased: bool) -> None:
                     )
 
 
-def _check_segments_agree(rounds: list[_Rounds]) -> None:
-    """Each rank sizes its segments from its own plan, and all must come to the same size."""
-
-    def needs(own: _Rounds) -> str:
+def _check_widths(plans: Sequence[Plan], rounds: list[_Rounds]) -> None:
+    """Each rank sizes its segments by its own plan's width, and all must come to the same size."""
+    for rank, (plan, own) in enumerate(zip(plans, rounds, strict=True)):
+        if plan.width != plans[0].width:
+            raise PlanError(
+                f"segments differ: rank {rank} has width {plan.width}, but rank 0 {plans[0].width}"
+            )
         steps = [step for steps in own for step in steps]
         frames = [len(step.result.numbers) for step in steps if step.to or step.takes_from]
         stored = [step.writes for step in steps if step.writes]
         scratch = {n for into in stored if into.buffer == Buffer.SCRATCH for n in into.numbers}
-        return f"frames of {max(frames, default=1)} and scratch of {len(scratch) or 1} blocks"
-
-    first, *others = map(needs, rounds)
-    for rank, other in enumerate(others, start=1):
-        if other != first:
-            raise PlanError(f"segments differ: rank {rank} needs {other}, but rank 0 {first}")
+        if (needed := max(1, len(scratch), *frames)) > plan.width:
+            raise PlanError(f"rank {rank} needs a width of {needed}, but states {plan.width}")
 
 
 # The run.

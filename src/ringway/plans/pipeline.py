@@ -27,6 +27,17 @@ def broadcast(rank: int, size: int, root: int) -> Plan:
     return plan(1, [Receive(below, outputs(0))], send_on)
 
 
+def reduce(rank: int, size: int, root: int) -> Plan:
+    """The chain ends at the root. Each rank adds its input to the sum from below, and forwards."""
+    below, above = (rank - 1) % size, (rank + 1) % size
+    if below == root:
+        return plan(1, [Send(inputs(0), (above,))])
+    sources = (Peer(below, partial=below != (root + 1) % size), inputs(0))
+    if rank == root:
+        return plan(1, [Reduce(sources, outputs(0))])
+    return plan(1, [Reduce(sources, scratch(0), forward=(above,), keep=False)])
+
+
 def scan(rank: int, size: int) -> Plan:
     """Each rank adds its input to the sum from below and forwards that, still unrounded. Then it
     rounds the same sum into its own result.

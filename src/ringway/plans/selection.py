@@ -17,13 +17,21 @@ FEW_FRAMES_BYTES = 8 * KiB  # what counts as small data for that many ranks
 CROWDED_DIRECT_RANKS = 32  # the same two when ranks outnumber cores, and rounds cost more
 CROWDED_FEW_FRAMES_BYTES = 256 * KiB
 
-# Across hosts.
+# Across hosts. In a hierarchical plan, a host counts as one rank.
 NETWORK_SMALL_BYTES = 16 * KiB  # up to here, latency outweighs bandwidth
 NETWORK_BLOCK_BYTES = 64 * KiB  # past this much per rank, a round per rank pays for itself
+NETWORK_EXCHANGE_BYTES = 128 * KiB  # up to here, two ranks do best with a single exchange
 HALVING_RANKS = 64  # above this, halving cuts a segment into too many blocks
 
 # In these, a block's owner sums the raw inputs in rank order.
-REPRODUCIBLE = ("one-shot", "sliced")
+REPRODUCIBLE = ("one-shot", "sliced", "hierarchical-sliced")
+
+# Reasons that several tables give.
+_LATENCY = "latency matters most, and it takes few hops"
+_BALANCE = "it takes few hops and sends little"
+_BANDWIDTH = "bandwidth matters most, and it loads every link evenly"
+_ONCE = "each link carries the data once"
+_SHARED = "the ranks share the summing, in rank order"
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,15 @@ class Placement:
     @property
     def size(self) -> int:
         return len(self.hosts)
+
+    @property
+    def host_count(self) -> int:
+        return len(set(self.hosts))
+
+    @property
+    def hierarchical(self) -> bool:
+        """Whether there are several hosts, and one of them has several ranks."""
+        return 1 < self.host_count < self.size
 
 
 @dataclass(frozen=True)
@@ -74,12 +91,19 @@ def choose(
         return _always(smallest.algorithm, smallest.reason)
     if in_rank_order:
         return _reproducible(collective, placement)
-    if len(set(placement.hosts)) > 1:
+    if placement.hierarchical:
+        return _hierarchical(collective, placement)
+    if placement.host_count > 1:
         return _across_hosts(collective, placement)
     return _on_one_host(collective, placement)
 
 
 def _reproducible(collective: Collective, placement: Placement) -> Table:
+    if collective == Collective.ALLREDUCE and placement.hierarchical:
+        reason = "the ranks share the summing, in rank order, and a sum enters each host once"
+        return _one_shot(placement.size), Choice(None, "hierarchical-sliced", reason)
+    if collective == Collective.ALLREDUCE and placement.host_count == 2:
+        return _two_hosts()
     if collective in (Collective.ALLREDUCE, Collective.REDUCE):
         return _direct_sums(collective, placement.size)
     return _always("one-shot", "reproducible sums need the raw inputs in rank order")
@@ -113,32 +137,59 @@ def _few_frames(collective: Collective, placement: Placement) -> Choice | None:
 def _across_hosts(collective: Collective, placement: Placement) -> Table:
     size = placement.size
     small, middle = NETWORK_SMALL_BYTES, NETWORK_BLOCK_BYTES * size
-    latency = "latency matters most, and it takes few hops"
-    balance = "it takes few hops and sends little"
-    ring = Choice(None, "ring", "bandwidth matters most, and it loads every link evenly")
+    ring = Choice(None, "ring", _BANDWIDTH)
     match collective:
+        case Collective.ALLREDUCE if size == 2:
+            return _two_hosts()
         case Collective.ALLREDUCE:
             between = "recursive-halving" if size <= HALVING_RANKS else "double-tree"
-            doubling = Choice(small, "recursive-doubling", latency)
-            return _table(doubling, Choice(middle, between, balance), ring)
+            doubling = Choice(small, "recursive-doubling", _LATENCY)
+            return _table(doubling, Choice(middle, between, _BALANCE), ring)
         case Collective.REDUCE:
-            tree = Choice(middle, "binomial-tree", latency)
+            tree = Choice(middle, "binomial-tree", _LATENCY)
             return _table(tree, *_direct_sums(collective, size))
         case Collective.BROADCAST:
-            chain = Choice(None, "pipeline", "each link carries the data once")
-            return _table(Choice(middle, "binomial-tree", latency), chain)
+            chain = Choice(None, "pipeline", _ONCE)
+            return _table(Choice(middle, "binomial-tree", _LATENCY), chain)
         case Collective.ALLGATHER:
-            return _table(Choice(middle, "recursive-doubling", balance), ring)
+            return _table(Choice(middle, "recursive-doubling", _BALANCE), ring)
         case Collective.REDUCE_SCATTER:
-            return _table(Choice(middle, "recursive-halving", balance), ring)
+            return _table(Choice(middle, "recursive-halving", _BALANCE), ring)
         case _:
             return _scans(size)
+
+
+def _two_hosts() -> Table:
+    """The allreduce of two ranks with a network between them."""
+    exchange = Choice(NETWORK_EXCHANGE_BYTES, "one-shot", "one exchange sends no more than two")
+    return exchange, Choice(None, "sliced", _SHARED)
+
+
+def _hierarchical(collective: Collective, placement: Placement) -> Table:
+    hosts = placement.host_count
+    small, middle = NETWORK_SMALL_BYTES, NETWORK_BLOCK_BYTES * hosts
+    ring = Choice(None, "hierarchical-ring", _BANDWIDTH)
+    match collective:
+        case Collective.ALLREDUCE:
+            few = hosts <= HALVING_RANKS
+            between = "hierarchical-halving" if few else "hierarchical-double-tree"
+            doubling = Choice(small, "hierarchical-doubling", _LATENCY)
+            return _table(doubling, Choice(middle, between, _BALANCE), ring)
+        case Collective.REDUCE | Collective.BROADCAST:
+            chain = Choice(None, "hierarchical-pipeline", _ONCE)
+            return _table(Choice(middle, "hierarchical-tree", _LATENCY), chain)
+        case Collective.ALLGATHER:
+            return _table(Choice(middle, "hierarchical-doubling", _BALANCE), ring)
+        case Collective.REDUCE_SCATTER:
+            return _table(Choice(middle, "hierarchical-halving", _BALANCE), ring)
+        case _:
+            return _scans(placement.size)
 
 
 def _direct_sums(collective: Collective, size: int) -> Table:
     if collective == Collective.REDUCE and size <= ONE_SHOT_REDUCE_RANKS:
         return _always("one-shot", "the root has too few peers to gain from their help")
-    return _one_shot(size), Choice(None, "sliced", "the ranks share the summing, in rank order")
+    return _one_shot(size), Choice(None, "sliced", _SHARED)
 
 
 def _scans(size: int) -> Table:

@@ -96,15 +96,37 @@ Round = tuple[Step, ...]
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """One rank's part in a collective. `blocks` is the same on every rank."""
+    """One rank's part in a collective. `blocks` and `width` are the same on every rank.
+
+    No frame has more than `width` blocks, and no more are kept in SCRATCH. The engine sizes its
+    segments by it.
+    """
 
     blocks: int
     rounds: tuple[Round, ...]
+    width: int
 
 
 def plan(blocks: int, *rounds: Iterable[Step]) -> Plan:
-    """A plan of these rounds, less the empty ones."""
-    return Plan(blocks, tuple(filter(None, map(tuple, rounds))))
+    """A plan of these rounds, less the empty ones, that is just as wide as they need."""
+    kept = tuple(filter(None, map(tuple, rounds)))
+    frames = [_frame_width(step) for steps in kept for step in steps]
+    return Plan(blocks, kept, max(1, len(kept_in_scratch(kept)), *frames))
+
+
+def kept_in_scratch(rounds: Iterable[Round]) -> set[int]:
+    """The blocks of which these rounds store partial results."""
+    stored = (
+        step.into
+        for steps in rounds
+        for step in steps
+        if isinstance(step, Receive) or (isinstance(step, Reduce) and step.keep)
+    )
+    return {number for into in stored if into.buffer == Buffer.SCRATCH for number in into.numbers}
+
+
+def _frame_width(step: Step) -> int:
+    return len((step.blocks if isinstance(step, Send) else step.into).numbers)
 
 
 def inputs(*numbers: int) -> Blocks:
