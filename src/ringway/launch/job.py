@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from ringway.launch.printer import Printer
 from ringway.launch.signals import SignalForwarder
 from ringway.launch.stdin import rank_stdin
 
+_LOOPBACK = "127.0.0.1"
 _OUTPUT_GRACE = 1.0  # seconds that a job which a signal has ended waits for a slow reader
 
 
@@ -90,6 +92,9 @@ def _prepare(command: Sequence[str], n: int, env: Mapping[str, str], bind: bool)
     # We may ourselves be a rank of another job.
     for name in (settings.JOINED_VARIABLE, settings.variable("rank"), settings.variable("size")):
         variables.pop(name, None)
+    if settings.JOB_VARIABLE in os.environ and "MASTER_PORT" not in env:
+        variables.pop("MASTER_PORT", None)
+    variables = _torch_rendezvous(variables) | variables
     settings.load({}, variables)
     _check_program(command[0], variables.get("PATH", os.defpath))
 
@@ -100,6 +105,17 @@ def _prepare(command: Sequence[str], n: int, env: Mapping[str, str], bind: bool)
     if any(b"=" in name for name in environment):
         raise ValueError("the name of a variable cannot hold '='")
     return Start(job, int(n), arguments, environment, bool(bind))
+
+
+def _torch_rendezvous(variables: Mapping[str, str]) -> dict[str, str]:
+    """Where `torch.distributed.init_process_group` is to meet. Rank 0 opens the port, if asked."""
+    where = {"MASTER_ADDR": _LOOPBACK}
+    if "MASTER_PORT" not in variables:
+        # ringway itself needs no network, so a host without one is no reason to stop.
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind((_LOOPBACK, 0))
+            where["MASTER_PORT"] = str(probe.getsockname()[1])
+    return where
 
 
 def _check_program(program: str, path: str) -> None:

@@ -1,0 +1,107 @@
+"""A process group's life: its start, its names, how it launches calls, and its end."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ringway.torch import NAME
+from ringway.torch.calls import Call, Calls
+from ringway.torch.membership import Membership
+from ringway.torch.nccl import Nccl
+from ringway.torch.work import Started, Work
+
+
+class GroupBase(dist.ProcessGroup):
+    # PyTorch asks these of what `_get_backend` gives.
+    supports_splitting = False
+    supports_coalescing = False
+
+    def __init__(self, options: Any) -> None:
+        """`options` is what PyTorch gives a backend that is registered with `extended_api`."""
+        rank, size, timeout = options.group_rank, options.group_size, options.timeout
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        self._name: str = options.group_id
+        self._description = "undefined"
+        world = dist.group.WORLD
+        if options.global_ranks_in_group and isinstance(world, GroupBase):
+            members = tuple(options.global_ranks_in_group)
+            place = world._membership.in_subgroup(options.store, self._name, members, timeout)
+        else:
+            place = Membership.in_new_job(options.store, rank, size, timeout)
+        self._membership: Membership = place
+        self._port = place.port
+        self._calls = Calls(place.port, rank, size)
+        self._batch: list[dist.Work] | None = None  # while coalescing
+        self._nccl = None
+        if dist.is_nccl_available():
+            store = dist.PrefixStore(f"nccl/{place.use}/", options.store)
+            self._nccl = Nccl(store, rank, size, timeout)
+
+    def shutdown(self) -> None:
+        if self._nccl and self._nccl.group:
+            self._nccl.group.shutdown()
+        self._nccl = None
+        self._membership.leave()
+
+    def abort(self) -> None:
+        if self._nccl and self._nccl.group:
+            self._nccl.group.abort()
+        self._nccl = None
+        self._membership.abort()
+
+    # Launching
+
+    def _launch(self, calls: Sequence[Call], outputs: Sequence[Tensor], opts: Any) -> Work | None:
+        """PyTorch takes None for a call that is over, but only if it asked for a blocking one."""
+        if opts is None or opts.asyncOp:
+            return self._start(calls, outputs)
+        for call in calls:
+            call.run()
+        return None
+
+    def _start(self, calls: Sequence[Call], outputs: Sequence[Tensor]) -> Work:
+        start = self._membership.outstanding.start  # it keeps what the caller may drop
+        work = Work([Started(c.operation, start(c.operation, c.finish)) for c in calls], outputs)
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._batch = []
+
+    def _end_coalescing(self, device: torch.device) -> Work:
+        works, self._batch = self._batch or [], None
+        started: list[Started] = []
+        for work in works:
+            if isinstance(work, Work):
+                started += work.started
+            else:
+                work.wait()  # NCCL's only puts the current stream behind the call
+        return Work(started, [])
+
+    # What PyTorch's C++ would ask of a backend, which a group written in Python does not have
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def _get_backend(self, device: torch.device) -> Self:  # type: ignore[override]
+        return self
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), torch.device("cuda")]

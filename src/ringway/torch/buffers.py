@@ -1,0 +1,105 @@
+"""Tensors as the engine needs them: contiguous, in host memory.
+
+A tensor that already is so is used where it lies. Any other is copied, a CUDA tensor through
+pinned memory. Copies go through `.data`, which autograd and inference mode do not watch.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's values are simply the bytes at its address."""
+    return (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not (tensor.is_neg() or tensor.is_conj() or tensor.is_quantized)
+        and tensor.data_ptr() != 0  # as in a subclass that wraps other tensors
+    )
+
+
+def packed(tensors: Sequence[Tensor]) -> Tensor:
+    """The values of the tensors, one after another."""
+    if len(tensors) == 1 and is_plain(tensors[0]):
+        return tensors[0]
+    memory = _allocate(tensors)
+    for part, tensor in _parts(memory, tensors):
+        part.copy_(tensor.data)  # from a GPU, this waits for the work on the current stream
+    return memory
+
+
+def apart(source: Tensor, target: Tensor, unless_at: int | None = None) -> Tensor:
+    """`source`, or a copy if it overlaps `target` anywhere but at that offset in bytes."""
+    offset = source.data_ptr() - target.data_ptr()
+    if offset != unless_at and -source.nbytes < offset < target.nbytes:
+        return source.data.clone()
+    return source
+
+
+class Target:
+    """Tensors that a call writes. The engine fills `memory`, and `finish` passes that on."""
+
+    def __init__(self, tensors: Sequence[Tensor], *, keep: bool = False) -> None:
+        """With `keep`, the memory starts with the tensors' values."""
+        if len(tensors) == 1 and is_plain(tensors[0]):
+            self.memory, self._copies = tensors[0], []
+            return
+        for tensor in tensors:
+            _check_writable(tensor)
+        self.memory = packed(tensors) if keep else _allocate(tensors)
+        self._copies = [
+            (part, tensor, torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None)
+            for part, tensor in _parts(self.memory, tensors)
+        ]
+
+    def finish(self) -> None:
+        for part, tensor, stream in self._copies:
+            if stream is None:
+                tensor.data.copy_(part)
+                continue
+            # Any thread may be here. The copy follows the work on the caller's stream, and it
+            # blocks, so that every stream sees the result afterwards.
+            with torch.cuda.stream(stream):
+                tensor.data.copy_(part)
+
+
+def _allocate(tensors: Sequence[Tensor]) -> Tensor:
+    for tensor in tensors:
+        if not (tensor.is_cpu or tensor.is_cuda):
+            raise TypeError(f"ringway takes tensors on the CPU or CUDA, not on {tensor.device}")
+        if tensor.layout is not torch.strided:
+            raise TypeError(f"this call takes dense tensors, not {tensor.layout}")
+        if tensor.is_quantized:
+            raise TypeError("ringway takes no quantized tensors; pass their int_repr()")
+    return torch.empty(
+        sum(tensor.numel() for tensor in tensors),
+        dtype=common_dtype(tensors),
+        device="cpu",
+        pin_memory=tensors[0].is_cuda,
+    )
+
+
+def common_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
+    dtypes = {tensor.dtype for tensor in tensors}
+    if len(dtypes) != 1:
+        raise TypeError(
+            f"the tensors of a call must have one dtype, not {sorted(map(str, dtypes))}"
+        )
+    return dtypes.pop()
+
+
+def _parts(memory: Tensor, tensors: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    parts = memory.split_with_sizes([tensor.numel() for tensor in tensors])
+    return [(part.view(tensor.shape), tensor) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def _check_writable(tensor: Tensor) -> None:
+    if tensor.layout is torch.strided and any(
+        stride == 0 and length > 1
+        for stride, length in zip(tensor.stride(), tensor.shape, strict=True)
+        if tensor.numel()
+    ):
+        raise ValueError("an expanded tensor cannot be written, as its elements share memory")

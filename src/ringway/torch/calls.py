@@ -1,0 +1,217 @@
+"""Turns tensors into an operation for the engine, or refuses them.
+
+The engine trusts the addresses and counts that it is given, so all checks are here. Nothing is
+sent until the operation is started. A list of tensors stands for their values, one after another.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from ringway import _engine
+from ringway.comm import arguments
+from ringway.comm.collectives import shared_bounds
+from ringway.comm.messages import Channel
+from ringway.plans import Collective
+from ringway.torch.buffers import Target, apart, common_dtype, packed
+from ringway.torch.dtypes import Reduction, element_of
+
+Tensors = Sequence[Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """An operation, and the memory that must outlive it."""
+
+    operation: _engine.Operation
+    source: Tensor | None = None
+    target: Target | None = None
+    after: Callable[[Tensor], None] | None = None  # works on the target's memory
+
+    def finish(self) -> None:
+        """Deliver the result, once the operation has succeeded."""
+        if self.target is not None:
+            if self.after is not None:
+                self.after(self.target.memory)
+            self.target.finish()
+
+    def run(self) -> None:
+        self.operation.run()
+        self.finish()
+
+
+class Calls:
+    def __init__(self, port: _engine.Port, rank: int, size: int) -> None:
+        self.port = port
+        self.rank = rank
+        self.size = size
+
+    def barrier(self) -> Call:
+        return Call(self.port.collective(Collective.BARRIER, 0, 0, None, None))
+
+    def allreduce(self, tensors: Tensors, op: ReduceOp) -> Call:
+        reduction = Reduction(op, common_dtype(tensors), self.size)
+        target = Target(tensors, keep=True)
+        source = reduction.before(target.memory)
+        return self._prepare(Collective.ALLREDUCE, source.numel(), source, target, reduction)
+
+    def reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> Call:
+        reduction = Reduction(op, tensor.dtype, self.size)
+        target = Target([tensor], keep=True) if self._is_root(root) else None
+        source = reduction.before(target.memory if target else packed([tensor]))
+        return self._prepare(Collective.REDUCE, source.numel(), source, target, reduction, root)
+
+    def broadcast(self, tensor: Tensor, root: int) -> Call:
+        target = None if self._is_root(root) else Target([tensor])
+        memory = target.memory if target else packed([tensor])
+        return self._prepare(Collective.BROADCAST, memory.numel(), memory, target, root=root)
+
+    def allgather(self, outputs: Tensors, tensor: Tensor) -> Call:
+        counts = self._shares(outputs, tensor, "output")
+        target = Target(outputs)
+        own_place = sum(counts[: self.rank]) * tensor.itemsize
+        source = apart(packed([tensor]), target.memory, unless_at=own_place)
+        return self._prepare(Collective.ALLGATHER, sum(counts), source, target, shared=counts)
+
+    def reduce_scatter(self, output: Tensor, inputs: Tensors, op: ReduceOp) -> Call:
+        counts = self._shares(inputs, output, "input")
+        reduction = Reduction(op, output.dtype, self.size)
+        target = Target([output])
+        source = apart(reduction.before(packed(inputs)), target.memory)
+        kind = Collective.REDUCE_SCATTER
+        return self._prepare(kind, sum(counts), source, target, reduction, shared=counts)
+
+    def gather(self, outputs: Tensors, tensor: Tensor, root: int) -> Call:
+        source, target = packed([tensor]), None
+        if self._is_root(root):
+            self._check_even(outputs, tensor, "output")
+            target = Target(outputs)
+            source = apart(source, target.memory)
+        return self._prepare(Collective.GATHER, tensor.numel(), source, target, root=root)
+
+    def scatter(self, output: Tensor, inputs: Tensors, root: int) -> Call:
+        source, target = None, Target([output])
+        if self._is_root(root):
+            self._check_even(inputs, output, "input")
+            source = apart(packed(inputs), target.memory)
+        return self._prepare(Collective.SCATTER, output.numel(), source, target, root=root)
+
+    def alltoall(
+        self,
+        outputs: Tensors,
+        inputs: Tensors,
+        output_rows: Sequence[int],
+        input_rows: Sequence[int],
+    ) -> Call:
+        code, scale, digest = element_of(common_dtype([*outputs, *inputs]))
+        sent = self._counts(inputs, "input", input_rows)
+        received = self._counts(outputs, "output", output_rows)
+        if sent[self.rank] != received[self.rank]:
+            raise ValueError(
+                f"rank {self.rank} sends {sent[self.rank]} elements to itself, "
+                f"but expects {received[self.rank]}"
+            )
+        target = Target(outputs)
+        source = apart(packed(inputs), target.memory)
+        # Always with bounds: parts that are even on this rank need not be so on the others.
+        operation = self.port.collective(
+            Collective.ALLTOALL,
+            code,
+            0,
+            source.data_ptr(),
+            target.memory.data_ptr(),
+            digest=digest,
+            input_bounds=_bounds(sent, scale),
+            output_bounds=_bounds(received, scale),
+        )
+        return Call(operation, source, target)
+
+    def send(self, tensor: Tensor, dest: int, tag: int) -> Call:
+        where = arguments.tag(tag), arguments.rank(dest, "dst", self.size)
+        source = packed([tensor])
+        operation = self.port.send(Channel.ARRAYS, *where, source.data_ptr(), source.nbytes, False)
+        return Call(operation, source)
+
+    def receive(self, tensor: Tensor, source: int | None, tag: int) -> Call:
+        origin = arguments.ANY if source is None else arguments.rank(source, "src", self.size)
+        target = Target([tensor], keep=True)  # the message may be shorter
+        memory = target.memory.data_ptr(), target.memory.nbytes
+        operation = self.port.receive(Channel.ARRAYS, arguments.tag(tag), origin, *memory)
+        return Call(operation, None, target)
+
+    def _is_root(self, root: int) -> bool:
+        return arguments.rank(root, "root", self.size) == self.rank
+
+    def _counts(self, tensors: Tensors, name: str, rows: Sequence[int] = ()) -> list[int]:
+        """The elements for each rank: of a tensor each, or of the parts of a single one."""
+        if rows:
+            (whole,) = tensors
+            if len(rows) != self.size or min(rows) < 0 or (sum(rows),) != whole.shape[:1]:
+                raise ValueError(
+                    f"{name}_split_sizes={list(rows)} must divide dimension 0 of the {name}, "
+                    f"of shape {list(whole.shape)}, among {self.size} ranks"
+                )
+            return [number * math.prod(whole.shape[1:]) for number in rows]
+        if len(tensors) == self.size:
+            return [tensor.numel() for tensor in tensors]
+        if len(tensors) != 1:
+            raise ValueError(f"the {name} list has {len(tensors)} tensors for {self.size} ranks")
+        share, rest = divmod(tensors[0].numel(), self.size)
+        if rest:
+            raise ValueError(
+                f"the {name} has {tensors[0].numel()} elements, "
+                f"which do not divide among {self.size} ranks"
+            )
+        return [share] * self.size
+
+    def _shares(self, whole: Tensors, own: Tensor, name: str) -> list[int]:
+        common_dtype([*whole, own])
+        counts = self._counts(whole, name)
+        if counts[self.rank] != own.numel():
+            raise ValueError(
+                f"the {name} has {counts[self.rank]} elements for rank {self.rank}, "
+                f"whose own tensor has {own.numel()}"
+            )
+        return counts
+
+    def _check_even(self, whole: Tensors, own: Tensor, name: str) -> None:
+        if len(set(counts := self._shares(whole, own, name))) > 1:
+            raise ValueError(f"the {name} tensors must be of one size, not of {counts} elements")
+
+    def _prepare(
+        self,
+        kind: Collective,
+        count: int,
+        source: Tensor | None,
+        target: Target | None,
+        reduction: Reduction | None = None,
+        root: int = 0,
+        shared: list[int] | None = None,
+    ) -> Call:
+        """`shared` are counts by rank, on which all ranks must agree."""
+        output = target.memory if target else source if kind is Collective.BROADCAST else None
+        like = output if source is None else source
+        assert like is not None
+        code, scale, digest = element_of(like.dtype)
+        bounds, digest = shared_bounds(_bounds(shared, scale) if shared else None, digest)
+        operation = self.port.collective(
+            kind,
+            code,
+            count * scale,
+            None if source is None else source.data_ptr(),
+            None if output is None else output.data_ptr(),
+            reduction.code if reduction else 0,
+            root,
+            digest,
+            bounds,
+            bounds,
+        )
+        return Call(operation, source, target, reduction.after if reduction else None)
+
+
+def _bounds(counts: list[int], scale: int) -> list[int]:
+    return [scale * bound for bound in accumulate(counts, initial=0)]

@@ -1,0 +1,63 @@
+"""PyTorch's dtypes and operators, as the engine numbers them."""
+
+from functools import cache
+
+import torch
+from torch.distributed import ReduceOp
+
+from ringway import _engine
+from ringway.comm.dtypes import NAMES, OPAQUE, Element, digest
+
+_CODES: dict[torch.dtype, int] = {getattr(torch, name): code for code, name in enumerate(NAMES)}
+_OPS = {
+    ReduceOp.SUM: "sum",
+    ReduceOp.AVG: "mean",
+    ReduceOp.PRODUCT: "prod",
+    ReduceOp.MIN: "min",
+    ReduceOp.MAX: "max",
+    ReduceOp.BAND: "and",
+    ReduceOp.BOR: "or",
+    ReduceOp.BXOR: "xor",
+}
+
+# What the engine can reduce by itself: for a dtype and an operator, its numbers for the two.
+KERNELS = {
+    (dtype, op): (code, _engine.OPS.index(name))
+    for dtype, code in _CODES.items()
+    for op, name in _OPS.items()
+    if _engine.has_kernel(code, _engine.OPS.index(name))
+}
+
+
+@cache
+def element_of(dtype: torch.dtype) -> Element:
+    if dtype in _CODES:
+        return Element(_CODES[dtype], 1, 0)
+    return Element(OPAQUE, dtype.itemsize, digest(str(dtype)))
+
+
+class Reduction:
+    """An operator on one dtype. Those that the engine lacks are a sum, with a step on one side."""
+
+    def __init__(self, op: ReduceOp, dtype: torch.dtype, ranks: int) -> None:
+        kind = op.op  # type: ignore[attr-defined]
+        self._factor = None
+        self._divisor = None
+        if kind == ReduceOp.PREMUL_SUM and dtype.is_floating_point:
+            kind, self._factor = ReduceOp.SUM, op.__getstate__()[1]  # type: ignore[index]
+        elif kind == ReduceOp.AVG and (dtype, kind) not in KERNELS and dtype != torch.bool:
+            kind, self._divisor = ReduceOp.SUM, ranks
+        if (dtype, kind) not in KERNELS:
+            name = op.op.name  # type: ignore[attr-defined]
+            raise TypeError(f"ReduceOp.{name} is not defined for tensors of {dtype}")
+        _, self.code = KERNELS[dtype, kind]
+
+    def before(self, source: torch.Tensor) -> torch.Tensor:
+        if self._factor is None:
+            return source
+        factor = self._factor.item() if isinstance(self._factor, torch.Tensor) else self._factor
+        return source.data.mul(factor)
+
+    def after(self, result: torch.Tensor) -> None:
+        if self._divisor is not None:
+            result.data.div_(self._divisor, rounding_mode="trunc")

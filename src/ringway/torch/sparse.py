@@ -1,0 +1,59 @@
+"""The allreduce of sparse tensors: every rank gathers all entries, and adds them in rank order."""
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from ringway import errors
+from ringway.comm.dtypes import digest
+from ringway.torch.calls import Call, Calls
+
+
+def allreduce(calls: Calls, tensor: Tensor, op: ReduceOp) -> Call:
+    """This waits while the ranks tell each other how many entries they have."""
+    average = op == ReduceOp.AVG and tensor.is_floating_point()
+    if not (average or op == ReduceOp.SUM):
+        raise TypeError("sparse tensors take only ReduceOp.SUM, and if they hold floats, AVG")
+    own = tensor.detach().coalesce().cpu()
+    indices, values = own.indices(), own.values()
+    entries = torch.cat([_bytes(indices), _bytes(values)])
+    form = digest(tuple(own.shape), own.sparse_dim(), own.dtype, average)
+    notices = torch.empty(calls.size, 3, dtype=torch.int64, device="cpu")
+    calls.allgather([notices], torch.tensor([form, len(values), len(entries)], device="cpu")).run()
+    forms, lengths, sizes = notices.T.tolist()
+    if others := [rank for rank, theirs in enumerate(forms) if theirs != form]:
+        raise errors.MismatchError(
+            f"rank {calls.rank} reduces a sparse {own.dtype} tensor of shape {list(own.shape)}, "
+            f"but the tensor or the operator differs on {errors.name_ranks(others)}"
+        )
+
+    def add_up(gathered: Tensor) -> None:
+        all_indices, all_values = [], []
+        for part, length in zip(gathered.split_with_sizes(sizes), lengths, strict=True):
+            border = len(indices) * length * indices.itemsize
+            all_indices.append(_read(part[:border], indices.dtype, (len(indices), length)))
+            all_values.append(_read(part[border:], values.dtype, (length, *values.shape[1:])))
+        total = torch.sparse_coo_tensor(
+            torch.cat(all_indices, 1), torch.cat(all_values), own.shape, check_invariants=False
+        ).coalesce()
+        # `.data` would not do: it has indices and values of its own.
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            tensor.copy_(total / calls.size if average else total)
+
+    try:
+        parts = [entries.new_empty(size) for size in sizes]
+        call = calls.allgather(parts, entries)
+    except BaseException:
+        calls.port.interrupt()  # the others have seen the start of this call
+        raise
+    return Call(call.operation, call.source, call.target, add_up)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.numel()).copy_(tensor.flatten()).view(torch.uint8)
+
+
+def _read(part: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    aligned = part.new_empty(shape, dtype=dtype)
+    aligned.view(-1).view(torch.uint8).copy_(part)
+    return aligned

@@ -1,0 +1,128 @@
+"""What an asynchronous call gives back."""
+
+import threading
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from ringway import _engine, errors
+from ringway.comm.requests import Request
+from ringway.torch import watcher
+
+
+class Started(NamedTuple):
+    operation: _engine.Operation
+    request: Request[None]
+
+
+class Work(dist.Work):
+    """Calls under way. The engine's thread advances them, and whoever waits delivers the result."""
+
+    def __init__(self, started: Sequence[Started], outputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.started = started
+        self._outputs = list(outputs)
+        self._error: Exception | None = None
+        self._lock = threading.Lock()
+        self._promise: Future[list[Tensor]] | None = None  # until it is kept
+        self._future: Future[list[Tensor]] | None = None
+        self._watched_since = self._patience = 0.0
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """After a `timeout` of its own the call goes on. After the group's, it is given up."""
+        if timeout:  # PyTorch writes "none" as zero
+            deadline = time.monotonic() + timeout.total_seconds()
+            for operation, _ in self.started:
+                try:
+                    operation.wait(max(round(deadline - time.monotonic(), 3), 0))
+                except errors.Error:
+                    if not operation.poll():
+                        raise
+        self._conclude()
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def is_completed(self) -> bool:
+        return all(request.done() for _, request in self.started)
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        if self.is_completed():
+            self._conclude()
+        return self._error
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def _source_rank(self) -> int:
+        self.wait()
+        return self.started[0].operation.status()[0]
+
+    source_rank = _source_rank
+
+    def get_future(self) -> Future[list[Tensor]]:
+        with self._lock:
+            if self._future is not None:
+                return self._future
+            gpus = {tensor.device for tensor in self._outputs if tensor.is_cuda}
+            self._promise = Future(devices=list(gpus))
+            # To C++, a future with `set_exception` has succeeded, and DDP crashes on its value.
+            # One whose callback raises has really failed.
+            self._future = self._promise.then(lambda promise: promise.value())
+        # A callback may wait for this future, as PowerSGD's do, on the thread that would keep it.
+        if self.is_completed() or watcher.is_this_thread():
+            self._conclude()
+        else:
+            self._watched_since = time.monotonic()
+            watcher.watch(self._attend)
+        return self._future
+
+    def _attend(self, eventfd: int) -> float | None:
+        """Keep the promise if the calls are over, or else say in how many seconds to look again."""
+        for operation, _ in self.started:
+            if operation.notify(eventfd):
+                continue
+            waited = time.monotonic() - self._watched_since
+            try:
+                if waited >= self._patience:
+                    self._patience = operation.complain(self._patience)
+            except Exception as error:
+                self._fail(error)
+                break
+            return max(self._patience - waited, 0)
+        self._conclude()
+        return None
+
+    def _conclude(self) -> None:
+        """Wait for the end, and tell the future of it."""
+        if self._error is None:
+            try:
+                for _, request in self.started:
+                    request.wait()
+            except Exception as error:
+                self._fail(error)
+        with self._lock:
+            promise, self._promise = self._promise, None
+        if promise is None:
+            return
+        if self._error is None:
+            promise.set_result(self._outputs)
+        else:
+            promise.set_exception(self._error)  # type: ignore[arg-type]
+
+    def _fail(self, error: Exception) -> None:
+        self._error = self._error or error
+        for operation, _ in self.started:
+            operation.abandon()  # so that nothing writes to the tensors after the error

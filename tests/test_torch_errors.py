@@ -1,0 +1,133 @@
+"""Failures reach the user as exceptions that name the rank."""
+
+import os
+import signal
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torching import on_ranks
+
+import ringway
+
+SHORT = timedelta(seconds=0.3)
+TWO, THREE = torch.ones(2), torch.ones(3)
+REFUSALS = [
+    (TypeError, "BAND is not defined", dist.all_reduce, TWO, dist.ReduceOp.BAND),
+    (TypeError, "not on meta", dist.all_reduce, torch.ones(2, device="meta")),
+    (TypeError, "dense tensors", dist.broadcast, TWO.to_sparse(), 0),
+    (TypeError, "sparse tensors take", dist.all_reduce, TWO.to_sparse(), dist.ReduceOp.MAX),
+    (TypeError, "one dtype", dist.all_gather_single, torch.ones(4).double(), TWO),
+    (ValueError, "expanded", dist.all_reduce, torch.ones(1).expand(2)),
+    (ValueError, "do not divide", dist.all_gather_single, THREE, TWO),
+    (ValueError, "own tensor has 3", dist.reduce_scatter_single, THREE, TWO),
+    (ValueError, "1 entries for 2 ranks", dist.all_gather, [torch.ones(4)], TWO),
+    (ValueError, "must divide dimension 0", dist.all_to_all_single, TWO, TWO, [1, 1], [1, 2]),
+    (ValueError, "to itself", dist.all_to_all_single, TWO, TWO, [2, 0], [1, 1]),
+]
+
+
+def refusals(rank):
+    for kind, words, call, *arguments in REFUSALS:
+        group = dist.new_group()
+        if rank == 0:
+            with pytest.raises(kind, match=words):
+                call(*arguments, group=group)
+        # Rank 0's second call must not pair with rank 1's first.
+        with pytest.raises(ringway.MismatchError, match="rank 0 made a call that raised"):
+            dist.all_reduce(torch.ones(2), group=group)
+
+
+def test_wrong_arguments_are_refused_and_still_count_as_a_call():
+    on_ranks(2, refusals)
+
+
+def mismatches(rank):
+    words = r"rank 0 called allreduce\(float32\[1\].*\n.*rank 1 called allreduce\(float32\[2\]"
+    with pytest.raises(ringway.MismatchError, match=words):
+        dist.all_reduce(torch.ones(rank + 1), group=dist.new_group())
+    work = dist.all_reduce(torch.ones(rank + 1), group=dist.new_group(), async_op=True)
+    with pytest.raises(RuntimeError, match=words):
+        work.get_future().wait()
+    with pytest.raises(ringway.MismatchError, match=words):
+        work.wait()
+    assert not work.is_success()
+    with pytest.raises(ringway.MismatchError, match=f"differs on rank {1 - rank}"):
+        dist.all_reduce(torch.ones(rank + 1).to_sparse())
+
+
+def test_mismatches():
+    on_ranks(2, mismatches)
+
+
+def timeouts(rank):
+    groups = [dist.new_group() for _ in range(3)]
+    if rank == 0:
+        for group in groups:
+            group._port.timeout = SHORT.total_seconds()  # making the group may take longer
+        words = r"rank 0 has waited 0.3 s for rank 1"
+        with pytest.raises(ringway.DeadlineError, match=words):
+            dist.barrier(groups[0])
+        with pytest.raises(ringway.DeadlineError, match=words):
+            dist.barrier(groups[1], async_op=True).wait()
+        with pytest.raises(RuntimeError, match=words):
+            dist.barrier(groups[2], async_op=True).get_future().wait()
+        work = dist.irecv(x := torch.zeros(1), 1)
+        with pytest.raises(ringway.DeadlineError, match=words):
+            work.wait(SHORT)
+        with pytest.raises(ringway.DeadlineError, match=f"{words} in new_group"):
+            dist.new_group(timeout=SHORT)
+        dist.barrier()
+        work.wait()  # a wait's own timeout has left the call under way
+        assert x.item() == 1
+    else:
+        dist.barrier()
+        dist.send(torch.ones(1), 0)
+
+
+def test_timeouts():
+    on_ranks(2, timeouts)
+
+
+def group_timeout(rank):
+    dist.barrier()
+    group = dist.new_group(timeout=timedelta(seconds=2))
+    if rank == 0:
+        with pytest.raises(ringway.DeadlineError, match="waited 2 s for rank 1"):
+            dist.all_reduce(torch.ones(1), group=group)
+    dist.barrier()
+
+
+def test_a_group_has_its_own_timeout():
+    on_ranks(2, group_timeout)
+
+
+def death_in_backward(rank, delay):
+    model = DistributedDataParallel(torch.nn.Linear(4, 4))
+    loss = model(torch.ones(4)).sum()
+    dist.barrier()
+    time.sleep(delay if rank == 1 else 0.3 - delay)
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(RuntimeError, match="rank 1 died"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("delay", [0.1, 0.3], ids=["before", "during"])
+def test_a_death_raises_from_backward(delay):
+    on_ranks(2, death_in_backward, delay, dying=[1])
+
+
+def aborting(rank):
+    group = dist.new_group()
+    if rank == 0:
+        group.abort()
+    with pytest.raises(ringway.RankFailedError, match="rank 0"):
+        dist.barrier(group)
+
+
+def test_abort_fails_the_group_everywhere():
+    on_ranks(2, aborting)

@@ -1,0 +1,65 @@
+"""What the tests of the PyTorch backend share: ranks that fork from one import of torch."""
+
+import multiprocessing
+import os
+import signal
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+PATIENCE = 90  # seconds; only a failing test waits that long
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    [
+        "pytest",
+        "ringway.torch.group",
+        "torch._dynamo",
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+        "torch.distributed.tensor.parallel",
+    ]
+)
+
+
+def on_ranks(size, function, *arguments, backend="ringway", dying=()):
+    """Call `function(rank, *arguments)` in a default group. All but the `dying` must succeed."""
+    with tempfile.TemporaryDirectory() as folder:
+        shared = size, backend, Path(folder), function, arguments
+        ranks = [_context.Process(target=_main, args=(rank, *shared)) for rank in range(size)]
+        for process in ranks:
+            process.start()
+        try:
+            deadline = time.monotonic() + PATIENCE
+            for process in ranks:
+                process.join(max(deadline - time.monotonic(), 0))
+            codes = [process.exitcode for process in ranks]
+        finally:
+            for process in ranks:
+                process.kill()
+        failures = "\n".join(file.read_text() for file in sorted(Path(folder).glob("failure*")))
+        expected = [-signal.SIGKILL if rank in dying else 0 for rank in range(size)]
+        assert codes == expected, f"exit codes {codes}\n{failures}"
+
+
+def _main(rank, size, backend, folder, function, arguments):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    try:
+        store, timeout = (folder / "store").as_uri(), timedelta(seconds=PATIENCE / 2)
+        dist.init_process_group(backend, store, timeout, size, rank)
+        function(rank, *arguments)
+        if dist.is_initialized():
+            dist.destroy_process_group()
+    except BaseException:
+        (folder / f"failure{rank}").write_text(f"rank {rank}: {traceback.format_exc()}")
+        raise SystemExit(1) from None
+
+
+def same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
