@@ -46,15 +46,6 @@ def is_inexact(dtype):
     return is_half(dtype) or np.issubdtype(dtype, np.inexact)
 
 
-def __getattr__(name):
-    """`dtype_lists`' names, loaded only for those who ask."""
-    if name not in ("INTEGERS", "HALVES", "FLOATS", "COMPLEX", "DTYPES"):
-        raise AttributeError(name)
-    import dtype_lists
-
-    return getattr(dtype_lists, name)
-
-
 def ops_of(dtype):
     extra = ("mean",) if is_inexact(dtype) else ("and", "or", "xor")
     return ("sum", "prod", "min", "max", *extra)

@@ -61,9 +61,8 @@ def test_a_rank_that_died_before_it_was_ever_dialled(site):
     assert_prompt("never dialled", outcome.at - outcome.began, 0.5)
 
 
-def test_the_only_rank_of_a_host_dies_before_any_rail_is_up(site):
-    one, two, (_, rail) = site.cluster.pair(None, None)
-    rail.drop()  # so that the rank wins its race with the first handshake
+def test_the_only_rank_of_a_host_dies_as_soon_as_it_has_joined(site):
+    one, two, _ = site.cluster.pair(None)
     body = """
         world = init()
         if rank == 1:
@@ -71,13 +70,12 @@ def test_the_only_rank_of_a_host_dies_before_any_rail_is_up(site):
         wait_for_file("go")
         attempt("barrier", world.barrier)
     """
-    waiting, victim = site.across([one, two], body, interfaces="eth1", heartbeat_timeout=600)
+    waiting, victim = site.across([one, two], body, heartbeat_timeout=600)
     victim.wait()
-    rail.mend()
     site.touch("go")
     outcome = waiting["barrier"]
     assert (outcome.error, outcome.ranks) == ("RankFailedError", [1]), outcome.text
-    assert_prompt("before any rail", outcome.at - outcome.began, 0.5)
+    assert_prompt("just after init", outcome.at - outcome.began, 0.5)
 
 
 def test_what_a_rank_sent_before_it_finished_still_arrives(site):

@@ -55,6 +55,7 @@ class Job:
             self.engine, self._terms = startup.start_together(meeting, identity, chosen)
             try:
                 self._open_world()
+                startup.await_watch(self.engine, (identity.rank + 1) % identity.size)
                 meeting.exchange(b"")  # nobody uses the world before all have opened it
             except BaseException as error:
                 self.engine.stop(errors.summarize(error))

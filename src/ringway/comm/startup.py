@@ -3,6 +3,7 @@
 import errno
 import os
 import resource
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Annotated, NamedTuple
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from ringway.comm.matching import Host
 
 PROTOCOL = 2  # of records, frames, shared memory and plans; all ranks must have the same
+_WATCH_PATIENCE = 2.0  # seconds
 
 _Pid = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Unsigned = Annotated[int, msgspec.Meta(ge=0)]
@@ -82,6 +84,16 @@ def start_together(
         key = venue.secret.derive(b"rails", hellos[0].nonce)[:16]
         rails = network.connect(meeting, described, host_of, near, key, cleanup)
         return _engine.Engine(config, memory, rails), terms._replace(hosts=described)
+
+
+def await_watch(engine: _engine.Engine, watched: int) -> None:
+    """Each rank watches the next. Until a rail to it has been up, its death would look like a
+    firewall. If none comes up soon, the first call says why."""
+    deadline = time.monotonic() + _WATCH_PATIENCE
+    while (paths := engine.paths(watched)) and time.monotonic() < deadline:
+        if any(up for _, up, *_ in paths):
+            return
+        time.sleep(0.002)
 
 
 def _greet(

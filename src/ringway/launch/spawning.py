@@ -42,6 +42,8 @@ def spawn(function: Callable[..., T], n: int, /, *args: Any, **given: Any) -> li
         raise TypeError(f"function must be callable, not {function!r}")
     if isinstance(n, bool) or not hasattr(n, "__index__"):
         raise TypeError(f"n must be an integer, not {n!r}")
+    if fixed := given.keys() & {"rank", "size", "address"}:
+        raise TypeError(f"spawn places its ranks itself, and takes no {', '.join(sorted(fixed))}")
     chosen = settings.load(given, {})
     names = [name for name in given if name in settings.TABLE and given[name] is not None]
     variables = {settings.variable(name): str(getattr(chosen, name)) for name in names}
