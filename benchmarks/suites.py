@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from benchmarks import jobs, libraries, rounds
+from benchmarks import jobs, libraries, pytorch, rounds
 from benchmarks.libraries import Library
 from benchmarks.results import Result, Row, Target, Verdict, at_least
 from benchmarks.worker.protocol import IDLE_SECONDS, Turn
@@ -95,6 +95,15 @@ def idle(options: Options) -> Result:
     return Result(f"CPU use of a rank that waits {IDLE_SECONDS} s", "%", [row], ours, [], verdicts)
 
 
+def torch_calls(options: Options) -> Result:
+    sizes = options.sizes or list(SIZES)
+    return pytorch.all_reduce(options.ours[0], sizes, options.rounds or 11)
+
+
+def torch_steps(options: Options) -> Result:
+    return pytorch.steps(options.rounds or 3)
+
+
 Suite = Callable[[Options], Result]
 
 _COLLECTIVES = Sweep(
@@ -129,6 +138,8 @@ DEFAULT: dict[str, Suite] = {
     ),
     "start-up": start_up,
     "idle": idle,
+    "torch": torch_calls,
+    "torch-steps": torch_steps,
 }
 
 # Each of the other collectives can also be run alone.

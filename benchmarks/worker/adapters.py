@@ -7,6 +7,7 @@ library. It may use the adapter's `names`, the buffers `x` and `out`, and the ot
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -67,12 +68,12 @@ def mpi(folder: Path) -> Adapter:
     return Adapter(world.rank, world.size, calls, names, lambda x: (MPI.buffer(x), MPI.FLOAT))
 
 
-def gloo(folder: Path) -> Adapter:
+def pytorch(backend: str, folder: Path) -> Adapter:
     import torch
     import torch.distributed as dist
 
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=size)
+    dist.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=size)
     calls = {
         "allreduce": "all_reduce(x)",
         "allgather": "all_gather_single(out, x)",
@@ -86,4 +87,9 @@ def gloo(folder: Path) -> Adapter:
     return Adapter(rank, size, calls, _methods(dist, calls), torch.from_numpy)
 
 
-ADAPTERS = {"ringway": ringway, "mpi": mpi, "gloo": gloo}
+ADAPTERS = {
+    "ringway": ringway,
+    "mpi": mpi,
+    "gloo": partial(pytorch, "gloo"),
+    "torch": partial(pytorch, "ringway"),
+}

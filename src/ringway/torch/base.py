@@ -6,12 +6,13 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore
 
 from ringway.torch import NAME
 from ringway.torch.calls import Call, Calls
 from ringway.torch.membership import Membership
 from ringway.torch.nccl import Nccl
-from ringway.torch.work import Started, Work
+from ringway.torch.work import Started, Work, advise
 
 
 class GroupBase(dist.ProcessGroup):
@@ -22,7 +23,7 @@ class GroupBase(dist.ProcessGroup):
     def __init__(self, options: Any) -> None:
         """`options` is what PyTorch gives a backend that is registered with `extended_api`."""
         rank, size, timeout = options.group_rank, options.group_size, options.timeout
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._name: str = options.group_id
         self._description = "undefined"
         world = dist.group.WORLD
@@ -37,7 +38,7 @@ class GroupBase(dist.ProcessGroup):
         self._batch: list[dist.Work] | None = None  # while coalescing
         self._nccl = None
         if dist.is_nccl_available():
-            store = dist.PrefixStore(f"nccl/{place.use}/", options.store)
+            store = PrefixStore(f"nccl/{place.use}/", options.store)
             self._nccl = Nccl(store, rank, size, timeout)
 
     def shutdown(self) -> None:
@@ -58,8 +59,12 @@ class GroupBase(dist.ProcessGroup):
         """PyTorch takes None for a call that is over, but only if it asked for a blocking one."""
         if opts is None or opts.asyncOp:
             return self._start(calls, outputs)
-        for call in calls:
-            call.run()
+        try:
+            for call in calls:
+                call.run()
+        except Exception as error:
+            advise(error)
+            raise
         return None
 
     def _start(self, calls: Sequence[Call], outputs: Sequence[Tensor]) -> Work:

@@ -1,7 +1,7 @@
 """The calls that PyTorch makes on a process group, under its names and with its arguments."""
 
 # PyTorch's stubs give these methods overloads for convenience, which PyTorch itself does not use.
-# mypy: disable-error-code="override"
+# mypy: disable-error-code="override, assignment"
 
 import functools
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from ringway.torch.base import GroupBase
 from ringway.torch.calls import Tensors
 from ringway.torch.dtypes import KERNELS
 from ringway.torch.nccl import gpu_of
-from ringway.torch.work import Work
+from ringway.torch.work import Work, advise
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Item = TypeVar("Item")
@@ -61,7 +61,7 @@ class ProcessGroupRingway(GroupBase):
         if type(opts) is not dist.AllreduceOptions:  # called by hand, with an operator or nothing
             op, opts = opts, dist.AllreduceOptions()
             opts.reduceOp = ReduceOp.SUM if op is None else op
-        tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else _only(tensors)
+        tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else _one(tensors)
         # The call whose latency matters most has the shortest way: `Calls.allreduce`, unrolled.
         if tensor.is_cpu and not opts.asyncOp and not tensor.is_sparse:
             kernel = KERNELS.get((tensor.dtype, opts.reduceOp.op))
@@ -72,7 +72,11 @@ class ProcessGroupRingway(GroupBase):
                 and (at := tensor.data_ptr())
             ):
                 dtype, op = kernel
-                self._port.collective(_ALLREDUCE, dtype, tensor.numel(), at, at, op).run()
+                try:
+                    self._port.collective(_ALLREDUCE, dtype, tensor.numel(), at, at, op).run()
+                except Exception as error:
+                    advise(error)
+                    raise
                 return None
         if tensor.is_sparse:
             return self._launch(
@@ -97,7 +101,7 @@ class ProcessGroupRingway(GroupBase):
     @collective
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> Work | None:
         root, opts = (opts, None) if isinstance(opts, int) else (opts.rootRank, opts)
-        tensor = _only(tensors)
+        tensor = _one(tensors)
         return self._launch([self._calls.broadcast(tensor, root)], [tensor], opts)
 
     @collective
@@ -210,13 +214,15 @@ class ProcessGroupRingway(GroupBase):
         return items
 
 
-def _only(items: Sequence[Item] | Item) -> Item:
+def _only(items: Sequence[Item]) -> Item:
     """PyTorch wraps an argument in a list, from the days of several GPUs per process."""
-    if not isinstance(items, Sequence):
-        return items
     if len(items) != 1:
         raise ValueError(f"ringway takes one tensor per rank, not a list of {len(items)}")
-    return cast(Item, items[0])
+    return items[0]
+
+
+def _one(tensors: Tensors | Tensor) -> Tensor:
+    return tensors if isinstance(tensors, Tensor) else _only(tensors)
 
 
 def _op(opts: Any) -> ReduceOp:

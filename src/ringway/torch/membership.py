@@ -2,8 +2,9 @@
 
 import warnings
 from datetime import timedelta
+from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from ringway import errors
 from ringway.comm.group import Group, group_id
@@ -22,16 +23,14 @@ class Membership:
         self.port.timeout = timeout.total_seconds()
 
     @classmethod
-    def in_new_job(
-        cls, store: dist.Store, rank: int, size: int, timeout: timedelta
-    ) -> "Membership":
+    def in_new_job(cls, store: Store, rank: int, size: int, timeout: timedelta) -> "Membership":
         use = _count_use(store, rank)
-        fresh = dist.PrefixStore(f"{use}/", store)
+        fresh: Any = PrefixStore(f"{use}/", store)  # its stubs forget that `set` takes bytes
         job = join_through_store(fresh, rank, size, timeout=timeout.total_seconds())
         return cls(job, job.world, use, timeout)
 
     def in_subgroup(
-        self, store: dist.Store, name: str, members: tuple[int, ...], timeout: timedelta
+        self, store: Store, name: str, members: tuple[int, ...], timeout: timedelta
     ) -> "Membership":
         """A place in a new group of the same job, and so on the same engine."""
         use = _count_use(store, members.index(self._job.peer))
@@ -39,7 +38,7 @@ class Membership:
         group = Group(self._job, members, group_id("torch", name, members, use), title)
         try:
             # Nobody may use the group before all have opened it.
-            _meet(dist.PrefixStore(f"{use}/", store), self._job.peer, members, timeout)
+            _meet(PrefixStore(f"{use}/", store), self._job.peer, members, timeout)
         except BaseException:
             group.close()
             raise
@@ -64,12 +63,12 @@ class Membership:
             self.port.interrupt()
 
 
-def _count_use(store: dist.Store, rank: int) -> int:
+def _count_use(store: Store, rank: int) -> int:
     """A store may outlive a group, as torchrun's does, and PyTorch uses its prefixes again."""
     return store.add(f"uses/{rank}", 1)
 
 
-def _meet(store: dist.Store, peer: int, members: tuple[int, ...], timeout: timedelta) -> None:
+def _meet(store: Store, peer: int, members: tuple[int, ...], timeout: timedelta) -> None:
     store.set(str(peer), "here")
     try:
         store.wait(list(map(str, members)), timeout)

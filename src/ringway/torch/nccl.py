@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 
 def gpu_of(arguments: Iterable[object]) -> torch.device | None:
@@ -20,7 +21,7 @@ def gpu_of(arguments: Iterable[object]) -> torch.device | None:
 class Nccl:
     """Decides at the first collective on CUDA tensors: ranks often choose their GPU only late."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         self._store = store
         self._rank = rank
         self._size = size

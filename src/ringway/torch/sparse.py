@@ -11,8 +11,9 @@ from ringway.torch.calls import Call, Calls
 
 def allreduce(calls: Calls, tensor: Tensor, op: ReduceOp) -> Call:
     """This waits while the ranks tell each other how many entries they have."""
-    average = op == ReduceOp.AVG and tensor.is_floating_point()
-    if not (average or op == ReduceOp.SUM):
+    kind = op.op  # type: ignore[attr-defined]
+    average = kind == ReduceOp.AVG and tensor.is_floating_point()
+    if not (average or kind == ReduceOp.SUM):
         raise TypeError("sparse tensors take only ReduceOp.SUM, and if they hold floats, AVG")
     own = tensor.detach().coalesce().cpu()
     indices, values = own.indices(), own.values()

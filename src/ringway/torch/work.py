@@ -15,6 +15,13 @@ from ringway.comm.requests import Request
 from ringway.torch import watcher
 
 
+def advise(error: Exception) -> None:
+    """Add to an error what a user of PyTorch can do about it."""
+    if isinstance(error, errors.DeadlineError):
+        advice = "If that is no fault, pass a longer timeout to init_process_group or new_group."
+        error.args = (f"{error}\n{advice}",)
+
+
 class Started(NamedTuple):
     operation: _engine.Operation
     request: Request[None]
@@ -123,6 +130,7 @@ class Work(dist.Work):
             promise.set_exception(self._error)  # type: ignore[arg-type]
 
     def _fail(self, error: Exception) -> None:
+        advise(error)
         self._error = self._error or error
         for operation, _ in self.started:
             operation.abandon()  # so that nothing writes to the tensors after the error
