@@ -114,6 +114,11 @@ def test_collectives_in_every_dtype_layout_and_way_of_waiting():
     on_ranks(SIZE, collectives)
 
 
+def test_the_hash_of_an_operator_is_its_number_as_the_backend_assumes():
+    for op in (*OPS, *BITWISE, ReduceOp.AVG):
+        assert hash(ReduceOp(op)) == op.value
+
+
 def unusual_tensors(rank):
     dist.all_reduce(torch.empty(0))
     dist.all_reduce(x := torch.tensor(rank + 1j))

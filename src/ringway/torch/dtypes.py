@@ -28,6 +28,9 @@ KERNELS = {
     if _engine.has_kernel(code, _engine.OPS.index(name))
 }
 
+# The same by the hash of a ReduceOp, which is its kind's number: PyTorch's enums are slow as keys.
+KERNELS_BY_HASH = {(dtype, op.value): kernel for (dtype, op), kernel in KERNELS.items()}
+
 
 @cache
 def element_of(dtype: torch.dtype) -> Element:

@@ -16,7 +16,7 @@ from ringway.plans import Collective
 from ringway.torch import sparse
 from ringway.torch.base import GroupBase
 from ringway.torch.calls import Tensors
-from ringway.torch.dtypes import KERNELS
+from ringway.torch.dtypes import KERNELS_BY_HASH
 from ringway.torch.nccl import gpu_of
 from ringway.torch.work import Work, advise
 
@@ -64,7 +64,7 @@ class ProcessGroupRingway(GroupBase):
         tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else _one(tensors)
         # The call whose latency matters most has the shortest way: `Calls.allreduce`, unrolled.
         if tensor.is_cpu and not opts.asyncOp and not tensor.is_sparse:
-            kernel = KERNELS.get((tensor.dtype, opts.reduceOp.op))
+            kernel = KERNELS_BY_HASH.get((tensor.dtype, hash(opts.reduceOp)))
             if (
                 kernel
                 and tensor.is_contiguous()
