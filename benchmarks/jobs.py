@@ -47,10 +47,13 @@ class Processes:
             env |= library.crowded_env
         launcher = [word.replace(RANKS, str(ranks)) for word in library.launcher]
         places = [{"RANK": str(rank), "WORLD_SIZE": str(ranks)} for rank in range(ranks)]
+        starts = [(launcher, {})] if launcher else [([], place) for place in places]
+        if library.hosts:
+            starts = [(enter, {"RINGWAY_RANK": str(r)}) for r, enter in enumerate(library.hosts)]
         with log.open("w") as output:
             self._all = [
                 subprocess.Popen(
-                    [*launcher, library.python, *arguments],
+                    [*prefix, library.python, *arguments],
                     cwd=ROOT,
                     env=env | place,
                     stdin=subprocess.DEVNULL,
@@ -58,7 +61,7 @@ class Processes:
                     stderr=output,
                     start_new_session=True,
                 )
-                for place in ([{}] if launcher else places)
+                for prefix, place in starts
             ]
 
     def any_ended(self) -> bool:

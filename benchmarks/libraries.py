@@ -22,6 +22,7 @@ class Library:
     env: dict[str, str] = field(default_factory=dict)
     crowded_env: dict[str, str] = field(default_factory=dict)  # when ranks outnumber cores
     ours: bool = False
+    hosts: list[list[str]] = field(default_factory=list)  # by rank, what enters its test host
 
 
 def ringway(variant: str = "") -> Library:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from benchmarks import jobs, libraries, pytorch, rounds
+from benchmarks import jobs, libraries, network, pytorch, rounds
 from benchmarks.libraries import Library
 from benchmarks.results import Result, Row, Target, Verdict, at_least
 from benchmarks.worker.protocol import IDLE_SECONDS, Turn
@@ -138,6 +138,15 @@ DEFAULT: dict[str, Suite] = {
     ),
     "start-up": start_up,
     "idle": idle,
+    "tcp": network.over_tcp(
+        Sweep(
+            "Allreduce in place, 2 ranks, TCP on loopback",
+            ("allreduce",),
+            Target(mean=1.1, minimum=0.85),
+            turn_seconds=0.005,
+        )
+    ),
+    "rails": network.rails,
     "torch": torch_calls,
     "torch-steps": torch_steps,
 }

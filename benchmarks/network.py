@@ -1,0 +1,77 @@
+"""The suites over TCP: on loopback against the peers, and on shaped rails against one rail."""
+
+import secrets
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from benchmarks import BenchmarkError, jobs, libraries, rounds
+from benchmarks.libraries import Library
+from benchmarks.results import Result, at_least
+from benchmarks.worker.protocol import Turn
+from ringway.units import MiB, format_size
+from tests import hosts
+
+if TYPE_CHECKING:
+    from benchmarks.suites import Options
+
+_OVER_TCP = {
+    "Open MPI": {"OMPI_MCA_btl": "self,tcp"},
+    "Gloo": {},
+}
+
+_RAILS = {"1 Gbit/s": (1000,), "1 + 1": (1000, 1000), "1 + 0.25": (1000, 250)}  # Mbit/s
+_LEAST_SHARE = 0.9  # of the sum of the rails' rates
+
+
+def over_tcp(suite: Callable[["Options"], Result]) -> Callable[["Options"], Result]:
+    """That suite, with every library held to TCP on loopback."""
+
+    def with_env(library: Library, env: dict[str, str]) -> Library:
+        return replace(library, env=library.env | env)
+
+    def run(options: "Options") -> Result:
+        ours = [with_env(library, {"RINGWAY_TRANSPORT": "tcp"}) for library in options.ours]
+        peers = [with_env(p, _OVER_TCP[p.name]) for p in options.peers if p.name in _OVER_TCP]
+        return suite(replace(options, ours=ours, peers=peers))
+
+    return run
+
+
+def rails(options: "Options") -> Result:
+    if reason := hosts.obstacle():
+        raise BenchmarkError(reason)
+    with ExitStack() as stack:
+        players = []
+        for name, rates in _RAILS.items():
+            one, two, cables = stack.enter_context(hosts.Cluster()).pair(
+                *(f"{r}mbit" for r in rates)
+            )
+            env = {
+                "RINGWAY_SIZE": "2",
+                "RINGWAY_ADDRESS": f"{cables[0].ends[0].ip}:29500",
+                "RINGWAY_TOKEN": secrets.token_hex(),
+            }
+            library = replace(
+                libraries.ringway(), name=name, launcher=[], env=env, hosts=[one.enter, two.enter]
+            )
+            players.append(stack.enter_context(jobs.running(library, 2)))
+        rows = [
+            rounds.measure(
+                f"{operation} {format_size(nbytes)}",
+                Turn(operation, nbytes),
+                players,
+                options.rounds or 3,
+                turn_seconds=0.3,
+            )
+            for operation in ("message", "allreduce")
+            for nbytes in options.sizes or [32 * MiB]
+        ]
+    one_rail, *others = _RAILS
+    verdicts = []
+    for name in others:
+        target = _LEAST_SHARE * sum(_RAILS[name]) / _RAILS[one_rail][0]
+        verdicts += [at_least(name, r.label, r.ratio(name, [one_rail]), target) for r in rows]
+    title = "Two hosts, rails shaped to Gbit/s, against one rail"
+    return Result(title, "ms", rows, others, [one_rail], verdicts)
