@@ -64,6 +64,15 @@ std::unique_ptr<Operation> collective(Port& port, uint8_t kind, uint8_t dtype, u
   return operation;
 }
 
+// For callers that have an address, and no time to spend on making an Operation.
+void allreduce(Port& port, uint8_t dtype, uint8_t op, uint64_t count, uintptr_t address) {
+  const Call call{.count = count, .kind = Kind::kAllreduce, .op = Op{op}, .dtype = Dtype{dtype}};
+  Collective request(port.context(), port.plan_for(call), call);
+  request.input.base = request.output.base = std::bit_cast<std::byte*>(address);
+  ++Port::collectives_started;
+  port.run(request, count * element_size(call.dtype));
+}
+
 std::unique_ptr<Operation> send(Port& port, uint8_t channel, int32_t tag, int32_t dest,
                                 nb::handle data, size_t size, bool blocking) {
   return std::make_unique<Operation>(std::in_place_type<Send>, port,
@@ -226,6 +235,7 @@ void add_engine(nb::module_& module) {
       .def("collective", collective, "kind"_a, "dtype"_a, "count"_a, "input"_a.none(),
            "output"_a.none(), "op"_a = 0, "root"_a = 0, "digest"_a = 0,
            "input_bounds"_a = nb::none(), "output_bounds"_a = nb::none())
+      .def("allreduce", allreduce)
       .def("send", send)
       .def("receive", receive, "channel"_a, "tag"_a, "source"_a, "data"_a.none(), "capacity"_a)
       .def("closing",

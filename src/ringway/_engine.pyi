@@ -167,6 +167,8 @@ class Port:
         input_bounds: Sequence[int] | None = None,
         output_bounds: Sequence[int] | None = None,
     ) -> Operation: ...
+    def allreduce(self, dtype: int, op: int, count: int, address: int, /) -> None:
+        """Run one in place, at once."""
     def send(
         self, channel: int, tag: int, dest: int, data: _Memory, size: int, blocking: bool, /
     ) -> Operation: ...

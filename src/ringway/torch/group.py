@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from ringway import _engine
-from ringway.plans import Collective
 from ringway.torch import sparse
 from ringway.torch.base import GroupBase
 from ringway.torch.calls import Tensors
@@ -23,7 +22,7 @@ from ringway.torch.work import Work, advise
 Method = TypeVar("Method", bound=Callable[..., Any])
 Item = TypeVar("Item")
 
-_ALLREDUCE = int(Collective.ALLREDUCE)
+_AllreduceOptions = dist.AllreduceOptions
 
 
 def counted(method: Method) -> Method:
@@ -58,7 +57,7 @@ def collective(method: Method) -> Method:
 class ProcessGroupRingway(GroupBase):
     @counted
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work | None:
-        if type(opts) is not dist.AllreduceOptions:  # called by hand, with an operator or nothing
+        if type(opts) is not _AllreduceOptions:  # called by hand, with an operator or nothing
             op, opts = opts, dist.AllreduceOptions()
             opts.reduceOp = ReduceOp.SUM if op is None else op
         tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else _one(tensors)
@@ -73,7 +72,7 @@ class ProcessGroupRingway(GroupBase):
             ):
                 dtype, op = kernel
                 try:
-                    self._port.collective(_ALLREDUCE, dtype, tensor.numel(), at, at, op).run()
+                    self._port.allreduce(dtype, op, tensor.numel(), at)
                 except Exception as error:
                     advise(error)
                     raise
