@@ -63,7 +63,9 @@ class Reporter:
             case Cause.NO_MEMORY if fault.ranks == [self._rank]:
                 return MemoryError(f"no memory for a message of {format_size(fault.sizes[0])}")
             case Cause.UNREACHABLE:
-                tried = fault.text.splitlines() or ["none: the hosts have no usable addresses alike"]
+                tried = fault.text.splitlines() or [
+                    "none: the hosts have no usable addresses alike"
+                ]
                 return errors.UnreachableError(
                     f"rank {fault.witness} cannot reach {self._name_ranks(fault.ranks)}, so rank "
                     f"{self._rank} cannot finish {what}. The pairs of interfaces tried:\n"
