@@ -43,6 +43,14 @@ class ProtocolError(ConnectionError):
     """The other end sent something that is not a message of the expected kinds."""
 
 
+def encode(message: Message) -> bytes:
+    """The message as one frame."""
+    body = msgspec.msgpack.encode(message)
+    if len(body) > MAX_FRAME:
+        raise ValueError(f"a control message of {len(body)} bytes is over {MAX_FRAME}")
+    return _LENGTH.pack(len(body)) + body
+
+
 class Channel(Generic[T]):
     """Messages over a stream socket. `incoming` is the type, or union, that may arrive."""
 
@@ -54,10 +62,7 @@ class Channel(Generic[T]):
         self._ready: deque[T] = deque()
 
     def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
-        body = msgspec.msgpack.encode(message)
-        if len(body) > MAX_FRAME:
-            raise ValueError(f"a control message of {len(body)} bytes is over {MAX_FRAME}")
-        frame = _LENGTH.pack(len(body)) + body
+        frame = encode(message)
         sent = socket.send_fds(self.socket, [frame], descriptors) if descriptors else 0
         if sent < len(frame):
             self.socket.sendall(frame[sent:], socket.MSG_NOSIGNAL)

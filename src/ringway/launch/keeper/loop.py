@@ -4,12 +4,9 @@ import os
 import select
 import signal
 import socket
-import struct
 from collections.abc import Callable, Iterable
 
-import msgspec
-
-from ringway.wire import Message
+from ringway.wire import Message, encode
 
 Callback = Callable[[], None]
 
@@ -79,9 +76,7 @@ class Outbox:
         return len(self._unsent)
 
     def send(self, message: Message) -> None:
-        body = msgspec.msgpack.encode(message)
-        self._unsent += struct.pack("!I", len(body))
-        self._unsent += body
+        self._unsent += encode(message)
         self._loop.on_writable(self._socket.fileno(), self._flush)
 
     def close(self) -> None:
