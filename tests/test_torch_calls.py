@@ -167,6 +167,26 @@ def test_unusual_tensors():
     on_ranks(SIZE, unusual_tensors)
 
 
+def rebinding(rank):
+    """Rank 0 lets go of the memory before rank 1 joins the call. So much is unmapped when freed."""
+    signals = dist.new_group()
+    message = partial(dist.irecv, src=0) if rank else partial(dist.isend, dst=1)
+    for call, total in [(partial(dist.all_reduce, async_op=True), 2.0), (message, 1.0)]:
+        x = torch.ones(9 << 20)
+        if rank == 1:
+            dist.barrier(signals)
+        work = call(x)
+        if rank == 0:
+            x.data = torch.zeros(1)
+            dist.barrier(signals)
+        work.wait()
+        assert bool((x == (total if rank else 0)).all())
+
+
+def test_a_tensor_may_get_other_data_while_a_call_is_under_way():
+    on_ranks(2, rebinding)
+
+
 def coalescing(rank):
     for device, async_ops in itertools.product((None, torch.device("cpu")), (False, True)):
         manager = partial(dist._coalescing_manager, device=device, async_ops=async_ops)

@@ -131,3 +131,25 @@ def aborting(rank):
 
 def test_abort_fails_the_group_everywhere():
     on_ranks(2, aborting)
+
+
+def polling(rank):
+    group, other = (dist.new_group(timeout=timedelta(seconds=2)) for _ in range(2))
+    if rank == 0:
+        idle = dist.irecv(torch.ones(1), 1, group=other)
+        work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        began = time.monotonic()
+        while not (idle.is_completed() or work.is_completed()):
+            assert time.monotonic() < began + 30
+            time.sleep(0.01)
+        with pytest.raises(ringway.DeadlineError, match="rank 1"):
+            work.wait()
+        assert not idle.is_completed()
+    dist.barrier()
+    if rank == 1:
+        dist.send(torch.ones(1), 0, group=other)
+    dist.barrier()
+
+
+def test_polling_a_collective_ends_at_the_timeout_but_polling_a_receive_does_not():
+    on_ranks(2, polling)

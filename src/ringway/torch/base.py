@@ -67,9 +67,12 @@ class GroupBase(dist.ProcessGroup):
             raise
         return None
 
-    def _start(self, calls: Sequence[Call], outputs: Sequence[Tensor]) -> Work:
+    def _start(
+        self, calls: Sequence[Call], outputs: Sequence[Tensor], may_idle: bool = False
+    ) -> Work:
         start = self._membership.outstanding.start  # it keeps what the caller may drop
-        work = Work([Started(c.operation, start(c.operation, c.finish)) for c in calls], outputs)
+        started = [Started(call.operation, start(call.operation, call.finish)) for call in calls]
+        work = Work(started, outputs, may_idle)
         if self._batch is not None:
             self._batch.append(work)
         return work
@@ -85,7 +88,7 @@ class GroupBase(dist.ProcessGroup):
                 started += work.started
             else:
                 work.wait()  # NCCL's only puts the current stream behind the call
-        return Work(started, [])
+        return Work(started, [], any(isinstance(one, Work) and one.may_idle for one in works))
 
     # What PyTorch's C++ would ask of a backend, which a group written in Python does not have
 

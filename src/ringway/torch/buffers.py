@@ -1,7 +1,8 @@
 """Tensors as the engine needs them: contiguous, in host memory.
 
 A tensor that already is so is used where it lies. Any other is copied, a CUDA tensor through
-pinned memory. Copies go through `.data`, which autograd and inference mode do not watch.
+pinned memory. Copies go through `.data`, which autograd and inference mode do not watch. Holding
+`.data` also keeps the memory alive if the caller gives the tensor another in mid-call.
 """
 
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ def is_plain(tensor: Tensor) -> bool:
 def packed(tensors: Sequence[Tensor]) -> Tensor:
     """The values of the tensors, one after another."""
     if len(tensors) == 1 and is_plain(tensors[0]):
-        return tensors[0]
+        return tensors[0].data
     memory = _allocate(tensors)
     for part, tensor in _parts(memory, tensors):
         part.copy_(tensor.data)  # from a GPU, this waits for the work on the current stream
@@ -45,7 +46,7 @@ class Target:
     def __init__(self, tensors: Sequence[Tensor], *, keep: bool = False) -> None:
         """With `keep`, the memory starts with the tensors' values."""
         if len(tensors) == 1 and is_plain(tensors[0]):
-            self.memory, self._copies = tensors[0], []
+            self.memory, self._copies = tensors[0].data, []
             return
         for tensor in tensors:
             _check_writable(tensor)

@@ -199,10 +199,12 @@ class ProcessGroupRingway(GroupBase):
     # ranks that both send first would deadlock there.
 
     def send(self, tensors: Tensors, dest: int, tag: int = 0) -> Work:
-        return self._start([self._calls.send(_only(tensors), dest, tag)], tensors)
+        return self._start([self._calls.send(_only(tensors), dest, tag)], tensors, may_idle=True)
 
     def recv(self, tensors: Tensors, source: int | None, tag: int = 0) -> Work:
-        return self._start([self._calls.receive(_only(tensors), source, tag)], tensors)
+        return self._start(
+            [self._calls.receive(_only(tensors), source, tag)], tensors, may_idle=True
+        )
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)

@@ -30,8 +30,12 @@ class Started(NamedTuple):
 class Work(dist.Work):
     """Calls under way. The engine's thread advances them, and whoever waits delivers the result."""
 
-    def __init__(self, started: Sequence[Started], outputs: Sequence[Tensor]) -> None:
+    def __init__(
+        self, started: Sequence[Started], outputs: Sequence[Tensor], may_idle: bool = False
+    ) -> None:
+        """With `may_idle`, as for a message, polling does not count toward the group's timeout."""
         super().__init__()
+        self.may_idle = may_idle
         self.started = started
         self._outputs = list(outputs)
         self._error: Exception | None = None
@@ -56,7 +60,13 @@ class Work(dist.Work):
         return True
 
     def is_completed(self) -> bool:
-        return all(request.done() for _, request in self.started)
+        for operation, request in self.started:
+            if not request.done():
+                # With a future, its thread keeps the time.
+                if not self.may_idle and self._future is None and self._error is None:
+                    self._keep_time(operation)
+                return self._error is not None
+        return True
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -92,7 +102,6 @@ class Work(dist.Work):
         if self.is_completed() or watcher.is_this_thread():
             self._conclude()
         else:
-            self._watched_since = time.monotonic()
             watcher.watch(self._attend)
         return self._future
 
@@ -101,16 +110,23 @@ class Work(dist.Work):
         for operation, _ in self.started:
             if operation.notify(eventfd):
                 continue
-            waited = time.monotonic() - self._watched_since
-            try:
-                if waited >= self._patience:
-                    self._patience = operation.complain(self._patience)
-            except Exception as error:
-                self._fail(error)
+            if (seconds := self._keep_time(operation)) is None:
                 break
-            return max(self._patience - waited, 0)
+            return seconds
         self._conclude()
         return None
+
+    def _keep_time(self, operation: _engine.Operation) -> float | None:
+        """Warn or fail as a wait would by now. Unless it fails, say when that is next due."""
+        self._watched_since = self._watched_since or time.monotonic()
+        waited = time.monotonic() - self._watched_since
+        try:
+            if waited >= self._patience:
+                self._patience = operation.complain(self._patience)
+        except Exception as error:
+            self._fail(error)
+            return None
+        return max(self._patience - waited, 0)
 
     def _conclude(self) -> None:
         """Wait for the end, and tell the future of it."""
