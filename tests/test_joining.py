@@ -153,6 +153,14 @@ def test_those_who_make_the_key_file_at_once_get_one_key(tmp_path, monkeypatch):
         secret.find(None)
 
 
+def test_a_user_with_no_home_folder_is_told_to_use_a_token(monkeypatch):
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    with pytest.raises(ringway.Error, match=r"no home folder.*RINGWAY_TOKEN"):
+        secret.find(None)
+
+
 @pytest.mark.parametrize("flags", [(), ("--json",)])
 def test_the_command_hides_the_token(site, flags):
     env = {"RINGWAY_TOKEN": TOKEN, "RINGWAY_ADDRESS": "[::1]:5"}

@@ -42,7 +42,15 @@ def find(token: str | None) -> Secret:
 
 def key_file() -> Path:
     folder = Path(os.environ.get("XDG_CONFIG_HOME", ""))
-    return (folder if folder.is_absolute() else Path.home() / ".config") / "ringway" / "key"
+    if not folder.is_absolute():
+        try:
+            folder = Path.home() / ".config"
+        except RuntimeError:  # as in a container that runs under a user id with no name
+            raise errors.Error(
+                "this user has no home folder for the key file. "
+                "Set HOME, or give every rank the same RINGWAY_TOKEN."
+            ) from None
+    return folder / "ringway" / "key"
 
 
 def _create(path: Path) -> None:
