@@ -270,3 +270,17 @@ def test_awaiting_warns_and_times_out_as_waiting_does():
 
     statuses = ringway.spawn(lambda world: asyncio.run(main(world)), 1, timeout=0.5, warn_after=0.1)
     assert statuses == [(0, 3, 1)]
+
+
+def cancel_after_the_source_has_left(world):
+    group = world.split(0)
+    request = group.irecv(np.zeros(1), 1) if world.rank == 0 else group.close()
+    if world.rank == 0:
+        until(request.done)
+        assert request.cancel()
+        with pytest.raises(ringway.Error, match="was cancelled"):
+            request.wait()
+
+
+def test_a_receive_can_be_cancelled_after_its_source_has_left():
+    ringway.spawn(cancel_after_the_source_has_left, 2)

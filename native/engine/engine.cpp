@@ -123,7 +123,13 @@ bool Engine::notify(Request& request, int eventfd) {
 
 bool Engine::cancel(Receive& receive) {
   const Driver::Visit visit(driver_);
-  return !receive.done && messages_.withdraw(receive, make_fault({.cause = Cause::kCancelled}));
+  const FaultPtr cancelled = make_fault({.cause = Cause::kCancelled});
+  if (!receive.done) return messages_.withdraw(receive, cancelled);
+  // It never had a message. That its source has left meanwhile is a race, and no error.
+  const bool orphaned =
+      !receive.matched && receive.fault && receive.fault->facts.cause == Cause::kLeft;
+  if (orphaned) receive.fault = cancelled;
+  return orphaned;
 }
 
 void Engine::abandon(Request& request, Cause why) {
