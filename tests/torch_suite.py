@@ -5,6 +5,7 @@ all the same. What became of each test is written to FOLDER/outcomes.json.
 """
 
 import gc
+import importlib
 import json
 import multiprocessing
 import os
@@ -53,6 +54,8 @@ def run(test):
 
 make_every_group_ringways()
 tests = load_tests()
+for module in ("ringway.torch.group", "torch._dynamo", "torch._inductor.config"):
+    importlib.import_module(module)  # once, and not in each of hundreds of forks
 gc.freeze()  # or every fork copies the pages of all that torch has imported
 outcomes = {test._testMethodName: run(test) for test in tests}
 (folder / "outcomes.json").write_text(json.dumps(outcomes))
