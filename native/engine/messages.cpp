@@ -85,6 +85,9 @@ bool Messages::announce(Peer peer, Link& to, Send& send) {
   if (send.size <= config_.eager_limit && to.spent + cost <= allowance_) {
     if (!send_chunk(peer, send, FrameType::kEager)) return false;
     to.spent += cost;
+    // The background thread may wait a millisecond for the core that the caller goes back to.
+    while (!send.blocking && send.sent < send.size && send_chunk(peer, send, FrameType::kChunk)) {
+    }
     if (send.sent == send.size) {
       driver_.finish(send);
     } else {
