@@ -1,9 +1,9 @@
 """The checker rejects wrong plans of every kind, and says where they go wrong."""
 
 import re
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from ringway.plans import Collective, algorithms, build
 from ringway.plans.checker import PlanError, check

@@ -6,10 +6,11 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from ringway.units import GiB, KiB, MiB, format_size, parse_size
+
+T = TypeVar("T")
 
 MAX_RANKS = 1 << 20
 ALGORITHMS = (
@@ -50,8 +51,7 @@ _NOT_SETTINGS = {
 }
 
 
-@dataclass(frozen=True)
-class Values:
+class Values(NamedTuple):
     """The values that a setting takes."""
 
     allowed: str
@@ -132,45 +132,45 @@ def _text(value: Any) -> str:
     return value.strip()
 
 
-@dataclass(frozen=True)
-class About:
+class Setting(Generic[T]):
     """A row of the table. Ranks must agree on a `shared` setting."""
 
-    values: Values
-    help: str
-    shared: bool = False
+    def __init__(self, default: T, values: Values, help: str, *, shared: bool = False) -> None:
+        self.default = default
+        self.values = values
+        self.help = help
+        self.shared = shared
+
+    def __get__(self, settings: object, owner: object = None) -> T:
+        return self.default  # a chosen value is in the instance, and hides this
 
 
-def _setting(default: Any, values: Values, help: str, *, shared: bool = False) -> Any:
-    about = About(values, help, shared)
-    return field(default=default, repr=not values.secret, metadata={"about": about})
-
-
-@dataclass(frozen=True)
 class Settings:
-    rank: int | None = _setting(
+    """A value for each setting. It is no dataclass, which would cost every process 15 ms."""
+
+    rank = Setting[int | None](
         None, _integers(0, MAX_RANKS - 1), "This process's rank. The launcher sets it."
     )
-    size: int | None = _setting(
+    size = Setting[int | None](
         None, _integers(1, MAX_RANKS), "The number of ranks. The launcher sets it."
     )
-    address: Address | None = _setting(  # noqa: RUF009, since it is immutable
+    address = Setting[Address | None](
         None,
         Values("host:port, or [IPv6 address]:port", _address, lambda value: 0 < value.port < 65536),
         "Where rank 0 listens for the others, in a job with no launcher.",
     )
-    token: str | None = _setting(
+    token = Setting[str | None](
         None,
         Values("any text", _text, bool, lambda value: "(hidden)", secret=True),
         "The secret that ranks prove over TCP. Without it, the key file ~/.config/ringway/key.",
     )
-    transport: str = _setting(
+    transport = Setting(
         "auto",
         _choices("auto", "tcp"),
         "With tcp, ranks use TCP also within a host, where they would share memory.",
         shared=True,
     )
-    interfaces: str = _setting(
+    interfaces = Setting(
         "",
         Values(
             "names, patterns or subnets, with commas; ^ in front excludes",
@@ -179,92 +179,111 @@ class Settings:
         ),
         "The network interfaces that may carry traffic between hosts.",
     )
-    timeout: float = _setting(
+    timeout = Setting(
         math.inf,
         _seconds(0.001),
         "Seconds that a call may wait before it raises DeadlineError.",
     )
-    warn_after: float = _setting(
+    warn_after = Setting(
         60.0, _seconds(0.1), "Seconds of waiting after which a warning names who is absent."
     )
-    heartbeat_timeout: float = _setting(
+    heartbeat_timeout = Setting(
         10.0, _seconds(0.1), "Seconds of silence after which a rank counts as failed."
     )
-    reproducible: bool = _setting(
+    reproducible = Setting(
         False,
         Values("true, false", _flag, show=lambda value: str(value).lower()),
         "Sum in rank order, so that the bits do not depend on message size or placement.",
         shared=True,
     )
-    algorithm: str = _setting(
+    algorithm = Setting(
         "auto",
         _choices("auto", *ALGORITHMS),
         "Use this algorithm for every collective that has it.",
         shared=True,
     )
-    inline_limit: int = _setting(
+    inline_limit = Setting(
         4 * KiB,
         _sizes(0, 4 * KiB),
         "Payloads up to this size may travel beside their header; larger ones take a buffer.",
     )
-    eager_limit: int = _setting(
+    eager_limit = Setting(
         256 * KiB,
         _sizes(0, 16 * MiB),
         "Messages up to this size are sent at once; larger ones wait for their receive.",
     )
-    single_copy_limit: int = _setting(
+    single_copy_limit = Setting(
         256 * KiB,
         _sizes(0, GiB),
         "From this size, a message whose sender is not waiting for it, or has no core of its own, "
         "is read straight from that sender's memory. 0 turns that off.",
     )
-    segment_size: int = _setting(
+    segment_size = Setting(
         128 * KiB,
         _sizes(KiB, 4 * MiB),
         "Large transfers are pipelined in pieces of this size, which should fit the cache.",
         shared=True,
     )
-    buffer_memory: int = _setting(
+    buffer_memory = Setting(
         32 * MiB,
         _sizes(MiB, 16 * GiB),
         "The budget for the engine's own buffers, per rank and over all groups.",
         shared=True,
     )
-    health_interval: float = _setting(
+    health_interval = Setting(
         5.0, _numbers(0.01, 86400, "s"), "Seconds between the health monitor's checks."
     )
-    health_deadline: float = _setting(
+    health_deadline = Setting(
         4.0, _numbers(0.01, 3600, "s"), "Seconds in which the driver must answer for a card."
     )
-    health_failures: int = _setting(
+    health_failures = Setting(
         3, _integers(1, 1000), "Critical checks in a row after which a device has failed."
     )
-    health_recoveries: int = _setting(
+    health_recoveries = Setting(
         3, _integers(1, 1000), "Good checks in a row after which such a device is usable again."
     )
-    warning_temperature: float = _setting(
+    warning_temperature = Setting(
         80.0, _numbers(0, 200, "°C"), "Above this temperature, a device gets a warning."
     )
-    critical_temperature: float = _setting(
+    critical_temperature = Setting(
         90.0, _numbers(0, 200, "°C"), "From this temperature, a device is critical."
     )
-    warning_free_memory: float = _setting(
+    warning_free_memory = Setting(
         10.0, _numbers(0, 100, "%"), "With less of its memory free, a device gets a warning."
     )
-    critical_free_memory: float = _setting(
+    critical_free_memory = Setting(
         5.0, _numbers(0, 100, "%"), "With less of its memory free, a device takes no new work."
     )
 
+    def __init__(self, **chosen: object) -> None:
+        """Values are taken as they are; `load` reads and checks them."""
+        if unknown := chosen.keys() - TABLE.keys():
+            raise TypeError(f"ringway has no setting {min(unknown)}")
+        vars(self).update(chosen)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"the setting {name} cannot be changed")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Settings) and all(
+            getattr(self, name) == getattr(other, name) for name in TABLE
+        )
+
+    def __repr__(self) -> str:
+        return f"Settings({', '.join(f'{name}={self.show(name)!r}' for name in vars(self))})"
+
     def shared(self) -> dict[str, str]:
         """The settings on which all ranks must agree, as they are shown."""
-        return {name: self.show(name) for name, about in TABLE.items() if about.shared}
+        return {name: self.show(name) for name, row in TABLE.items() if row.shared}
 
     def show(self, name: str) -> str:
         value = getattr(self, name)
         return "unset" if value is None else TABLE[name].values.show(value)
 
 
-TABLE: dict[str, About] = {entry.name: entry.metadata["about"] for entry in fields(Settings)}
+TABLE: dict[str, Setting[Any]] = {
+    name: row for name, row in vars(Settings).items() if isinstance(row, Setting)
+}
 
 
 def variable(name: str) -> str:
@@ -282,11 +301,11 @@ def load(arguments: Mapping[str, object], environ: Mapping[str, str] = os.enviro
         _warn_unknown(name, list(TABLE))
 
     chosen = {}
-    for name, about in TABLE.items():
+    for name, row in TABLE.items():
         if arguments.get(name) is not None:
-            chosen[name] = _read(name, arguments[name], about.values)
+            chosen[name] = _read(name, arguments[name], row.values)
         elif environ.get(variable(name), "").strip():
-            chosen[name] = _read(variable(name), environ[variable(name)], about.values)
+            chosen[name] = _read(variable(name), environ[variable(name)], row.values)
     return Settings(**chosen)
 
 

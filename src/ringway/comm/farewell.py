@@ -5,7 +5,6 @@ import contextlib
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 
 from ringway import _engine
@@ -52,6 +51,8 @@ class Farewell:
             if self._leave is not None and self._pid == os.getpid():
                 self._leave(error)
         except BaseException as raised:
+            import traceback
+
             traceback.print_exception(raised.with_traceback(None))
             return False
         return True

@@ -4,12 +4,15 @@ import os
 import sys
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ringway.comm import launchers, secret, store
+from ringway.comm import launchers, secret
 from ringway.comm.keepers import ThroughKeepers
 from ringway.comm.venues import AtAddress, OnThisHost, Venue
 from ringway.settings import JOB_VARIABLE, JOINED_VARIABLE, NODE_VARIABLE, Settings, variable
+
+if TYPE_CHECKING:
+    from ringway.comm.store import Store
 
 
 class Identity(NamedTuple):
@@ -113,12 +116,14 @@ def _by_launcher(launched: launchers.Launched, settings: Settings) -> Identity:
     )
 
 
-def by_store(shared: store.Store, rank: int, size: int, settings: Settings) -> Identity:
+def by_store(store: "Store", rank: int, size: int, settings: Settings) -> Identity:
     if not 0 <= rank < size:
         raise ValueError(f"rank={rank} is not in a job of size={size}")
     if size == 1:
         return ALONE
-    return Identity(rank, size, store.arrange(shared, rank, size, settings))
+    from ringway.comm.store import arrange
+
+    return Identity(rank, size, arrange(store, rank, size, settings))
 
 
 def _has_inherited(settings: Settings, arguments: Collection[str]) -> bool:

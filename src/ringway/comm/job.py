@@ -25,12 +25,12 @@ from ringway.comm.meeting import Meeting
 from ringway.comm.membership.calls import await_admission
 from ringway.comm.membership.secretary import Secretary
 from ringway.comm.planner import Planner
-from ringway.comm.store import Store
 from ringway.plans import Placement
 from ringway.settings import Settings
 
 if TYPE_CHECKING:
     from ringway.comm.matching import Host
+    from ringway.comm.store import Store
 
 
 class Job:
@@ -308,7 +308,7 @@ def init(**given: Any) -> Group:
         return _job.world
 
 
-def join_through_store(store: Store, rank: int, size: int, **given: Any) -> Job:
+def join_through_store(store: "Store", rank: int, size: int, **given: Any) -> Job:
     """A new job of the `size` processes that call this with one store. `given` are settings."""
     chosen = settings.load(given, _variables())
     launcher = Launcher(keepers_job(rank, size), rank, replaceable=False)

@@ -3,9 +3,10 @@
 import contextlib
 import os
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ringway.comm.store import Store
+if TYPE_CHECKING:
+    from ringway.comm.store import Store
 
 
 class Launched(NamedTuple):
@@ -33,7 +34,7 @@ def detect() -> Launched | None:
     return None
 
 
-def torchrun_store() -> Store:
+def torchrun_store() -> "Store":
     from torch.distributed.rendezvous import rendezvous
 
     store: Store = next(rendezvous("env://"))[0]

@@ -4,16 +4,19 @@ import contextlib
 import hmac
 import os
 import stat
-from dataclasses import dataclass, field
 from pathlib import Path
+
+import msgspec
 
 from ringway import errors
 
 
-@dataclass(frozen=True)
-class Secret:
-    value: bytes = field(repr=False)
+class Secret(msgspec.Struct, frozen=True):
+    value: bytes
     file: Path | None = None  # the key file, if it comes from there
+
+    def __repr__(self) -> str:
+        return f"Secret(file={self.file!r})"
 
     def derive(self, purpose: bytes, *nonces: bytes) -> bytes:
         """32 bytes that only a holder of the secret can make, and that do not give it away."""

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from ringway import _engine, errors, wire
 from ringway.comm import arrays, neighbours, records
@@ -169,7 +168,7 @@ def await_watch(engine: _engine.Engine, terms: Terms, rank: int) -> None:
 
 
 def _greet(
-    meeting: Meeting, settings: Settings, door: neighbours.Door, bait: NDArray[np.uint64]
+    meeting: Meeting, settings: Settings, door: neighbours.Door, bait: arrays.Array
 ) -> list[Hello]:
     own = Hello(
         protocol=PROTOCOL,

@@ -11,8 +11,10 @@ as the smallest host has ranks.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ringway.plans import direct
 from ringway.plans.steps import (
@@ -34,20 +36,17 @@ from ringway.plans.steps import (
 Algorithm = Callable[..., Plan]
 
 
-@dataclass(frozen=True)
-class Site:
+class Site(Struct, frozen=True):
     """A rank among the hosts. The root is the first rank of the first host."""
 
     rank: int
+    host: int
     hosts: tuple[tuple[int, ...], ...]  # the ranks of each host
 
     @classmethod
     def of(cls, rank: int, host_numbers: Sequence[int], root: int) -> "Site":
-        return cls(rank, _ranks_by_host(tuple(host_numbers), root))
-
-    @cached_property
-    def host(self) -> int:
-        return next(host for host, ranks in enumerate(self.hosts) if self.rank in ranks)
+        hosts = _ranks_by_host(tuple(host_numbers), root)
+        return cls(rank, next(host for host, ranks in enumerate(hosts) if rank in ranks), hosts)
 
     @property
     def local(self) -> tuple[int, ...]:
@@ -128,8 +127,7 @@ _Shares = dict[int, Blocks]  # by the rank on this host that has them
 _Hand = Callable[[Site, Step | None, _Shares], Iterator[Step]]
 
 
-@dataclass(frozen=True)
-class _Teams:
+class _Teams(Struct, frozen=True):
     """Turns a host's plan into the steps of one of its ranks."""
 
     site: Site
@@ -214,7 +212,7 @@ class _Teams:
             return tuple(share if rank == site.rank else Peer(rank) for rank in site.local)
         return (scratch(*share.numbers),)
 
-    @cached_property
+    @property
     def _team(self) -> int:
         return self.site.local.index(self.site.rank)
 

@@ -21,8 +21,9 @@ is buffered, and `FRAMES_IN_FLIGHT` frames to each peer always can be.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from enum import IntEnum
+
+from msgspec import Struct
 
 FRAMES_IN_FLIGHT = 2
 
@@ -33,40 +34,35 @@ class Buffer(IntEnum):
     SCRATCH = 2  # partial results, which for half precision are float32
 
 
-@dataclass(frozen=True, slots=True)
-class Blocks:
+class Blocks(Struct, frozen=True):
     """Some blocks of one buffer. They travel as one frame, in this order."""
 
     buffer: Buffer
     numbers: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Peer:
+class Peer(Struct, frozen=True):
     """The next frame from `rank`, as a source of a reduction. `partial` if it is SCRATCH data."""
 
     rank: int
     partial: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Send:
+class Send(Struct, frozen=True):
     """Send blocks to one or several peers. Peers on this host all read the one copy."""
 
     blocks: Blocks
     to: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Receive:
+class Receive(Struct, frozen=True):
     """Store the next frame from `peer`. SCRATCH data goes into SCRATCH, other data into OUTPUT."""
 
     peer: int
     into: Blocks
 
 
-@dataclass(frozen=True, slots=True)
-class Reduce:
+class Reduce(Struct, frozen=True):
     """Combine `sources` from left to right, and in the same pass send the result to `forward`.
 
     A result in OUTPUT is final: it is rounded to the dtype, and a mean is divided. One in SCRATCH
@@ -82,8 +78,7 @@ class Reduce:
     keep: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class Copy:
+class Copy(Struct, frozen=True):
     """Copy blocks from INPUT to OUTPUT. It costs nothing where they are the same memory."""
 
     source: Blocks
@@ -94,8 +89,7 @@ Step = Send | Receive | Reduce | Copy
 Round = tuple[Step, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
+class Plan(Struct, frozen=True):
     """One rank's part in a collective. `blocks` and `width` are the same on every rank.
 
     No frame has more than `width` blocks, and no more are kept in SCRATCH. The engine sizes its

@@ -3,7 +3,7 @@
 A tree sends the fewest frames of all, one per rank each way, over about log2(size) levels.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ringway.plans.steps import (
     Blocks,
@@ -20,8 +20,7 @@ from ringway.plans.steps import (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class _Node:
+class _Node(NamedTuple):
     """A rank's place in a tree. Children that have children of their own send partial sums."""
 
     parent: int | None

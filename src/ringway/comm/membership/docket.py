@@ -2,7 +2,6 @@
 
 import threading
 import time
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -35,23 +34,21 @@ if TYPE_CHECKING:
 _ANY_GROUP = 0  # to the engine's `expect`
 
 
-@dataclass(eq=False)
-class Plea:
+class Plea(msgspec.Struct, eq=False):
     """A caller's wait for a decision. Without one, `done` means that this rank is out."""
 
     round: int | None = None  # None for the group's ending
-    done: threading.Event = field(default_factory=threading.Event)
+    done: threading.Event = msgspec.field(default_factory=threading.Event)
     decision: Decision | None = None
-    absent: list[int] = field(default_factory=list)  # peers
+    absent: list[int] = msgspec.field(default_factory=list)  # peers
 
 
-@dataclass
-class _Case:
+class _Case(msgspec.Struct):
     """A group whose council has had something to do."""
 
     group: "Group"
     council: Council
-    pleas: list[Plea] = field(default_factory=list)
+    pleas: list[Plea] = msgspec.field(default_factory=list)
     closed: bool = False  # by healing
 
 
