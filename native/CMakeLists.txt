@@ -33,6 +33,8 @@ add_library(ringway_engine STATIC
   tcp/rails.cpp
   tcp/socket.cpp
   tcp/transport.cpp)
+# As one translation unit, since most of the time to compile a file goes to the standard headers.
+set_target_properties(ringway_engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(ringway_engine PUBLIC ringway_kernels Threads::Threads)
 
 if(CMAKE_CURRENT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
