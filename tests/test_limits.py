@@ -98,25 +98,37 @@ def test_too_few_descriptors(ward, victim, spare):
         assert outcome.text.startswith(f"rank {victim} ")
 
 
-def test_a_late_rank_hears_of_the_cause_and_not_of_its_first_victim(ward):
-    body = """
+@pytest.mark.parametrize("error", ["KeyError", "ringway.Error"])
+def test_late_ranks_hear_of_the_cause_and_not_of_its_first_victim(ward, error):
+    """When rank 0 gives up, it has yet to accept the call of rank 2, and rank 3 has yet to call."""
+    body = f"""
+        from ringway.comm.meeting import Meeting
+        def before(method, errand):
+            original = getattr(Meeting, method)
+            setattr(Meeting, method, lambda *args: (errand(), original(*args))[1])
+        def fail():
+            raise {error}("rank 1 is in trouble")
         if rank == 0:
-            with open("pid", "w") as file:
-                file.write(str(os.getpid()))
-            os.rename("pid", "first")
-        wait_for_file("first")
-        first = f"/proc/{open('first').read()}"
-        while rank == 2 and os.path.exists(first):
-            time.sleep(0.01)
-        if rank == 1:
-            ringway.comm.startup._greet = lambda meeting, *_: (time.sleep(0.3), 1 / 0)
+            os.symlink(str(os.getpid()), "pid")
+            before("__exit__", lambda: (touch("giving up"), wait_for_file("called")))
+        elif rank == 1:
+            before("exchange", fail)
+        elif rank == 2:
+            wait_for_file("giving up")
+            before("exchange", lambda: touch("called"))
+        else:
+            wait_for_file("giving up")
+            while os.path.exists(f"/proc/{{os.readlink('pid')}}"):
+                time.sleep(0.01)
         attempt("init", init)
-        touch(f"tried{rank}")
-        rank == 1 and wait_for_file("tried2")
+        touch(f"tried{{rank}}")
+        rank in (1, 2) and wait_for_file("tried3")
     """
-    assert ward.launch(3, body).returncode == 0
-    late = ward.launched(2)["init"]
-    assert (late.error, late.ranks) == ("RankFailedError", [1])
+    assert ward.launch(4, body).returncode == 0
+    first, _, unaccepted, absent = (ward.launched(number)["init"] for number in range(4))
+    assert first.text.startswith("rank 1 ")
+    assert (unaccepted.error, unaccepted.text) == (first.error, first.text)
+    assert (absent.error, absent.ranks) == ("RankFailedError", [1])
 
 
 def test_the_descriptors_that_the_error_asks_for_are_enough(ward):

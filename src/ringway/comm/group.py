@@ -6,17 +6,13 @@ truth; the shortcut is only faster.
 """
 
 import contextlib
-import hashlib
 import time
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
-import numpy as np
-
 from ringway import _engine, errors
 from ringway._engine import collective, message
-from ringway.comm import arguments
 from ringway.comm.arguments import Counts
 from ringway.comm.closing import Closing
 from ringway.comm.collectives import Collectives, Purpose
@@ -25,6 +21,7 @@ from ringway.comm.messages import Messages
 from ringway.comm.objects import Objects
 from ringway.comm.reporter import Reporter
 from ringway.comm.requests import Outstanding, Request, Status
+from ringway.comm.subgroups import group_id, split
 from ringway.plans import Collective
 
 if TYPE_CHECKING:
@@ -42,6 +39,7 @@ class Group:
 
     `x` is anything with the buffer protocol or DLPack on the CPU, or a number. Calls return their
     result. With `out`, `x` is left as it was. `counts` are lengths along axis 0, one per rank.
+    A call with an `i` in front of its name does not wait, and returns a `Request`.
     Every rank must make the same collective calls in the same order.
     """
 
@@ -59,7 +57,7 @@ class Group:
     ) -> None:
         self._job = job
         self._peers = peers
-        self._members = tuple(map(job.rank_of, peers))
+        self._members = tuple(map(job.directory.rank_of, peers))
         self._joined = tuple(map(peers.index, joined))
         self._identity = identity
         self._name = name
@@ -89,6 +87,7 @@ class Group:
 
     @property
     def size(self) -> int:
+        """The number of ranks."""
         return len(self._members)
 
     @property
@@ -98,6 +97,7 @@ class Group:
 
     @property
     def local_size(self) -> int:
+        """The number of members on this host."""
         return len(self._local)
 
     @property
@@ -335,8 +335,8 @@ class Group:
         """
         ballot = 0 if flag else 1
         self._job.expects_failures = True
-        if self._counts_waiting and self._job.waiting:
-            ballot += len(self._job.waiting) * _REPLACEMENT
+        if self._counts_waiting and (waiting := self._job.directory.waiting):
+            ballot += len(waiting) * _REPLACEMENT
         began = time.monotonic()
         try:
             tally = self._port.vote(_AGREE, ballot)
@@ -355,15 +355,7 @@ class Group:
         Every survivor must call it. Raises EvictedError if the others have gone on without this
         rank, or may have.
         """
-        self._job.expects_failures = True
-        self._port.revoke_if_doomed()
-        self._closing.start()  # so that members that are still in a call hear of it
-        if self._successor is None:
-            membership.heal(self)
-        assert self._successor is not None
-        with contextlib.suppress(errors.Error):
-            self._finish_closing()
-        return self._successor
+        return membership.heal(self)
 
     @cached_property
     def _next_identity(self) -> int:
@@ -386,28 +378,7 @@ class Group:
 
         A rank that gives None is in none, and gets None.
         """
-        own = [color is not None, 0 if color is None else arguments.integer(color, "color")]
-        own.append(arguments.integer(key, "key"))
-        if not all(-(2**63) <= number < 2**63 for number in own):
-            raise ValueError(f"color={color} and key={key} must fit 64 bits")
-        calls = self._collectives.on_behalf_of(Purpose.SPLIT)
-        wishes = calls.allgather(np.array(own, np.int64), None, None).run().tolist()
-        self._splits += 1
-        group = None
-        with calls.committed():
-            if color is not None:
-                ranks = [rank for rank, wish in enumerate(wishes) if wish[:2] == own[:2]]
-                ranks.sort(key=lambda rank: wishes[rank][2])
-                peers = tuple(self._peers[rank] for rank in ranks)
-                group = self._subgroup(peers, group_id(self._identity, self._splits))
-            try:
-                calls.barrier().run()  # nobody uses the group before all have opened it
-            except BaseException:
-                if group is not None:  # the barrier may have let other ranks go on to use it
-                    group._port.interrupt()
-                    group.close()
-                raise
-        return group
+        return split(self, color, key)
 
     @collective
     def reorder(self, strategy: str = "balanced") -> "Group | None":
@@ -420,7 +391,7 @@ class Group:
         return reorder(self, strategy)
 
     def _subgroup(self, peers: tuple[int, ...], identity: int) -> "Group":
-        ranks = errors.name_ranks(map(self._job.rank_of, peers))
+        ranks = errors.name_ranks(map(self._job.directory.rank_of, peers))
         return Group(self._job, peers, identity, f"the group of world {ranks}")
 
     def close(self) -> None:
@@ -450,8 +421,3 @@ class Group:
             self._port.interrupt()  # the peers that those calls wait for may never come
         with contextlib.suppress(errors.Error):
             return self.close()
-
-
-def group_id(*origin: object) -> int:
-    """A group's name in the engine. Ranks derive it alike, so they need not agree on one."""
-    return int.from_bytes(hashlib.blake2b(repr(origin).encode(), digest_size=8).digest())

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ringway.comm import launchers, secret
 from ringway.comm.keepers import ThroughKeepers
-from ringway.comm.venues import AtAddress, OnThisHost, Venue
+from ringway.comm.venues import Approach, AtAddress, OnThisHost
 from ringway.settings import JOB_VARIABLE, JOINED_VARIABLE, NODE_VARIABLE, Settings, variable
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Identity(NamedTuple):
     rank: int
     size: int
-    venue: Venue | None = None  # where the ranks meet; a world of one needs none
+    venue: Approach | None = None  # where the ranks meet; a world of one needs none
     job: str = ""  # the name under which `ringway run` keeps the job
 
 

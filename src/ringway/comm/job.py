@@ -3,14 +3,15 @@
 import contextlib
 import os
 import threading
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ringway import errors, settings, wire
 from ringway.comm import startup
+from ringway.comm.directory import Directory
 from ringway.comm.farewell import Farewell
-from ringway.comm.group import Group, group_id
+from ringway.comm.group import Group
 from ringway.comm.identity import (
     ALONE,
     Identity,
@@ -25,6 +26,7 @@ from ringway.comm.meeting import Meeting
 from ringway.comm.membership.calls import await_admission
 from ringway.comm.membership.secretary import Secretary
 from ringway.comm.planner import Planner
+from ringway.comm.subgroups import group_id
 from ringway.plans import Placement
 from ringway.settings import Settings
 
@@ -34,21 +36,16 @@ if TYPE_CHECKING:
 
 
 class Job:
-    """The engine knows a process by its peer number. That is its rank, unless it replaces one."""
-
     def __init__(self, identity: Identity, chosen: Settings, launcher: Launcher) -> None:
         _check_interfaces(chosen)
         self.settings = chosen
         self.launcher = launcher
         self.rank = self.peer = identity.rank
         self.groups: list[Group] = []  # the open ones
-        self.waiting: tuple[wire.Badge, ...] = ()  # replacements that are ready
+        self.directory = Directory(identity.size)
         self.unfit = ""  # why this rank has had to leave; it completes "rank 3 ..."
         self.expects_failures = bool(launcher.life)  # or once it has called `agree` or `heal`
         self._identity = identity
-        self._newcomers: dict[int, wire.Badge] = {}  # by peer
-        self._launchers_words: dict[tuple[int, int], str] = {}  # by rank and life
-        self._deaths: dict[wire.Who, str] = {}  # that the launcher has told of
         self._leaving_thread: int | None = None
         if identity.size == 1:
             with startup.naming_limits(identity, chosen):
@@ -83,7 +80,7 @@ class Job:
                 self.rank, self.settings, self.launcher
             )
             self.peer = badge.peer
-            self._newcomers[badge.peer] = badge
+            self.directory.enter(badge)
             with self._starting():
                 arrival = self.secretary.await_welcome()
                 self.secretary.start()
@@ -112,25 +109,13 @@ class Job:
         self.world = Group(self, peers, identity, "the world group", joined=joined, is_world=True)
         return self.world
 
-    # Who is who
-
-    def badge(self, peer: int) -> wire.Badge:
-        return self._newcomers.get(peer) or wire.Badge(peer, 0, peer)
-
-    def rank_of(self, peer: int) -> int:
-        """The rank that it has, or has inherited, in the first world."""
-        return self._newcomers[peer].rank if peer in self._newcomers else peer
-
     def welcome(self, badges: Iterable[wire.Badge]) -> None:
         """Have the engine reach and watch these processes, if it does not yet."""
         for badge in badges:
-            if badge.life:
-                self._newcomers[badge.peer] = badge
+            self.directory.enter(badge)
             self.engine.welcome(badge.peer, badge.port)
-        self._keep_waiting(self.waiting)
 
-    def _keep_waiting(self, badges: Iterable[wire.Badge]) -> None:
-        self.waiting = tuple(badge for badge in badges if badge.peer not in self._newcomers)
+    # Where it runs
 
     @property
     def host_of(self) -> tuple[int, ...]:
@@ -179,40 +164,22 @@ class Job:
         """But not those that the world has healed without: old groups still meet their loss."""
         if hasattr(self, "world"):
             peers = (peer for peer in peers if peer in self.world._peers)
-        self.launcher.blame(self.badge(peer) for peer in peers if peer != self.peer)
+        self.launcher.blame(self.directory.badge(peer) for peer in peers if peer != self.peer)
 
     def heed(self, notice: Notice) -> None:
         match notice:
             case wire.Waiting(badges):
-                self._keep_waiting(badges)
+                self.directory.note_waiting(badges)
             case wire.Unfit(rank, life, reason):
-                word = self._launchers_words[rank, life] = f"was evicted: {reason}"
+                word = f"was evicted: {reason}"
+                self.directory.note_eviction((rank, life), word)
                 if (rank, life) == (self.rank, self.launcher.life):
                     self.give_up(word)
             # Shared memory shows every death, but a rail that was never up shows none.
             case wire.Died(rank, life, how) if self.launcher.replaceable and (
                 self.settings.transport == "tcp" or self.host_of[rank] != self._terms.here
             ):
-                self._deaths[rank, life] = how
-
-    def take_deaths(self, known: Container[int]) -> list[int]:
-        """The peers whose end the launcher has seen, but for the `known` ones."""
-        if not self._deaths:
-            return []
-        peers = {(rank, 0): rank for rank in range(self._terms.size)}
-        peers |= {(badge.rank, badge.life): peer for peer, badge in self._newcomers.items()}
-        dead = []
-        for who in self._deaths.keys() & peers.keys():  # the others may yet be welcomed
-            how = self._deaths.pop(who)
-            if peers[who] not in known and peers[who] != self.peer:
-                self._launchers_words.setdefault(who, how)
-                dead.append(peers[who])
-        return dead
-
-    def launchers_word_on(self, peer: int) -> str:
-        """A rank that cannot leave by itself is killed, and so has no last words of its own."""
-        badge = self.badge(peer)
-        return self._launchers_words.get((badge.rank, badge.life), "")
+                self.directory.note_death((rank, life), how)
 
     # Leaving
 

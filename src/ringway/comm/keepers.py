@@ -14,7 +14,7 @@ from ringway import wire
 from ringway.comm import records
 from ringway.comm.launcher import Launcher
 from ringway.comm.secret import Secret
-from ringway.comm.venues import OnThisHost, Venue
+from ringway.comm.venues import Approach, OnThisHost
 from ringway.settings import Settings
 
 
@@ -27,7 +27,7 @@ class ThroughKeepers:
         self._job = job
         self._settings = settings
         self._near = OnThisHost(job)
-        self._far: Venue | None = None
+        self._far: Approach | None = None
 
     def listen(self) -> list[socket.socket]:
         from ringway.comm import network

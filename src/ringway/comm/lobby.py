@@ -1,5 +1,6 @@
 """Where connections to a meeting wait until they have shown that they belong to the job."""
 
+import contextlib
 import errno
 import selectors
 import socket
@@ -8,7 +9,7 @@ import time
 from ringway import wire
 from ringway.comm import handshake
 from ringway.comm.handshake import Handshake
-from ringway.comm.venues import Venue
+from ringway.comm.venues import Approach, Venue
 
 _ROOM = 128  # connections; a rank that is pushed out by strangers dials again
 _STAY = 10.0  # seconds
@@ -18,16 +19,19 @@ _REDIAL = 1.0  # seconds after which calls that have had no answer are made once
 class Lobby:
     """Its sockets are in the meeting's selector. The meeting gets them once they are proven."""
 
-    def __init__(self, venue: Venue, selector: selectors.BaseSelector, silence: float) -> None:
+    def __init__(self, venue: Approach, selector: selectors.BaseSelector, silence: float) -> None:
         self._venue = venue
         self._selector = selector
         self._silence = silence
+        self._listeners: list[socket.socket] = []
         self._waiting: list[Handshake] = []  # the oldest first
         self._dialled = 0.0
         self._obstacle = "no answer"
 
     def listen(self) -> None:
-        for listener in self._venue.listen():
+        assert isinstance(self._venue, Venue)
+        self._listeners = self._venue.listen()
+        for listener in self._listeners:
             listener.setblocking(False)
             self._selector.register(listener, selectors.EVENT_READ, listener)
 
@@ -74,6 +78,13 @@ class Lobby:
         while self._waiting and time.monotonic() - self._waiting[0].began >= stay:
             self._release(self._waiting[0]).close()
 
+    def close(self, last_word: wire.Message | None) -> None:
+        self.sweep(0)
+        for listener in self._listeners:
+            with listener:
+                if last_word is not None and listener.family == socket.AF_UNIX:
+                    _turn_away(listener, last_word)
+
     def _accept(self, listener: socket.socket) -> None:
         try:
             connection, _ = listener.accept()
@@ -101,6 +112,17 @@ class Lobby:
         self._waiting.remove(leaver)
         self._selector.unregister(leaver.socket)
         return leaver.socket
+
+
+def _turn_away(listener: socket.socket, last_word: wire.Message) -> None:
+    """A rank whose call is yet to be accepted thinks that it has reached rank 0, and would blame it
+    for hanging up. Over TCP it would not think so before the handshake."""
+    with contextlib.suppress(OSError):  # which is also how `accept` says that none is left
+        listener.shutdown(socket.SHUT_RD)  # later calls are refused
+        while True:
+            if connection := wire.accept(listener):
+                with contextlib.suppress(OSError), wire.Channel[None](connection, None) as channel:
+                    channel.send(last_word)
 
 
 def _watch_for_silence(connection: socket.socket, seconds: float) -> socket.socket:

@@ -43,7 +43,7 @@ class Absent(wire.Message, frozen=True):
 class Failed(wire.Message, frozen=True):
     error: records.Name  # of one of ringway's errors
     text: str
-    ranks: tuple[int, ...] = ()
+    ranks: tuple[int, ...] = ()  # with which the cause lies
     reason: str = ""
 
 
@@ -73,19 +73,22 @@ class Meeting:
         self._heard: dict[int, Word] = {}
         self._answer: Words | None = None
         self._absent: list[int] = []
+        self._told: Failed | None = None  # by another rank
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
-            self._tell_all(self._failure(error))
-        for key in self._selector.get_map().values():
-            key.data.close()
-        if isinstance(error, errors.RankFailedError):
-            self._blame(error.ranks)
-        elif isinstance(error, errors.DeadlineError):
+        failure = None if error is None else self._failure(error)
+        if failure is not None:
+            self._tell_all(failure)
+        for link in self._all_links():  # first, since the rest needs descriptors
+            link.close()
+        self._lobby.close(failure)
+        if isinstance(error, errors.DeadlineError):
             self._blame(self._absent)
+        elif failure is not None:
+            self._blame(failure.ranks)
 
     def open(self) -> None:
         """Listen to the launcher, if there is one, for word of ranks that end. Find rank 0."""
@@ -190,6 +193,7 @@ class Meeting:
                 case Failed("RankFailedError", text, ranks, reason):
                     raise errors.RankFailedError(text, ranks, reason)
                 case Failed(name, text):
+                    self._told = message
                     raise _ERRORS.get(name, errors.Error)(text)
                 case wire.Directions() if isinstance(self._venue, ThroughKeepers):
                     self._venue.follow(message)
@@ -230,21 +234,26 @@ class Meeting:
         self._heard[word.rank] = word
 
     def _tell_all(self, message: wire.Message) -> None:
-        if isinstance(message, Words):
-            links = list(self._links.values())
-        else:  # also those that have yet to say which rank they are
-            watched = (key.data for key in self._selector.get_map().values())
-            links = [one for one in watched if isinstance(one, wire.Channel)]
-        for link in links:
+        # All but `Words` also go to those that have yet to say which rank they are.
+        for link in self._links.values() if isinstance(message, Words) else self._all_links():
             if link is not self._keeper:
                 with contextlib.suppress(OSError):  # reading will show who has gone
                     link.send(message)
 
+    def _all_links(self) -> list[Link]:
+        watched = (key.data for key in self._selector.get_map().values())
+        return [one for one in watched if isinstance(one, wire.Channel)]
+
     def _failure(self, error: BaseException) -> Failed:
+        if self._told is not None:
+            return self._told
         if not isinstance(error, errors.Error) or not hasattr(errors, type(error).__name__):
             error = _ended(self.rank, f"raised {errors.summarize(error)}")
-        ranks, reason = getattr(error, "ranks", ()), getattr(error, "reason", "")
-        return Failed(type(error).__name__, str(error), ranks, reason)
+        if isinstance(error, errors.RankFailedError):
+            return Failed("RankFailedError", str(error), error.ranks, error.reason)
+        # A plain Error is this rank's own trouble, such as a limit. The others are between ranks.
+        culprits = (self.rank,) if type(error) is errors.Error else ()
+        return Failed(type(error).__name__, str(error), culprits)
 
 
 def _ended(rank: int, how: str) -> errors.RankFailedError:

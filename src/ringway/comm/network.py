@@ -101,7 +101,7 @@ def open_meeting(settings: Settings) -> tuple[list[socket.socket], Directions]:
 
 
 class ByDirections:
-    """The venue of a rank that has directions. It tries every way that could make a rail."""
+    """The approach of a rank that has directions. It tries every way that could make a rail."""
 
     pause = 0.25
 
@@ -114,9 +114,6 @@ class ByDirections:
         self._labels = [way.label for way in ways]
         self._give_up_at = time.monotonic() + _SEARCH
         self._host = ours.name
-
-    def listen(self) -> list[socket.socket]:
-        raise NotImplementedError("directions are for the other ranks")
 
     def dial(self) -> list[socket.socket]:
         # Rank 0 listened before it gave directions, so waiting for longer would not help.

@@ -9,6 +9,7 @@ from ringway import _engine, errors
 from ringway._engine import Cause, Presence, RequestType
 from ringway.comm import dtypes
 from ringway.comm.collectives import Purpose
+from ringway.comm.directory import Directory
 from ringway.comm.messages import Channel
 from ringway.errors import name_ranks
 from ringway.plans import Collective
@@ -32,12 +33,11 @@ class Witness(Protocol):
     """What the job knows about its processes."""
 
     settings: Settings
+    directory: Directory
     rank: int  # this one's, in the first world
     unfit: str  # why this one has had to leave, if it has
     expects_failures: bool
 
-    def rank_of(self, peer: int) -> int: ...
-    def launchers_word_on(self, peer: int) -> str: ...
     def blame(self, peers: Iterable[int]) -> None: ...
     def evicted(self) -> bool: ...
     def ends_this_thread(self) -> bool: ...
@@ -49,7 +49,7 @@ class Reporter:
         self._name = name
         self._rank = rank
         self._peers = peers
-        self._members = tuple(map(job.rank_of, peers))
+        self._members = tuple(map(job.directory.rank_of, peers))
         self.raised: set[type[BaseException]] = set()
 
     def warn(self, subject: _engine.Subject, absent: list[int], waited: float) -> None:
@@ -177,7 +177,7 @@ class Reporter:
 
 def _reason(job: Witness, peer: int, cause: Cause, last_words: str) -> str:
     """Completes "rank 3 ..."."""
-    if word := job.launchers_word_on(peer):
+    if word := job.directory.launchers_word_on(peer):
         return word
     match cause:
         case Cause.CRASHED:

@@ -16,7 +16,7 @@ import msgspec
 from ringway.comm import records
 from ringway.comm.patience import Patience
 from ringway.comm.secret import Secret
-from ringway.comm.venues import OnThisHost, Venue
+from ringway.comm.venues import Approach, OnThisHost, Venue
 from ringway.settings import Settings
 
 _PAUSE = 0.1  # the most seconds between two looks at the store
@@ -72,7 +72,7 @@ class Board:
         time.sleep(self._patience.pause(_PAUSE))
 
 
-def arrange(store: Store, rank: int, size: int, settings: Settings) -> Venue:
+def arrange(store: Store, rank: int, size: int, settings: Settings) -> Approach:
     board = Board(store, Patience(rank, settings))
     return _invite(board, size, settings) if rank == 0 else _accept(board, rank, settings)
 
@@ -107,7 +107,7 @@ def _gather(board: Board, job: str, size: int) -> list[Guest]:
         board.wait_for(absent)
 
 
-def _accept(board: Board, rank: int, settings: Settings) -> Venue:
+def _accept(board: Board, rank: int, settings: Settings) -> Approach:
     nonce = os.urandom(16)
     board.post(f"guest/{rank}", Guest(nonce))
     while not (seen := board.look("invitation", Invitation)) or nonce not in seen.nonces:

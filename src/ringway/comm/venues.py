@@ -5,21 +5,27 @@ import errno
 import ipaddress
 import os
 import socket
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from ringway import errors, wire
 from ringway.comm.secret import Secret
 from ringway.settings import Address
 
 
-class Venue(Protocol):
+class Approach(Protocol):
+    """A way to rank 0, which is all that the other ranks need."""
+
     secret: Secret
     place: str  # as messages name it; empty on one host, where there is nothing to check
     pause: float  # the most seconds between two calls of `dial`
 
-    def listen(self) -> list[socket.socket]: ...
     def dial(self) -> list[socket.socket]:
         """Connections to rank 0, which may be under way. ConnectionError says why there is none."""
+
+
+@runtime_checkable
+class Venue(Approach, Protocol):
+    def listen(self) -> list[socket.socket]: ...
 
 
 class OnThisHost:

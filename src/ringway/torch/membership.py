@@ -13,8 +13,9 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.constants import default_pg_timeout
 
 from ringway import errors
-from ringway.comm.group import Group, group_id
+from ringway.comm.group import Group
 from ringway.comm.job import join_through_store
+from ringway.comm.subgroups import group_id
 from ringway.torch.mail import Mail, MailStore, meet
 from ringway.torch.replacements import refuse_lone_replacement
 

@@ -1,5 +1,6 @@
 """The caller's side of `agree`, `heal` and a replacement's `init`: waiting, and wording the end."""
 
+import contextlib
 from typing import TYPE_CHECKING
 
 from ringway import errors
@@ -42,8 +43,16 @@ def finish_vote(group: "Group", ballot: int, waited: float) -> int:
     raise ValueError(f"{group._name} has been healed; use the group that heal() returned")
 
 
-def heal(group: "Group") -> None:
-    _await(group, group._job.secretary.heal(group), "heal()")
+def heal(group: "Group") -> "Group":
+    group._job.expects_failures = True
+    group._port.revoke_if_doomed()
+    group._closing.start()  # so that members that are still in a call hear of it
+    if group._successor is None:
+        _await(group, group._job.secretary.heal(group), "heal()")
+    assert group._successor is not None
+    with contextlib.suppress(errors.Error):
+        group._finish_closing()
+    return group._successor
 
 
 def await_admission(job: "Job", plea: Plea) -> None:
@@ -91,8 +100,8 @@ def _await(group: "Group", plea: Plea, call: str, waited: float = 0) -> Decision
 
 def _why_out(job: "Job", decision: Decision | None, name: str) -> BaseException:
     if isinstance(decision, NoQuorum):
-        silent = errors.name_ranks(map(job.rank_of, decision.silent))
-        side = errors.name_ranks(map(job.rank_of, decision.side))
+        silent = errors.name_ranks(map(job.directory.rank_of, decision.silent))
+        side = errors.name_ranks(map(job.directory.rank_of, decision.side))
         return errors.EvictedError(
             f"rank {job.rank} cannot go on in {name}: it has lost touch with {silent}, and its "
             f"own side, {side}, has no majority. The others may be going on without it."

@@ -57,6 +57,7 @@ class Docket:
         self.over = False  # this rank takes no more part
         self._job = job
         self._engine = job.engine
+        self._directory = job.directory
         self._groups: dict[int, Group] = {}  # by identity, as are the next two
         self._cases: dict[int, _Case] = {}
         self._early: dict[int, list[tuple[int, Note]]] = {}  # for groups that are not open yet
@@ -88,8 +89,8 @@ class Docket:
         if (council := self._file(group, plea)) and not council.ending:
             self._early.setdefault(group._next_identity, [])
             self._engine.expect(group._next_identity, True)
-            waiting = self._job.waiting if group._is_world else ()
-            council.heal(Heal(self._job.badge(self._job.peer), waiting))
+            waiting = self._directory.waiting if group._is_world else ()
+            council.heal(Heal(self._directory.badge(self._job.peer), waiting))
 
     def urge(self, group: "Group", how: Urge) -> None:
         if case := self._cases.get(group._identity):
@@ -174,7 +175,7 @@ class Docket:
 
     def _hear(self, news: News) -> None:
         if news.presence is Presence.HERE:
-            letter = records.decode(news.text, Letter, f"rank {self._job.rank_of(news.peer)}")
+            letter = records.decode(news.text, Letter, f"rank {self._directory.rank_of(news.peer)}")
             self._read(news.peer, letter.group, letter.note)
             return
         reason = departure_reason(self._job, news)
@@ -186,13 +187,14 @@ class Docket:
         else:
             self._lose(news.peer, Loss(Fate.DEAD, reason))
             if news.presence is Presence.FENCED:  # nothing else would make the launcher notice
-                self._job.launcher.report_dropped(self._job.badge(news.peer), reason)
+                self._job.launcher.report_dropped(self._directory.badge(news.peer), reason)
 
     def _heed_deaths(self) -> None:
         """Cut them off. As with suspects, they are lost only once the engine says that it has."""
         silent = {peer: loss for peer, loss in self._losses.items() if loss.fate is Fate.SILENT}
         silent |= {peer: loss for _, peer, loss in self._graces}
-        for peer in self._job.take_deaths(known=self._losses.keys() - silent.keys()):
+        known = (self._losses.keys() - silent.keys()) | {self._job.peer}
+        for peer in self._directory.take_deaths(known):
             self._dead.add(peer)
             self._engine.drop(peer)
             if peer in silent:
@@ -243,8 +245,8 @@ class Docket:
         self._open(old._next_identity, ending)
         for peer, loss in council.losses.items():
             if loss.fate is not Fate.LEFT:
-                self._job.launcher.report_dropped(self._job.badge(peer), loss.reason)
-        self._job.launcher.report_healed(map(self._job.badge, ending.joined))
+                self._job.launcher.report_dropped(self._directory.badge(peer), loss.reason)
+        self._job.launcher.report_healed(map(self._directory.badge, ending.joined))
 
     def _stop_expecting(self, old: "Group") -> None:
         if self._early.pop(old._next_identity, None) is not None:
