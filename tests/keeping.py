@@ -1,14 +1,17 @@
 """What the tests of a queue's keeper share: a stand-in for the server, on a real keeper."""
 
+import fcntl
 import os
 import select
 import signal
+import termios
 import time
 from contextlib import suppress
 
 import psutil
 from launching import PATIENCE, wait_until
 
+from ringway import wire
 from ringway.launch.queue import logs
 from ringway.launch.queue.link import KeeperLink
 from ringway.launch.queue.messages import (
@@ -16,11 +19,9 @@ from ringway.launch.queue.messages import (
     Attempt,
     Ended,
     Launch,
-    LogText,
     Place,
     Program,
     Quit,
-    ReadLog,
 )
 
 
@@ -54,10 +55,8 @@ class Server:
         self.link = None
 
     def send(self, *orders):
-        for order in orders:
-            self.link.send(order)
-        while not self.link.flush():
-            assert select.select([], [self.link], [], PATIENCE)[1]
+        self.link.socket.settimeout(PATIENCE)
+        self.link.socket.sendall(b"".join(map(wire.encode, orders)))
 
     def expect(self, kind, wanted=lambda news: True):
         deadline = time.monotonic() + PATIENCE
@@ -67,13 +66,12 @@ class Server:
                     self.news.remove(news)
                     return news
             left = max(0, deadline - time.monotonic())
-            assert select.select([self.link], [], [], left)[0], f"no {kind} in {self.news}"
+            assert select.select([self.link.socket], [], [], left)[0], f"no {kind} in {self.news}"
             self.news += self.link.receive()
 
     def catch_up(self):
         """Wait until the keeper has read all orders."""
-        self.send(ReadLog(Attempt(0, 0, 0), 1))
-        self.expect(LogText)
+        wait_until(lambda: not any(fcntl.ioctl(self.link.socket, termios.TIOCOUTQ, bytes(4))))
 
     def program(self, command, folder=None, env=(), **options):
         """A string is for the shell."""

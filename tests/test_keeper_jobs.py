@@ -10,17 +10,7 @@ from launching import wait_until
 
 from ringway.launch.keeper.spawn import gpu_variables
 from ringway.launch.queue import logs
-from ringway.launch.queue.messages import (
-    Acknowledge,
-    Attempt,
-    Cancel,
-    Launch,
-    LogText,
-    Machine,
-    Place,
-    ReadLog,
-    RemoveLogs,
-)
+from ringway.launch.queue.messages import Attempt, Cancel, Launch, Machine, Place
 from ringway.launch.queue.orphans import Orphanage
 
 # Its own session, no parent, no variables, no pipes, and deaf to SIGTERM. It prints its id.
@@ -62,10 +52,9 @@ def test_tasks_share_a_program_and_a_retry_has_its_own_log(server):
     for attempt in attempts:
         assert server.end(attempt).result == "succeeded"
         assert server.log(attempt) == f"{attempt.task}.{attempt.number}\n"
-    server.send(Acknowledge(attempts), ReadLog(attempts[-1], 1, 2))
-    assert server.expect(LogText).data == b".2\n"
-    server.send(RemoveLogs([program.job]), ReadLog(attempts[-1], 1))
-    assert server.expect(LogText).data == b""
+    assert logs.read(server.folder, attempts[-1], 1, 2) == b".2\n"
+    logs.remove(server.folder, [program.job])
+    assert server.log(attempts[-1]) == ""
     assert not logs.path(server.folder, attempts[0], 1).parent.exists()
 
 

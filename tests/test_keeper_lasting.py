@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+from contextlib import closing
 
 import pytest
 from keeping import Server, is_alive
@@ -55,7 +56,7 @@ def test_the_orders_of_a_replaced_server_do_not_act(tmp_path):
         os.kill(server.pid, signal.SIGSTOP)
         padding = [Acknowledge([Attempt(9, 9, 9)] * 1000)] * 25  # more than one read takes
         server.send(program, *padding, Launch(Attempt(program.job, 0, 1), [Place()]))
-        with server.link:
+        with closing(server.link):
             server.link = KeeperLink(server.folder)
             os.kill(server.pid, signal.SIGCONT)
             attached = server.expect(Attached)
@@ -114,7 +115,7 @@ def test_of_keepers_that_race_one_stays(tmp_path):
 
 def test_a_folder_that_cannot_be_used_is_explained(tmp_path):
     (tmp_path / "keeper.lock").mkdir()
-    with KeeperLink(tmp_path) as link, pytest.raises(KeeperError, match="Is a directory"):
+    with closing(KeeperLink(tmp_path)) as link, pytest.raises(KeeperError, match="Is a directory"):
         wait_until(link.receive)
 
 

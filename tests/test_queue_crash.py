@@ -48,14 +48,14 @@ def test_every_task_runs_once_however_often_the_server_is_killed(queue, tmp_path
 
 
 def test_a_submit_whose_answer_was_lost_is_not_doubled(queue, monkeypatch):
-    pid, accepted = queue.start_server().pid, calls._accepted
+    pid, accepted = queue.start_server().pid, calls.accepted
 
     def lose_it(answer):
-        monkeypatch.setattr(calls, "_accepted", accepted)
+        monkeypatch.setattr(calls, "accepted", accepted)
         kill(pid)
         raise EOFError
 
-    monkeypatch.setattr(calls, "_accepted", lose_it)
+    monkeypatch.setattr(calls, "accepted", lose_it)
     id = queue.submit(["true"])
     assert [job.id for job in queue.jobs()] == [id]
 

@@ -145,7 +145,7 @@ def cards(*sick):
     near = [(0, 1, 4, 5), (2, 3, 6, 7)]
     states = ["failed" if n in sick else "healthy" for n in range(4)]
     return [
-        Card(f"GPU-{n}", "", None, near[n % 2], state, n not in sick, False, ())
+        Card(f"GPU-{n}", "", near[n % 2], state, n not in sick, ())
         for n, state in enumerate(states)
     ]
 

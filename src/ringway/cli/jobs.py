@@ -10,9 +10,10 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from ringway.cli.output import Styled, make_table, on_terminal, print_table, printable, refuse
+from ringway.cli.output import Styled, make_table, on_terminal, print_table, refuse
 from ringway.cli.queueing import Ids, connected, print_jobs_json, show_amounts, show_counts, split
 from ringway.scheduler import Client, Job, State
+from ringway.text import printable
 
 _ROWS = 50
 _INTERVAL = 1.0  # seconds between two looks of --watch

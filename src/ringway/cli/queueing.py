@@ -1,15 +1,19 @@
 """What the queue's commands share: the client, its errors, and how amounts and jobs are spelt."""
 
+import re
 import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from json import dumps
 from typing import Annotated
 
 import msgspec
 import typer
 
-from ringway.cli.output import printable, refuse, tell
+from ringway.cli.output import refuse, tell
 from ringway.scheduler import Client, Job, QueueError, State
+from ringway.text import printable
 from ringway.units import GiB, KiB, MiB
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -33,7 +37,9 @@ _MOST_NAMED = 10  # jobs in a message
 def connected() -> Iterator[Client]:
     """A client whose errors end the command: with 2 if the request is at fault, else with 1."""
     try:
-        yield Client()
+        with warnings.catch_warnings(action="always", category=RuntimeWarning):
+            warnings.showwarning = lambda message, *_: tell(f"ringway: {printable(message)}")
+            yield Client()
     except ValueError as error:
         refuse(printable(error))
     except QueueError as error:
@@ -105,6 +111,8 @@ def print_jobs_json(jobs: Iterable[Job], *, one_line: bool = False) -> None:
     """A line for each job: the json module would take seconds to indent a long queue."""
     gap = b"" if one_line else b"\n"
     entries = msgspec.json.Encoder().encode_lines(jobs)[:-1].replace(b"\n", b"," + gap)
+    if not entries.isascii():  # a terminal obeys some of the others, and some of them end lines
+        entries = re.sub("[^\0-~]+", lambda run: dumps(run[0])[1:-1], entries.decode()).encode()
     write_bytes(b'{"jobs": [%b]}\n' % (entries and gap + entries + gap))
 
 

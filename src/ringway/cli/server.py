@@ -7,9 +7,10 @@ from typing import Annotated
 import msgspec
 import typer
 
-from ringway.cli.output import print_json, print_table, printable
+from ringway.cli.output import print_json, print_table
 from ringway.cli.queueing import Json, connected, count, named_amounts, show_amount, show_amounts
 from ringway.scheduler import ServerStatus, WorkerStatus
+from ringway.text import printable
 
 HELP = """Start, stop or ask the server of your queue.
 
@@ -87,6 +88,7 @@ def stop(
     requeue: Annotated[
         bool, typer.Option("--requeue", help="End what runs on a cluster, to run again later.")
     ] = False,
+    json: Json = False,
 ) -> None:
     """Stop the server.
 
@@ -99,8 +101,11 @@ def stop(
     """
     with connected() as client:
         last = client.stop_server(cancel=cancel, requeue=requeue)
-    print(_NONE if last is None else f"stopped the server, pid {last.pid}")
-    if last is not None and not cancel and (last.running or last.waiting):
+    if json or last is None:
+        _report(last, json)
+        return
+    print(f"stopped the server, pid {last.pid}")
+    if last.running or last.waiting:
         print(f"left for the next one: {_tasks(last)}")
 
 

@@ -1,15 +1,16 @@
 """`ringway submit`."""
 
+import os
 import sys
-import warnings
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ringway.cli.logs import relay
-from ringway.cli.output import printable, refuse, tell
+from ringway.cli.output import refuse
 from ringway.cli.queueing import connected, leaving_alone, named_amounts, split, tell_failures
+from ringway.text import printable
 
 # Our options end at the program; all that follows is the program's own.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
@@ -101,13 +102,12 @@ def submit(
         refuse("nothing to run; give -- and a program, or a Python script")
     after_dashes = context.obj["arguments"][-len(command) - 1] == "--"  # the parser drops them
     if not after_dashes and command[0].endswith(".py"):
-        if not Path(command[0]).exists():
+        if not os.access(command[0], os.F_OK):
             refuse(f"there is no script {command[0]!r}")
-        name = name or Path(command[0]).name
+        name = name or printable(Path(command[0]).name)[:200]
         command = [sys.executable, *command]
 
-    with connected() as client, warnings.catch_warnings(action="always", category=RuntimeWarning):
-        warnings.showwarning = lambda message, *_: tell(printable(f"ringway: {message}"))
+    with connected() as client:
         id = client.submit(
             command,
             name=name,

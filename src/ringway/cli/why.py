@@ -1,7 +1,8 @@
 """`ringway why`."""
 
-from ringway.cli.output import print_json, printable
+from ringway.cli.output import print_json
 from ringway.cli.queueing import Json, OneId, connected
+from ringway.text import printable
 
 
 def why(id: OneId, json: Json = False) -> None:

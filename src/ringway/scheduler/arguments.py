@@ -4,6 +4,7 @@ import math
 import operator
 import os
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -129,7 +130,7 @@ def _span(text: str) -> range:
 
 def name(given: str | None, command: Sequence[bytes]) -> str:
     if given is None:
-        return command[0].rpartition(b"/")[2].decode(errors="replace")[:200]
+        return command[0].rpartition(b"/")[2].decode(errors="backslashreplace")[:200]
     if not (0 < len(given) <= 200 and given.isprintable()):
         raise RefusedError("a job's name must be 1 to 200 printable characters")
     return given
@@ -216,7 +217,7 @@ def command(
                 problem = f"{candidate} is not executable"
     if search and os.access(cwd / program, os.F_OK):
         start = "python " if program.endswith(".py") else "./"
-        problem += f"; for the file in this folder, write {start}{program}"
+        problem += f"; for the file in this folder, write {start}{shlex.quote(program)}"
     raise RefusedError(f"cannot run {program!r}: {problem}")
 
 

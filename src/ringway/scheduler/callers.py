@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from ringway import wire
 from ringway.launch.keeper.loop import Loop
-from ringway.scheduler.protocol import Answer, Failed, Request
+from ringway.scheduler.protocol import Answer, Failed, Request, Stalled
 
 _PATIENCE = 60.0  # seconds for a request to arrive
 _SPARE_DESCRIPTORS = 32
@@ -48,6 +48,12 @@ class Callers:
             with suppress(OSError):
                 caller.channel.send(answer)
             self._drop(caller)
+
+    def tell(self, caller: Caller, news: Stalled) -> None:
+        try:
+            caller.channel.send(news)
+        except OSError:
+            self._drop(caller)  # a waiter will come back
 
     def ignore_requests(self) -> None:
         """Hang up on those who have yet to ask. They will ask the next server."""

@@ -31,7 +31,7 @@ def state_of(database: sqlite3.Connection, ref: Ref) -> State:
     job, task = ref
     row = database.execute("SELECT state, is_array FROM jobs WHERE id = ?", (job,)).fetchone()
     if row is None:
-        (last,) = database.execute("SELECT seq FROM sqlite_sequence").fetchone()
+        (last,) = database.execute("SELECT seq FROM sqlite_sequence WHERE name = 'jobs'").fetchone()
         raise RefusedError(f"there is no job {job}" + "; it has been pruned" * (0 < job <= last))
     if task is not None:
         if not row[1]:

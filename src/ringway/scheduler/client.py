@@ -1,7 +1,7 @@
 """The queue as its users see it."""
 
+import math
 import os
-import select
 import sqlite3
 import time
 import warnings
@@ -22,7 +22,9 @@ from ringway.scheduler.records import (
     ServerStatus,
     State,
     label,
+    legible,
 )
+from ringway.scheduler.waiting import Waiter
 from ringway.settings import MAX_RANKS, STATE_VARIABLE
 
 _BATCH = 5000  # jobs that the server prunes at a time
@@ -71,7 +73,7 @@ class Client:
         """
         cwd, variables = arguments.folder(folder), arguments.environment(env)
         if self._named:  # so that what the job submits comes to this queue too
-            variables[os.fsencode(STATE_VARIABLE)] = os.fsencode(self._home.folder.parents[1])
+            variables[os.fsencode(STATE_VARIABLE)] = os.fsencode(self._home.root)
         if folder is not None and b"PWD" in variables:
             variables[b"PWD"] = os.fsencode(cwd)
         if nodes is not None:
@@ -125,7 +127,7 @@ class Client:
         if limit is not None:
             limit = arguments.whole("limit", limit, 0, 1 << 62)
         if name is not None:
-            name = catalog.text(os.fsencode(name)).replace("[!", "[^")
+            name = legible(name).replace("[!", "[^")
         self._revive()
         with self._view(refs) as view:
             if view is None:
@@ -143,20 +145,16 @@ class Client:
             return dict.fromkeys(State, 0) if view is None else catalog.counts(view)
 
     def wait(self, *ids: Id, timeout: float | None = None) -> list[Job]:
-        """Wait until these have all ended, and return them. `DeadlineError` after `timeout`."""
+        """Wait until these have all ended, and return them. `DeadlineError` after `timeout`.
+
+        While no job can start, as when the cluster has gone, a `RuntimeWarning` says why.
+        """
         refs = [*map(arguments.ref, ids)]
         if pending := self._not_ended(refs):
-            limit = None if timeout is None else arguments.seconds("timeout", timeout)
-            deadline = None if limit is None else time.monotonic() + limit
-            with closing(calls.waiting(self._home, pending)) as waiting, suppress(StopIteration):
-                next(waiting)
-                while True:
-                    waiting.send(None if deadline is None else max(0, deadline - time.monotonic()))
-                    if deadline is not None and time.monotonic() >= deadline:
-                        if not (pending := self._not_ended(pending)):
-                            break
-                        late = label(*pending[0])
-                        raise DeadlineError(f"job {late} has not ended within {limit:g} s")
+            limit = math.inf if timeout is None else arguments.seconds("timeout", timeout)
+            with closing(Waiter(self._home, pending)) as waiter:
+                if not waiter.wait(limit) and (late := self._not_ended(pending)):
+                    raise DeadlineError(f"job {label(*late[0])} has not ended within {limit:g} s")
         with self._view(refs) as view:
             return [] if view is None else [catalog.find(view, [ref])[0] for ref in refs]
 
@@ -278,7 +276,7 @@ class Client:
                 self._home.mark_stopped()
             return None
         assert done.status is not None
-        _await_exit(done.status.pid)
+        calls.await_exit(done.status.pid)
         return done.status
 
     def status(self) -> ServerStatus | None:
@@ -289,9 +287,7 @@ class Client:
     def _revive(self) -> None:
         """Replace a server that died with work unfinished. If that fails, read what there is."""
         with suppress(OSError, QueueError):
-            if (sock := self._home.connect()) is not None:
-                sock.close()
-            elif self._home.socket.exists():
+            if not self._home.is_served() and self._home.socket.exists():
                 with self._view() as view:
                     needed = view is not None and catalog.has_work(view)
                 if needed:
@@ -320,13 +316,3 @@ def _must_go(old: ServerStatus, engine: str | None) -> bool:
     if engine and (old.engine, old.cluster) != (engine, cluster_of(engine, os.environ)):
         return True
     return old.engine != LOCAL and not old.workers
-
-
-def _await_exit(pid: int) -> None:
-    """It has let go of everything before it answered, so this is only for those who look."""
-    with suppress(OSError):
-        descriptor = os.pidfd_open(pid)
-        watch = select.poll()
-        watch.register(descriptor)
-        watch.poll(2000)
-        os.close(descriptor)

@@ -17,10 +17,11 @@ from ringway.launch.queue import logs
 from ringway.launch.queue.link import Link
 from ringway.launch.queue.messages import Enlist, LogText, News, Pulse, Renew
 from ringway.scheduler.dispatch import Dispatcher
-from ringway.scheduler.engine import LOCAL, Engine
+from ringway.scheduler.engine import LOCAL
 from ringway.scheduler.worker import Worker
 
 _KEEPER = "ringway.launch.queue.carried"
+_WAY_OUT = "`ringway server start --engine` gives the queue other workers"
 
 # In seconds:
 _FIRST_NODE = 45.0  # that a start waits for one; an engine that is out of reach says so sooner
@@ -30,12 +31,15 @@ _RETRY = 10.0  # after the engine has failed
 
 
 class Cluster:
-    def __init__(self, loop: Loop, dispatcher: Dispatcher, engine: Engine, folder: Path) -> None:
+    """A `Source`."""
+
+    def __init__(self, loop: Loop, dispatcher: Dispatcher, folder: Path) -> None:
         """The logs go to `folder`."""
         self.failure = ""  # why the engine gives us nothing
         self._loop = loop
         self._dispatcher = dispatcher
-        self._engine = engine
+        self._pool = dispatcher.pool
+        self._engine = dispatcher.pool.engine
         self._folder = folder
         self._carrier: Carrier | None = None
         self._workers: dict[int, Worker] = {}  # by the id of the node
@@ -60,6 +64,12 @@ class Cluster:
             return waited > _LATE_NODE
         return bool(self._expected) or waited > _NEXT_NODE
 
+    @property
+    def outage(self) -> str:
+        if self.failure or (not self._workers and self.has_settled):
+            return "; ".join([*self.problems(), _WAY_OUT])
+        return ""
+
     def problems(self) -> list[str]:
         if self.failure:
             return [self.failure]
@@ -70,7 +80,7 @@ class Cluster:
         if self._carrier is None and now - self._changed > _RETRY:
             self._open()
         for worker in self._workers.values():
-            self._dispatcher.set_silent(worker, now - worker.heard > self._engine.lease / 4 + 1)
+            self._pool.set_silent(worker, now - worker.heard > self._engine.lease / 4 + 1)
 
     def close(self) -> None:
         if self._carrier is not None:
@@ -113,8 +123,8 @@ class Cluster:
     def _enlist(self, node: Node) -> None:
         # An engine may have several nodes on one machine.
         names = itertools.chain([node.name], (f"{node.name}#{n}" for n in itertools.count(2)))
-        taken = {LOCAL} | {name for name, w in self._dispatcher.workers.items() if w.line.is_open}
-        worker = self._dispatcher.worker(next(name for name in names if name not in taken))
+        taken = {LOCAL} | {name for name, w in self._pool.workers.items() if w.line.is_open}
+        worker = self._pool.worker(next(name for name in names if name not in taken))
         self._workers = {id: other for id, other in self._workers.items() if other is not worker}
         self._workers[node.id] = worker
         self._seen.add(worker.name)
@@ -132,7 +142,7 @@ class Cluster:
         if isinstance(news, Pulse):
             worker.heard = time.monotonic()
             worker.line.send(Renew(news.time))
-            self._dispatcher.set_silent(worker, False)
+            self._pool.set_silent(worker, False)
         elif not isinstance(news, LogText):
             self._dispatcher.hear(worker, news)
         elif (run := worker.runs.get(news.attempt)) is not None:

@@ -1,4 +1,10 @@
-"""The queue's SQLite file: its tables, how it is opened, and its errors in words."""
+"""The queue's SQLite file: its tables, how it is opened, and its errors in words.
+
+VERSION stands for all of a queue's folder: these tables, the structs in their blobs (`Spec`,
+`Seating`), the `engine` file, the keeper's journal and the names of the logs. A struct grows at its
+end, by a field with a default. Raise VERSION for any change that an older ringway must not ignore,
+as for a new field of `Spec`, and go on reading the older versions.
+"""
 
 import os
 import sqlite3

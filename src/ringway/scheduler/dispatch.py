@@ -10,16 +10,15 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from ringway import settings
-from ringway.launch.keeper.loop import Loop
 from ringway.launch.queue import logs, messages
 from ringway.launch.queue.messages import Attached, Ended, Machine, News
-from ringway.scheduler import explaining, gangs, shunning
-from ringway.scheduler.engine import DEFAULT_GROUP, LOCAL, Engine
+from ringway.scheduler import gangs
+from ringway.scheduler.engine import LOCAL
 from ringway.scheduler.ledger import CANCELLED, Ledger, Run, request_of
-from ringway.scheduler.line import Line
-from ringway.scheduler.policy import Place, Queue, Start
+from ringway.scheduler.policy import Place, Start
+from ringway.scheduler.pool import Pool
 from ringway.scheduler.protocol import Ref, Submit
-from ringway.scheduler.records import Amounts, QueueError, RefusedError
+from ringway.scheduler.records import QueueError, RefusedError
 from ringway.scheduler.store import Store
 from ringway.scheduler.worker import Worker
 
@@ -28,64 +27,38 @@ _TASK_ID = settings.TASK_VARIABLE.encode()
 _ATTEMPT = settings.ATTEMPT_VARIABLE.encode()
 _VARIANT = settings.VARIANT_VARIABLE.encode()
 
-
 _MARGIN = 2.0  # seconds for a keeper whose lease has run out to kill its jobs
 _INTERRUPTED = "it was ended with its server"
 
 
 class Dispatcher:
-    def __init__(self, store: Store, loop: Loop, engine: Engine) -> None:
-        self.workers: dict[str, Worker] = {}
-        self.by_hand = store.capacity()
-        self.engine = engine
-        self.changed = True  # since the last round
+    def __init__(self, store: Store, pool: Pool) -> None:
+        """Go on from what is on record."""
+        self.pool = pool
+        self.ledger = Ledger(store, pool.policy)
         self._store = store
-        self._loop = loop
-        self._shunning = shunning.Shunning()
-        self._policy = Queue()
-        self._at_best = Queue()  # with every card usable: one that is too hot now refuses no job
-        self.ledger = Ledger(store, self._policy)
+        self._workers = pool.workers
         self.ledger.load()
         for run in self.ledger.runs():
-            self._policy.resume(_start_of(run), run.entry.request)
+            pool.policy.resume(_start_of(run), run.entry.request)
             for part in run.seating.parts:
-                self.worker(part.worker).add(run)
+                pool.worker(part.worker).add(run)
             run.interrupted = run.seating.worker != LOCAL
-        for worker in self.workers.values():
+        for worker in self._workers.values():
             if worker.carried:
                 worker.loss = "was lost with the last server"
-                self.lose(worker, time.monotonic() + engine.lease)
+                self.lose(worker, time.monotonic() + pool.engine.lease)
 
-    @property
-    def can_start(self) -> bool:
-        return (local := self.workers.get(LOCAL)) is None or local.ready
-
-    def worker(self, name: str) -> Worker:
-        """A new one if need be."""
-        if name not in self.workers:
-            self.workers[name] = Worker(name, Line(self._loop))
-        return self.workers[name]
-
-    def submit(self, job: Submit, *, may_grow: bool = False) -> tuple[int, str]:
+    def submit(self, job: Submit, *, may_grow: bool) -> tuple[int, str]:
         """Its id, and why none of the workers can run it, if it is to wait for others."""
         self._store.commit()  # so that dependencies which have just ended are on record
         if (known := self._store.submitted_as(job.token)) is not None:
             return known, ""
         if not job.spec.variants or not all(v.get("cpus", 0) > 0 for v in job.spec.variants):
             raise RefusedError("every job needs some CPU")
-        groups = [DEFAULT_GROUP, *self.engine.groups]
-        if job.spec.group not in (None, *groups):
-            raise RefusedError(
-                f"there is no group {job.spec.group}; there are: {', '.join(groups)}"
-            )
-        request = request_of(job.spec)
-        try:
-            self._at_best.check(request)
-        except ValueError as error:
-            raise RefusedError(f"the job can never run: {error}") from None
-        if (reason := self._at_best.refusal(request)) is not None and not may_grow:
-            raise RefusedError(f"the job can never run: {reason}")
-        return self.ledger.submit(job), reason or ""
+        if (misfit := self.pool.misfit(request_of(job.spec))) and not may_grow:
+            raise RefusedError(f"the job can never run: {misfit}")
+        return self.ledger.submit(job), misfit
 
     def cancel(self, refs: Iterable[Ref]) -> int:
         count = 0
@@ -105,35 +78,16 @@ class Dispatcher:
 
     def cancel_unrecorded(self) -> None:
         """For when nothing can be committed. The job that is cancelled may be filling the disk."""
-        for worker in self.workers.values():
+        for worker in self._workers.values():
             if worker.ready:
                 runs = worker.runs.values()
                 worker.line.send(*(messages.Cancel(run.attempt) for run in runs if run.cancelling))
 
-    def prune(self, jobs: list[int]) -> None:
-        jobs = [job for job in jobs if job not in self.ledger.entries]
-        self._store.prune(jobs)
-        for worker in self.workers.values():
-            if worker.ready and not worker.carried:
-                worker.line.hold(messages.RemoveLogs(jobs))
-
-    def configure(self, by_hand: Amounts) -> None:
-        for worker in self.workers.values():
-            found = len(worker.machine.gpus) if worker.machine else 0
-            if 0 < found < by_hand.get("gpus", 0) != self.by_hand.get("gpus"):
-                raise RefusedError(f"gpus={by_hand['gpus']:g}, but the server sees only {found}")
-        if by_hand != self.by_hand:
-            self._store.set_capacity(by_hand)
-            self.by_hand = by_hand
-        self._offer_all()  # the groups may have changed too
-
     def round(self) -> None:
-        if not self.changed or not self.can_start:
-            return
-        self.changed = False
+        self.pool.changed = False
         now = time.time()
-        for start in self._policy.round(now):
-            entry, workers = self.ledger.entries[start.job], self.workers
+        for start in self.pool.policy.round(now):
+            entry, workers = self.ledger.entries[start.job], self._workers
             first, *others = [
                 workers[place.worker].seat(place, entry.request, start.variant)
                 for place in start.places
@@ -148,11 +102,6 @@ class Dispatcher:
                 self._vacate(run)
                 self.ledger.end(run, Ended(run.attempt, "failed", None, str(error), now, now))
 
-    def set_silent(self, worker: Worker, silent: bool) -> None:
-        if silent != worker.silent:
-            worker.silent = silent
-            self._offer(worker)
-
     def lose(self, worker: Worker, expiry: float = 0.0) -> None:
         """Its keeper has gone. The next one will tell what became of the runs.
 
@@ -163,48 +112,32 @@ class Dispatcher:
         worker.programs.clear()
         if worker.carried:
             worker.fence = max(worker.fence, expiry + _MARGIN)
-            self._offer(worker)
+            self.pool.offer(worker)
             for run in worker.runs.values():
                 if worker.name not in run.ends:
                     worker.leftovers.add(run.attempt)
                     self._order(run, messages.Doom(run.attempt))
 
-    def write_off_lost_workers(self) -> None:
-        for worker in list(self.workers.values()):
-            if worker.carried and not worker.line.is_open:
-                if time.monotonic() > worker.fence:
-                    for attempt in list(worker.leftovers):
-                        started, now = self._store.started(attempt), time.time()
-                        self._end(worker, Ended(attempt, "lost", None, "", started or now, now))
-                if not worker.runs:
-                    del self.workers[worker.name]
-                    if self.engine.may_grow:
-                        self._at_best.remove_worker(worker.name)
-
-    def forget_programs(self) -> None:
-        """Let the keepers drop the commands and environments of jobs that have ended."""
-        for worker in self.workers.values():
+    def do_chores(self) -> None:
+        self.pool.shun_only_for(self.ledger.entries)
+        for worker in list(self._workers.values()):
             for job in [job for job in worker.programs if job not in self.ledger.entries]:
                 worker.programs.remove(job)
                 worker.line.hold(messages.Forget(job))
-        if self._shunning.keep_only(self.ledger.entries):
-            self._offer_all()
+            if worker.carried and not worker.line.is_open:
+                self._write_off(worker)
 
-    def why(self, ref: Ref) -> str:
-        """Completes "job 17 ...". Empty if it has ended."""
-        if not self.ledger.is_open(ref):
-            return ""
-
-        def lack() -> str:
-            return "; ".join(
-                [self._policy.why(ref[0], time.time()), *self._shunning.reasons(ref[0])[:3]]
-            )
-
-        return explaining.why(self.ledger.entries[ref[0]], ref[1], self.workers, lack)
+    def _write_off(self, worker: Worker) -> None:
+        if time.monotonic() > worker.fence:
+            for attempt in list(worker.leftovers):
+                started, now = self._store.started(attempt), time.time()
+                self._end(worker, Ended(attempt, "lost", None, "", started or now, now))
+        if not worker.runs:
+            self.pool.remove(worker)
 
     def _launch(self, run: Run) -> None:
         entry, (job, task, number), parts = run.entry, run.attempt, run.seating.parts
-        workers = [self.workers[part.worker] for part in parts]
+        workers = [self._workers[part.worker] for part in parts]
         if lacking := [worker for worker in workers if job not in worker.programs]:
             program = self._store.program(job)
             for worker in lacking:
@@ -225,13 +158,13 @@ class Dispatcher:
 
     def _order(self, run: Run, order: messages.Order, but: Worker | None = None) -> None:
         for part in run.seating.parts:
-            if (worker := self.workers[part.worker]) is not but:
+            if (worker := self._workers[part.worker]) is not but:
                 worker.line.hold(order)
 
     def hear(self, worker: Worker, news: News) -> None:
         if isinstance(news, Machine):
             worker.machine, worker.ready = news, True
-            self._offer(worker)
+            self.pool.offer(worker)
             while worker.early:
                 self.hear(worker, worker.early.pop(0))
         elif not worker.ready:
@@ -290,12 +223,7 @@ class Dispatcher:
     def _try_elsewhere(self, worker: Worker, run: Run, end: Ended) -> bool:
         """False if no other worker could run it."""
         entry = run.entry
-        request = shunning.picky(entry.id, entry.request)
-        self._shunning.add(entry.id, worker.name, end.reason)
-        self._offer_all()
-        if self._policy.refusal(request) is not None:
-            self._shunning.remove(entry.id, worker.name)
-            self._offer(worker)
+        if (request := self.pool.shun(worker, entry.id, entry.request, end.reason)) is None:
             return False
         self._vacate(run)
         self.ledger.change_request(entry, request)
@@ -303,31 +231,13 @@ class Dispatcher:
         return True
 
     def _vacate(self, run: Run) -> None:
-        self._policy.finish(_start_of(run))
-        self.changed = True
+        self.pool.policy.finish(_start_of(run))
+        self.pool.changed = True
         for part in run.seating.parts:
-            worker = self.workers[part.worker]
+            worker = self._workers[part.worker]
             worker.remove(run)
             if not all(worker.is_usable(place) for seat in part.seats for place in seat.cards):
-                self._offer(worker)
-
-    def _offer_all(self) -> None:
-        for worker in self.workers.values():
-            self._offer(worker)
-
-    def _offer(self, worker: Worker) -> None:
-        if worker.machine is None:
-            return
-        worker.measure(self.by_hand)
-        name, group = worker.name, self.engine.group_of(worker.name)
-        self._at_best.set_worker(name, worker.capacity, group=group)
-        if worker.takes_work:
-            whole, shared = worker.lost_cards()
-            usable = worker.usable() | self._shunning.offer(name)
-            self._policy.set_worker(name, usable, group=group, lost_whole=whole, lost_shared=shared)
-        else:
-            self._policy.remove_worker(name)
-        self.changed = True
+                self.pool.offer(worker)
 
 
 def _start_of(run: Run) -> Start:

@@ -7,10 +7,11 @@ from contextlib import closing
 from ringway.launch.messages import STDERR, STDOUT
 from ringway.launch.queue import logs
 from ringway.launch.queue.messages import LOG_CHUNK, Attempt
-from ringway.scheduler import calls, catalog, database
+from ringway.scheduler import catalog, database
 from ringway.scheduler.home import Home, explained
 from ringway.scheduler.protocol import Ref
 from ringway.scheduler.records import Output, State
+from ringway.scheduler.waiting import Waiter
 
 _STREAMS = {STDOUT: "stdout", STDERR: "stderr"}
 _PAUSE = 0.05  # seconds between looks at the files
@@ -25,14 +26,10 @@ class Reader:
         self._cost = 0.0  # seconds, of the last look at the database
 
     def follow(self) -> Iterator[Output]:
-        with closing(calls.waiting(self._home, [self._ref])) as waiting:
-            next(waiting)
-            while True:
+        with closing(Waiter(self._home, [self._ref])) as waiter:
+            yield from self.news()
+            while not waiter.wait(max(_PAUSE, 10 * self._cost)):
                 yield from self.news()
-                try:
-                    waiting.send(max(_PAUSE, 10 * self._cost))
-                except StopIteration:
-                    break
         yield from self.news()
 
     def news(self) -> Iterator[Output]:

@@ -11,12 +11,14 @@ from urllib.parse import quote
 
 from ringway import wire
 from ringway.files import state_dir
+from ringway.launch.queue.address import short_address
 from ringway.scheduler.records import QueueError
 
 
 class Home:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.root = folder.parents[1]  # as in RINGWAY_STATE_DIR
         self.database = folder / "queue.db"
         self.engine = folder / "engine"
         self.keeper = folder / "keeper"
@@ -32,7 +34,7 @@ class Home:
 
     def prepare(self) -> None:
         """Make the folder, closed to others, since it holds the environments of jobs."""
-        for folder in (self.folder.parent.parent, self.folder.parent, self.folder):
+        for folder in (self.root, self.folder.parent, self.folder):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if self.folder.stat().st_uid != os.geteuid():
             raise QueueError(f"{self.folder} belongs to another user; set RINGWAY_STATE_DIR")
@@ -40,14 +42,22 @@ class Home:
 
     def connect(self) -> socket.socket | None:
         """None if no server listens."""
-        with suppress(FileNotFoundError, ConnectionResetError), self._address() as address:
+        with (
+            suppress(FileNotFoundError, ConnectionResetError),
+            short_address(self.socket) as address,
+        ):
             return wire.connect(address)
         return None
+
+    def is_served(self) -> bool:
+        if (sock := self.connect()) is not None:
+            sock.close()
+        return sock is not None
 
     def listen(self) -> socket.socket:
         """For the holder of `server_lock`."""
         self.socket.unlink(missing_ok=True)
-        with self._address() as address:
+        with short_address(self.socket) as address:
             return wire.listen(address)
 
     def mark_stopped(self) -> None:
@@ -66,15 +76,6 @@ class Home:
             yield
         finally:
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # another thread may have forked meanwhile
-            os.close(descriptor)
-
-    @contextmanager
-    def _address(self) -> Iterator[bytes]:
-        """A short name for the socket: an address has room for 107 bytes, and a path for more."""
-        descriptor = os.open(self.folder, os.O_PATH | os.O_DIRECTORY)
-        try:
-            yield os.fsencode(f"/proc/self/fd/{descriptor}/{self.socket.name}")
-        finally:
             os.close(descriptor)
 
 

@@ -127,6 +127,9 @@ class Ledger:
             entry.priority = priority
             self._policy.set_priority(job, priority)
 
+    def prune(self, jobs: list[int]) -> None:
+        self._store.prune([job for job in jobs if job not in self.entries])
+
     def change_request(self, entry: Entry, request: Request) -> None:
         """For its tasks that have yet to start. It is not recorded."""
         if request != entry.request:

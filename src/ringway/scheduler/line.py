@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ringway.launch.keeper.loop import Loop
+from ringway.launch.keeper.loop import Loop, Outbox
 from ringway.launch.queue.link import KeeperError, Link
 from ringway.launch.queue.messages import Enlist, News, Order
 
@@ -14,12 +14,12 @@ class Line:
         self.problem = ""  # why there is no keeper
         self._loop = loop
         self._on_lost: Callable[[], None] = lambda: None
-        self._link: Link | None = None
+        self._ends: tuple[Link, Outbox] | None = None
         self._held: list[Order] = []
 
     @property
     def is_open(self) -> bool:
-        return self._link is not None
+        return self._ends is not None
 
     def open(
         self,
@@ -27,27 +27,28 @@ class Line:
         on_news: Callable[[News], None],
         on_lost: Callable[[], None],
     ) -> None:
-        if self._link is None:
+        if self._ends is None:
             try:
-                self._link = link = connect()
+                link = connect()
             except KeeperError as error:
                 self.problem = str(error)
             else:
                 self.problem, self._on_lost = "", on_lost
-                self._loop.on_readable(link.fileno(), lambda: self._hear(link, on_news))
+                self._ends = link, Outbox(self._loop, link.socket)
+                self._loop.on_readable(link.socket.fileno(), lambda: self._hear(link, on_news))
 
     def close(self) -> None:
-        if self._link is not None:
-            self._loop.on_readable(self._link.fileno(), None)
-            self._loop.on_writable(self._link.fileno(), None)
-            self._link.close()
-            self._link = None
+        if self._ends is not None:
+            (link, outbox), self._ends = self._ends, None
+            self._loop.on_readable(link.socket.fileno(), None)
+            outbox.close()
+            link.close()
             self._held.clear()
             self._on_lost()
 
     def hold(self, order: Order) -> None:
         """If the keeper goes first the order is dropped, and the next `Attached` shows that."""
-        if self._link is not None:
+        if self.is_open:
             self._held.append(order)
 
     def release(self) -> None:
@@ -56,11 +57,11 @@ class Line:
             self.send(*held)
 
     def send(self, *orders: Order | Enlist) -> None:
-        if self._link is not None:
+        if self._ends is not None:
+            _, outbox = self._ends
             for order in orders:
-                self._link.send(order)
-            flushed = self._link.flush()
-            self._loop.on_writable(self._link.fileno(), None if flushed else self.send)
+                outbox.send(order)
+            outbox.flush()
 
     def _hear(self, link: Link, on_news: Callable[[News], None]) -> None:
         try:

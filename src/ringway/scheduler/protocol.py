@@ -1,13 +1,14 @@
 """What clients and the server say to each other: one request on a connection, and its answer.
 
 A client whose connection ends unanswered asks again, so each request can safely be repeated.
+A server may outlast an upgrade. It then refuses a job that has a field which it does not know.
 """
 
-from typing import Annotated
+from typing import Annotated, Self
 
 from msgspec import Meta, field
 
-from ringway.scheduler.records import Amounts, ServerStatus
+from ringway.scheduler.records import Amounts, RefusedError, ServerStatus
 from ringway.wire import Message
 
 MAX_AMOUNT = 1e15
@@ -15,7 +16,7 @@ MAX_AMOUNT = 1e15
 Ref = tuple[int, int | None]  # a job, and one task of it if not the whole is meant
 
 
-class Spec(Message, frozen=True, array_like=True, gc=False):
+class Spec(Message, frozen=True, array_like=True, forbid_unknown_fields=True, gc=False):
     """All of a job that never changes, but its environment. The database holds it in this form."""
 
     command: tuple[bytes, ...]
@@ -30,7 +31,7 @@ class Spec(Message, frozen=True, array_like=True, gc=False):
     group: str | None = None
 
 
-class Submit(Message, frozen=True):
+class Submit(Message, frozen=True, forbid_unknown_fields=True):
     """Answered with the job's id. A `token` that is on record gets the id that it got before."""
 
     token: bytes
@@ -94,8 +95,18 @@ class Failed(Message, frozen=True):
     reason: str
     refused: bool = False  # the request is at fault
 
+    @classmethod
+    def by(cls, error: Exception) -> Self:
+        return cls(str(error), isinstance(error, RefusedError))
+
 
 Answer = Done | Failed
+
+
+class Stalled(Message, frozen=True):
+    """To a `Wait`, ahead of its answer: no job can start for now."""
+
+    reason: str
 
 
 class Serve(Message, frozen=True):

@@ -12,6 +12,9 @@ class QueueError(Error):
 
     __module__ = "ringway.scheduler"
 
+    def __init__(self, reason: str) -> None:
+        super().__init__(legible(reason))  # it may name a path, and is sent and stored as UTF-8
+
 
 class RefusedError(QueueError, ValueError):
     """The request is at fault: it can never fit, or names a program or job that is not there."""
@@ -116,6 +119,11 @@ class ServerStatus(msgspec.Struct, frozen=True):
     engine: str  # "local", "slurm" or "ray"
     cluster: str  # the Slurm job or the Ray address
     workers: tuple[WorkerStatus, ...]
+
+
+def legible(text: str) -> str:
+    """Spell out the bytes of a path or an argument that are not UTF-8."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def label(job: int, task: int | None) -> str:

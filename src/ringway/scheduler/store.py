@@ -150,7 +150,7 @@ class Store:
     def set_capacity(self, amounts: Amounts) -> None:
         with self._transaction() as db:
             db.execute("DELETE FROM capacity")
-            db.executemany("INSERT INTO capacity VALUES (?, ?)", amounts.items())
+            db.executemany("INSERT INTO capacity (resource, amount) VALUES (?, ?)", amounts.items())
 
     def set_priority(self, job: int, priority: int) -> None:
         with self._transaction() as db:
@@ -206,7 +206,7 @@ class Store:
         )
 
     def ids_are_used_up_to(self, job: int) -> None:
-        self._change("UPDATE sqlite_sequence SET seq = ?1 WHERE seq < ?1", job)
+        self._change("UPDATE sqlite_sequence SET seq = ?1 WHERE name = 'jobs' AND seq < ?1", job)
 
     def _change(self, statement: str, *values: object) -> None:
         self._changes.append((statement, values))

@@ -7,14 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ringway.launch.queue.messages import (
-    Attempt,
-    Card,
-    Ended,
-    Machine,
-    News,
-    Program,
-)
+from ringway.launch.queue.messages import Attempt, Card, Ended, Machine, News, Program
 from ringway.scheduler import seats
 from ringway.scheduler.database import Seating
 from ringway.scheduler.engine import LOCAL
@@ -60,7 +53,7 @@ class Worker:
         wanted = int(by_hand.get("gpus", len(machine.gpus)))
         # Cards that only the user knows of go by their CUDA indices.
         self.cards = machine.gpus[:wanted] or [
-            Card(str(index), "", None, (), "healthy", True, False, ()) for index in range(wanted)
+            Card(str(index), "", (), "healthy", True, ()) for index in range(wanted)
         ]
         threads = sum(len(core.cpus) for core in machine.cores)
         cpus = min(threads, max(1.0, machine.quota or threads))

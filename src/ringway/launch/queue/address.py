@@ -1,4 +1,4 @@
-"""The socket in a keeper's folder."""
+"""The addresses of sockets in a queue's folders."""
 
 import os
 from collections.abc import Iterator
@@ -9,10 +9,10 @@ SOCKET = "keeper.sock"
 
 
 @contextmanager
-def socket_address(folder: Path) -> Iterator[bytes]:
-    """A short name for it, since an address has room for 107 bytes and a path may be longer."""
-    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+def short_address(path: Path) -> Iterator[bytes]:
+    """An address has room for 107 bytes, and a path may be longer."""
+    descriptor = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
     try:
-        yield f"/proc/self/fd/{descriptor}/{SOCKET}".encode()
+        yield f"/proc/self/fd/{descriptor}/{path.name}".encode()
     finally:
         os.close(descriptor)

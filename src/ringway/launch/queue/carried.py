@@ -8,7 +8,6 @@ has answered. So a server that has stopped answering knows by when the jobs are 
 import hmac
 import os
 import signal
-import socket
 import time
 from functools import partial
 
@@ -18,7 +17,7 @@ from ringway.launch.keeper import kernel
 from ringway.launch.keeper.children import Children
 from ringway.launch.keeper.loop import Loop, Outbox
 from ringway.launch.messages import signal_name
-from ringway.launch.queue import orphans
+from ringway.launch.queue import daemons, orphans
 from ringway.launch.queue.journal import Notes, Started
 from ringway.launch.queue.lookout import Lookout
 from ringway.launch.queue.messages import (
@@ -49,7 +48,7 @@ class Forwarded:
 
     def write(self, stream: int, data: bytes) -> None:
         for first in range(0, len(data), LOG_CHUNK):
-            self._outbox.send(LogText(self._attempt, stream, -1, data[first : first + LOG_CHUNK]))
+            self._outbox.send(LogText(self._attempt, stream, data[first : first + LOG_CHUNK]))
 
     def close(self) -> None:
         pass
@@ -151,10 +150,7 @@ def _now() -> float:
 def main() -> None:
     marks.wear(marks.SERVICE)
     kernel.adopt_orphans()
-    server: wire.Channel[Enlist | Order]
-    server = wire.Channel(socket.socket(fileno=os.dup(0)), Enlist | Order)
-    with open(os.devnull, "rb") as nothing:  # noqa: PTH123
-        os.dup2(nothing.fileno(), 0)
+    server: wire.Channel[Enlist | Order] = wire.Channel(daemons.take_stdin(), Enlist | Order)
     try:
         terms = server.receive()
     except EOFError:

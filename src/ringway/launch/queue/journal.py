@@ -40,6 +40,10 @@ class Opened(Message, frozen=True):
 Entry = Opened | Started | Ended | Acknowledge
 
 
+class NewerJournal(Exception):
+    """It has an intact entry that we cannot read, and would lose by writing the file anew."""
+
+
 class Notes:
     """A journal with no file, for a keeper whose jobs end with its one server."""
 
@@ -80,6 +84,7 @@ class Notes:
 
 class Journal(Notes):
     def __init__(self, path: Path) -> None:
+        """Raises NewerJournal, or OSError if the file cannot be read."""
         super().__init__()
         self.behind = True
         self._path = path
@@ -92,6 +97,7 @@ class Journal(Notes):
 
     @property
     def unsaved(self) -> bool:
+        # A folder that has been deleted has no links, and will never take the file.
         return bool(self.behind and self.ended and self._path.parent.stat().st_nlink)
 
     def start(self, entry: Started) -> bool:
@@ -128,14 +134,13 @@ class Journal(Notes):
         decoder: msgspec.msgpack.Decoder[Entry] = msgspec.msgpack.Decoder(Entry)
         self.complete, at, end = False, 0, len(data.rstrip(b"\0"))
         while at < end:
-            try:
-                length, checksum = _HEAD.unpack_from(data, at)
-                body = data[at + _HEAD.size : at + _HEAD.size + length]
-                if zlib.crc32(body) != checksum:
-                    raise ValueError
-                self._apply(decoder.decode(body))
-                at += _HEAD.size + length
-            except (struct.error, ValueError, msgspec.DecodeError):
+            if body := _body(data, at):
+                try:
+                    self._apply(decoder.decode(body))
+                except msgspec.DecodeError:
+                    raise NewerJournal("its journal was written by a newer ringway") from None
+                at += _HEAD.size + len(body)
+            else:
                 # Look for the next entry: it may be all that tells of a job that still runs.
                 self.complete = False
                 at += 1
@@ -181,6 +186,18 @@ class Journal(Notes):
 def _frame(entry: Entry) -> bytes:
     body = msgspec.msgpack.encode(entry)
     return _HEAD.pack(len(body), zlib.crc32(body)) + body
+
+
+def _body(data: bytes, at: int) -> bytes:
+    """Of the frame that starts there. Empty unless a whole one does."""
+    if (start := at + _HEAD.size) <= len(data):
+        length, checksum = _HEAD.unpack_from(data, at)
+        if (
+            start + length <= len(data)
+            and zlib.crc32(body := data[start : start + length]) == checksum
+        ):
+            return body
+    return b""
 
 
 def _sync(folder: Path) -> None:

@@ -5,13 +5,12 @@ import socket
 import subprocess
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
 
 from ringway import wire
+from ringway.boot import boot
 from ringway.errors import Error
-from ringway.launch.boot import boot
-from ringway.launch.queue.address import socket_address
-from ringway.launch.queue.messages import LINGER, Enlist, News, Order, Settle, Unsettled
+from ringway.launch.queue.address import SOCKET, short_address
+from ringway.launch.queue.messages import LINGER, News, Settle, Unsettled
 
 
 class KeeperError(Error):
@@ -19,34 +18,12 @@ class KeeperError(Error):
 
 
 class Link:
-    """A stream to a keeper. No call waits for it.
-
-    Call `receive` when `fileno()` is readable. Call `flush` after a batch of `send`, and again
-    when `fileno()` is writable for as long as it returns False.
-    """
+    """A socket to a keeper, which never blocks. Call `receive` when it is readable."""
 
     def __init__(self, sock: socket.socket) -> None:
-        self._unsent = bytearray()
+        self.socket = sock
         sock.setblocking(False)
         self._channel: wire.Channel[News | Unsettled] = wire.Channel(sock, News | Unsettled)
-
-    def fileno(self) -> int:
-        return self._channel.fileno()
-
-    def send(self, order: Order | Enlist) -> None:
-        """It leaves with the next `flush`. ValueError if it is over `wire.MAX_FRAME`."""
-        self._unsent += wire.encode(order)
-
-    def flush(self) -> bool:
-        """Whether all has been sent. If the keeper has gone, `receive` will tell."""
-        if self._unsent:
-            try:
-                del self._unsent[: self._channel.socket.send(self._unsent, socket.MSG_NOSIGNAL)]
-            except BlockingIOError:
-                pass
-            except OSError:
-                self._unsent.clear()
-        return not self._unsent
 
     def receive(self) -> list[News]:
         """What has arrived, perhaps nothing. EOFError if the keeper has gone; or KeeperError."""
@@ -68,12 +45,6 @@ class Link:
     def close(self) -> None:
         self._channel.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
 
 class KeeperLink(Link):
     """Attaches to the keeper of `folder`, and starts one if none runs.
@@ -91,8 +62,7 @@ class KeeperLink(Link):
                 self._booting, sock = boot("ringway.launch.queue.main")
                 sock.sendall(wire.encode(Settle(os.fsencode(folder.absolute()), linger)))
         except OSError as error:
-            why = error.strerror or error
-            raise KeeperError(f"cannot start a keeper in {folder}: {why}") from error
+            raise KeeperError(Unsettled.by(error, os.fsencode(folder)).reason) from error
         super().__init__(sock)
 
     def receive(self) -> list[News]:
@@ -114,6 +84,6 @@ class KeeperLink(Link):
 
 
 def _connect(folder: Path) -> socket.socket | None:
-    with socket_address(folder) as address, suppress(FileNotFoundError):
+    with short_address(folder / SOCKET) as address, suppress(FileNotFoundError):
         return wire.connect(address)
     return None

@@ -1,7 +1,6 @@
 """What this machine offers, apart from GPUs. `root` stands for "/"."""
 
 import os
-import socket
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from ringway.topology.cpus import cpu_quota, usable_cores
 def without_gpus(problem: str = "") -> Machine:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     memory = min([memory, *memory_limits(Path("/"))])
-    return Machine(socket.gethostname(), usable_cores(), cpu_quota(), memory, problem=problem)
+    return Machine(usable_cores(), cpu_quota(), memory, problem=problem)
 
 
 def memory_limits(root: Path) -> list[int]:

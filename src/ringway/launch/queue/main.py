@@ -1,6 +1,5 @@
 """The program of a queue's keeper. Its standard input is a socket to its first server."""
 
-import fcntl
 import os
 import signal
 import socket
@@ -15,21 +14,11 @@ from ringway.launch.keeper import kernel
 from ringway.launch.keeper.children import Children
 from ringway.launch.keeper.loop import Loop, Outbox
 from ringway.launch.messages import signal_name
-from ringway.launch.queue import logs, orphans
+from ringway.launch.queue import daemons, logs, orphans
 from ringway.launch.queue.address import SOCKET
-from ringway.launch.queue.journal import Journal, Started
+from ringway.launch.queue.journal import Journal, NewerJournal, Started
 from ringway.launch.queue.lookout import Lookout
-from ringway.launch.queue.messages import (
-    Attempt,
-    LogText,
-    Machine,
-    News,
-    Order,
-    ReadLog,
-    RemoveLogs,
-    Settle,
-    Unsettled,
-)
+from ringway.launch.queue.messages import Attempt, Machine, News, Order, Settle, Unsettled
 from ringway.launch.queue.service import Service
 
 # In seconds:
@@ -60,7 +49,6 @@ class Keeper:
         )
         self._lookout = Lookout(loop, self._children, self._service.timers, self._on_change)
         loop.on_readable(listener.fileno(), self._admit)
-        # Caught even if they were ignored, so that no job inherits that.
         ending = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT]
         loop.on_signals([signal.SIGCHLD, *ending], self._on_signal)
 
@@ -110,16 +98,7 @@ class Keeper:
             self._detach()
             return
         for order in orders:
-            match order:
-                case ReadLog(attempt, stream, offset):
-                    data = b""
-                    with suppress(OSError):
-                        data = logs.read(_HERE, attempt, stream, offset)
-                    self._tell(LogText(attempt, stream, offset, data))
-                case RemoveLogs(jobs):
-                    logs.remove(_HERE, jobs)
-                case _:
-                    self._service.obey(order)
+            self._service.obey(order)
 
     def _detach(self) -> None:
         if self._server is not None:
@@ -147,56 +126,32 @@ def _christen(attempt: Attempt) -> Started:
     return Started(attempt, os.urandom(16).hex().encode(), marks.new(), time.time())
 
 
-def _take(folder: bytes) -> socket.socket | None:
-    """Lock the folder for good, and listen there. None if it has a keeper."""
+def _take(folder: bytes) -> socket.socket:
+    """Lock the folder for good, and listen there. TimeoutError if it has a keeper."""
     os.chdir(folder)
     _HERE.chmod(0o700)
-    lock = os.open("keeper.lock", os.O_RDWR | os.O_CREAT, 0o600)
-    deadline = time.monotonic() + _LOCK_PATIENCE
-    while True:
-        with suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            break
-        if time.monotonic() > deadline:
-            return None
-        time.sleep(0.02)
+    daemons.lock(_HERE / "keeper.lock", _LOCK_PATIENCE)
+    daemons.log_errors_to(_HERE / "keeper.log")
     Path(SOCKET).unlink(missing_ok=True)
     listener = wire.listen(SOCKET.encode())
     listener.setblocking(False)
     return listener
 
 
-def _redirect(descriptor: int, path: str, flags: int) -> None:
-    opened = os.open(path, flags, 0o600)
-    if opened != descriptor:
-        os.dup2(opened, descriptor)
-        os.close(opened)
-    os.set_inheritable(descriptor, True)
-
-
 def main() -> None:
-    if os.fork():  # so that it is no descendant of the server, which need not reap it
-        os._exit(0)
-    os.umask(0o077)
-    marks.wear(marks.SERVICE)
+    first: wire.Channel[Settle] = wire.Channel(daemons.detach(), Settle)
     kernel.adopt_orphans()
-    _redirect(2, os.devnull, os.O_WRONLY)  # whoever reads the server's must see it end
-    first: wire.Channel[Settle] = wire.Channel(socket.socket(fileno=os.dup(0)), Settle)
-    _redirect(0, os.devnull, os.O_RDONLY)
     try:
         settle = first.receive()
     except EOFError:
         return
     orphanage = orphans.Orphanage()
     try:
-        if (listener := _take(settle.folder)) is None:
-            return  # the server will try again, and find the other
-        with suppress(OSError):
-            _redirect(2, "keeper.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        keeper = Keeper(listener, orphanage)
-    except OSError as error:
-        folder = settle.folder.decode(errors="replace")
-        first.send(Unsettled(f"cannot start a keeper in {folder}: {error.strerror}"))
+        keeper = Keeper(_take(settle.folder), orphanage)
+    except TimeoutError:
+        return  # the server will try again, and find the other
+    except (OSError, NewerJournal) as error:
+        first.send(Unsettled.by(error, settle.folder))
         return
     keeper.attach(first.socket)
     orphanage.run(lambda: keeper.serve(settle.linger))

@@ -5,9 +5,12 @@ that. `Machine` follows once it is known, and again at each change. Every `Launc
 `Ended`, which is told to each new server until one has sent `Acknowledge`.
 
 A keeper that an engine has carried to a node has only one connection, which begins with `Enlist`.
+
+A keeper may outlast an upgrade, and its journal holds `Ended` and `Acknowledge`. So keep the names
+of classes and fields, and give a new field a default.
 """
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from msgspec import field
 
@@ -108,37 +111,11 @@ class Acknowledge(Message, frozen=True):
     attempts: list[Attempt]
 
 
-class ReadLog(Message, frozen=True):
-    """Answered with `LogText`, in the order of asking."""
-
-    attempt: Attempt
-    stream: int  # 1 for stdout, 2 for stderr
-    offset: int = 0
-
-
-class RemoveLogs(Message, frozen=True):
-    """Of all tasks and attempts of these jobs."""
-
-    jobs: list[int]
-
-
 class Quit(Message, frozen=True):
     """Cancel whatever runs, tell the ends, and exit. Unacknowledged ends stay in the journal."""
 
 
-Order = (
-    Program
-    | Forget
-    | Launch
-    | Cancel
-    | Doom
-    | Posted
-    | Renew
-    | Acknowledge
-    | ReadLog
-    | RemoveLogs
-    | Quit
-)
+Order = Program | Forget | Launch | Cancel | Doom | Posted | Renew | Acknowledge | Quit
 
 
 # From the keeper:
@@ -179,18 +156,15 @@ class Attached(Message, frozen=True):
 class Card(Message, frozen=True):
     uuid: str
     name: str
-    memory: int | None  # bytes
     near: tuple[int, ...]  # the CPUs that are nearest, if known
     state: str  # a `ringway.health.State`
     usable: bool  # new work may go there
-    only_full: bool  # unusable for nothing but full memory, perhaps that of the queue's own jobs
     reasons: tuple[str, ...]  # for the state, the worst first
 
 
 class Machine(Message, frozen=True):
     """What the keeper may use. Cards keep their places in the list."""
 
-    name: str
     cores: list[Core]  # those of the keeper's affinity mask
     quota: float | None  # how many CPUs' worth of time the cgroup allows
     memory: int  # bytes, within the cgroup's limit
@@ -200,14 +174,10 @@ class Machine(Message, frozen=True):
 
 
 class LogText(Message, frozen=True):
-    """At most LOG_CHUNK bytes from `offset` on. None if no more has been written so far.
-
-    A carried keeper sends all output so, unasked and in order, with an offset of -1.
-    """
+    """At most LOG_CHUNK bytes of output. A carried keeper sends all of it so, in order."""
 
     attempt: Attempt
-    stream: int
-    offset: int
+    stream: int  # 1 for stdout, 2 for stderr
     data: bytes
 
 
@@ -240,3 +210,8 @@ class Unsettled(Message, frozen=True):
     """The keeper's only message, if it cannot use its folder."""
 
     reason: str
+
+    @classmethod
+    def by(cls, error: Exception, folder: bytes) -> Self:
+        why = getattr(error, "strerror", None) or error
+        return cls(f"cannot start a keeper in {folder.decode(errors='backslashreplace')}: {why}")

@@ -29,11 +29,7 @@ def with_gpus(known: Machine, found: Survey, statuses: list[Status]) -> Machine:
     places = {status.id: place for place, status in enumerate(found.gpus)}
     cards = {
         card.uuid: replace(
-            card,
-            state=State.FAILED.value,
-            usable=False,
-            only_full=False,
-            reasons=("has disappeared",),
+            card, state=State.FAILED.value, usable=False, reasons=("has disappeared",)
         )
         for card in known.gpus
     }
@@ -41,12 +37,9 @@ def with_gpus(known: Machine, found: Survey, statuses: list[Status]) -> Machine:
         cards[status.id] = Card(
             status.id,
             status.name or "",
-            status.readings.memory_total
-            or (cards[status.id].memory if status.id in cards else None),
             found.near[places[status.id]] if status.id in places else (),
             status.state.value,
             status.usable,
-            status.only_full,
             status.reasons,
         )
     bandwidths = [
