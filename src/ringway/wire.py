@@ -5,13 +5,12 @@ leave no file behind; anyone may connect to such a name, so both ends check the 
 """
 
 import errno
-import hashlib
 import os
 import socket
 import struct
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, Generic, Self, TypeVar
+from typing import IO, Any, Generic, Self, TypeVar
 
 import msgspec
 
@@ -149,6 +148,29 @@ def encode(message: Message) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
+def read(file: IO[bytes], kind: type[T]) -> T:
+    """One message, from a stream that is no socket. EOFError if that ends first."""
+    if len(header := file.read(_LENGTH.size)) < _LENGTH.size:
+        raise EOFError
+    if len(body := file.read(length := _length(header))) < length:
+        raise EOFError
+    return _decode(msgspec.msgpack.Decoder(kind), body)
+
+
+def _length(frame: bytes | bytearray) -> int:
+    length: int = _LENGTH.unpack_from(frame)[0]
+    if length > MAX_FRAME:
+        raise ProtocolError(f"a frame claims {length} bytes; the limit is {MAX_FRAME}")
+    return length
+
+
+def _decode(decoder: "msgspec.msgpack.Decoder[T]", body: bytes | bytearray) -> T:
+    try:
+        return decoder.decode(body)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise ProtocolError(f"malformed message: {error}") from None
+
+
 class Channel(Generic[T]):
     """Messages over a stream socket. `incoming` is the type, or union, that may arrive."""
 
@@ -173,7 +195,8 @@ class Channel(Generic[T]):
 
     def receive_ready(self) -> list[T]:
         """The messages that one read completes. For a socket that a selector found readable."""
-        self._read()
+        if not self._ready:  # `receive` may have read more than it took
+            self._read()
         ready = list(self._ready)
         self._ready.clear()
         return ready
@@ -192,16 +215,10 @@ class Channel(Generic[T]):
             raise EOFError
         self._bytes += data
         while len(self._bytes) >= _LENGTH.size:
-            (length,) = _LENGTH.unpack_from(self._bytes)
-            if length > MAX_FRAME:
-                raise ProtocolError(f"a frame claims {length} bytes; the limit is {MAX_FRAME}")
-            end = _LENGTH.size + length
+            end = _LENGTH.size + _length(self._bytes)
             if len(self._bytes) < end:
                 break
-            try:
-                self._ready.append(self._decoder.decode(self._bytes[_LENGTH.size : end]))
-            except (msgspec.DecodeError, ValueError, RecursionError) as error:
-                raise ProtocolError(f"malformed message: {error}") from None
+            self._ready.append(_decode(self._decoder, self._bytes[_LENGTH.size : end]))
             del self._bytes[:end]
 
     def fileno(self) -> int:
@@ -219,6 +236,8 @@ class Channel(Generic[T]):
 
 def local_address(job: str, role: str) -> bytes:
     """Where `role` (such as "keeper") of a job listens. Names are public, so `job` is hashed."""
+    import hashlib  # it loads OpenSSL, which a job's owner can do without
+
     digest = hashlib.sha256(os.fsencode(f"{os.geteuid()}/{job}")).hexdigest()[:32]
     return f"\0ringway-{role}-{digest}".encode()
 

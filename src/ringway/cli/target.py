@@ -1,31 +1,22 @@
 """Runs the script, module or program that `ringway run` was given. It needs no parser."""
 
+import shlex
 import shutil
 import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ringway.cli.output import refuse, tell
 from ringway.launch import LaunchError, run_job
 
 
-def run_target(
-    marker: str,
-    command: list[str],
-    n: int,
-    *,
-    tag: bool = True,
-    bind: bool = True,
-    gpus_per_rank: int | None = None,
-    ring: str | None = None,
-    survive: bool = False,
-    restarts: int = 0,
-    engine: str = "local",
-    nodes: int | None = None,
-) -> NoReturn:
-    """`marker` came before `command`: "-m" for a module, "--" for a program, "" for a script."""
+def run_target(marker: str, command: list[str], n: int, **options: Any) -> NoReturn:
+    """`marker` came before `command`: "-m" for a module, "--" for a program, "" for a script.
+
+    The `options` are those of `run_job`.
+    """
     if marker == "-m":
         _check_module(command[0])
         command = [sys.executable, "-m", *command]
@@ -34,18 +25,7 @@ def run_target(
         command = [sys.executable, *command]
 
     try:
-        outcome = run_job(
-            command,
-            n,
-            tag=tag,
-            bind=bind,
-            gpus_per_rank=gpus_per_rank,
-            ring=ring,
-            survive=survive,
-            restarts=restarts,
-            engine=engine,
-            nodes=nodes,
-        )
+        outcome = run_job(command, n, **options)
     except (LaunchError, ValueError) as error:
         refuse(error)
     if outcome.summary:
@@ -63,7 +43,7 @@ def _check_module(name: str) -> None:
 
 
 def _check_script(name: str) -> None:
-    as_program = f"to run it as a program, write: ringway run -n N -- {name}"
+    as_program = f"to run it as a program, write: ringway run -n N -- {shlex.quote(name)}"
     path = Path(name)
     try:
         if path.is_dir() and not (path / "__main__.py").exists():

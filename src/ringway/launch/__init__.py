@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING
 from ringway import lazy
 
 if TYPE_CHECKING:
-    from ringway.launch.job import LaunchError, Outcome, run_job
+    from ringway.launch.job import run_job
+    from ringway.launch.outcome import LaunchError, Outcome
 
 __all__ = ["LaunchError", "Outcome", "run_job"]
 
 # The keeper lives in this package too, and every job waits for its imports.
+_HOMES = {"LaunchError": "outcome", "Outcome": "outcome", "run_job": "job"}
 if not TYPE_CHECKING:
-    __getattr__, __dir__ = lazy.exports(__name__, dict.fromkeys(__all__, "job"))
+    __getattr__, __dir__ = lazy.exports(__name__, _HOMES)

@@ -1,22 +1,17 @@
-"""Starts the interpreter of a keeper or a sentry. It imports little, so it can be used early."""
+"""Boots a job's keeper, if possible before the job is known."""
 
-import socket
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
-# The owner may have found ringway through a path that only it knows.
-_PROGRAM = "import sys; sys.path += sys.argv[1:]; import {} as m; m.main()"
+from ringway.boot import Booted
+from ringway.boot import boot as boot
+
 _KEEPER = "ringway.launch.keeper.main"
 
-IdleKeeper = tuple[subprocess.Popen[bytes], socket.socket]
-
-_spare: list[IdleKeeper] = []
+_spare: list[Booted] = []
 
 
-def idle_keeper() -> IdleKeeper:
+def idle_keeper() -> Booted:
     """A keeper that waits for its job, and the socket to it."""
     return _spare.pop() if _spare else boot(_KEEPER)
 
@@ -34,21 +29,3 @@ def keeper_in_advance() -> Iterator[None]:
             sock.close()
             process.kill()
             process.wait()
-
-
-def command(module: str) -> list[str]:
-    # -P, or a signal.py in the working directory would stand in for the real one.
-    return [sys.executable, "-P", "-c", _PROGRAM.format(module), str(Path(__file__).parents[2])]
-
-
-def boot(module: str) -> tuple[subprocess.Popen[bytes], socket.socket]:
-    """Run a module's `main` in a session of its own. The socket leads to its standard input."""
-    ours, theirs = socket.socketpair()
-    with theirs:
-        process = subprocess.Popen(
-            command(module),
-            stdin=theirs.fileno(),
-            stdout=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-    return process, ours

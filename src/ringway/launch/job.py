@@ -2,20 +2,19 @@
 
 import operator
 import os
+import shlex
 import shutil
 import signal
 import socket
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from ringway import settings
-from ringway.errors import Error
-from ringway.launch.cause import cause_despite_survival, describe, first_cause
 from ringway.launch.handle import WAKE_INTERVAL, KeeperHandle
-from ringway.launch.messages import Ending, GpuWish, Report, Spread, Start, signal_name
+from ringway.launch.messages import GpuWish, Report, Spread, Start
+from ringway.launch.outcome import LaunchError, Outcome, judge, keeper_lost
 from ringway.launch.printer import Printer
 from ringway.launch.signals import SignalForwarder
 from ringway.launch.stdin import rank_stdin
@@ -26,20 +25,6 @@ MAX_RESTARTS = 10_000
 
 _SILENCES = (3.0, 86_400.0)  # the fewest and the most seconds after which a node counts as lost
 _OUTPUT_GRACE = 1.0  # seconds that a job which a signal has ended waits for a slow reader
-
-
-class LaunchError(Error):
-    """The ranks could not be started."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """How a job ended."""
-
-    exit_code: int
-    rank: int | None = None  # the first cause, if a rank failed
-    summary: str = ""  # for the caller to print on stderr; empty if there is nothing to say
-    signal: int | None = None  # that ended the job from outside, such as SIGINT
 
 
 def run_job(
@@ -132,9 +117,9 @@ def _run_once(start: Start, tag: bool, stdin: bool) -> tuple[Outcome, Report | N
         assert signals.received is not None
         return Outcome(128 + signals.received, signal=signals.received), report
     if report is None:
-        outcome = _keeper_lost(keeper.status())
+        outcome = keeper_lost(keeper.status())
     else:
-        outcome = _judge(report, start.survive, printer, signals.received)
+        outcome = judge(report, start.survive, printer, signals.received)
     if outcome.summary:
         printer.end_line()
     return outcome, report
@@ -202,7 +187,8 @@ def _check_program(program: str, path: str) -> None:
     if not Path(program).is_file():
         raise LaunchError(f"there is no program {program!r}")
     if os.access(program, os.X_OK):
-        raise LaunchError(f"{program!r} is not on the PATH; for the file here, write ./{program}")
+        here = shlex.quote(f"./{program}")
+        raise LaunchError(f"{program!r} is not on the PATH; for the file here, write {here}")
     raise LaunchError(f"{program!r} is not executable")
 
 
@@ -212,30 +198,3 @@ def _wait_for_output(printer: Printer, signals: SignalForwarder) -> bool:
         if printer.wait(WAKE_INTERVAL):
             return True
     return printer.wait(_OUTPUT_GRACE)
-
-
-def _judge(report: Report, survive: bool, printer: Printer, received: int | None) -> Outcome:
-    if report.refusal is not None:
-        raise LaunchError(report.refusal)
-    if not survive:
-        cause = first_cause(report.endings, report.blame)
-    else:  # an interrupted job has no survivors, which is no fault of the ranks that it had lost
-        cause = None if received or report.signal else cause_despite_survival(report)
-    if cause is not None:
-        ending = cause.ending
-        summary = describe(cause, printer.tails.buried(ending.rank, ending.life))
-        return Outcome(ending.exit_code or 1, ending.rank, summary, received)
-    if received is None and isinstance(printer.error, BrokenPipeError):
-        return Outcome(128 + signal.SIGPIPE)  # quietly, as any program does before `| head`
-    if received is None and printer.error is not None:
-        return Outcome(1, summary=f"ringway: cannot write the job's output: {printer.error}")
-    if (number := received or report.signal) is not None:
-        summary = f"ringway: the job was ended by {signal_name(number)}."
-        return Outcome(128 + number, summary=summary, signal=number)
-    return Outcome(0)
-
-
-def _keeper_lost(status: int) -> Outcome:
-    ending = Ending(-1, status)
-    summary = f"ringway: the job failed: its keeper process {ending.how}."
-    return Outcome(ending.exit_code or 1, summary=summary)

@@ -132,11 +132,7 @@ class Ending(Message, frozen=True):
     @property
     def how(self) -> str:
         """Completes "rank 3 ..."."""
-        if self.lost:
-            return f"was lost, as {self.lost}"
-        if self.status >= 0:
-            return f"exited with code {self.status}"
-        return f"was killed by {signal_name(-self.status)}"
+        return f"was lost, as {self.lost}" if self.lost else how_it_ended(self.status)
 
 
 class Standing(Message, frozen=True):
@@ -200,6 +196,11 @@ class CardFailed(Message, frozen=True):
 
 
 Finding = Seated | Refused | Reseated | CardFailed | Concern
+
+
+def how_it_ended(status: int) -> str:
+    """`status` is a process's exit code, or minus the signal that killed it."""
+    return f"exited with code {status}" if status >= 0 else f"was killed by {signal_name(-status)}"
 
 
 def signal_name(number: int) -> str:

@@ -1,4 +1,4 @@
-"""`ringway.spawn`: the caller's side, and the program that each of its ranks runs.
+"""`ringway.spawn`: the caller's side. `spawned` is the program of its ranks.
 
 The function and the results travel over a private socket, so that nothing is written to disk. A
 rank connects twice: saying nothing fetches the task, and anything else delivers its result.
@@ -9,15 +9,13 @@ import os
 import pickle
 import signal
 import socket
-import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from ringway import errors, settings, wire
+from ringway import boot, errors, settings, wire
 from ringway.launch.job import run_job
-from ringway.launch.pickling import pack_result, pack_task, unpack_task
+from ringway.launch.pickling import pack_task
 
 T = TypeVar("T")
 
@@ -50,7 +48,7 @@ def spawn(function: Callable[..., T], n: int, /, *args: Any, **given: Any) -> li
     task = pack_task((function, args))
 
     name = os.urandom(16).hex()
-    program = [sys.executable, "-c", f"import {__name__} as m; m.run_rank({name!r})"]
+    program = boot.program("ringway.launch.spawned", name)
     with _serving(name, task) as results:
         outcome = run_job(program, n, env=variables, stdin=False)
 
@@ -108,34 +106,3 @@ def _revive(rank: int, result: _Result) -> BaseException:
     error.__cause__ = RankTraceback(f"on rank {rank}\n{result.traceback.rstrip()}")
     error.add_note(f"Raised on rank {rank}.")
     return error
-
-
-def _ask(name: str, question: bytes) -> bytes:
-    connection = wire.connect(wire.local_address(name, "spawn"))
-    if connection is None:
-        sys.exit("ringway: the process that called spawn has gone")
-    with connection, connection.makefile("rb") as stream:
-        connection.sendall(question)
-        connection.shutdown(socket.SHUT_WR)
-        return stream.read()
-
-
-def run_rank(name: str) -> None:
-    from ringway.comm import job
-
-    rank = int(os.environ[settings.variable("rank")])
-    try:
-        function, args = unpack_task(_ask(name, b""))
-        returned = pack_result(function(job.init(), *args))
-        job.leave()  # here, so that a mismatch found on the way out reaches the caller
-    except Exception as error:
-        try:
-            pickled = pack_result(error)
-        except Exception:
-            pickled = b""
-        below_here = error.__traceback__ and error.__traceback__.tb_next
-        text = "".join(traceback.format_exception(type(error), error, below_here))
-        _ask(name, pickle.dumps((rank, pickled, text, errors.summarize(error))))
-        job.leave(error)
-        sys.exit(1)
-    _ask(name, pickle.dumps((rank, returned, None)))

@@ -4,6 +4,7 @@ import json
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -12,6 +13,8 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+from ringway import boot
 
 Step = tuple[Any, ...]  # a public method of the worker's Driver, and its arguments
 
@@ -29,6 +32,7 @@ class Probe:
         self._environ = environ
         self._deadline = deadline
         self._process: subprocess.Popen[bytes] | None = None
+        self._socket: socket.socket  # to the process, while there is one
         self._busy = False
         self._killed_at: float | None = None
         self._unread = b""
@@ -43,13 +47,13 @@ class Probe:
             self.answer["silence"] = "an earlier call is still stuck in the driver"
             return
         try:
-            self._process = self._process or self._start()
+            if self._process is None:
+                self._start()
         except OSError as error:  # the host is short of memory or processes: the card is not sick
             self.answer["unasked"] = f"cannot start a process to read its GPUs: {error.strerror}"
             return
-        assert self._process.stdin is not None
-        with suppress(BrokenPipeError):  # `receive` will find it dead
-            self._process.stdin.write(json.dumps(steps).encode() + b"\n")
+        with suppress(ConnectionError):  # `receive` will find it dead
+            self._socket.sendall(json.dumps(steps).encode() + b"\n", socket.MSG_NOSIGNAL)
         self._busy = True
         self.due = time.monotonic() + _START_TIME
 
@@ -57,9 +61,11 @@ class Probe:
         """Take in what has come, without waiting."""
         while self._process is not None and self._killed_at is None:
             try:
-                data = os.read(self.fileno(), 1 << 16)
+                data = self._socket.recv(1 << 16)
             except BlockingIOError:
                 return
+            except ConnectionResetError:  # it died with a request unread
+                data = b""
             if not data:
                 self._died(self._process)
                 return
@@ -85,30 +91,22 @@ class Probe:
                 self._process.wait(max(0, self._killed_at + _EXIT_TIME - time.monotonic()))
             except subprocess.TimeoutExpired:
                 return False
-            self._process.__exit__(None, None, None)  # closes the pipes
+            self._socket.close()
             self._process = self._killed_at = None
         return True
 
     def fileno(self) -> int:
-        assert self._process is not None
-        assert self._process.stdout is not None
-        return self._process.stdout.fileno()
+        return self._socket.fileno()
 
-    def _start(self) -> "subprocess.Popen[bytes]":
+    def _start(self) -> None:
         bindings = Path(getattr(find_spec("pynvml"), "origin", None) or __file__).parent
         script = Path(__file__).with_name("worker.py")
-        process = subprocess.Popen(
-            [sys.executable, "-S", "-P", script, str(os.getpid()), bindings],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=self._environ,
-            start_new_session=True,  # or Ctrl-C would look like a crash of the driver
+        command = [sys.executable, "-S", "-P", str(script), str(os.getpid()), str(bindings)]
+        # The library prints warnings of its own.
+        self._process, self._socket = boot.start(
+            command, env=self._environ, stderr=subprocess.DEVNULL
         )
-        assert process.stdout is not None
-        os.set_blocking(process.stdout.fileno(), False)
-        return process
+        self._socket.setblocking(False)
 
     def _note(self, name: str, value: Any) -> None:
         if name == "xid":
@@ -120,7 +118,7 @@ class Probe:
         elif value is not None:
             self.answer[name] = value
 
-    def _died(self, process: "subprocess.Popen[bytes]") -> None:
+    def _died(self, process: subprocess.Popen[bytes]) -> None:
         self.kill()
         self.reap()
         code = process.returncode or 0

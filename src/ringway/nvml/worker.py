@@ -1,7 +1,8 @@
 """The only code that calls NVML. It runs as a script, one process a card, and loads no ringway.
 
-A request is a line of JSON on stdin. Each finding goes out at once as a line `[name, value]`, so
-that a call that hangs or crashes loses none of those before it. "done" ends an answer.
+Its standard input is a socket to its parent. A request is a line of JSON. Each finding goes back at
+once as a line `[name, value]`, so that a call that hangs or crashes loses none of those before it.
+"done" ends an answer. It does without `ringway.wire`, which would double the time to start.
 """
 
 import ctypes
@@ -14,6 +15,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -219,23 +221,22 @@ def _bus_id(pci: Any) -> str | None:
 
 def _take_requests(requests: "queue.SimpleQueue[bytes]", parent: int) -> None:
     """End the process when the parent goes, even if the driver holds the main thread."""
-    while os.getppid() == parent:  # a fork of the parent would keep the pipe open
-        if select.select([0], [], [], 1)[0]:
-            if not (request := sys.stdin.buffer.readline()):
-                break
-            requests.put(request)
+    with suppress(ConnectionError):
+        while os.getppid() == parent:  # a fork of the parent would keep the socket open
+            if select.select([0], [], [], 1)[0]:
+                if not (request := sys.stdin.buffer.readline()):
+                    break
+                requests.put(request)
     os._exit(0)
 
 
 def main(parent: int, bindings: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    answers = os.dup(1)
-    os.dup2(2, 1)  # the library prints warnings of its own
     speaking = threading.Lock()
 
     def say(name: str, value: Any) -> None:
         with speaking:
-            os.write(answers, json.dumps([name, value]).encode() + b"\n")
+            os.write(0, json.dumps([name, value]).encode() + b"\n")
 
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_take_requests, args=(requests, parent), daemon=True).start()

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-from ringway.launch.boot import boot
+from ringway.boot import boot
 from ringway.launch.carriers import variables
 from ringway.launch.carriers.messages import (
     CarrierError,

@@ -13,11 +13,9 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from queue import SimpleQueue
 
-import msgspec
-
+from ringway import boot
 from ringway.comm.secret import Secret
 from ringway.errors import summarize
 from ringway.launch.carriers import door
@@ -25,7 +23,7 @@ from ringway.launch.carriers.messages import CarrierError, Failed, Notice, Reque
 from ringway.launch.carriers.seats import Seat, Seats
 from ringway.launch.keeper.loop import Loop
 from ringway.launch.messages import signal_name
-from ringway.wire import Channel, Message
+from ringway.wire import Channel, Message, encode
 
 _PORTERS_PATIENCE = 5.0  # seconds for them to end their programs
 _ENGINE_PATIENCE = 15.0  # seconds for it to give back what it holds
@@ -51,7 +49,7 @@ def porter_arguments() -> list[str]:
     """What follows the name of a node's Python."""
     from ringway.version import __version__
 
-    return ["-P", "-c", _PORTER, str(Path(__file__).parents[3]), __version__]
+    return ["-P", "-c", _PORTER, boot.HOME, __version__]
 
 
 class Courier:
@@ -90,8 +88,7 @@ class Courier:
     def ticket(self, seat: Seat, address: str = "") -> bytes:
         """The porter's standard input."""
         terms = self._request.program, self._request.silence
-        ticket = Ticket(self._secret.value, address, self._port, seat.id, *terms)
-        return msgspec.json.encode(ticket) + b"\n"
+        return encode(Ticket(self._secret.value, address, self._port, seat.id, *terms))
 
     def ended(self, seat: Seat, name: str, reason: str) -> None:
         """If the porter has landed, `reason` completes "node2 ..."; if not, it is a sentence."""
@@ -104,12 +101,8 @@ class Courier:
         self._post(partial(self._tell, Failed(reason)))
 
     def run(self, engine: Callable[["Courier"], None], owner_pid: int) -> None:
-        signs = [self._owner.fileno()]
-        # A child that the owner forked would keep the socket open, so watch the process too.
-        with suppress(OSError, AttributeError):  # not before Linux 5.3
-            signs.append(os.pidfd_open(owner_pid))
-        for sign in signs:
-            self._loop.on_readable(sign, self._finish)
+        self._loop.on_readable(self._owner.fileno(), self._finish)
+        self._loop.on_exit(owner_pid, self._finish)
         self._loop.on_signals([signal.SIGINT, signal.SIGTERM], self._on_signal)
         thread = threading.Thread(target=self._drive, args=[engine], daemon=True)
         thread.start()
@@ -119,8 +112,7 @@ class Courier:
             if self._seats.complete:
                 self._door.close()
 
-        for sign in signs:
-            self._loop.on_readable(sign, None)
+        self._loop.on_readable(self._owner.fileno(), None)
         self._door.close()
         self._seats.dismiss()
         deadline = time.monotonic() + _PORTERS_PATIENCE

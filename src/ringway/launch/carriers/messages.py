@@ -36,7 +36,7 @@ class Request(Message, frozen=True):
 
 
 class Ticket(Message, frozen=True):
-    """It is all of the porter's standard input, as one line of JSON."""
+    """It is all of the porter's standard input."""
 
     secret: bytes
     address: str  # of the courier; if empty, srun knows it

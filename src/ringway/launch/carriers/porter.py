@@ -4,38 +4,34 @@ import fcntl
 import os
 import signal
 import socket
-import subprocess
 import sys
 import termios
 import time
 from contextlib import suppress
 
-import msgspec
-
+from ringway import boot, wire
 from ringway.comm.handshake import Handshake, as_guest
 from ringway.comm.secret import Secret
 from ringway.errors import Error
 from ringway.launch import processes
-from ringway.launch.boot import command
 from ringway.launch.carriers import variables
 from ringway.launch.carriers.messages import BEATS_PER_SILENCE, Beat, Exited, Hello, Stream, Ticket
 from ringway.launch.keeper import kernel
+from ringway.launch.keeper.children import Children
 from ringway.launch.keeper.loop import Loop
-from ringway.launch.messages import Ending
-from ringway.wire import Channel
+from ringway.launch.messages import how_it_ended
 
 _DIAL_PATIENCE = 20.0  # seconds
 _GRACE = 3.0  # seconds for the program to end its jobs, once its stream has ended
 
 
 class Porter:
-    def __init__(self, ticket: Ticket, lifeline: Channel[Beat], stream: socket.socket) -> None:
+    def __init__(self, ticket: Ticket, lifeline: wire.Channel[Beat], stream: socket.socket) -> None:
         self._silence = ticket.silence
         self._lifeline = lifeline
         self._stream = stream
         self._heard = self._beaten = time.monotonic()
         self._wanted = True
-        self._running = True
         self._status = 0
         self._last_words = b""
         self._loop = Loop()
@@ -43,23 +39,20 @@ class Porter:
         self._loop.on_readable(lifeline.fileno(), self._hear)
         self._errors, theirs = os.pipe()
         self._loop.on_readable(self._errors, self._read_errors)
-        self._program = subprocess.Popen(
-            command(ticket.program),
-            stdin=stream.fileno(),
-            stdout=subprocess.DEVNULL,
-            stderr=theirs,
-            env=variables.without_task(os.environ),
-            start_new_session=True,
-        )
+        env = variables.without_task(os.environ)
+        self._program = boot.start_on(stream, boot.program(ticket.program), env=env, stderr=theirs)
         os.close(theirs)
+        self._children = Children()
+        self._children.watch(self._program, self._on_exit)
 
     def serve(self) -> None:
         interval = self._silence / BEATS_PER_SILENCE
         while self._wanted and time.monotonic() - self._heard < self._silence:
-            if not self._running and not _in_flight(self._stream):
+            if not self._children.any and not _in_flight(self._stream):
                 self._tell(Exited(self._how()))  # which has the courier cut the stream
                 return
-            self._loop.turn(self._beaten + interval - time.monotonic() if self._running else 0.01)
+            until_beat = self._beaten + interval - time.monotonic()
+            self._loop.turn(until_beat if self._children.any else 0.01)
             now = time.monotonic()
             if now - self._beaten > self._silence / 2:  # we were stopped, and could not listen
                 self._heard = now
@@ -72,9 +65,9 @@ class Porter:
         with suppress(OSError):
             self._stream.shutdown(socket.SHUT_RDWR)
         deadline = time.monotonic() + _GRACE
-        while self._running and time.monotonic() < deadline:
+        while self._children.any and time.monotonic() < deadline:
             self._loop.turn(deadline - time.monotonic())
-        if self._running:
+        if self._children.any:
             processes.kill(processes.descendants)
 
     def _hear(self) -> None:
@@ -98,25 +91,20 @@ class Porter:
         if number != signal.SIGCHLD:
             heads = {self._program.pid} if self._program.returncode is None else set()
             processes.send(heads or processes.descendants(), number)
-        elif self._running and not self._reap():
-            self._running = False
+            return
+        self._children.reap()
+        if not self._children.any:
             with suppress(OSError):
                 self._stream.shutdown(socket.SHUT_WR)
 
-    def _reap(self) -> bool:
-        """Whether any process is left. The program may have forked, but if it fails, all ends."""
-        try:
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                if child[0] == self._program.pid:
-                    self._status = self._program.returncode = os.waitstatus_to_exitcode(child[1])
-                    if self._status != 0:
-                        processes.kill(processes.descendants)
-        except ChildProcessError:
-            return False
-        return True
+    def _on_exit(self, status: int) -> None:
+        """The program may have forked, and then goes on. But if it fails, all ends."""
+        self._status = status
+        if status != 0:
+            processes.kill(processes.descendants)
 
     def _how(self) -> str:
-        how = f"lost its keeper process, which {Ending(-1, self._status).how}"
+        how = f"lost its keeper process, which {how_it_ended(self._status)}"
         if self._status <= 0:
             return how
         os.set_blocking(self._errors, False)
@@ -154,16 +142,16 @@ def _hello(seat: int, lifeline: socket.socket) -> Hello:
 
 def main() -> None:
     kernel.adopt_orphans()
-    ticket = msgspec.json.decode(sys.stdin.buffer.readline(), type=Ticket)
+    ticket = wire.read(sys.stdin.buffer, Ticket)
     address, seat = ticket.address, ticket.seat
     if not address:
         address = os.environ["SLURM_LAUNCH_NODE_IPADDR"]
         seat += int(os.environ["SLURM_PROCID"])
     try:
-        lifeline: Channel[Beat] = Channel(_dial(address, ticket), Beat)
+        lifeline: wire.Channel[Beat] = wire.Channel(_dial(address, ticket), Beat)
         lifeline.send(_hello(seat, lifeline.socket))
         stream = _dial(address, ticket)
-        Channel(stream, Beat).send(Stream(seat))
+        wire.Channel(stream, Beat).send(Stream(seat))
         lifeline.receive()  # the courier reads no more from the stream
     except (OSError, EOFError, Error) as error:
         why = getattr(error, "strerror", None) or "no answer"

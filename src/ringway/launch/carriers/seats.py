@@ -22,10 +22,11 @@ from ringway.launch.carriers.messages import (
     Request,
     Stream,
 )
+from ringway.launch.keeper.line import Line
 from ringway.launch.keeper.loop import Loop
 from ringway.wire import Channel, Message
 
-Line = Channel[Hello | Stream | Beat | Exited]
+FromPorter = Hello | Stream | Beat | Exited
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Seat:
     ranks: int
     cpus: int | None
     hello: Hello | None = None
-    lifeline: Line | None = None
+    lifeline: Line[FromPorter] | None = None
     stream: socket.socket | None = None
     heard: float = 0.0
     landed: bool = False  # the owner has it
@@ -70,8 +71,8 @@ class Seats:
         self._seats |= {seat.id: seat for seat in seats}
 
     def admit(self, connection: socket.socket) -> None:
-        line: Line = Channel(connection, Hello | Stream | Beat | Exited)
-        self._loop.on_readable(line.fileno(), partial(self._greet, line))
+        channel: Channel[FromPorter] = Channel(connection, FromPorter)
+        line: Line[FromPorter] = Line(self._loop, channel, lambda first: self._greet(line, first))
 
     def keep_watch(self) -> float:
         """Send heartbeats, and give up on the silent. Returns the seconds until it is due again."""
@@ -84,8 +85,8 @@ class Seats:
                     seat.heard = now
                 if seat.lifeline and now - seat.heard > self._silence:
                     self._lose(seat, f"has not been heard from for {self._silence:g} s", False)
-                elif seat.stream:
-                    self._beat(seat)
+                elif seat.lifeline and seat.stream:
+                    seat.lifeline.send(Beat())
         return self._beaten + interval - now
 
     def end(self, seat: Seat, name: str, reason: str) -> None:
@@ -108,29 +109,21 @@ class Seats:
         for seat in self._seats.values():
             if seat.lifeline:
                 with suppress(OSError):
-                    seat.lifeline.socket.shutdown(socket.SHUT_WR)
+                    seat.lifeline.channel.socket.shutdown(socket.SHUT_WR)
 
-    def _greet(self, line: Line) -> None:
-        try:
-            if not (messages := line.receive_ready()):
-                return
-        except BlockingIOError:
-            return
-        except (EOFError, OSError):
-            messages = [Beat()]
-        self._loop.on_readable(line.fileno(), None)
-        first = messages[0]
+    def _greet(self, line: Line[FromPorter], first: FromPorter) -> None:
         seat = self._seats.get(first.seat) if isinstance(first, Hello | Stream) else None
         if seat is None or seat.gone or seat.stream:
             line.close()
             return
         if isinstance(first, Hello):
             seat.hello, seat.lifeline, seat.heard = first, line, time.monotonic()
-            self._loop.on_readable(line.fileno(), partial(self._hear, seat, line))
+            line.on_message = partial(self._hear, seat)
+            line.on_end = partial(self._lose, seat, "lost its processes", True)
         else:
-            seat.stream = line.socket
+            seat.stream = line.release()
         if seat.lifeline and seat.stream:
-            self._beat(seat)
+            seat.lifeline.send(Beat())
             party = list(self._seats.values()) if self._together else [seat]
             if all(one.lifeline and one.stream for one in party):
                 self._land(party)
@@ -149,18 +142,10 @@ class Seats:
             seat.landed = True
             self._tell(Landed(hello, seat.ranks, last=seat is party[-1]), [seat.stream.fileno()])
 
-    def _hear(self, seat: Seat, line: Line) -> None:
-        try:
-            messages = line.receive_ready()
-        except BlockingIOError:
-            return
-        except (EOFError, OSError):
-            self._lose(seat, "lost its processes", True)
-            return
+    def _hear(self, seat: Seat, message: FromPorter) -> None:
         seat.heard = time.monotonic()
-        for message in messages:
-            if isinstance(message, Exited):
-                self._lose(seat, message.reason, True)
+        if isinstance(message, Exited):
+            self._lose(seat, message.reason, True)
 
     def _lose(self, seat: Seat, reason: str, ended: bool) -> None:
         if not seat.landed:
@@ -173,14 +158,8 @@ class Seats:
         if seat.ended:
             self._seats.pop(seat.id, None)
 
-    def _beat(self, seat: Seat) -> None:
-        if seat.lifeline:
-            with suppress(OSError):
-                seat.lifeline.send(Beat())
-
     def _hang_up(self, seat: Seat) -> None:
         if seat.lifeline:
-            self._loop.on_readable(seat.lifeline.fileno(), None)
             seat.lifeline.close()
         if seat.stream:
             with seat.stream, suppress(OSError):

@@ -12,8 +12,8 @@ from ringway.launch.carriers.carrier import Arrived, Carrier, CarrierError, Gang
 from ringway.launch.fleet.briefing import brief
 from ringway.launch.fleet.feeding import Intake
 from ringway.launch.fleet.ledger import Ledger
-from ringway.launch.fleet.line import Line
 from ringway.launch.fleet.messages import BEATS, Awake, Claim, Fed, FromKeeper, Grant, Refund, Taken
+from ringway.launch.keeper.line import Line
 from ringway.launch.keeper.loop import Loop
 from ringway.launch.keeper.relay import Relay
 from ringway.launch.keeper.replacer import Restarts
@@ -168,7 +168,7 @@ class Foreman:
         self._posts = [_Post(node) for node in nodes]
         for post in self._posts:
             hear, mourn = partial(self._hear, post), partial(self._mourn, post)
-            post.line = Line(self._loop, post.node.socket, FromKeeper, hear, mourn)
+            post.line = Line(self._loop, wire.Channel(post.node.socket, FromKeeper), hear, mourn)
 
     def _begin(self) -> None:
         if self.over:

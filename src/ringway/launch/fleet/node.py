@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 from ringway.launch import processes
 from ringway.launch.fleet.feeding import Spout
-from ringway.launch.fleet.line import Line
 from ringway.launch.fleet.messages import (
     BEATS,
     Awake,
@@ -21,12 +20,14 @@ from ringway.launch.fleet.messages import (
 )
 from ringway.launch.keeper import kernel
 from ringway.launch.keeper.children import Children
+from ringway.launch.keeper.line import Line
 from ringway.launch.keeper.loop import Callback, Loop
 from ringway.launch.keeper.relay import Relay
 from ringway.launch.keeper.supervisor import Company, Supervisor
 from ringway.launch.keeper.timers import Timers
 from ringway.launch.messages import Output, Resume, Standing, Start, Stop, Suspend
 from ringway.launch.variables import free_port
+from ringway.wire import Channel
 
 
 class Metered:
@@ -73,7 +74,7 @@ class Keeper:
         self._children = Children()
         self._beats = Timers()  # not the job's, which stand still while it is suspended
         self._line: Line[FromForeman] = Line(
-            self._loop, sock, FromForeman, self._obey, lambda: self._stop(signal.SIGKILL)
+            self._loop, Channel(sock, FromForeman), self._obey, lambda: self._stop(signal.SIGKILL)
         )
         self._output = Metered(self._line)
         self._relay = Relay(self._loop, self._output.connect)

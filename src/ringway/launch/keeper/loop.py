@@ -6,10 +6,11 @@ import signal
 import socket
 from array import array
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 
 from ringway.wire import Message, encode
 
-Callback = Callable[[], None]
+Callback = Callable[[], object]
 
 
 class Loop:
@@ -39,6 +40,21 @@ class Loop:
                 callback(number)
 
         self.on_readable(reader, deliver)
+
+    def on_exit(self, pid: int, callback: Callback) -> None:
+        """Call back once that process has ended, but not before Linux 5.3.
+
+        The end of its socket does not always tell: a child that it has forked keeps that open.
+        """
+
+        def deliver() -> None:
+            self.on_readable(process, None)
+            os.close(process)
+            callback()
+
+        with suppress(OSError, AttributeError):
+            process = os.pidfd_open(pid)
+            self.on_readable(process, deliver)
 
     def turn(self, timeout: float | None = None) -> None:
         """Wait until something is ready, or for `timeout` seconds, and handle it."""

@@ -1,11 +1,13 @@
 """Where a job's ranks and their keeper tell each other what has happened."""
 
 import os
+import socket
 from collections.abc import Callable
 from contextlib import suppress
 
 from ringway import wire
-from ringway.launch.keeper.loop import Loop, Outbox
+from ringway.launch.keeper.line import Line
+from ringway.launch.keeper.loop import Loop
 from ringway.launch.keeper.roster import Life, Roster
 from ringway.launch.shares import Bulletin, NodeWaiting
 
@@ -21,7 +23,7 @@ Request = (
     | wire.Dropped
     | wire.Regrouped
 )
-Visitor = wire.Channel[Request]
+Visitor = Line[Request]
 
 
 class Noticeboard:
@@ -48,7 +50,7 @@ class Noticeboard:
         self._waiting: dict[int, tuple[wire.Badge, ...]] = {}  # by node
         self._directions: wire.Directions | None = None
         self._kit: tuple[wire.Kit, list[int]] | None = None
-        self._visitors: dict[Visitor, Outbox] = {}
+        self._visitors: list[Visitor] = []
         self._subscribers: dict[Visitor, Life] = {}
         self._want_kit: set[Visitor] = set()
         self._want_directions: set[Visitor] = set()
@@ -78,8 +80,8 @@ class Noticeboard:
                 self._answer()
             case wire.RankEnded():
                 self._ended.append(bulletin)
-                for outbox in self._visitors.values():
-                    outbox.send(bulletin)
+                for visitor in self._visitors:
+                    visitor.send(bulletin)
             case wire.Unfit() | wire.Died():
                 self._losses.append(bulletin)
                 self._publish(bulletin)
@@ -97,7 +99,7 @@ class Noticeboard:
     def catch_up(self) -> None:
         """Hear the messages that are still in the sockets."""
         for visitor in list(self._visitors):
-            self._listen_to(visitor)
+            visitor.catch_up()
         self._admit()
 
     def close(self) -> None:
@@ -122,41 +124,35 @@ class Noticeboard:
         for subscriber, life in self._subscribers.items():
             # Word of the others' deaths could give a dropped rank a quorum.
             if not (life.dropped and isinstance(notice, wire.Died)):
-                self._visitors[subscriber].send(notice)
+                subscriber.send(notice)
 
     def _admit(self) -> None:
         # Until nobody is waiting, or descriptors run out; then the rest wait for the next turn.
         with suppress(OSError):
             while True:
                 if (connection := wire.accept(self._listener)) is not None:
-                    connection.setblocking(False)
-                    self._welcome(wire.Channel(connection, Request))
+                    self._welcome(connection)
 
-    def _welcome(self, visitor: Visitor) -> None:
+    def _welcome(self, connection: socket.socket) -> None:
         self._roster.called_init = True
-        outbox = self._visitors[visitor] = Outbox(self._loop, visitor.socket)
+        visitor: Visitor = Line(
+            self._loop,
+            wire.Channel(connection, Request),
+            lambda request: self._serve(visitor, request),
+            lambda: self._dismiss(visitor),
+        )
+        self._visitors.append(visitor)
         for notice in self._ended:
-            outbox.send(notice)
-        self._loop.on_readable(visitor.fileno(), lambda: self._listen_to(visitor))
-        self._listen_to(visitor)
-
-    def _listen_to(self, visitor: Visitor) -> None:
-        try:
-            while True:
-                for request in visitor.receive_ready():
-                    self._serve(visitor, request)
-        except BlockingIOError:
-            pass
-        except (EOFError, OSError):
-            self._dismiss(visitor)
+            visitor.send(notice)
+        visitor.catch_up()
 
     def _dismiss(self, visitor: Visitor) -> None:
-        self._loop.on_readable(visitor.fileno(), None)
-        self._visitors.pop(visitor).close()
+        visitor.close()
+        self._visitors.remove(visitor)
         self._subscribers.pop(visitor, None)
         self._want_kit.discard(visitor)
         self._want_directions.discard(visitor)
-        for descriptor in visitor.descriptors:
+        for descriptor in visitor.channel.descriptors:
             os.close(descriptor)
 
     def _serve(self, visitor: Visitor, request: Request) -> None:
@@ -171,9 +167,9 @@ class Noticeboard:
                 life.subscribed = True
                 self._subscribers[visitor] = life
                 for notice in (*self._losses, self._all_waiting()):
-                    self._visitors[visitor].send(notice)
+                    visitor.send(notice)
             case wire.Kit() if self._kit is None:
-                self._kit, visitor.descriptors = (request, visitor.descriptors), []
+                self._kit, visitor.channel.descriptors = (request, visitor.channel.descriptors), []
             case wire.WantKit():
                 self._want_kit.add(visitor)
             case wire.WantDirections():
@@ -191,6 +187,6 @@ class Noticeboard:
 
     def _answer(self) -> None:
         while self._directions is not None and self._want_directions:
-            self._visitors[self._want_directions.pop()].send(self._directions)
+            self._want_directions.pop().send(self._directions)
         while self._kit is not None and self._want_kit:
-            self._visitors[self._want_kit.pop()].send(*self._kit)
+            self._want_kit.pop().send(*self._kit)

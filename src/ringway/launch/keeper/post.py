@@ -5,11 +5,12 @@ import signal
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from ringway.boot import boot
 from ringway.launch import processes
-from ringway.launch.boot import boot
 from ringway.launch.keeper.children import Children
-from ringway.launch.keeper.loop import Loop, Outbox
-from ringway.launch.messages import Ending
+from ringway.launch.keeper.line import Line
+from ringway.launch.keeper.loop import Loop
+from ringway.launch.messages import how_it_ended
 from ringway.wire import Channel, Message
 
 Finding = TypeVar("Finding")
@@ -28,48 +29,29 @@ class SentryPost(Generic[Finding]):
         on_lost: Callable[[str], None],
     ) -> None:
         """`findings` is the type, or union, that it sends. Raises OSError if it cannot start."""
-        self._loop = loop
         self._children = children
-        self._on_finding = on_finding
         self._on_lost = on_lost
-        self._open = True
+        self._wanted = True
         self._process, sock = boot(module)
-        sock.setblocking(False)
-        self._channel: Channel[Finding] = Channel(sock, findings)
-        self._outbox = Outbox(loop, sock)
+        self._line: Line[Finding] = Line(loop, Channel(sock, findings), on_finding)
         children.set_apart({self._process.pid})
         children.watch(self._process, self._on_exit)
-        loop.on_readable(sock.fileno(), self._hear)
 
     def send(self, request: Message) -> None:
-        if self._open:
-            self._outbox.send(request)
+        self._line.send(request)
 
     def close(self) -> None:
         """Kill it with its readers, and wait for none: they may be stuck in the driver."""
-        if not self._open:
-            return
-        self._open = False
-        self._loop.on_readable(self._channel.fileno(), None)
-        self._outbox.close()
-        if self._process.returncode is None:
+        if self._wanted and self._process.returncode is None:
             os.kill(self._process.pid, signal.SIGSTOP)  # so that it starts no more
             family = {self._process.pid} | processes.descendants(of=self._process.pid)
             self._children.set_apart(family)
             processes.send(family, signal.SIGKILL)
-
-    def _hear(self) -> None:
-        try:
-            while self._open:
-                for finding in self._channel.receive_ready():
-                    self._on_finding(finding)
-        except BlockingIOError:
-            pass
-        except EOFError:
-            self._loop.on_readable(self._channel.fileno(), None)
+        self._wanted = False
+        self._line.close()
 
     def _on_exit(self, status: int) -> None:
-        self._hear()
-        if self._open:
+        self._line.catch_up()
+        if self._wanted:
             self.close()
-            self._on_lost(Ending(-1, status).how)
+            self._on_lost(how_it_ended(status))
