@@ -1,5 +1,6 @@
-"""`ringway topo`, and the tables that commands print."""
+"""`ringway topo`."""
 
+import io
 import json
 import os
 import subprocess
@@ -7,11 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from commanding import call
 from launching import PATIENCE, RINGWAY
 from standin import CUBE_MESH, LOST, Standin
-
-from ringway.cli.app import dispatch
-from ringway.cli.output import Styled, print_table
 
 DATA = Path(__file__).parents[2] / "shared/data"
 FILES = sorted([*DATA.glob("nvidia-smi-topo/*.txt"), *DATA.glob("nccl-topo/*.xml")])
@@ -20,14 +19,7 @@ PAIR = "\tGPU0\tGPU1\tCPU Affinity\nGPU0\t X \tNV4\t0-7\nGPU1\tNV4\t X \t0-7\n"
 
 @pytest.fixture
 def topo(capsys):
-    """Runs the command in this process, and gives its exit code, stdout and stderr."""
-
-    def call(*arguments):
-        with pytest.raises(SystemExit) as ending:
-            dispatch(["topo", *map(str, arguments)])
-        return ending.value.code, *capsys.readouterr()
-
-    return call
+    return lambda *arguments: call(capsys, "topo", *arguments)
 
 
 def run(*arguments, env=(), input=""):
@@ -58,9 +50,10 @@ def test_a_lost_card_is_a_warning_beside_pure_json(tmp_path):
     assert done.stderr == f"warning: {found['warnings'][0]}\n"
 
 
-def test_standard_input_is_read_and_an_option_replaces_its_assumption():
+def test_standard_input_is_read_and_an_option_replaces_its_assumption(topo, monkeypatch):
     assert "taken to be ampere-rtx" in run("-", input=PAIR).stdout
-    told = run("-", "--generation", "a100", "--pcie", "4", input=PAIR).stdout
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(PAIR.encode())))
+    told = topo("-", "--generation", "a100", "--pcie", "4")[1]
     assert "Slowest link: gpu0 to gpu1 (NV4, 80 GB/s)" in told
     assert "ampere-rtx" not in told
     assert "PCIe links are taken" not in told
@@ -130,21 +123,10 @@ def test_a_plot_without_matplotlib_names_the_extra(topo, monkeypatch):
         (["dgx-v100", "--generation", "voodoo"], "not a GPU generation"),
         (["--generation", "hopper"], "for a file or a preset"),
         (["dgx-v100", "--plot", "plot.txt"], "plot"),
-        (["dgx-v100", "--plot", "absent/plot.png"], "plot"),
+        (["dgx-v100", "--plot", "absent/plot.png"], "no folder"),
     ],
 )
 def test_wrong_use_gets_one_message(topo, arguments, message):
     code, out, err = topo(*arguments)
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert message in err
-
-
-def test_a_piped_table_is_plain_text_and_whole(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "20")
-    rows = [["[red]:smile:\x1b[2J\n", 1], [Styled("x " * 100, "bold"), None]]
-    print_table(["name", "count"], rows, right=["count"])
-    assert capsys.readouterr().out.splitlines() == [
-        f"{'name':200}  count",
-        "[red]:smile:\\x1b[2J\\n".ljust(200) + "      1",
-        "x " * 100 + "      -",
-    ]

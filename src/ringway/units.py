@@ -8,6 +8,9 @@ KiB = 1 << 10
 MiB = 1 << 20
 GiB = 1 << 30
 
+# Of any size or time in a file. Sums and quotients of such numbers are still finite.
+LARGEST = 1e30
+
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?)\s*"
 _SIZE = re.compile(_NUMBER + r"(?:([kmgt])(ib|i|b)?|b)?")
 _RATE = re.compile(_NUMBER + r"(?:(?:([kKmMgGtT])(i)?)?(?:(B|b)(?:/s|ps)|(bit)s?(?:/s)?))?")

@@ -1,6 +1,5 @@
 """`ringway bench`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -11,12 +10,13 @@ from ringway.bench.operations import OPERATIONS
 from ringway.bench.plot import check_plottable, save_plot
 from ringway.bench.results import Result
 from ringway.bench.sweep import OPS, Sweep, size_range
-from ringway.cli.output import print_json, refuse, tell
-from ringway.cli.plots import check_plot
+from ringway.cli.output import print_json, print_table, refuse, tell
+from ringway.cli.saving import PlotOption, check_outputs, writing
 from ringway.launch import LaunchError
 from ringway.units import format_size, parse_size
 
-ROW = "{:>12} {:>11} {:>10} {:>5} {:>11} {:>8} {:>8} {:>7}"
+_COLUMNS = ("size", "count", "dtype", "op", "time", "algbw", "busbw", "wrong")
+_UNITS = ("", "", "", "", "(us)", "(GB/s)", "(GB/s)", "")
 
 
 def bench(
@@ -39,9 +39,7 @@ def bench(
         typer.Option(metavar="K", help="Calls per timed batch. By default, what fills 10 ms."),
     ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also draw a .png, .svg or .pdf.")
-    ] = None,
+    plot: PlotOption = None,
 ) -> None:
     """Measure an operation's time and bandwidth by size, on N ranks of this machine.
 
@@ -63,7 +61,7 @@ def bench(
         operations = list(OPERATIONS) if operation == "all" else [operation.replace("_", "-")]
         sweep = Sweep(operations, n, chosen, dtype, op, iterations)
         if plot:
-            check_plot(plot)
+            check_outputs(plot, None)
             check_plottable(sweep)
         outcome, results = run_sweep(sweep)
     except (LaunchError, ValueError) as error:
@@ -76,32 +74,28 @@ def bench(
     if json:
         print_json({"ranks": n, "results": msgspec.to_builtins(results)})
     else:
-        print("\n\n".join(_table(name, n, results) for name in operations))
+        _show(sweep, results)
     if plot:
-        try:
+        with writing(plot):
             save_plot(sweep, results, plot)
-        except OSError as error:
-            refuse(f"cannot write {str(plot)!r}: {error.strerror}")
     if wrong := sum(result.wrong for result in results):
         tell(f"ringway: {wrong} elements were wrong")
         raise typer.Exit(1)
 
 
-def _table(operation: str, ranks: int, results: list[Result]) -> str:
-    lines = [
-        f"{operation} on {ranks} {'rank' if ranks == 1 else 'ranks'}",
-        ROW.format("size", "count", "dtype", "op", "time", "algbw", "busbw", "wrong"),
-        ROW.format("", "", "", "", "(us)", "(GB/s)", "(GB/s)", "").rstrip(),
-    ]
-    return "\n".join(lines + [_row(result) for result in results if result.operation == operation])
+def _show(sweep: Sweep, results: list[Result]) -> None:
+    for place, operation in enumerate(sweep.operations):
+        print("\n" * bool(place) + f"{operation} on {sweep.ranks} rank{'s' * (sweep.ranks > 1)}")
+        rows = (_row(result) for result in results if result.operation == operation)
+        print_table(_COLUMNS, [_UNITS, *rows], right=_COLUMNS, wrap=False)
 
 
-def _row(result: Result) -> str:
-    return ROW.format(
+def _row(result: Result) -> tuple[object, ...]:
+    return (
         format_size(result.bytes),
         result.count,
         result.dtype,
-        result.op or "-",
+        result.op,
         f"{result.seconds * 1e6:.2f}",
         f"{result.algorithm_bandwidth / 1e9:.2f}",
         f"{result.bus_bandwidth / 1e9:.2f}",

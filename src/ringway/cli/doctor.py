@@ -7,7 +7,7 @@ import msgspec
 import typer
 
 import ringway
-from ringway.cli.output import print_json, refuse, tell
+from ringway.cli.output import aligned, complain, print_json, printable, refuse
 from ringway.comm.diagnosis import Offer, Path, Report, examine_host, examine_job
 from ringway.comm.interfaces import Interface
 from ringway.settings import load
@@ -38,7 +38,7 @@ def doctor(
     except ringway.Error as error:
         # With no job to report to, each rank says what it knows: that is where the cause will be.
         _show(Report([examine_host(selection, [], None)], []), json, str(error))
-        tell(f"ringway: {error}")
+        complain(error)
         raise typer.Exit(1) from None
     if world.rank == 0:
         _show(report, json)
@@ -56,7 +56,7 @@ def _show(report: Report, json: bool, error: str | None = None) -> None:
         print_json(msgspec.to_builtins(report) | {"error": error})
     else:
         parts = [*map(_host_lines, report.hosts), *map(_path_lines, report.paths)]
-        print("\n\n".join("\n  ".join(lines) for lines in parts), flush=True)
+        print("\n\n".join("\n  ".join(map(printable, lines)) for lines in parts), flush=True)
 
 
 def _host_lines(host: Offer) -> Iterator[str]:
@@ -71,8 +71,7 @@ def _host_lines(host: Offer) -> Iterator[str]:
         *((interface.name, _describe(interface)) for interface in host.interfaces),
         *((name, f"left out: {reason}") for name, reason in host.left_out.items()),
     ]
-    width = max(len(name) for name, _ in facts)
-    yield from (f"{name:{width}}  {fact}" for name, fact in facts)
+    yield from aligned(facts, right=(False, False))
 
 
 def _describe(interface: Interface) -> str:

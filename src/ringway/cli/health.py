@@ -1,7 +1,6 @@
 """`ringway health`."""
 
 import os
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -12,7 +11,7 @@ from typing import Annotated
 import typer
 
 from ringway.cli.health_report import Report, entry
-from ringway.cli.output import print_json, printable, refuse, tell
+from ringway.cli.output import on_terminal, print_json, printable, refuse, tell
 from ringway.health.monitor import Monitor
 from ringway.health.ordering import Strategy
 from ringway.health.status import Status
@@ -159,7 +158,7 @@ def _watch(reports: Iterator[Report], json: bool) -> None:
     if json:
         for report in reports:
             print(dumps(report.document()), flush=True)
-    elif sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
+    elif on_terminal() and os.environ.get("TERM") != "dumb":
         from rich.console import Group
         from rich.live import Live
         from rich.text import Text

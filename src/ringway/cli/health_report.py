@@ -2,10 +2,9 @@
 
 import dataclasses
 import math
-import sys
 from typing import TYPE_CHECKING, Any
 
-from ringway.cli.output import Styled, make_table, print_table, printable
+from ringway.cli.output import Styled, make_table, on_terminal, print_table, printable
 from ringway.health.advice import chunk_size, power_advice, usable_devices
 from ringway.health.ordering import Strategy, ring_order
 from ringway.health.status import State, Status
@@ -102,7 +101,7 @@ def _row(status: Status) -> tuple[object, ...]:
     if readings.memory_free is not None and readings.memory_total:
         memory = f"{readings.memory_free / GiB:.1f}/{readings.memory_total / GiB:.1f} GiB"
     # A terminal gets as much of a UUID as `drain` needs, to leave room for the reasons.
-    short = status.kind == "gpu" and sys.stdout.isatty() and "unknown" not in status.id
+    short = status.kind == "gpu" and on_terminal() and "unknown" not in status.id
     return (
         "host" if status.kind == "host" else f"GPU {status.index}",
         status.id[:12] if short else status.id,

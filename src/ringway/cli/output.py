@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
+from ringway.text import printable as printable
+
 if TYPE_CHECKING:
     from rich.table import Table
 
@@ -30,9 +32,14 @@ def tell(message: str) -> None:
             print(message, file=sys.stderr, flush=True)
 
 
+def complain(reason: object) -> None:
+    """Say what went wrong. It may have several lines, and no other control codes."""
+    tell(f"ringway: {_printable_lines(reason)}")
+
+
 def refuse(reason: object) -> NoReturn:
     """End the command because it was used wrongly."""
-    tell(f"ringway: {reason}")
+    complain(reason)
     sys.exit(USAGE_ERROR)
 
 
@@ -67,7 +74,11 @@ def _leave_unflushed(code: int) -> NoReturn:
 
 def show_warning(message: Warning | str, *where: object, **more: object) -> None:
     """For `warnings.showwarning`. Our own file and line would mean nothing to the user."""
-    tell(f"warning: {message}")
+    tell(f"warning: {_printable_lines(message)}")
+
+
+def _printable_lines(text: object) -> str:
+    return "\n".join(map(printable, str(text).split("\n")))
 
 
 def on_terminal() -> bool:
@@ -78,13 +89,6 @@ def print_json(document: object) -> None:
     import json
 
     print(json.dumps(document, indent=2, allow_nan=False))
-
-
-def printable(text: object) -> str:
-    """Spell out control codes, which a terminal would obey."""
-    if (text := str(text)).isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _cell(value: object) -> Styled:
@@ -123,7 +127,7 @@ def print_table(
     """
     rows = list(rows)
     if not on_terminal() or len(rows) > _MOST_STYLED:
-        print("\n".join(_align([columns, *rows], [name in right for name in columns])))
+        print("\n".join(aligned([columns, *rows], [name in right for name in columns])))
         return
 
     from rich.console import Console
@@ -134,7 +138,7 @@ def print_table(
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def _align(rows: Sequence[Sequence[object]], right: Sequence[bool]) -> Iterator[str]:
+def aligned(rows: Sequence[Sequence[object]], right: Sequence[bool]) -> Iterator[str]:
     """A table's lines without rich, which takes long to import and longer to lay out."""
     columns = []
     for place, to_right in enumerate(right):

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ringway.cli.output import print_json, refuse
+from ringway.cli.output import print_json, printable, refuse
 from ringway.settings import TABLE, Address, Settings, load, variable
 
 
@@ -43,7 +43,7 @@ def _paragraph(name: str, chosen: Settings) -> str:
         textwrap.indent(textwrap.fill(text, max(width - 4, 20), break_on_hyphens=False), "    ")
         for text in details
     ]
-    return "\n".join([f"{name} = {chosen.show(name)}  ({source})", *lines])
+    return "\n".join([f"{name} = {printable(chosen.show(name))}  ({source})", *lines])
 
 
 def _entry(name: str, chosen: Settings) -> dict[str, object]:

@@ -1,41 +1,15 @@
 """`ringway topo`."""
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import groupby
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ringway.cli.output import print_json, print_table, printable, refuse, tell
-from ringway.cli.plots import check_plot
-from ringway.topology import (
-    PRESETS,
-    Device,
-    DeviceKind,
-    Ring,
-    SwitchKind,
-    Topology,
-    cluster,
-    discover,
-    load,
-)
+from ringway.cli import options, saving
+from ringway.cli import topo_report as report
+from ringway.cli.output import print_json, refuse
+from ringway.topology import PRESETS, cluster, discover, load
 from ringway.topology.plot import save_plot
 from ringway.topology.tour import gpu_ring
-from ringway.units import GiB, format_rate
-
-_WIDEST = 32  # GPUs in a printed matrix
-_MEANINGS = {
-    "NV": "NVLinks",
-    "PIX": "one PCIe switch",
-    "PXB": "several PCIe switches",
-    "PHB": "a PCIe host bridge",
-    "NODE": "between the host bridges of a NUMA node",
-    "SYS": "between NUMA nodes",
-    "none": "no path",
-}
 
 
 def topo(
@@ -47,28 +21,12 @@ def topo(
             show_default=False,
         ),
     ] = None,
-    generation: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="The GPUs' generation, which sets NVLink's rate: volta, h100, ..."
-        ),
-    ] = None,
-    pcie: Annotated[int | None, typer.Option(metavar="N", help="The PCIe generation.")] = None,
-    nvswitch: Annotated[
-        bool | None,
-        typer.Option(
-            "--nvswitch/--no-nvswitch",
-            help="Whether NVLinks go to a switch, or from GPU to GPU.",
-            show_default=False,
-        ),
-    ] = None,
-    nodes: Annotated[
-        int | None, typer.Option(metavar="K", help="A cluster of K such hosts.")
-    ] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also draw a .png, .svg or .pdf.")
-    ] = None,
+    generation: options.GenerationOption = None,
+    pcie: options.PcieOption = None,
+    nvswitch: options.NvswitchOption = None,
+    nodes: options.NodesOption = None,
+    json: options.JsonOption = False,
+    plot: saving.PlotOption = None,
 ) -> None:
     """Show how GPUs, NICs and CPUs are linked, and the ring whose slowest link is fastest.
 
@@ -83,9 +41,8 @@ def topo(
     """
     if source is None and (generation, pcie, nvswitch) != (None, None, None):
         refuse("--generation, --pcie and --nvswitch are for a file or a preset; name one")
+    saving.check_outputs(plot, None, source)
     try:
-        if plot:
-            check_plot(plot)
         if source is not None:
             found = load(source, generation=generation, nodes=nodes, pcie=pcie, nvswitch=nvswitch)
         else:
@@ -94,174 +51,10 @@ def topo(
         refuse(error)
     ring = gpu_ring(found)
     if json:
-        print_json(_document(found, ring))
+        print_json(report.document(found, ring))
     else:
-        _show(found, ring)
-    for warning in found.warnings:
-        tell(f"warning: {printable(warning)}")
+        report.show(found, ring)
+    options.warn_of(found)
     if plot:
-        try:
-            save_plot(found, ring, plot, _headline(found))
-        except OSError as error:
-            refuse(f"cannot write {str(plot)!r}: {error.strerror}")
-
-
-def _document(topology: Topology, ring: Ring) -> dict[str, object]:
-    def entries(devices: Iterable[Device], *fields: str) -> list[dict[str, object]]:
-        return [
-            {"index": index}
-            | {field: getattr(device, field) for field in ("name", "host", "numa", *fields)}
-            | {"cpus": _ranges(device.cpus)}
-            for index, device in enumerate(devices)
-        ]
-
-    cpus = (device for device in topology.devices if device.kind is DeviceKind.CPU)
-    return {
-        "name": topology.name,
-        "hosts": topology.hosts,
-        "cpus": entries(cpus, "memory"),
-        "gpus": entries(topology.gpus, "model", "generation", "memory", "uuid", "bus_id"),
-        "nics": entries(topology.nics, "model", "network", "rate", "bus_id"),
-        "nvlinks": topology.nvlinks(),
-        "ring": ring.order,
-        "ring_bandwidth": ring.bandwidth if math.isfinite(ring.bandwidth) else None,
-        "ring_slowest": ring.slowest,
-        "ring_exact": ring.exact,
-        "assumptions": topology.assumptions,
-        "warnings": topology.warnings,
-    }
-
-
-def _show(topology: Topology, ring: Ring) -> None:
-    print(_headline(topology))
-    first = [device for device in topology.devices if device.host in topology.hosts[:1]]
-    if any(device.kind is not DeviceKind.HOST for device in first):
-        print(f"\nIn {first[0].host}, and likewise in the others:" if topology.hosts[1:] else "")
-        _show_devices(first)
-    if any(device.kind is DeviceKind.GPU for device in first):
-        _show_matrix(topology, first)
-    if any(not device.host for device in topology.devices):
-        print()
-        _show_network(topology)
-    if ring.slowest:
-        print()
-        _show_ring(topology, ring, ring.slowest)
-    if topology.assumptions:
-        print("\nAssumptions:", *map(printable, topology.assumptions), sep="\n  ")
-
-
-def _headline(topology: Topology) -> str:
-    counts = {
-        "host": len(topology.hosts) if topology.hosts[1:] else None,
-        "GPU": len(topology.gpus),
-        "NIC": len(topology.nics),
-    }
-    if all(device.kind is DeviceKind.HOST or not device.host for device in topology.devices):
-        counts = {"host": len(topology.hosts)}
-    parts = (f"{n:,} {what}{'s' * (n != 1)}" for what, n in counts.items() if n is not None)
-    name = "standard input" if topology.name == "-" else printable(topology.name)
-    return f"{name}: {', '.join(parts)}"
-
-
-def _show_devices(devices: Sequence[Device]) -> None:
-    def about(device: Device) -> str:
-        facts = (
-            device.model or device.generation,
-            device.network,
-            device.rate and f"{device.rate * 8e-9:g} Gb/s",
-            device.memory and f"{device.memory / GiB:,.1f} GiB".replace(".0 ", " "),
-            device.uuid,
-        )
-        return ", ".join(str(fact) for fact in facts if fact)
-
-    rows = [
-        (_short(device), device.numa, _ranges(device.cpus), device.bus_id, about(device) or None)
-        for kind in (DeviceKind.CPU, DeviceKind.GPU, DeviceKind.NIC)
-        for device in devices
-        if device.kind is kind
-    ]
-    columns = ("device", "NUMA", "CPUs", "PCI", "about")
-    known = [at for at in range(len(columns)) if any(row[at] is not None for row in rows)]
-    print_table([columns[at] for at in known], ([row[at] for at in known] for row in rows))
-
-
-def _show_matrix(topology: Topology, devices: Sequence[Device]) -> None:
-    gpus = [device for device in devices if device.kind is DeviceKind.GPU]
-    ends = [*gpus, *(device for device in devices if device.kind is DeviceKind.NIC)]
-    bandwidths = topology.bandwidths(ends)
-    rows, rates = [], defaultdict(set)
-    for row, source in enumerate(ends):
-        rows.append([_short(source)])
-        for target, bandwidth in zip(gpus, bandwidths[row], strict=False):
-            rows[-1].append(topology.label(source, target) if bandwidth else "none")
-            rates[rows[-1][-1]].add(bandwidth)
-    if len(ends) < 2:
-        return
-    if len(gpus) <= _WIDEST:
-        print()
-        print_table(["", *map(_short, gpus)], rows, wrap=False)
-
-    switched = any(device.switch is SwitchKind.NVLINK for device in devices)
-    legend = []
-    for word, meaning in _MEANINGS.items():
-        for label in sorted(label for label in rates if label.rstrip("0123456789") == word):
-            if word == "NV":
-                shared = " to a switch, shared by a GPU's peers" * switched
-                meaning = f"{label[2:]} NVLink{'s' * (label != 'NV1')}{shared}"
-            legend.append((label, _span(rates[label]), meaning))
-    print()
-    print_table(["label", "one way", "path"], legend, right=["one way"])
-
-
-def _show_network(topology: Topology) -> None:
-    def tier(name: str) -> str:
-        device = topology.device(name)
-        return device.kind if device.host else name.rstrip("0123456789")
-
-    members = Counter(tier(device.name) for device in topology.devices)
-    cables = Counter(
-        (tier(link.source), tier(link.target), link.kind, link.bandwidth)
-        for link in topology.links
-        if not topology.device(link.target).host
-    )
-    rows = [
-        (f"{members[a]:,} {a}", f"{members[b]:,} {b}", f"{number:,}", kind, format_rate(rate))
-        for (a, b, kind, rate), number in cables.items()
-        if a <= b or (b, a, kind, rate) not in cables  # each cable once
-    ]
-    print_table(["from", "to", "links", "kind", "each"], rows, right=["links", "each"])
-
-
-def _show_ring(topology: Topology, ring: Ring, slowest: tuple[int, int]) -> None:
-    gpus = [topology.gpus[index] for index in ring.order]
-    title = "Best ring" if ring.exact else "Best ring found"
-    if topology.hosts[1:]:
-        visits = [(host, list(run)) for host, run in groupby(gpus, lambda gpu: gpu.host)]
-        if visits[1:] and visits[0][0] == visits[-1][0]:  # it starts in the middle of a visit
-            visits[0][1][:0] = visits.pop()[1]
-        print(f"{title}, with {len(visits):,} hops between hosts:")
-        for host, run in visits[:4]:
-            print(f"  {host}: {' '.join(map(_short, run))}")
-        if visits[4:]:
-            print("  ... (--json has all of it)")
-    else:
-        print(f"{title}: {' '.join(map(_short, gpus))}")
-    source, target = (topology.gpus[index] for index in slowest)
-    how = f"{topology.label(source, target)}, {_span([ring.bandwidth])}" if ring.bandwidth else None
-    print(f"Slowest link: {source.name} to {target.name} ({how or 'no path'})")
-
-
-def _short(device: Device) -> str:
-    return device.name.removeprefix(f"{device.host}/")
-
-
-def _span(rates: Iterable[float]) -> str:
-    ordered = sorted(rates)
-    return " to ".join(dict.fromkeys(map(format_rate, (ordered[0], ordered[-1]))))
-
-
-def _ranges(cpus: Sequence[int]) -> str | None:
-    """In the kernel's notation: "0-3,8"."""
-    runs = groupby(enumerate(sorted(cpus)), lambda pair: pair[1] - pair[0])
-    spans = ([cpu for _, cpu in run] for _, run in runs)
-    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in spans) or None
+        with saving.writing(plot):
+            save_plot(found, ring, plot, report.headline(found))

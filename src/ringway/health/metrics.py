@@ -8,6 +8,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from ringway.health.status import State, Status
+from ringway.text import printable
 
 _LABELS = ("id", "kind", "index")
 
@@ -38,17 +39,14 @@ class _Devices(Collector):
         self._devices = devices
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        devices = [
-            (status, [status.id, status.kind, "" if status.index is None else str(status.index)])
-            for status in self._devices()
-        ]
+        devices = [(status, _labels(status)) for status in self._devices()]
         states = _family("state", "1 for the state that the device is in.", "state")
         links = _family("link_up", "Whether a network link is up.", "link")
         for status, labels in devices:
             for state in State:
                 states.add_metric([*labels, state], status.state is state)
             for link, up in (status.readings.links or {}).items():
-                links.add_metric([*labels, link], up)
+                links.add_metric([*labels, printable(link)], up)
         yield from (states, links)
         for name, meaning, value_of in _GAUGES:
             family = _family(name, meaning)
@@ -56,6 +54,11 @@ class _Devices(Collector):
                 if (value := value_of(status)) is not None:
                     family.add_metric(labels, value)
             yield family
+
+
+def _labels(status: Status) -> list[str]:
+    """One name that is not UTF-8 would fail the whole scrape."""
+    return [printable(status.id), status.kind, "" if status.index is None else str(status.index)]
 
 
 def _family(name: str, meaning: str, *more_labels: str) -> GaugeMetricFamily:

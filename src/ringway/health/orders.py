@@ -13,12 +13,14 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
-from ringway.files import FileError, read_text, state_dir
+from ringway.files import FileError, blaming, read_text, state_dir
 from ringway.health.status import State
 from ringway.settings import STATE_VARIABLE
+from ringway.text import printable
 from ringway.units import MiB
 
 FORMAT = 1
+_LIMIT = MiB
 
 
 class Order(msgspec.Struct, frozen=True):
@@ -60,13 +62,12 @@ def _folder(environ: Mapping[str, str]) -> Path:
 def _read(path: Path) -> Order:
     """A file that cannot be understood may be a drain, so it counts as one."""
     try:
-        order = msgspec.json.decode(read_text(path, MiB), type=Order)
+        with blaming(path):
+            order = msgspec.json.decode(read_text(path, _LIMIT), type=Order)
     except FileError as error:
         return Order(State.FAILED, f"held back by {error}")
-    except msgspec.DecodeError as error:
-        return Order(State.FAILED, f"held back by {path}: {error}")
+    except msgspec.DecodeError as error:  # before msgspec made it a ValueError
+        return Order(State.FAILED, f"held back by {printable(path)}: {printable(error)}")
     if order.format != FORMAT:
         return Order(State.FAILED, f"held back by {path}: format {order.format} is not {FORMAT}")
-    if not order.reason.isprintable():  # events pass it on as one line
-        return msgspec.structs.replace(order, reason=ascii(order.reason))
-    return order
+    return msgspec.structs.replace(order, reason=printable(order.reason))  # events are one line

@@ -22,6 +22,12 @@ def amount(value: Any, name: str, *, endless: bool = False) -> float:
     return number
 
 
+def positive(value: Any, name: str) -> float:
+    if (number := amount(value, name)) == 0:
+        raise ValueError(f"{name} must be more than 0")
+    return number
+
+
 def amounts(values: ArrayLike, name: str, count: int) -> NDArray[np.float64]:
     column = np.broadcast_to(np.asarray(values, np.float64), count)
     if (wrong := np.flatnonzero(~((column >= 0) & (column < math.inf)))).size:

@@ -34,8 +34,7 @@ class Simulation:
     ) -> None:
         if when_full not in list(WhenFull):
             raise ValueError(f"when_full must be one of {', '.join(WhenFull)}, not {when_full!r}")
-        if checks.amount(retry_delay, "retry_delay") == 0:
-            raise ValueError("retry_delay must be more than 0")
+        checks.positive(retry_delay, "retry_delay")
         self.topology = topology
         self._timeline = Timeline()
         self._gate = Gate(self._timeline, WhenFull(when_full), retry_delay, self.call_at)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ringway.units import LARGEST
+
 _NUMBER = re.compile(r"([+-]?[\d.,]*\d[.,]?)((?:[eE][+-]?\d+)?)\s*(.*)", re.DOTALL)
 _SPACED = re.compile(r"(?<=\d)[\s'_\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3}(?!\d))")
 _GROUPED = {
@@ -39,7 +41,11 @@ def read(cells: list[str], style: Style, least: float) -> NDArray[np.float64]:
             values = np.array(list(map(float, cells)), np.float64)
     if values is None:
         values = _read_spelled(cells, style)
-    faults = {"is not a finite number": ~np.isfinite(values), f"is below {least:g}": values < least}
+    faults = {
+        "is not a finite number": ~np.isfinite(values),
+        f"is below {least:g}": values < least,
+        "is too large": values > LARGEST,
+    }
     if style.whole and style.parse is None:
         faults["is not a whole number"] = values != np.floor(values)
     for fault, rows in faults.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from ringway.files import FileError
+from ringway.files import FileError, blaming
 from ringway.topology.clusters import cluster
 from ringway.topology.graph import Topology
 from ringway.units import parse_rate, parse_seconds
@@ -34,15 +34,14 @@ class ClusterFile(msgspec.Struct):
 
 
 def parse_cluster(text: str, path: str) -> ClusterFile:
-    try:
-        table = tomllib.loads(text)
-    except RecursionError:
-        raise FileError(path, "this is not valid TOML: it is nested too deeply") from None
-    except ValueError as error:
-        cause, _, where = str(error).partition(" (at ")
-        line = re.match(r"line (\d+)", where)
-        number = int(line[1]) if line else text.rstrip().count("\n") + 1
-        raise FileError(path, f"this is not valid TOML: {cause.lower()}", number) from None
+    with blaming(path):
+        try:
+            table = tomllib.loads(text)
+        except tomllib.TOMLDecodeError as error:
+            cause, _, where = str(error).partition(" (at ")
+            line = re.match(r"line (\d+)", where)
+            number = int(line[1]) if line else text.rstrip().count("\n") + 1
+            raise FileError(path, f"this is not valid TOML: {cause.lower()}", number) from None
     _check_keys(table, ClusterFile, text, path)
     if isinstance(table.get("network"), dict):
         _check_keys(table["network"], _Network, text, path)

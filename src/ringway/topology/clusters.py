@@ -15,6 +15,9 @@ _KINDS = (LinkKind.ETHERNET, LinkKind.INFINIBAND, LinkKind.GPU_DIRECT, LinkKind.
 _LEAF_PORTS = 32  # half of a 64-port switch faces the hosts
 _PLAIN_RATE = 12.5e9
 _MOST_DEVICES = 200_000
+_MOST_LINKS = 1_000_000  # inside the hosts
+_LONGEST = 1_000_000  # seconds
+_HIGHEST_RATIO = 1_000_000
 
 
 def cluster(
@@ -54,8 +57,8 @@ def cluster(
         raise ValueError("shape is one switch, which takes no oversubscription or hosts_per_switch")
     kind = _kind(host, link, assumptions)
     rates = _rates(host, ports, bandwidth, assumptions)
-    if latency is not None and not 0 <= latency < math.inf:
-        raise ValueError(f"latency must be 0 or more, not {latency}")
+    if latency is not None and not 0 <= latency <= _LONGEST:
+        raise ValueError(f"latency must be from 0 to {_LONGEST:,} s, not {latency}")
 
     rails = shape == "rail-optimised"
     usual = nodes if shape == "switch" else _LEAF_PORTS // (1 if rails else len(ports))
@@ -106,10 +109,12 @@ def _check(
     if nics is not None and not 1 <= nics <= _LEAF_PORTS:
         raise ValueError(f"nics must be from 1 to {_LEAF_PORTS}, not {nics}")
     most = _MOST_DEVICES // (len(host.devices) + (nics or 1) if host else 2)
+    if host and host.links:
+        most = min(most, _MOST_LINKS // len(host.links))
     if not 1 <= nodes <= most:
         raise ValueError(f"nodes must be from 1 to {most}, not {nodes}")
-    if not 1 <= ratio < math.inf:
-        raise ValueError(f"oversubscription must be 1 or more, not {ratio}")
+    if not 1 <= ratio <= _HIGHEST_RATIO:
+        raise ValueError(f"oversubscription must be from 1 to {_HIGHEST_RATIO:,}, not {ratio}")
     if per_switch is not None and per_switch < 1:
         raise ValueError(f"hosts_per_switch must be 1 or more, not {per_switch}")
 

@@ -1,10 +1,6 @@
-"""A topology as a picture: a host's PCI tree, its GPUs' ring, and the network between hosts.
-
-matplotlib is loaded on use.
-"""
+"""A topology as a picture: a host's PCI tree, its GPUs' ring, and the network between hosts."""
 
 import math
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
@@ -12,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from ringway.plots import drawing, literal
 from ringway.topology.graph import Topology
 from ringway.topology.model import Device, DeviceKind, Link, LinkKind, SwitchKind
 from ringway.topology.rings import Ring
@@ -44,8 +41,6 @@ _MOST_NAMES = 24  # in a row of the network or on a ring; more become dots
 
 def save_plot(topology: Topology, ring: Ring, path: Path, title: str) -> None:
     """`ring` is over `topology.gpus`. The first host of a cluster stands for all."""
-    from matplotlib.figure import Figure
-
     host = next(iter(topology.hosts), "")
     inside = [device for device in topology.devices if device.host == host]
     gpus = [device for device in inside if device.kind is DeviceKind.GPU]
@@ -56,20 +51,18 @@ def save_plot(topology: Topology, ring: Ring, path: Path, title: str) -> None:
     ends = sum(device.kind in (DeviceKind.GPU, DeviceKind.NIC) for device in inside)
     widths = [{"tree": min(max(5, 0.6 * ends), 40), "ring": 5.5}[name] for name in top] or [12]
 
-    figure = Figure(figsize=(sum(widths), 5.5 * len(rows)), layout="constrained")
-    figure.suptitle(textwrap.fill(title, int(10 * sum(widths))), parse_math=False)
-    panels = figure.subplot_mosaic(rows, width_ratios=widths)  # type: ignore[arg-type]
-    for axes in panels.values():
-        axes.set_axis_off()
-        axes.margins(0.12)
-    if "tree" in panels:
-        _draw_tree(panels["tree"], topology, inside)
-        panels["tree"].set_title("Inside the first host" if clustered else "PCI tree")
-    if "ring" in panels:
-        _draw_ring(panels["ring"], topology, inside, ring)
-    if clustered:
-        _draw_network(panels["network"], topology)
-    figure.savefig(path, dpi=120)
+    with drawing(path, title, sum(widths), 5.5 * len(rows)) as figure:
+        panels = figure.subplot_mosaic(rows, width_ratios=widths)  # type: ignore[arg-type]
+        for axes in panels.values():
+            axes.set_axis_off()
+            axes.margins(0.12)
+        if "tree" in panels:
+            _draw_tree(panels["tree"], topology, inside)
+            panels["tree"].set_title("Inside the first host" if clustered else "PCI tree")
+        if "ring" in panels:
+            _draw_ring(panels["ring"], topology, inside, ring)
+        if clustered:
+            _draw_network(panels["network"], topology)
 
 
 def _draw_tree(axes: "Axes", topology: Topology, inside: Sequence[Device]) -> None:
@@ -195,13 +188,13 @@ def _draw_group(axes: "Axes", places: _Places, kind: DeviceKind) -> None:
         axes.plot(*dots, "o", color=_FILLS[kind], markeredgecolor="#555555", markersize=5)
     else:
         for name, at in places.items():
-            _draw_device(axes, name, kind, at)
+            _draw_device(axes, literal(name), kind, at)
 
 
 def _draw_device(axes: "Axes", text: str, kind: DeviceKind, at: tuple[float, float]) -> None:
     axes.plot(*at)  # text alone would not stretch the axes
     box = {"boxstyle": "round,pad=0.35", "facecolor": _FILLS[kind], "edgecolor": "#555555"}
-    axes.text(*at, text, ha="center", va="center", size=8, bbox=box, zorder=4, parse_math=False)
+    axes.text(*at, text, ha="center", va="center", size=8, bbox=box, zorder=4)
 
 
 def _short(device: Device) -> str:
@@ -209,6 +202,7 @@ def _short(device: Device) -> str:
 
 
 def _caption(device: Device) -> str:
-    if device.kind is DeviceKind.CPU and device.cpus:
-        return f"{_short(device)}\n{len(device.cpus)} CPUs"
-    return device.model if device.kind is DeviceKind.NIC and device.model else _short(device)
+    if device.kind is DeviceKind.NIC and device.model:
+        return literal(device.model)
+    has_cores = device.kind is DeviceKind.CPU and bool(device.cpus)
+    return literal(_short(device)) + f"\n{len(device.cpus)} CPUs" * has_cores

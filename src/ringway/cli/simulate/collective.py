@@ -1,25 +1,24 @@
 """`ringway simulate collective`."""
 
 import re
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from ringway.cli.output import print_json, print_table, printable, refuse
+from ringway.cli import options, saving
+from ringway.cli.output import print_json, printable, refuse
 from ringway.cli.progress import progress
-from ringway.cli.simulate import options
+from ringway.cli.simulate import collective_report as report
 from ringway.simulate import collective as model
-from ringway.simulate.collective import Comparison, Fit, Log, Prediction, Result
+from ringway.simulate.collective import Log
 from ringway.simulate.collective.operations import collective_named
 from ringway.simulate.collective.plot import save_plot
 from ringway.topology import discover
-from ringway.units import KiB, MiB, format_rate, format_seconds, format_size, parse_rate, parse_size
+from ringway.units import KiB, format_size, parse_rate, parse_size
 
 _USUAL_SIZES = [KiB * 4**power for power in range(11)]
 _PRESETS = {"V100.SXM": "dgx-v100", "A100.SXM": "dgx-a100", "H100.*HBM|H200(?! NVL)": "dgx-h100"}
-_MEANS = {"mean_error": 0, "mean_error_from_1MiB": MiB, "mean_error_from_64MiB": 64 * MiB}
-_NUMBERS = ("size", "time", "algbw", "busbw", "latency", "rings", "measured", "error")
 
 
 def collective(
@@ -75,8 +74,8 @@ def collective(
     pcie: options.PcieOption = None,
     nvswitch: options.NvswitchOption = None,
     json: options.JsonOption = False,
-    plot: options.PlotOption = None,
-    trace: options.TraceOption = None,
+    plot: saving.PlotOption = None,
+    trace: saving.TraceOption = None,
 ) -> None:
     """Predict a collective's time and bus bandwidth, its best algorithm and its limiting link.
 
@@ -89,7 +88,7 @@ def collective(
       ringway simulate collective allgather --topology dgx-v100 --dead gpu0:gpu3 --all
       ringway simulate collective --compare all_reduce_perf.log --fit
     """
-    options.check_outputs(plot, trace, compare, topology)
+    saving.check_outputs(plot, trace, compare, topology)
     try:
         if fit and compare is None:
             raise ValueError("--fit needs a log: add --compare LOG")
@@ -111,12 +110,12 @@ def collective(
         elif log and log.engine:
             hardware = discover()
         elif log and fit and not (plot or trace):
-            _print_fit_alone(log, json)
+            report.show_fit(log, model.fit(log), json)
             return
         else:
             raise ValueError("say what hardware to use, such as --topology dgx-h100")
 
-        with progress("algorithms") as report:
+        with progress("algorithms") as advance:
             prediction = model.predict(
                 operation,
                 hardware,
@@ -129,7 +128,7 @@ def collective(
                 slow=dict(map(_slow_link, slow or ())),
                 dead=dead or (),
                 cpus=cpus or bool(log and log.engine),
-                progress=report,
+                progress=advance,
             )
         comparison = model.compare(prediction, log) if log else None
         fitted = model.fit(replace(log, ranks=prediction.ranks)) if log and fit else None
@@ -141,17 +140,15 @@ def collective(
     title = printable(f"{prediction.operation} on {prediction.ranks} ranks of {hardware.name}")
     if json:
         about = {"topology": hardware.name, "assumptions": hardware.assumptions}
-        print_json(_document(prediction, comparison, fitted) | about)
+        print_json(report.document(prediction, comparison, fitted) | about)
     else:
         print(title)
-        _print_results(prediction, comparison, every)
-        if notes := [*_notes(prediction, comparison, fitted), *hardware.assumptions]:
-            print("", *map(printable, notes), sep="\n")
+        report.show(prediction, comparison, fitted, hardware.assumptions, every=every)
     if plot:
-        with options.writing(plot):
+        with saving.writing(plot):
             save_plot(prediction, log, title, plot)
     if trace:
-        with options.writing(trace):
+        with saving.writing(trace):
             prediction.write_trace(trace)
 
 
@@ -189,86 +186,3 @@ def _slow_link(text: str) -> tuple[str, float]:
     if float(percent[1]) > 100:
         raise ValueError(f"{rate!r} is over 100%; give a faster link its rate, such as 50GB/s")
     return link, float(percent[1]) / 100
-
-
-def _document(
-    prediction: Prediction, comparison: Comparison | None, fitted: Fit | None
-) -> dict[str, object]:
-    results = [
-        asdict(best) | {"algorithms": [asdict(each) for each in row]}
-        for best, *row in zip(prediction.results, *prediction.algorithms.values(), strict=True)
-    ]
-    document: dict[str, object] = {
-        "operation": prediction.operation,
-        "ranks": prediction.ranks,
-        "hosts": prediction.hosts,
-        "results": results,
-        "left_out": prediction.left_out,
-        "rings": prediction.rings,
-    }
-    if comparison:
-        for result, row in zip(results, comparison.rows, strict=True):
-            result |= {"measured": row.measured, "error": row.error}
-        document["comparison"] = {key: comparison.mean_error(size) for key, size in _MEANS.items()}
-    if fitted:
-        document["fit"] = asdict(fitted)
-    return document
-
-
-def _print_results(prediction: Prediction, comparison: Comparison | None, every: bool) -> None:
-    columns = ["size", "time", "algbw", "busbw", "algorithm", "protocol", "rings", "limited by"]
-    measured = {row.bytes: row.measured for row in comparison.rows} if comparison else {}
-    shown = []
-    for best, *row in zip(prediction.results, *prediction.algorithms.values(), strict=True):
-        others = sorted((each for each in row if each != best), key=lambda each: each.seconds)
-        shown += [best, *others] if every else [best]
-    rows = [_cells(result, measured.get(result.bytes)) for result in shown]
-    print_table(columns + ["measured", "error"] * bool(comparison), rows, right=_NUMBERS)
-
-
-def _cells(result: Result, measured: float | None) -> list[object]:
-    cells: list[object] = [
-        format_size(result.bytes),
-        format_seconds(result.seconds),
-        format_rate(result.algorithm_bandwidth),
-        format_rate(result.bus_bandwidth),
-        result.algorithm,
-        result.protocol,
-        result.rings,
-        "latency" if result.latency > result.seconds / 2 else result.bottleneck,
-    ]
-    if measured:
-        cells += [format_seconds(measured), f"{result.seconds / measured - 1:+.1%}"]
-    return cells
-
-
-def _notes(prediction: Prediction, comparison: Comparison | None, fitted: Fit | None) -> list[str]:
-    notes = []
-    if comparison:
-        means = (
-            f"{mean:.1%} {f'from {format_size(size)} up' if size else 'at all sizes'}"
-            for size in _MEANS.values()
-            if (mean := comparison.mean_error(size)) is not None
-        )
-        notes.append(f"Mean error: {', '.join(means)}.")
-    if fitted:
-        notes.append(_fit_line(fitted))
-    return notes + [f"Left out {name}: {why}." for name, why in prediction.left_out.items()]
-
-
-def _fit_line(fitted: Fit) -> str:
-    bus = f", busbw {format_rate(fitted.bus_bandwidth)}" if fitted.bus_bandwidth else ""
-    return (
-        f"Fit: latency {format_seconds(fitted.latency)},"
-        f" algbw {format_rate(fitted.algorithm_bandwidth)}{bus},"
-        f" with a mean error of {fitted.mean_error:.1%}."
-    )
-
-
-def _print_fit_alone(log: Log, json: bool) -> None:
-    """For hardware of which there is no topology."""
-    fitted = model.fit(log)
-    if json:
-        print_json({"operation": log.operation, "ranks": log.ranks, "fit": asdict(fitted)})
-    else:
-        print(_fit_line(fitted))

@@ -7,9 +7,9 @@ from typing import Annotated
 import msgspec
 import typer
 
-from ringway.cli.output import print_table, printable, refuse, tell
+from ringway.cli import options, saving
+from ringway.cli.output import complain, print_table, refuse
 from ringway.cli.progress import progress
-from ringway.cli.simulate import options
 from ringway.simulate import FlowsReport, StuckError, run_flows
 from ringway.simulate.flows.plot import save_plot
 from ringway.simulate.flows.running import FlowResult
@@ -37,8 +37,8 @@ def flows(
         str | None, typer.Option(metavar="TIME", help="Between two tries; 1s by default.")
     ] = None,
     json: options.JsonOption = False,
-    plot: options.PlotOption = None,
-    trace: options.TraceOption = None,
+    plot: saving.PlotOption = None,
+    trace: saving.TraceOption = None,
 ) -> None:
     """Say when flows finish that share links, max-min fairly.
 
@@ -54,7 +54,7 @@ def flows(
     """
     if topology is None and (nodes, generation, pcie, nvswitch) != (None,) * 4:
         refuse("--nodes, --generation, --pcie and --nvswitch go with --topology")
-    options.check_outputs(plot, trace, file, topology)
+    saving.check_outputs(plot, trace, file, topology)
     hardware = None
     if topology is not None:
         hardware = options.load_topology(topology, nodes, generation, pcie, nvswitch)
@@ -67,7 +67,7 @@ def flows(
     except ValueError as error:
         refuse(error)
     except StuckError as error:
-        tell("ringway: " + "\n".join(map(printable, str(error).split("\n"))))
+        complain(error)
         sys.exit(1)
     if json:
         # Many times faster than the standard library, which matters for a million flows.
@@ -75,10 +75,10 @@ def flows(
     else:
         _show(report)
     if plot:
-        with options.writing(plot):
+        with saving.writing(plot):
             save_plot(report, plot)
     if trace:
-        with options.writing(trace):
+        with saving.writing(trace):
             report.write_trace(trace)
 
 

@@ -8,9 +8,10 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from ringway.cli import options
+from ringway.cli.options import optional
 from ringway.cli.output import print_json, print_table, printable, refuse, tell
 from ringway.cli.progress import progress
-from ringway.cli.simulate import options
 from ringway.simulate.queue import Outcome, Workload, read_workload, replay
 from ringway.units import format_seconds, parse_seconds
 
@@ -20,10 +21,6 @@ _WAITS = {"mean": "mean", "median": "median", "p95": "95th percentile", "max": "
 _RUNS = ("filling gaps", "without")
 
 
-def _option(metavar: str, meaning: str) -> Any:
-    return typer.Option(metavar=metavar, help=meaning, show_default=False)
-
-
 def queue(
     file: Annotated[
         str,
@@ -31,10 +28,12 @@ def queue(
             metavar="FILE", help="A case in JSON or an SWF trace, or - for standard input."
         ),
     ],
-    case: Annotated[str | None, _option("NAME", "The case to take from a file of several.")] = None,
-    workers: Annotated[int | None, _option("N", "Run a trace on so many workers.")] = None,
-    cpus: Annotated[int | None, _option("N", "The CPUs of each of them.")] = None,
-    rate_scale: Annotated[float, _option("X", "Let jobs come X times as fast.")] = 1.0,
+    case: Annotated[
+        str | None, optional("NAME", "The case to take from a file of several.")
+    ] = None,
+    workers: Annotated[int | None, optional("N", "Run a trace on so many workers.")] = None,
+    cpus: Annotated[int | None, optional("N", "The CPUs of each of them.")] = None,
+    rate_scale: Annotated[float, optional("X", "Let jobs come X times as fast.")] = 1.0,
     ageing: Annotated[
         str, typer.Option(metavar="TIME", help="The wait that is worth one priority, or 'off'.")
     ] = "1h",

@@ -181,7 +181,7 @@ def _add_row(run: _Run, row: re.Match[str], path: str | os.PathLike[str], number
 class _Timing(msgspec.Struct):
     operation: str
     bytes: Annotated[int, msgspec.Meta(ge=0)]
-    seconds: Annotated[float, msgspec.Meta(gt=0)]
+    seconds: Annotated[float, msgspec.Meta(ge=1e-12, le=1e12)]
 
 
 class _Bench(msgspec.Struct):

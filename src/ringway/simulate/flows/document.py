@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from ringway.files import FileError
+from ringway.files import FileError, blaming
 from ringway.simulate import checks
 from ringway.simulate.flows.scenario import Change, FlowSpec, LinkSpec, Place, Scenario
 from ringway.simulate.gate import WhenFull
-from ringway.units import parse_rate, parse_seconds, parse_size
+from ringway.units import LARGEST, parse_rate, parse_seconds, parse_size
 
 Reader = Callable[[Any], Any]
 _BETWEEN = re.compile(r"[\s,:]*")
@@ -31,16 +31,11 @@ class _Repeated(dict[str, Any]):
 
 
 def parse_json(text: str, path: str) -> Scenario:
-    try:
-        document = json.loads(text, object_pairs_hook=_note_repeats)
-    except json.JSONDecodeError as error:
-        cause = f"this is not JSON: {error.msg.lower().removesuffix(' at')} at column {error.colno}"
-        raise FileError(path, cause, error.lineno) from None
-    except (RecursionError, ValueError):
-        raise FileError(path, "the JSON is nested too deeply, or has an endless number") from None
-    return from_document(
-        document, lambda place, cause: FileError(path, _say(place, cause), _line(text, place))
-    )
+    with blaming(path):
+        return from_document(
+            json.loads(text, object_pairs_hook=_note_repeats),
+            lambda place, cause: FileError(path, _say(place, cause), _line(text, place)),
+        )
 
 
 def from_document(
@@ -152,13 +147,21 @@ def _several(read: Reader) -> Reader:
 # Values
 
 
-def _amount(parse: Callable[[str], float], what: str) -> Reader:
-    return lambda value: checks.amount(parse(value) if isinstance(value, str) else value, what)
+def _amount(parse: Callable[[str], float], what: str, least: float, most: float) -> Reader:
+    def read(value: object) -> float:
+        amount = checks.amount(parse(value) if isinstance(value, str) else value, what)
+        if amount and not least <= amount <= most:
+            raise ValueError(
+                f"{amount:g} is too {'small' if amount < least else 'large'} for {what}"
+            )
+        return amount
+
+    return read
 
 
-_size = _amount(parse_size, "a size")
-_rate = _amount(parse_rate, "a bandwidth")
-_time = _amount(parse_seconds, "a time")
+_size = _amount(parse_size, "a size", 0, LARGEST)
+_time = _amount(parse_seconds, "a time", 0, LARGEST)
+_rate = _amount(parse_rate, "a bandwidth", 1 / LARGEST, math.inf)
 
 
 def _whole(what: str, *bounds: int) -> Reader:
@@ -192,7 +195,7 @@ def _when_full(value: object) -> object:
 
 
 def _delay(value: object) -> object:
-    if (delay := _time(value)) == 0:
+    if (delay := _time(value)) < 1 / LARGEST:
         raise ValueError("must be more than 0")
     return delay
 

@@ -1,8 +1,9 @@
-"""When flows ran, and the busiest links, as a picture. matplotlib is loaded on use."""
+"""When flows ran, and the busiest links, as a picture."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ringway.plots import drawing, literal
 from ringway.simulate.flows.running import FlowsReport
 from ringway.simulate.parts import State
 from ringway.units import format_seconds
@@ -16,16 +17,11 @@ _LINKS = 15
 
 
 def save_plot(report: FlowsReport, path: Path) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    with rc_context({"text.parse_math": False}):  # names are text
-        figure = Figure(figsize=(12, 5.5), layout="constrained")
+    title = f"{len(report.flows):,} flows in {format_seconds(report.seconds)}"
+    with drawing(path, title, 12, 5.5) as figure:
         flows, links = figure.subplots(1, 2, width_ratios=(2, 1))
         _draw_flows(flows, report)
         _draw_links(links, report)
-        figure.suptitle(f"{len(report.flows):,} flows in {format_seconds(report.seconds)}")
-        figure.savefig(path, dpi=120)
 
 
 def _draw_flows(axes: "Axes", report: FlowsReport) -> None:
@@ -63,4 +59,4 @@ def _draw_links(axes: "Axes", report: FlowsReport) -> None:
 
 
 def _short(name: str) -> str:
-    return "".join(filter(str.isprintable, name))[:40]
+    return literal(name[:40])

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from ringway.files import FileError
+from ringway.files import blaming
 from ringway.scheduler.policy import Place, Request, Start
 from ringway.scheduler.policy.amounts import GPUS, Need, Room, fixed
 from ringway.scheduler.policy.cards import lay
@@ -48,17 +48,14 @@ class _Case(Struct, forbid_unknown_fields=True):
 
 
 def parse_case(text: str, path: str, name: str | None) -> Workload:
-    try:
+    with blaming(path):
         document = _pick(json.loads(text, object_pairs_hook=_once_each), name)
-        return _workload(msgspec.convert(document, _Case, strict=False))
-    except json.JSONDecodeError as error:
-        cause = f"this is not JSON: {error.msg.lower().removesuffix(' at')} at column {error.colno}"
-        raise FileError(path, cause, error.lineno) from None
-    except RecursionError:
-        raise FileError(path, "the JSON is nested too deeply") from None
-    except (ValueError, msgspec.ValidationError) as error:
-        what, _, where = str(error).replace("`", "").partition(" - at $.")
-        raise FileError(path, f"{where}: " * bool(where) + what[:1].lower() + what[1:]) from None
+        try:
+            case = msgspec.convert(document, _Case, strict=False)
+        except msgspec.ValidationError as error:
+            what, _, where = str(error).replace("`", "").partition(" - at $.")
+            raise ValueError(f"{where}: " * bool(where) + what[:1].lower() + what[1:]) from None
+        return _workload(case)
 
 
 def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

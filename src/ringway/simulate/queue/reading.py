@@ -8,6 +8,8 @@ from ringway.simulate.queue.swf import parse_swf
 from ringway.simulate.queue.workload import Workload
 from ringway.units import MiB
 
+_LIMIT = 256 * MiB
+
 
 def read_workload(
     path: str | os.PathLike[str],
@@ -18,7 +20,7 @@ def read_workload(
 ) -> Workload:
     """`case` picks from a file of several, by name. A trace runs on `workers` with `cpus` each."""
     path = os.fspath(path)
-    text = read_text(path, 256 * MiB)
+    text = read_text(path, _LIMIT)
     if not text.strip():
         raise FileError(path, "the file is empty")
     if path.lower().endswith(".json") or text.lstrip().startswith(("{", "[")):

@@ -2,8 +2,8 @@
 
 from ringway.simulate.serving.config import read_model
 from ringway.simulate.serving.model import Model
-from ringway.simulate.serving.results import LinkUse, Result
+from ringway.simulate.serving.results import Result
 from ringway.simulate.serving.run import simulate
 from ringway.simulate.serving.traces import Trace, read_trace
 
-__all__ = ["LinkUse", "Model", "Result", "Trace", "read_model", "read_trace", "simulate"]
+__all__ = ["Model", "Result", "Trace", "read_model", "read_trace", "simulate"]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ringway.files import FileError, read_text
+from ringway.files import blaming, read_text
 from ringway.simulate.serving.model import Model
 from ringway.units import MiB
 
@@ -41,17 +41,10 @@ def read_model(
     if dtype is not None:
         shape["dtype"] = dtype
     Model(**shape)  # so that the file is not blamed for a wrong argument
-    if Path(path).is_dir():
+    if os.path.isdir(path):  # noqa: PTH112 (it never raises)
         path = Path(path, "config.json")
-    text = read_text(path, _LIMIT)
-    try:
-        return _model(json.loads(text), shape)
-    except json.JSONDecodeError as error:
-        raise FileError(path, f"this is not JSON: {error.msg.lower()}", error.lineno) from None
-    except RecursionError:
-        raise FileError(path, "this is nested too deeply") from None
-    except ValueError as error:
-        raise FileError(path, str(error)) from None
+    with blaming(path):
+        return _model(json.loads(read_text(path, _LIMIT)), shape)
 
 
 def _model(outer: object, shape: dict[str, Any]) -> Model:

@@ -75,8 +75,7 @@ def usual_memory(machines: list[Machine], notes: list[str]) -> int:
 
 
 def _star(count: int, bandwidth: float, latency: float) -> Topology:
-    if checks.amount(bandwidth, "the bandwidth") == 0:
-        raise ValueError("the bandwidth must be more than 0")
+    checks.positive(bandwidth, "the bandwidth")
     half = checks.amount(latency, "the latency") / 2  # a route has two links
     hosts = [Device(f"host{n}", DeviceKind.HOST, host=f"host{n}") for n in range(count)]
     links: list[Link] = []

@@ -1,54 +1,64 @@
-"""A run of serving as a picture. matplotlib is loaded on use."""
+"""A run of serving as a picture."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ringway.plots import drawing, literal
 from ringway.simulate.serving.results import LABELS, Result, distinct
 from ringway.units import GiB
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _SHORTEST = 1e-6  # where no wait at all is drawn on a logarithmic axis
 _LINKS = 8
 
 
 def save_plot(result: Result, path: Path, title: str) -> None:
-    from matplotlib.figure import Figure
+    with drawing(path, title, 12, 7.5) as figure:
+        panels = (_draw_spread, _draw_course, _draw_links, _draw_memory)
+        for draw, axes in zip(panels, figure.subplots(2, 2).flat, strict=True):
+            draw(axes, result)
+            axes.grid(alpha=0.3)
+        if curves := len(figure.axes[0].lines):
+            figure.legend(loc="outside lower center", ncols=curves)
 
-    figure = Figure(figsize=(12, 7.5), layout="constrained")
-    (spread, course), (links, memory) = figure.subplots(2, 2)
-    requests, setup, times = result.requests, result.setup, result.times()
 
+def _draw_spread(axes: "Axes", result: Result) -> None:
     least = []
-    for name, each in times.items():
+    for name, each in result.times().items():
         ordered = np.sort(each[~np.isnan(each)])
         if (positive := ordered[ordered > _SHORTEST]).size:
             least.append(np.percentile(positive, 1))
             shares = np.linspace(0, 100, ordered.size + 1)
             steps = np.maximum(np.append(ordered[0], ordered), _SHORTEST)
-            spread.step(steps, shares, where="post", label=LABELS[name])
+            axes.step(steps, shares, where="post", label=LABELS[name])
     if least:
-        spread.set_xscale("log")
-        spread.set_xlim(left=min(least) / 2)
-        figure.legend(loc="outside lower center", ncols=len(least))
-    spread.set(xlabel="Time (s)", ylabel="Requests within it (%)", ylim=(0, 101))
+        axes.set_xscale("log")
+        axes.set_xlim(left=min(least) / 2)
+    axes.set(xlabel="Time (s)", ylabel="Requests within it (%)", ylim=(0, 101))
 
-    course.plot(requests.arrival, times["second_token"], ".", markersize=3, rasterized=True)
-    course.set(xlabel="Arrival (s)", ylabel="Time to second token (s)", ylim=(0, None))
 
+def _draw_course(axes: "Axes", result: Result) -> None:
+    waits = result.times()["second_token"]
+    axes.plot(result.requests.arrival, waits, ".", markersize=3, rasterized=True)
+    axes.set(xlabel="Arrival (s)", ylabel="Time to second token (s)", ylim=(0, None))
+
+
+def _draw_links(axes: "Axes", result: Result) -> None:
     busiest = distinct(result.links)[:_LINKS]
-    names = [link.name + f"\nand {others} like it" * bool(others) for link, others in busiest]
-    links.barh(range(len(busiest)), [100 * link.utilisation for link, _ in busiest])
-    links.set_yticks(range(len(busiest)), names, parse_math=False)
-    links.invert_yaxis()
-    links.set_xlabel("Mean use of the busiest links (%)")
+    names = [literal(link.name) + f"\nand {more} like it" * bool(more) for link, more in busiest]
+    axes.barh(range(len(busiest)), [100 * link.utilisation for link, _ in busiest])
+    axes.set_yticks(range(len(busiest)), names)
+    axes.invert_yaxis()
+    axes.set_xlabel("Mean use of the busiest links (%)")
 
+
+def _draw_memory(axes: "Axes", result: Result) -> None:
     moments, held = result.memory_held()
-    memory.step(moments, held / GiB, where="post", linewidth=0.8)
-    capacity = setup.decode_memory * len(setup.decode_machines) / GiB
-    memory.set(xlabel="Time (s)", ylabel=f"Decode memory held (GiB of {capacity:.4g})")
-    memory.set_ylim(bottom=0)
-
-    for axes in figure.axes:
-        axes.grid(alpha=0.3)
-    figure.suptitle(title, parse_math=False)
-    figure.savefig(path, dpi=120)
+    axes.step(moments, held / GiB, where="post", linewidth=0.8)
+    capacity = result.setup.decode_memory * len(result.setup.decode_machines) / GiB
+    axes.set(xlabel="Time (s)", ylabel=f"Decode memory held (GiB of {capacity:.4g})")
+    axes.set_ylim(bottom=0)

@@ -72,21 +72,15 @@ def simulate(
         model=model,
         prefill_machines=tuple(machine.name for machine in layout.prefill),
         decode_machines=tuple(machine.name for machine in layout.decode),
-        prefill_rate=_positive(prefill_rate, "the prefill rate"),
-        decode_rate=_positive(decode_rate, "the decode rate"),
-        decode_memory=math.floor(_positive(decode_memory, "the decode memory")),
+        prefill_rate=checks.positive(prefill_rate, "the prefill rate"),
+        decode_rate=checks.positive(decode_rate, "the decode rate"),
+        decode_memory=math.floor(checks.positive(decode_memory, "the decode memory")),
         layer_by_layer=bool(layer_by_layer),
-        rate_scale=_positive(rate_scale, "the rate scale"),
+        rate_scale=checks.positive(rate_scale, "the rate scale"),
     )
     service = _Service(trace, setup, layout, progress)
     result = Result(setup, service.run(), (), service.peak_memory, tuple(notes))
     return replace(result, links=service.link_use(result.duration))
-
-
-def _positive(value: float, name: str) -> float:
-    if checks.amount(value, name) == 0:
-        raise ValueError(f"{name} must be more than 0")
-    return float(value)
 
 
 class _Service:
