@@ -4,6 +4,7 @@ simulator.
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -11,6 +12,7 @@ from fractions import Fraction
 @dataclass(eq=False)
 class Flow:
     spec: dict
+    start: Fraction
     left: Fraction
     delay: Fraction  # of its latency, what is still to wait out
     state: str = "pending"  # then queued, running, finished or cancelled
@@ -30,14 +32,16 @@ def fair_rates(flows, links, bandwidth):
     for priority in sorted({flow.priority for flow in flows}, reverse=True):
         rising = [flow for flow in flows if flow.priority == priority]
         while rising:
-            crossings = [name for flow in rising for name in flow.spec["path"]]
-            offers = {n: left[n] / (crossings.count(n) if n in shared else 1) for n in crossings}
+            crossings = Counter(name for flow in rising for name in flow.spec["path"])
+            offers = {
+                n: left[n] / count if n in shared else left[n] for n, count in crossings.items()
+            }
             tightest = min(offers, key=offers.get)
             for flow in [flow for flow in rising if tightest in flow.spec["path"]]:
                 rates[flow] = offers[tightest]
                 rising.remove(flow)
-                for name in flow.spec["path"]:
-                    left[name] -= rates[flow] * (name in shared)
+                for name in filter(shared.__contains__, flow.spec["path"]):
+                    left[name] -= rates[flow]
     return rates
 
 
@@ -79,7 +83,12 @@ def solve(document):
     links = document["links"]
     bandwidth = {name: Fraction(link["bandwidth"]) for name, link in links.items()}
     flows = [
-        Flow(spec, Fraction(spec["size"]), sum(Fraction(links[n]["latency"]) for n in spec["path"]))
+        Flow(
+            spec,
+            Fraction(spec["start"]),
+            Fraction(spec["size"]),
+            sum(Fraction(links[n]["latency"]) for n in spec["path"]),
+        )
         for spec in document["flows"]
     ]
     events, now, tickets = script(document, flows), Fraction(0), 0
@@ -96,7 +105,7 @@ def solve(document):
                     subject.state = "pending"
         for flow in flows:
             led = all(flows[n].state == "finished" for n in flow.spec.get("after", ()))
-            if flow.state == "pending" and led and not flow.preempted and flow.spec["start"] <= now:
+            if flow.state == "pending" and led and not flow.preempted and flow.start <= now:
                 tickets += 1
                 flow.state, flow.ticket = "queued", tickets
         admit(flows, links)
@@ -105,7 +114,7 @@ def solve(document):
         rates = fair_rates([flow for flow in running if not flow.delay], links, bandwidth)
         steps = [flow.left / rate for flow, rate in rates.items() if rate]
         steps += [flow.delay for flow in running if flow.delay]
-        steps += [Fraction(f.spec["start"]) - now for f in flows if f.spec["start"] > now]
+        steps += [flow.start - now for flow in flows if flow.start > now]
         steps += [events[0][0] - now] if events else []
         if not steps:
             return [flow.finish for flow in flows]

@@ -1,105 +1,97 @@
 import json
 import os
-import subprocess
 import sys
 
 import numpy as np
 import pytest
+from commanding import call
 
+import ringway
+from ringway.bench.measure import measure
 from ringway.bench.operations import OPERATIONS
 from ringway.bench.sweep import ITEM_SIZES, Sweep, size_range
 from ringway.bench.values import PERIOD, Values
 
+OTHERS = [
+    ("bfloat16", "sum"),
+    ("float16", "mean"),
+    ("float64", "min"),
+    ("complex64", "prod"),
+    ("int8", "sum"),
+    ("uint64", "prod"),
+    ("bool", "xor"),
+]
 
-def bench(*arguments, **options):
-    command = [sys.executable, "-m", "ringway", "bench", "--iterations", "2", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, **options)
 
-
-def results(*arguments):
-    done = bench("--json", *arguments)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)["results"]
-
-
-def run_first(code, folder):
-    """An environment in which every Python process starts by running `code`."""
-    (folder / "sitecustomize.py").write_text(code)
-    paths = [str(folder), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+@pytest.fixture
+def bench(capfd, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    return lambda arguments: call(capfd, "bench", *arguments.split())
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_every_operation_is_measured_and_right(ranks):
-    rows = results("all", "-n", str(ranks), "--sizes", "0,24,1200000")
-    measured = [(row["operation"], row["bytes"]) for row in rows]
-    assert measured == [
+def test_every_operation_is_measured_right_and_counted_as_nccl_tests_does(bench, ranks):
+    code, out, err = bench(f"all -n {ranks} --sizes 0,24,1200000 --iterations 2 --json")
+    assert code == 0, err
+    rows = json.loads(out)["results"]
+    assert [(row["operation"], row["bytes"]) for row in rows] == [
         (operation, size)
         for operation in OPERATIONS
         for size in ([0] if operation == "barrier" else [0, 24, 1200000])
     ]
-    assert all(row["wrong"] == 0 and row["seconds"] > 0 for row in rows)
+    others = (ranks - 1) / ranks
+    factors = {"allreduce": 2 * others, "reduce-scatter": others, "broadcast": 1}
+    for row in rows:
+        assert row["wrong"] == 0
+        assert row["seconds"] > 0
+        assert row["algorithm_bandwidth"] == pytest.approx(row["bytes"] / row["seconds"])
+        if (factor := factors.get(row["operation"])) is not None:
+            assert row["bus_bandwidth"] == pytest.approx(factor * row["algorithm_bandwidth"])
 
 
-@pytest.mark.parametrize(
-    ("dtype", "op"),
-    [
-        ("bfloat16", "sum"),
-        ("float16", "mean"),
-        ("float64", "min"),
-        ("complex64", "prod"),
-        ("int8", "sum"),
-        ("uint64", "prod"),
-        ("bool", "xor"),
-    ],
-)
-def test_other_dtypes_and_ops(dtype, op):
-    (row,) = results("-n", "3", "--sizes", "64K", "--dtype", dtype, "--op", op)
-    assert (row["dtype"], row["op"], row["wrong"]) == (dtype, op, 0)
-    assert row["count"] * ITEM_SIZES[dtype] == row["bytes"] == 65536
+def test_other_dtypes_and_ops():
+    sweeps = [Sweep(["allreduce"], 3, [65536], dtype, op, iterations=2) for dtype, op in OTHERS]
+
+    def run(world):
+        return [measure(world, sweep, "allreduce", *sweep.counts("allreduce")) for sweep in sweeps]
+
+    rows = ringway.spawn(run, 3)[0]
+    assert [(row.dtype, row.op, row.wrong) for row in rows] == [(*pair, 0) for pair in OTHERS]
+    assert all(row.count * ITEM_SIZES[row.dtype] == row.bytes == 65536 for row in rows)
 
 
-@pytest.mark.parametrize(
-    ("operation", "factor"), [("allreduce", 4 / 3), ("reduce_scatter", 2 / 3), ("broadcast", 1)]
-)
-def test_bandwidths_are_those_of_nccl_tests(operation, factor):
-    (row,) = results(operation, "-n", "3", "--sizes", "1200")
-    assert row["algorithm_bandwidth"] == pytest.approx(1200 / row["seconds"])
-    assert row["bus_bandwidth"] == pytest.approx(factor * row["algorithm_bandwidth"])
-
-
-def test_table_with_the_default_iterations():
-    command = [sys.executable, "-m", "ringway", "bench", "--min-size", "1K", "--max-size", "2K"]
-    title, heading, _, *rows = subprocess.check_output(command, text=True).splitlines()
-    assert title == "allreduce on 2 ranks"
+def test_a_table_with_the_default_iterations(bench):
+    code, out, _ = bench("reduce_scatter --min-size 1K --max-size 2K --dtype float64 --op min")
+    title, heading, _, *rows = out.splitlines()
+    assert (code, title) == (0, "reduce-scatter on 2 ranks")
     assert heading.split() == ["size", "count", "dtype", "op", "time", "algbw", "busbw", "wrong"]
     assert [row.split()[:5] for row in rows] == [
-        ["1", "KiB", "256", "float32", "sum"],
-        ["2", "KiB", "512", "float32", "sum"],
+        ["1", "KiB", "128", "float64", "min"],
+        ["2", "KiB", "256", "float64", "min"],
     ]
 
 
-def test_wrong_results_are_counted_and_fail_the_command(tmp_path):
+def test_wrong_results_are_counted_and_fail_the_command(bench, monkeypatch, tmp_path):
     # The ranks add up, while the check expects the maximum.
     sabotage = "import numpy, ringway.bench.values as v; v.UFUNCS['sum'] = numpy.maximum"
-    done = bench("--sizes", "4K", "--json", env=run_first(sabotage, tmp_path))
-    (row,) = json.loads(done.stdout)["results"]
-    assert done.returncode == 1
+    (tmp_path / "sitecustomize.py").write_text(sabotage)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    code, out, err = bench("--sizes 4K --iterations 2 --json")
+    (row,) = json.loads(out)["results"]
+    assert (code, row["operation"], row["dtype"], row["op"]) == (1, "allreduce", "float32", "sum")
     assert 2000 < row["wrong"] <= 2048
-    assert f"{row['wrong']} elements were wrong" in done.stderr
+    assert f"{row['wrong']} elements were wrong" in err
 
 
-def test_plot(tmp_path):
-    file = tmp_path / "bench.svg"
-    assert bench("all", "--sizes", "0,8,4K", "--plot", file).returncode == 0
-    assert "Bus bandwidth" in file.read_text()
+def test_plot(bench, tmp_path):
+    assert bench("all --sizes 0,8,4K --iterations 2 --plot bench.svg")[0] == 0
+    assert "Bus bandwidth" in (tmp_path / "bench.svg").read_text()
 
 
-def test_plot_without_matplotlib_is_refused_before_measuring(tmp_path):
-    env = run_first("import sys; sys.modules['matplotlib'] = None", tmp_path)
-    done = bench("--plot", tmp_path / "bench.png", env=env)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert done.stderr == "ringway: a plot needs matplotlib: pip install 'ringway[plot]'\n"
+def test_plot_without_matplotlib_is_refused_before_measuring(bench, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    message = "ringway: a plot needs matplotlib: pip install 'ringway[plot]'\n"
+    assert bench("--plot bench.png") == (2, "", message)
 
 
 @pytest.mark.parametrize(
@@ -120,11 +112,10 @@ def test_plot_without_matplotlib_is_refused_before_measuring(tmp_path):
         ("barrier --plot bench.png", "nothing to plot"),
     ],
 )
-def test_wrong_usage_gets_one_line(arguments, message, tmp_path):
-    done = bench(*arguments.split(), cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (2, "")
-    (line,) = done.stderr.splitlines()
-    assert message in line
+def test_wrong_usage_gets_one_line(bench, arguments, message):
+    code, out, err = bench(arguments)
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert message in err
 
 
 def test_size_range_ends_at_the_largest():

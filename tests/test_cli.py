@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from commanding import call
 from launching import RINGWAY, Lab
 
-from ringway.cli import main
 from ringway.cli.app import COMMANDS
 from ringway.settings import TABLE
 
@@ -26,13 +26,7 @@ def cli(capsys, monkeypatch, tmp_path):
     """Calls the command in this process, and returns its exit code, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "show.py").write_text("import sys; print(sys.argv[1:])")
-
-    def call(*arguments):
-        with pytest.raises(SystemExit) as exit:
-            main(arguments)
-        return exit.value.code, *capsys.readouterr()
-
-    return call
+    return lambda *arguments: call(capsys, *arguments)
 
 
 @pytest.mark.parametrize("target", [["show.py"], ["-m", "show"], ["--", sys.executable, "show.py"]])
@@ -156,6 +150,11 @@ def test_completion(cli, monkeypatch, shell, line, wanted, unwanted):
             "bash",
             'eval "$(ringway --show-completion)"; COMP_WORDS=(ringway jobs --w) COMP_CWORD=2;'
             '_ringway_completion ringway; echo "${COMPREPLY[@]}"',
+        ),
+        (
+            "zsh",  # its completion system needs a terminal, so these two stand in for it
+            'compdef() { completer=$1 }; _arguments() { print -r -- ${${@#*\\(\\(\\"}%%\\"*} };'
+            'eval "$(ringway --show-completion)"; words=(ringway jobs --w) CURRENT=3; $completer',
         ),
         ("fish", "ringway --show-completion | source; complete -C 'ringway jobs --w'"),
     ],

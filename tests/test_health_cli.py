@@ -9,12 +9,11 @@ import urllib.request
 from contextlib import contextmanager
 
 import pytest
+from commanding import call
 from launching import RINGWAY, read_until, wait_until
 from prometheus_client.parser import text_string_to_metric_families
 from standin import CUBE_MESH, HANG, LOST, Standin
 from test_nvml import workers
-
-from ringway.cli import main
 
 PACE = {"RINGWAY_HEALTH_INTERVAL": "0.05", "RINGWAY_HEALTH_DEADLINE": "30"}
 
@@ -23,15 +22,13 @@ PACE = {"RINGWAY_HEALTH_INTERVAL": "0.05", "RINGWAY_HEALTH_DEADLINE": "30"}
 def health(monkeypatch, capfd):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr("psutil.sensors_temperatures", dict)
-    monkeypatch.setattr("warnings.showwarning", None)  # `main` sets it
+    monkeypatch.setattr("ringway.cli.health._SECOND_LOOK", 0)
 
     def run(gpus, *arguments, **variables):
         with monkeypatch.context() as patch:
             for name, value in (gpus.env | PACE | variables).items():
                 patch.setenv(name, value)
-            with pytest.raises(SystemExit) as end:
-                main(["health", *arguments])
-        return end.value.code, *capfd.readouterr()
+            return call(capfd, "health", *arguments)
 
     return run
 
@@ -79,12 +76,12 @@ def test_the_advice_follows_the_links_and_the_readings(tmp_path, health):
     ],
 )
 def test_the_exit_code_tells_a_sick_card_from_a_busy_one(tmp_path, health, fields, code, words):
-    gpus = Standin(tmp_path, 4)
-    gpus.set(2, **fields)
+    gpus = Standin(tmp_path, 2)
+    gpus.set(1, **fields)
     result = health(gpus)
-    rows = result[1].splitlines()[1:5]
+    rows = result[1].splitlines()[1:4]
     assert result[0] == code
-    assert [words in row for row in rows] == [False, False, True, False]
+    assert [words in row for row in rows] == [False, True, False]
 
 
 def test_a_hung_card_is_left_out_of_the_ring(tmp_path, health):

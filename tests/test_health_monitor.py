@@ -11,8 +11,9 @@ from ringway.health import Monitor, State
 
 
 @pytest.fixture
-def gpus(tmp_path):
-    return Standin(tmp_path, 4)
+def gpus(tmp_path, request):
+    """Each card costs each monitor a process."""
+    return Standin(tmp_path, getattr(request, "param", 2))
 
 
 @pytest.fixture
@@ -39,25 +40,26 @@ def states(monitor):
 
 def test_a_card_heats_up_fails_and_recovers_with_one_event_a_change(gpus, watch):
     monitor, events = watch()
-    healthy = monitor.status(2)
+    healthy = monitor.status(1)
     for temperature in (85, 86, 93, 93, 93, 93):
-        gpus.set(2, temperature=temperature)
+        gpus.set(1, temperature=temperature)
         monitor.check()
-    failed = monitor.status(2)
+    failed = monitor.status(1)
     assert (failed.failure_count, failed.last_healthy) == (4, healthy.last_check)
     assert failed in monitor.unusable()
     assert failed not in monitor.usable()
-    gpus.set(2, temperature=50)
-    assert [states(monitor)[2] for _ in range(3)] == ["failed", "failed", "healthy"]
+    gpus.set(1, temperature=50)
+    assert [states(monitor)[1] for _ in range(3)] == ["failed", "failed", "healthy"]
     assert [(event.kind, event.metric, event.value) for event in events] == [
         ("warning", "temperature", 85),
         ("warning", "temperature", 93),
         ("failure", "temperature", 93),
         ("recovery", None, None),
     ]
-    assert str(events[2]) == f"{gpus.uuids[2]} overheating, 93 °C"
+    assert str(events[2]) == f"{gpus.uuids[1]} overheating, 93 °C"
 
 
+@pytest.mark.parametrize("gpus", [4], indirect=True)
 def test_faults_between_checks_fail_only_their_own_card(gpus, watch):
     monitor, events = watch()
     monitor.check()
@@ -100,7 +102,7 @@ def test_a_driver_that_is_loaded_later_is_found(gpus, watch):
     monitor, _ = watch()
     assert (states(monitor), monitor.status("host").readings.driver_problem) == ([], None)
     gpus.fault(DRIVER, None, "init")
-    assert states(monitor) == ["healthy"] * 4
+    assert states(monitor) == ["healthy"] * 2
 
 
 def test_events_stay_in_order_when_a_subscriber_causes_the_next(gpus, watch):
@@ -167,18 +169,18 @@ def test_a_forced_state_holds_in_this_monitor_until_it_is_lifted(gpus, watch):
 
 
 def test_a_drain_reaches_running_and_later_monitors_of_this_host_only(gpus, watch, monkeypatch):
-    instance, _ = gpus.partition(2, 2)
+    instance, _ = gpus.partition(1, 2)
     running, events = watch()
     running.check()
-    watch()[0].drain(gpus.uuids[2][:10], "fan")
-    assert states(running) == ["healthy", "healthy", "failed", "healthy"]
-    assert str(events[0]) == f"{gpus.uuids[2]} drained by an operator: fan"
+    watch()[0].drain(gpus.uuids[1][:10], "fan")
+    assert states(running) == ["healthy", "failed"]
+    assert str(events[0]) == f"{gpus.uuids[1]} drained by an operator: fan"
     assert states(watch({"CUDA_VISIBLE_DEVICES": instance})[0]) == ["failed"]
     with monkeypatch.context() as patch:
         patch.setattr(socket, "gethostname", lambda: "another")
-        assert states(watch()[0]) == ["healthy"] * 4
-    watch()[0].restore(2)
-    assert states(running) == ["healthy"] * 4
+        assert states(watch()[0]) == ["healthy"] * 2
+    watch()[0].restore(1)
+    assert states(running) == ["healthy"] * 2
 
 
 @pytest.mark.parametrize("content", [b"", b"\0\xff", b"[]", b'{"state": null, "format": 2}'])

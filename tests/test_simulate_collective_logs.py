@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
+from commanding import call
 
-from ringway.cli.app import dispatch
 from ringway.files import FileError
 from ringway.simulate.collective import compare, fit, predict, read_log
 from ringway.units import GiB, KiB, MiB
@@ -39,12 +39,7 @@ def saved(tmp_path):
 
 @pytest.fixture
 def command(capsys):
-    def call(*arguments):
-        with pytest.raises(SystemExit) as ending:
-            dispatch(["simulate", "collective", *map(str, arguments)])
-        return ending.value.code, *capsys.readouterr()
-
-    return call
+    return lambda *arguments: call(capsys, "simulate", "collective", *arguments)
 
 
 @pytest.mark.parametrize(
@@ -148,9 +143,8 @@ def test_unknown_hardware_can_still_be_fitted(command, saved):
 
 
 def test_a_benchmark_is_compared_with_this_machine(command, saved, capsys):
-    with pytest.raises(SystemExit):
-        dispatch(["bench", "reduce-scatter", "--sizes", "1K,64K", "--iterations", "1", "--json"])
-    measured = json.loads(capsys.readouterr().out)
+    options = ("--sizes", "1K,64K", "--iterations", "1", "--json")
+    measured = json.loads(call(capsys, "bench", "reduce-scatter", *options)[1])
     code, out, _ = command("--compare", saved(json.dumps(measured)), "--json")
     results = json.loads(out)["results"]
     assert (code, results[0]["protocol"]) == (0, "engine")

@@ -7,11 +7,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from commanding import call
 from launching import PATIENCE, RINGWAY
 
 from ringway import topology
 from ringway.cli import progress
-from ringway.cli.app import dispatch
 from ringway.simulate import run_flows
 from ringway.simulate.flows import document
 
@@ -24,13 +24,11 @@ def flows(capsys, tmp_path, monkeypatch):
     """Runs the command on a file with this content, and gives its exit code, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
 
-    def call(content, *arguments):
+    def run(content, *arguments):
         Path("in").write_text(content if isinstance(content, str) else json.dumps(content))
-        with pytest.raises(SystemExit) as ending:
-            dispatch(["simulate", "flows", "in", *arguments])
-        return ending.value.code, *capsys.readouterr()
+        return call(capsys, "simulate", "flows", "in", *arguments)
 
-    return call
+    return run
 
 
 def finishes(result):

@@ -1,11 +1,12 @@
 """`ringway simulate queue`, and its readers."""
 
+import io
 import json
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from commanding import call
 
 from ringway.files import FileError
 from ringway.simulate.queue import read_workload, replay
@@ -27,9 +28,13 @@ def swf(*jobs, header="; MaxProcs: 8"):
     return "\n".join([header, *lines])
 
 
-def command(text, *options):
-    line = [sys.executable, "-m", "ringway", "simulate", "queue", "-", *options]
-    return subprocess.run(line, input=text, capture_output=True, text=True, timeout=120)
+@pytest.fixture
+def command(capsys, monkeypatch):
+    def run(text, *options):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+        return call(capsys, "simulate", "queue", "-", *options)
+
+    return run
 
 
 @pytest.fixture
@@ -41,22 +46,22 @@ def read(tmp_path):
     return read
 
 
-def test_json_compares_with_and_without_gap_filling():
-    done = command(json.dumps(CASE), "--json")
-    filled = json.loads(done.stdout)
+def test_json_compares_with_and_without_gap_filling(command):
+    _, out, err = command(json.dumps(CASE), "--json")
+    filled = json.loads(out)
     strict = filled["without_gap_filling"]
     assert (filled["started"], strict["started"]) == ([1, 1, 0], [1, 0, 0])
     assert (filled["makespan"], strict["makespan"]) == (20, 30)
     assert (filled["waits"]["mean"], strict["waits"]["mean"]) == pytest.approx((10 / 3, 20 / 3))
     assert (filled["utilisation"], strict["utilisation"]) == ({"cpus": 1}, {"cpus": 2 / 3})
     assert filled["never"] == [{"job": 2, "reason": "needs 13 CPUs, and the worker has 12"}]
-    assert "job 2 can never start" in done.stderr
+    assert "job 2 can never start" in err
 
 
-def test_the_table_and_a_refusal():
-    assert "100.0%" in command(swf((0, 5, 8))).stdout
-    done = command(swf((0, 5, 8)), "--workers", "0")
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+def test_the_table_and_a_refusal(command):
+    assert "100.0%" in command(swf((0, 5, 8)))[1]
+    code, _, err = command(swf((0, 5, 8)), "--workers", "0")
+    assert (code, err.count("\n")) == (2, 1)
 
 
 def test_running_jobs_keep_their_cards(read):

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
+from commanding import call
 
-from ringway.cli.app import dispatch
 from ringway.files import FileError
 from ringway.simulate.serving import Model, read_model, read_trace
 
@@ -17,12 +17,12 @@ FALCON = DENSE | {"multi_query": True, "num_kv_heads": 8}
 
 @pytest.fixture
 def write(tmp_path):
-    def call(content, name="config.json"):
+    def save(content, name="config.json"):
         path = tmp_path / name
         path.write_text(content if isinstance(content, str) else json.dumps(content))
         return path
 
-    return call
+    return save
 
 
 @pytest.fixture
@@ -32,14 +32,7 @@ def trace(write):
 
 @pytest.fixture
 def serving(capsys):
-    """Runs the command in this process, and gives its exit code, stdout and stderr."""
-
-    def call(*arguments):
-        with pytest.raises(SystemExit) as ending:
-            dispatch(["simulate", "serving", *map(str, arguments)])
-        return ending.value.code, *capsys.readouterr()
-
-    return call
+    return lambda *arguments: call(capsys, "simulate", "serving", *arguments)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -67,7 +66,7 @@ def test_the_ring_is_the_one_that_brute_force_finds(problem):
     def badness(order):
         found = hops(speeds, order)
         least = min(found)
-        return -least, found.count(least), sum(Fraction(1, hop) for hop in found if hop > least)
+        return -least, found.count(least), sum(8 // hop for hop in found if hop > least)
 
     orders = [(prefer[0], *rest) for rest in itertools.permutations(prefer[1:])]
     ring = best_ring(speeds, prefer=prefer)
