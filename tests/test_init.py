@@ -1,11 +1,25 @@
 """Joining a job, failing to, and leaving it."""
 
 import sys
+import textwrap
 
 import psutil
 import pytest
 from faulting import summary
 from faulting import ward as ward
+
+
+def test_names_load_on_use_and_a_rank_loads_only_what_it_needs(ward):
+    script = """
+        import sys, ringway
+        assert "numpy" not in sys.modules
+        ringway.init().barrier()
+        late = {"asyncio", "psutil", "ringway.comm.network", "ringway.comm.store", "ringway.health"}
+        assert not late & sys.modules.keys(), late & sys.modules.keys()
+        assert ringway.health.Monitor and not hasattr(ringway, "wealth")
+    """
+    result = ward.call([sys.executable, "-c", textwrap.dedent(script)])
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_alone_and_twice(ward):
@@ -34,6 +48,7 @@ def test_alone_and_twice(ward):
         assert shown in rank[name].text
 
 
+@pytest.mark.forked_ranks
 def test_threads_that_call_init_at_once_get_one_world(ward):
     body = """
         from concurrent.futures import ThreadPoolExecutor
@@ -59,6 +74,7 @@ def test_an_unknown_name_is_warned_about_once(ward):
 @pytest.mark.parametrize(
     ("name", "value", "shown"), [("reproducible", True, "true"), ("segment_size", "1M", "1 MiB")]
 )
+@pytest.mark.forked_ranks
 def test_ranks_that_disagree_on_a_setting(ward, name, value, shown):
     body = f'attempt("init", init, {name}={value!r} if rank == 2 else None)'
     for rank in ward.finish(3, body):
@@ -67,6 +83,7 @@ def test_ranks_that_disagree_on_a_setting(ward, name, value, shown):
         assert f"rank 2 has {shown}\n" in rank["init"].text
 
 
+@pytest.mark.forked_ranks
 def test_settings_that_may_differ(ward):
     body = """
         own = {"inline_limit": 0, "eager_limit": 0, "warn_after": 99, "heartbeat_timeout": 99}
@@ -85,12 +102,14 @@ def test_settings_that_may_differ(ward):
         ("ringway.comm.startup.PROTOCOL += 1", "Install the same version for all ranks"),
     ],
 )
+@pytest.mark.forked_ranks
 def test_ranks_that_do_not_belong_together(ward, change, shown):
     for rank in ward.finish(2, f"if rank: {change}", 'attempt("init", init)'):
         assert rank["init"].error == "MismatchError"
         assert shown in rank["init"].text
 
 
+@pytest.mark.forked_ranks
 def test_two_processes_with_one_rank(ward):
     body = 'attempt("init", init, rank=min(rank, 1))'
     for rank in ward.finish(3, body):
@@ -125,6 +144,7 @@ def test_a_rank_that_ends_before_init(ward, victim, ending, code, shown):
 
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("exchanges", [1, 2])
+@pytest.mark.forked_ranks
 def test_a_rank_that_dies_within_init(ward, victim, exchanges):
     body = f"""
         from ringway.comm.meeting import Meeting
@@ -141,6 +161,7 @@ def test_a_rank_that_dies_within_init(ward, victim, exchanges):
 
 
 @pytest.mark.parametrize("late", [0, 1])
+@pytest.mark.forked_ranks
 def test_a_late_rank_is_named_and_then_welcome(ward, late):
     body = f"""
         def show(text, category, filename, *rest):
@@ -188,6 +209,7 @@ def test_a_job_holds_no_socket_and_no_file_in_dev_shm(ward):
         "while True: world.allreduce(np.ones(1000))",
     ],
 )
+@pytest.mark.forked_ranks
 def test_a_daemon_thread_in_a_call_does_not_spoil_the_exit(ward, call):
     body = f"""
         world = init()

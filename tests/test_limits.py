@@ -60,12 +60,14 @@ def test_a_tiny_and_full_dev_shm(ward):
 
 @needs_seccomp
 @pytest.mark.parametrize("denied", [[0], [2], [0, 1, 2]])
+@pytest.mark.forked_ranks
 def test_process_vm_readv_denied_from_the_start(ward, denied):
     body = f'rank in {denied} and deny_process_vm_readv(); attempt("work", work)'
     assert [rank["work"].value for rank in ward.finish(3, WORK, DENY, body)] == [True] * 3
 
 
 @needs_seccomp
+@pytest.mark.forked_ranks
 def test_process_vm_readv_denied_later(ward):
     body = """
         world = init()
@@ -144,6 +146,7 @@ def test_the_descriptors_that_the_error_asks_for_are_enough(ward):
         (0, "limit('FSIZE', 1 << 16)", "ulimit -f"),
     ],
 )
+@pytest.mark.forked_ranks
 def test_too_little_memory_to_start(ward, victim, limit, advice):
     for rank in ward.finish(2, LIMIT, f'rank == {victim} and {limit}; attempt("init", init)'):
         assert rank["init"].text.startswith(f"rank {victim} cannot ")
@@ -158,6 +161,7 @@ def test_too_little_memory_for_a_thread(ward):
 
 
 @pytest.mark.parametrize("large", ["bytes(100 << 20)", "np.ones(12 << 20)"])
+@pytest.mark.forked_ranks
 def test_too_little_memory_for_an_object(ward, large):
     body = f"""
         world = init()

@@ -5,11 +5,10 @@ from collections import Counter
 from fractions import Fraction
 
 import numpy as np
+import nursery
 import pytest
 from reference import REDUCING, check_all, variants
 
-import ringway
-from ringway.comm.job import Job
 from ringway.comm.planner import Planner
 from ringway.plans import Collective, Placement, build_on_hosts, selection
 from ringway.plans.catalog import HIERARCHICAL
@@ -150,28 +149,26 @@ def test_one_host_has_no_hierarchy():
         build_on_hosts(Collective.ALLREDUCE, "hierarchical-ring", 0, (4, 4))
 
 
-def check_as_if_on(world, hosts, reproducible, calls):
-    def planner(job, members):
-        return Planner(members.index(job.peer), Placement(hosts, False), "auto", reproducible)
+def check_as_if_on_hosts(world, layouts, calls):
+    # Small thresholds let small arrays reach every plan.
+    selection.NETWORK_SMALL_BYTES, selection.NETWORK_BLOCK_BYTES = 64, 1024
+    selection.ONE_SHOT_BYTES = 256
+    for hosts, reproducible in layouts:
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Job, "planner", planner)
-        # Small thresholds let small arrays reach every plan.
-        patch.setattr(selection, "NETWORK_SMALL_BYTES", 64)
-        patch.setattr(selection, "NETWORK_BLOCK_BYTES", 1024)
-        patch.setattr(selection, "ONE_SHOT_BYTES", 256)
-        check_all(world.split(0), calls)
+        def planner(peers, hosts=hosts, reproducible=reproducible):
+            return Planner(peers.index(world.rank), Placement(hosts, False), "auto", reproducible)
+
+        world._job.planner = planner
+        if group := world.split(0 if world.rank < len(hosts) else None):
+            check_all(group, calls)
 
 
-@pytest.mark.parametrize(
-    ("hosts", "reproducible"),
-    [((0, 1, 2, 1, 0, 2, 1), False), ((1, 0, 1, 1), False), ((0, 1, 0, 1, 1), True)],
-)
-def test_the_engine_runs_them(hosts, reproducible):
+def test_the_engine_runs_them():
+    layouts = [((0, 1, 2, 1, 0, 2, 1), False), ((1, 0, 1, 1), False), ((0, 1, 0, 1, 1), True)]
     calls = []
     for rows in (0, 1, 50, 2001):
         calls += variants(roots=[0, 3], rows=rows, outs=(None, "plain", None))
         calls += variants(roots=[1], rows=rows, dtype=np.dtype(np.int32), outs=("plain",))
         for op in ("sum", "mean"):
             calls += variants(REDUCING, [1], rows=rows, dtype=np.dtype(np.float16), op=op)
-    ringway.spawn(check_as_if_on, len(hosts), hosts, reproducible, calls, segment_size=2048)
+    nursery.spawn(check_as_if_on_hosts, 7, layouts, calls, segment_size=2048)

@@ -88,3 +88,11 @@ def test_defaults_lie_in_their_ranges(name):
 def test_only_settings_that_must_agree_are_shared():
     assert Settings(timeout=1).shared() == Settings().shared()
     assert Settings(reproducible=True).shared() != Settings().shared()
+
+
+def test_settings_cannot_be_misspelt_or_changed():
+    with pytest.raises(TypeError, match="no setting timeot"):
+        Settings(timeot=1)
+    with pytest.raises(AttributeError, match="timeout cannot be changed"):
+        Settings().timeout = 1
+    assert Settings(timeout=1) != Settings()

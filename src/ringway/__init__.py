@@ -1,6 +1,6 @@
 """Run one Python job on many processes, with collectives faster than MPI.
 
-The names here are the public interface. The modules below this one are private.
+Public are the names here, and those in the `__all__` of the packages that the manual describes.
 """
 
 from typing import TYPE_CHECKING
@@ -17,6 +17,11 @@ from ringway.errors import (
 )
 
 if TYPE_CHECKING:
+    from ringway import health as health
+    from ringway import scheduler as scheduler
+    from ringway import simulate as simulate
+    from ringway import topology as topology
+    from ringway import torch as torch
     from ringway.comm.group import Group
     from ringway.comm.job import init
     from ringway.comm.requests import Request, Status
@@ -46,8 +51,9 @@ _HOMES = {
     "init": "comm.job",
     "spawn": "launch.spawning",
 }
+_SUBPACKAGES = ("health", "scheduler", "simulate", "topology", "torch")
 
 if TYPE_CHECKING:
     __version__: str
 else:
-    __getattr__, __dir__ = lazy.exports(__name__, _HOMES)
+    __getattr__, __dir__ = lazy.exports(__name__, _HOMES, _SUBPACKAGES)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ringway import errors, settings, wire
+from ringway import errors, wire
 from ringway.comm import startup
 from ringway.comm.directory import Directory
 from ringway.comm.farewell import Farewell
@@ -28,7 +28,7 @@ from ringway.comm.membership.secretary import Secretary
 from ringway.comm.planner import Planner
 from ringway.comm.subgroups import group_id
 from ringway.plans import Placement
-from ringway.settings import Settings
+from ringway.settings import GPUS_VARIABLE, JOB_VARIABLE, TABLE, Settings, load, variable
 
 if TYPE_CHECKING:
     from ringway.comm.matching import Host
@@ -132,9 +132,9 @@ class Job:
     @cached_property
     def gpus(self) -> tuple[int, ...]:
         """The CUDA indices that `ringway run` gave, or else the one that torchrun's scripts use."""
-        if given := os.environ.get(settings.GPUS_VARIABLE):
+        if given := os.environ.get(GPUS_VARIABLE):
             return tuple(map(int, given.split(",")))
-        if settings.JOB_VARIABLE in os.environ or self._identity is ALONE:
+        if JOB_VARIABLE in os.environ or self._identity is ALONE:
             return ()
         from ringway import nvml
 
@@ -235,8 +235,8 @@ def _check_interfaces(chosen: Settings) -> None:
 def _variables() -> dict[str, str]:
     """The environment, less the unknown names that a launcher has already warned about."""
     variables = dict(os.environ)
-    if settings.JOB_VARIABLE in variables:
-        known = set(map(settings.variable, settings.TABLE))
+    if JOB_VARIABLE in variables:
+        known = set(map(variable, TABLE))
         for name in inherited_variables("self").keys() - known:
             variables.pop(name, None)
     return variables
@@ -254,7 +254,7 @@ def _forget_job() -> None:
 os.register_at_fork(after_in_child=_forget_job)
 
 
-def init(**given: Any) -> Group:
+def init(**settings: Any) -> Group:
     """Join the job that this process was started in, and return its world group.
 
     Run alone, or as a child of a rank, the process is a world of one. Later calls return the same
@@ -263,8 +263,8 @@ def init(**given: Any) -> Group:
     """
     global _job
     with _lock:
-        chosen = settings.load(given, _variables() if _job is None else {})
-        arguments = [name for name in given if given[name] is not None]
+        chosen = load(settings, _variables() if _job is None else {})
+        arguments = [name for name in settings if settings[name] is not None]
         if _job is None:
             identity = identify(chosen, arguments)
             if identity.venue is not None:
@@ -275,9 +275,9 @@ def init(**given: Any) -> Group:
         return _job.world
 
 
-def join_through_store(store: "Store", rank: int, size: int, **given: Any) -> Job:
-    """A new job of the `size` processes that call this with one store. `given` are settings."""
-    chosen = settings.load(given, _variables())
+def join_through_store(store: "Store", rank: int, size: int, **settings: Any) -> Job:
+    """A new job of the `size` processes that call this with one store."""
+    chosen = load(settings, _variables())
     launcher = Launcher(keepers_job(rank, size), rank, replaceable=False)
     return Job(by_store(store, rank, size, chosen), chosen, launcher)
 
@@ -290,7 +290,7 @@ def leave(error: BaseException | None = None) -> None:
 
 def _check_unchanged(first: Settings, later: Settings, names: list[str]) -> None:
     for name in names:
-        if name in settings.TABLE and getattr(later, name) != getattr(first, name):
+        if name in TABLE and getattr(later, name) != getattr(first, name):
             raise ValueError(
                 f"{name} is {first.show(name)} since the first call of init(), "
                 f"and cannot become {later.show(name)}"

@@ -54,6 +54,7 @@ class Council:
         self.me = me
         self.members = tuple(members)
         self.round = 0  # the first that is undecided
+        self.ending: Healed | NoQuorum | None = None  # after which there are no more rounds
         self.losses: dict[int, Loss] = {}
         self.suspects = suspects
         self._last: Decided | None = None
@@ -67,12 +68,6 @@ class Council:
     @property
     def remaining(self) -> list[int]:
         return [peer for peer in self.members if peer not in self.losses]
-
-    @property
-    def ending(self) -> Healed | NoQuorum | None:
-        """The decision after which there are no more rounds."""
-        decision = self._last.decision if self._last else None
-        return decision if isinstance(decision, Healed | NoQuorum) else None
 
     @property
     def absent(self) -> list[int]:
@@ -101,6 +96,8 @@ class Council:
         self._last = Decided(round, decision)
         self._untaken[round] = decision
         self.round = round + 1
+        if isinstance(decision, Healed | NoQuorum):
+            self.ending = decision
         self._ballot = None if self.ending else self._healing
 
     def lose(self, peer: int, loss: Loss) -> None:
@@ -135,6 +132,8 @@ class Council:
         return [(peer, note) for peer in self._others() for note in notes]
 
     def step(self) -> Outgoing:
+        if self._ballot is None and not self._reports and not self._outgoing:
+            return []
         self._adopt_losses()
         while self._ballot is not None:
             chair = self.remaining[0]

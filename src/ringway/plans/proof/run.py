@@ -1,7 +1,8 @@
 """Running all ranks' plans together on symbols, and checking the results."""
 
 from collections import defaultdict, deque
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ringway.errors import name_ranks
 from ringway.plans.collective import Collective
@@ -12,15 +13,17 @@ from ringway.plans.steps import FRAMES_IN_FLIGHT, Blocks, Buffer, Copy, Peer, Re
 # A sum from left to right, of ranks' inputs and of other sums: (0, 1, (2, 3)) is (0+1) + (2+3).
 _Order = tuple["int | _Order", ...]
 
+_Key = tuple[int, Buffer, int]  # a rank, and a block of one of its buffers
 
-class _Symbol(NamedTuple):
+
+class _Symbol(Struct):
     """What a block holds."""
 
-    ranks: frozenset[int]
+    ranks: int  # a bit for each
     order: _Order
 
 
-class _Frame(NamedTuple):
+class _Frame(Struct):
     sender: Numbered
     symbols: list[_Symbol]
 
@@ -33,10 +36,10 @@ class Run:
         self.aliased = aliased
         self.rounds_left = [deque(own) for own in rounds]
         self.queues: defaultdict[tuple[int, int], deque[_Frame]] = defaultdict(deque)
-        self.memory: dict[tuple[int, Buffer, int], _Symbol] = {}
-        self.last_writer: dict[tuple[int, Buffer, int], Numbered] = {}
+        self.memory: dict[_Key, _Symbol] = {}
+        self.last_writer: dict[_Key, Numbered] = {}
         for rank in range(task.size):
-            own = _Symbol(frozenset({rank}), (rank,))
+            own = _Symbol(1 << rank, (rank,))
             for block in task.held(rank, Buffer.INPUT):
                 self.memory[rank, Buffer.INPUT, block] = own
                 if aliased:
@@ -51,6 +54,12 @@ class Run:
         for (_, receiver), queue in self.queues.items():
             if queue:
                 raise queue[0].sender.error(f"rank {receiver} never takes this frame")
+
+    def error(self, key: _Key, problem: str) -> PlanError:
+        """About a block, at the step that wrote it last."""
+        rank, buffer, block = key
+        place = self.last_writer[key].place if key in self.last_writer else f"rank {rank}"
+        return PlanError(f"{place}: {buffer.name} block {block} {problem}")
 
     def _advance(self, rounds: deque[list[Numbered]]) -> int:
         """Take one rank as far as it can go, and count the steps that ran."""
@@ -98,12 +107,13 @@ class Run:
 
     def _read(self, step: Numbered, blocks: Blocks) -> list[_Symbol]:
         for number in blocks.numbers:
-            name = f"{blocks.buffer.name} block {number}"
             if (step.rank, blocks.buffer, number) not in self.memory:
                 when = "after its result" if blocks.buffer == Buffer.INPUT else "before it"
-                raise step.error(f"reads {name} {when} is written")
+                raise step.error(f"reads {blocks.buffer.name} block {number} {when} is written")
             if blocks.buffer == Buffer.OUTPUT and isinstance(step.step, Reduce):
-                raise step.error(f"reduces {name}, which is final and already rounded")
+                raise step.error(
+                    f"reduces OUTPUT block {number}, which is final and already rounded"
+                )
         return [self.memory[step.rank, blocks.buffer, number] for number in blocks.numbers]
 
     def _write(self, step: Numbered, blocks: Blocks, symbols: list[_Symbol]) -> None:
@@ -114,7 +124,8 @@ class Run:
                 self.memory.pop((step.rank, Buffer.INPUT, number), None)
 
     def _take(self, step: Numbered, peer: Peer) -> list[_Symbol]:
-        sender, symbols = self.queues[peer.rank, step.rank].popleft()
+        frame = self.queues[peer.rank, step.rank].popleft()
+        sender = frame.sender
         sent, expected = sender.result, step.result.numbers
         if self.task.collective == Collective.ALLTOALL:
             lined_up = sent.numbers == (step.rank,) and expected == (peer.rank,)
@@ -133,19 +144,19 @@ class Run:
             raise step.error(
                 f"reduces what {sender.place} sent, which is final and already rounded"
             )
-        return symbols
+        return frame.symbols
 
 
 def _add(step: Numbered, terms: list[_Symbol]) -> _Symbol:
-    ranks: set[int] = set()
+    ranks = 0
     order: list[int | _Order] = []
     for term in terms:
         if twice := ranks & term.ranks:
-            raise step.error(f"counts the input of {name_ranks(twice)} twice")
+            raise step.error(f"counts the input of {_name(twice)} twice")
         ranks |= term.ranks
         # To go on from a sum, or to add a single input, needs no brackets.
         order += term.order if not order or len(term.order) <= 1 else [term.order]
-    return _Symbol(frozenset(ranks), tuple(order))
+    return _Symbol(ranks, tuple(order))
 
 
 def check_results(task: Task, run: Run) -> bool:
@@ -157,18 +168,20 @@ def check_results(task: Task, run: Run) -> bool:
             key = rank, Buffer.OUTPUT, block
             if key not in run.memory:
                 raise PlanError(f"rank {rank}: OUTPUT block {block} is never written")
-            ranks, order = run.memory[key]
-            place = run.last_writer[key].place if key in run.last_writer else f"rank {rank}"
-            result = f"{place}: OUTPUT block {block}"
-
-            wanted = tuple(task.contributors(rank, block))
-            if missing := set(wanted) - ranks:
-                raise PlanError(f"{result} lacks the input of {name_ranks(missing)}")
-            if extra := ranks.difference(wanted):
-                raise PlanError(f"{result} should not hold the input of {name_ranks(extra)}")
+            ranks, order = run.memory[key].ranks, run.memory[key].order
+            contributors = task.contributors(rank, block)
+            wanted = (1 << contributors.stop) - (1 << contributors.start)
+            if missing := wanted & ~ranks:
+                raise run.error(key, f"lacks the input of {_name(missing)}")
+            if extra := ranks & ~wanted:
+                raise run.error(key, f"should not hold the input of {_name(extra)}")
             if task.collective == Collective.ALLREDUCE:
                 first = first_order.setdefault(block, order)
                 if order != first:
-                    raise PlanError(f"{result} is summed as {order}, but on rank 0 as {first}")
-            rank_order &= order == wanted
+                    raise run.error(key, f"is summed as {order}, but on rank 0 as {first}")
+            rank_order = rank_order and order == tuple(contributors)
     return rank_order
+
+
+def _name(ranks: int) -> str:
+    return name_ranks(rank for rank in range(ranks.bit_length()) if ranks >> rank & 1)

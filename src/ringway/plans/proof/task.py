@@ -45,7 +45,7 @@ class Task:
             case _:
                 return range(self.blocks)
 
-    def contributors(self, rank: int, block: int) -> Sequence[int]:
+    def contributors(self, rank: int, block: int) -> range:
         """The ranks whose inputs make up a block of a rank's result."""
         match self.collective:
             case Collective.SCAN:
@@ -53,8 +53,8 @@ class Task:
             case Collective.EXSCAN:
                 return range(rank)
             case Collective.BROADCAST | Collective.SCATTER:
-                return (self.root,)
+                return range(self.root, self.root + 1)
             case Collective.ALLGATHER | Collective.GATHER | Collective.ALLTOALL:
-                return (block,)
+                return range(block, block + 1)
             case _:
                 return range(self.size)
