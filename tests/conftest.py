@@ -28,7 +28,8 @@ def pytest_addoption(parser):
     group.addoption("--chaos-seed", type=int, default=0, help="who is harmed, how and when")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.addinivalue_line("markers", "forked_ranks: ranks come from tests/nursery.py")
     # Or each rank of each test would compile all that it imports from src and tests.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 

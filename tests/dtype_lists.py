@@ -1,7 +1,7 @@
 """The dtypes that can be reduced.
 
 Loading ml_dtypes takes a rank longer than most jobs' calls do, so the lists are not in `reference`,
-and only a job that uses bfloat16 pays for it.
+and of the ranks that are new interpreters, only those that use bfloat16 pay for it.
 """
 
 import ml_dtypes

@@ -7,11 +7,13 @@ import json
 import sys
 import textwrap
 import uuid
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import psutil
 import pytest
 from launching import PATIENCE, Lab, wait_until
+from nursery import Fork
 
 # For a loaded machine: added to every promised delay. `pytest -s` shows the delays themselves.
 MARGIN = 3.0
@@ -49,6 +51,12 @@ def wait_for_file(name):
     while not os.path.exists(name):
         time.sleep(0.01)
 
+def meet(name):
+    "Wait for all ranks, with no call on a group: one that a rank has left may yet fail on others."
+    touch(f"{name}{rank}")
+    for peer in range(int(os.environ["RINGWAY_SIZE"])):
+        wait_for_file(f"{name}{peer}")
+
 def die():
     note("end")
     os.kill(os.getpid(), signal.SIGKILL)
@@ -73,8 +81,9 @@ class Rank:
     def __getitem__(self, name):
         """The note of that name, as soon as the rank has made it."""
         wait_until(lambda: name in self.notes() or not self.process or self.ended())
-        assert name in self.notes(), self.process and self.output()
-        return self.notes()[name]
+        notes = self.notes()
+        assert name in notes, self.process and self.output()
+        return notes[name]
 
     def ended(self):
         return self.process.poll() is not None
@@ -90,22 +99,37 @@ class Rank:
 
 
 class Ward(Lab):
+    """With `forks`, which the mark `forked_ranks` sets, ranks come from the nursery."""
+
+    def __init__(self, folder, forks=False):
+        super().__init__(folder)
+        self.forks, self._forked = forks, ExitStack()
+
     def script(self, *parts):
         (self.folder / "job.py").write_text(PRELUDE + "\n".join(map(textwrap.dedent, parts)))
         return "job.py"
 
     def ranks(self, n, *parts, before=(), **settings):
         """Start `n` ranks that run these parts of a script, each behind the command `before`."""
-        command = [*before, sys.executable, self.script(*parts)]
-        env = {f"RINGWAY_{name.upper()}": str(value) for name, value in settings.items()}
-        env |= {"RINGWAY_JOB": uuid.uuid4().hex, "RINGWAY_SIZE": str(n), "OMP_NUM_THREADS": "1"}
-        ranks = []
-        for number in range(n):
-            with (self.folder / f"output{number}").open("w") as output:
-                own = env | {"RINGWAY_RANK": str(number)}
-                process = self.popen(command, own, stdout=output, stderr=output)
-            ranks.append(Rank(self.folder, number, process))
-        return ranks
+        self.script(*parts)
+        settings |= {"job": uuid.uuid4().hex, "size": n}
+        command = [*before, sys.executable, "job.py"] if before else None
+        return [self.start_rank(number, settings, command=command) for number in range(n)]
+
+    def start_rank(self, number, settings, host=None, env=(), command=None):
+        """Of the script last written, or of that command. A setting of None stays unset."""
+        given = {"rank": number} | settings
+        variables = {f"RINGWAY_{n.upper()}": str(v) for n, v in given.items() if v is not None}
+        variables |= {"OMP_NUM_THREADS": "1", **dict(env)}
+        output = self.folder / f"output{number}"
+        (self.folder / f"notes{number}").unlink(missing_ok=True)
+        if self.forks and not command:
+            fork = Fork("job.py", self.folder, self.env | variables, output, host)
+            return Rank(self.folder, number, self._forked.enter_context(fork))
+        command = [*(host.enter if host else ()), *(command or [sys.executable, "job.py"])]
+        with output.open("w") as file:
+            process = self.popen(command, variables, stdout=file, stderr=file)
+        return Rank(self.folder, number, process)
 
     def finish(self, n, *parts, **options):
         """The same, for ranks that must all end well."""
@@ -124,10 +148,18 @@ class Ward(Lab):
     def touch(self, name):
         (self.folder / name).touch()
 
+    def close(self):
+        self._forked.close()
+        super().close()
+
+
+def wants_forks(request):
+    return request.node.get_closest_marker("forked_ranks") is not None
+
 
 @pytest.fixture
-def ward(tmp_path):
-    with Ward(tmp_path) as ward:
+def ward(tmp_path, request):
+    with Ward(tmp_path, wants_forks(request)) as ward:
         yield ward
 
 

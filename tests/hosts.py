@@ -189,6 +189,8 @@ class Host:
         self._network = Path(f"/proc/{self.pid}/ns/net").readlink()
         self._enter = _entering(holder, "--net", "--uts", "--mount")
         self.enter = [*self._enter, "--wd=."]
+        kinds = ["net", "uts", "mnt"] if _ROOT else ["user", "net", "uts", "mnt"]
+        self.namespaces = [f"/proc/{self.pid}/ns/{kind}" for kind in kinds]  # for setns, in order
         self.cards = []
         self.run("ip", "link", "set", "lo", "up")
 

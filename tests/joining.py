@@ -1,11 +1,10 @@
 """Ranks that are started one by one, as a user without a launcher would."""
 
 import socket
-import sys
 
 import hosts
 import pytest
-from faulting import Rank, Ward
+from faulting import Ward, wants_forks
 
 TOKEN = "a-token-for-tests"
 
@@ -43,21 +42,16 @@ def free_port():
 class Site(Ward):
     """Its config folder is its own, so that no test reads or makes the user's key file."""
 
-    def __init__(self, folder):
-        super().__init__(folder)
+    def __init__(self, folder, forks=False):
+        super().__init__(folder, forks)
         self.env |= {"XDG_CONFIG_HOME": str(folder / "config"), "OMP_NUM_THREADS": "1"}
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
 
     def rank(self, number, size, host=None, env=(), **settings):
         """Start a rank of the script last written. A setting of None stays unset."""
-        given = {"rank": number, "size": size, "address": self.address, "token": TOKEN} | settings
-        variables = {f"RINGWAY_{n.upper()}": str(v) for n, v in given.items() if v is not None}
-        command = [*(host.enter if host else ()), sys.executable, "job.py"]
-        (self.folder / f"notes{number}").unlink(missing_ok=True)
-        with (self.folder / f"output{number}").open("w") as output:
-            process = self.popen(command, variables | dict(env), stdout=output, stderr=output)
-        return Rank(self.folder, number, process)
+        given = {"size": size, "address": self.address, "token": TOKEN} | settings
+        return self.start_rank(number, given, host, env)
 
 
 @pytest.fixture
@@ -68,6 +62,6 @@ def cluster():
 
 
 @pytest.fixture
-def site(tmp_path):
-    with Site(tmp_path) as site:
+def site(tmp_path, request):
+    with Site(tmp_path, wants_forks(request)) as site:
         yield site

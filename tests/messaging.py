@@ -6,13 +6,12 @@ import time
 from pathlib import Path
 
 import numpy as np
-
-import ringway
+import nursery
 
 PATIENCE = 60  # seconds; only a failing test waits that long
 
 
-def on_ranks(n, *checks, **settings):
+def on_ranks(n, *checks, spawn=nursery.spawn, **settings):
     """Run the checks on all ranks of one job, with a barrier after each. A hang is an error."""
 
     def run(world):
@@ -21,7 +20,7 @@ def on_ranks(n, *checks, **settings):
             world.barrier()
         return world.rank
 
-    assert ringway.spawn(run, n, **{"timeout": PATIENCE, **settings}) == list(range(n))
+    assert spawn(run, n, **{"timeout": PATIENCE, **settings}) == list(range(n))
 
 
 def pattern(nbytes, seed=0):

@@ -1,10 +1,8 @@
 """Jobs across test hosts. Their ranks join by settings, and have the notes of `faulting`."""
 
-import sys
-
 import hosts
 import pytest
-from faulting import Rank, Ward
+from faulting import Ward, wants_forks
 
 MiB = 1 << 20
 PORT = 29500  # each test has hosts of its own, so it is free
@@ -25,27 +23,21 @@ PRELUDE = """
 
 
 class Site(Ward):
-    def __init__(self, folder, cluster):
-        super().__init__(folder)
+    def __init__(self, folder, cluster, forks=False):
+        super().__init__(folder, forks)
         self.cluster = cluster
 
     def across(self, places, *parts, **options):
         """Start a rank on each of these hosts, to run these parts of a script."""
-        return self.program(places, [sys.executable, self.script(PRELUDE, *parts)], **options)
+        self.script(PRELUDE, *parts)
+        return self.program(places, None, **options)
 
     def program(self, places, command, at=None, **settings):
         """Rank 0 listens `at` that address, or else that of its first card."""
         at = at or places[0].cards[0].ip
         address = f"[{at}]:{PORT}" if ":" in at else f"{at}:{PORT}"
         settings |= {"size": len(places), "address": address, "token": "the secret of this test"}
-        env = {f"RINGWAY_{name.upper()}": str(value) for name, value in settings.items()}
-        ranks = []
-        for number, host in enumerate(places):
-            own = env | {"RINGWAY_RANK": str(number), "OMP_NUM_THREADS": "1"}
-            with (self.folder / f"output{number}").open("w") as output:
-                process = self.popen([*host.enter, *command], own, stdout=output, stderr=output)
-            ranks.append(Rank(self.folder, number, process))
-        return ranks
+        return [self.start_rank(n, settings, host, (), command) for n, host in enumerate(places)]
 
     def switched(self, count):
         """So many hosts, with a card each on one switch."""
@@ -57,9 +49,9 @@ class Site(Ward):
 
 
 @pytest.fixture
-def site(tmp_path):
+def site(tmp_path, request):
     hosts.require()
-    with hosts.Cluster() as cluster, Site(tmp_path, cluster) as site:
+    with hosts.Cluster() as cluster, Site(tmp_path, cluster, wants_forks(request)) as site:
         yield site
 
 

@@ -1,7 +1,7 @@
 """One collective call as data, and its check against NumPy.
 
 Every rank works out all ranks' inputs for itself, so no check relies on the calls that it tests.
-Ranks import this module, which therefore leaves out pytest and ml_dtypes: each would load them.
+Ranks import this module, so it leaves out pytest and ml_dtypes: both take long to load.
 """
 
 import math
@@ -11,7 +11,7 @@ from functools import cache
 
 import numpy as np
 
-FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
+FLOAT16, FLOAT32, UINT32 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.uint32)
 
 UFUNCS = {
     "sum": np.add,
@@ -72,14 +72,18 @@ def pool(dtype, op):
     return (parts[0] + 1j * parts[1] if dtype.kind == "c" else parts[0]).astype(dtype)
 
 
+@cache
+def laps(dtype, op, count):
+    array = np.tile(pool(dtype, op), count)
+    array.flags.writeable = False
+    return array
+
+
 def values(seed, shape, dtype, op="sum"):
-    """The pool, round and round from a place that `seed` picks."""
-    period, start = pool(np.dtype(dtype), op), seed * 7919 % PERIOD
+    """A view of the pool, round and round from a place that `seed` picks."""
+    start = seed * 7919 % PERIOD
     end = start + math.prod(shape)
-    if end > PERIOD:
-        period = np.tile(period, end // PERIOD + 1)
-        return period[start:end].reshape(shape)
-    return period[start:end].reshape(shape).copy()
+    return laps(dtype, op, 1 << (end // PERIOD).bit_length())[start:end].reshape(shape)
 
 
 def identity(op, dtype):
@@ -104,7 +108,15 @@ def reduced(arrays, op):
         if op == "mean":
             for part in (total.real, total.imag) if dtype.kind == "c" else (total,):
                 part /= len(arrays)
-        return total.astype(dtype)
+        return total.astype(dtype, copy=False)
+
+
+def same_bytes(one, other):
+    """Of arrays of one shape and dtype. Large ones are compared a piece at a time, in the cache."""
+    if one.nbytes <= 1 << 16:
+        return one.tobytes() == other.tobytes()
+    one, other, step = one.reshape(-1), other.reshape(-1), (1 << 16) // one.itemsize
+    return all(same_bytes(one[n : n + step], other[n : n + step]) for n in range(0, one.size, step))
 
 
 def assert_same(got, expected):
@@ -113,7 +125,7 @@ def assert_same(got, expected):
     if not got.dtype.isnative:
         got = got.astype(got.dtype.newbyteorder("="))
     assert got.dtype == expected.dtype, f"dtype {got.dtype}, not {expected.dtype}"
-    if got.tobytes() != expected.tobytes():
+    if not same_bytes(got, expected):
         assert is_inexact(got.dtype), f"{got!r}, not {expected!r}"
         wide = np.complex128 if got.dtype.kind == "c" else np.float64
         np.testing.assert_array_equal(got.astype(wide), expected.astype(wide))
@@ -148,7 +160,7 @@ class Placed:
         self.array = self._view.view(Subclass) if layout == "subclass" else self._view
 
     def assert_unchanged(self):
-        assert np.array_equal(self._buffer, self._before), "memory that is no result was written"
+        assert same_bytes(self._buffer, self._before), "memory that is no result was written"
 
     def assert_unchanged_outside(self):
         self._view[...] = self._content
@@ -175,9 +187,8 @@ class Call:
         """Entry [i][j] is what rank i has for rank j. All but alltoall use the first row."""
         if not self.uneven:
             return [[self.rows] * size] * size
-        random = np.random.default_rng(self.seed)
-        drawn = random.integers(0, self.rows + 1, (size, size))
-        return (drawn * (random.random((size, size)) < 0.75)).tolist()
+        drawn = values(self.seed, (size, size), UINT32)
+        return (drawn // 4 % (self.rows + 1) * (drawn % 4 > 0)).tolist()  # a quarter are empty
 
     def input(self, rank, counts):
         match self.name:
@@ -206,7 +217,7 @@ class Call:
             case "scan" | "exscan":
                 return reduced(inputs[: rank + (self.name == "scan")], self.op)
             case "reduce_scatter":
-                return part(reduced(inputs, self.op), counts[0])
+                return reduced([part(array, counts[0]) for array in inputs], self.op)
             case "broadcast":
                 return inputs[self.root]
             case "allgather" | "gather":

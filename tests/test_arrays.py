@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
+import nursery
 import pytest
 from dtype_lists import DTYPES, HALVES
 from hypothesis import HealthCheck, Phase, given, settings
@@ -21,11 +22,8 @@ from reference import (
     assert_same,
     check_all,
     ops_of,
-    values,
     variants,
 )
-
-import ringway
 
 ONLY_MOVED = [
     np.dtype(spec)
@@ -47,7 +45,7 @@ def test_every_layout_on_all_ranks_and_on_only_one():
             calls += variants(rows=2500, row=(3,), dtype=dtype, layouts=(layout,))
         whole = [name for name in COLLECTIVES if name not in ("reduce_scatter", *MOVING[-2:])]
         calls += variants(whole, rows=None, layouts=(layout,), outs=(None, layout))
-    ringway.spawn(check_all, 3, calls)
+    nursery.spawn(check_all, 3, calls)
 
 
 def test_dtypes_that_are_only_moved():
@@ -59,7 +57,7 @@ def test_dtypes_that_are_only_moved():
         for call in variants(MOVING, [1], rows=rows, row=(2,), dtype=dtype, layouts=layouts)
     ]
     calls += variants(MOVING, dtype=ONLY_MOVED[0], layouts=("swapped", "plain"))
-    ringway.spawn(check_all, 3, calls, segment_size=1024)
+    nursery.spawn(check_all, 3, calls, segment_size=1024)
 
 
 def test_records_whatever_their_byte_order_and_the_fields_outside_a_view():
@@ -80,7 +78,7 @@ def test_records_whatever_their_byte_order_and_the_fields_outside_a_view():
         world.broadcast(nested, root=1)
         assert nested.view(table.dtype)["b"].tolist() == [rank] * 4
 
-    ringway.spawn(move_records, 2)
+    nursery.spawn(move_records, 2)
 
 
 @pytest.mark.parametrize("given_settings", [{}, {"algorithm": "ring"}], ids=str)
@@ -107,7 +105,7 @@ def test_out_may_overlap_x(given_settings):
         x = np.arange(3) + world.rank
         assert_same(world.allreduce(x, out=x), np.array([3, 6, 9]))
 
-    ringway.spawn(check, 3, **given_settings)
+    nursery.spawn(check, 3, **given_settings)
 
 
 def test_the_buffer_protocol():
@@ -147,7 +145,7 @@ def test_the_buffer_protocol():
         world.allreduce(np.lib.stride_tricks.as_strided(memory, (3, 2), (16, 24)))
         assert memory.tolist() == [1, 1 + rank, 5, 7, 9, 11, 6 + rank, 15]
 
-    ringway.spawn(use_buffers, 2)
+    nursery.spawn(use_buffers, 2)
 
 
 def test_torch_tensors():
@@ -184,7 +182,7 @@ def test_torch_tensors():
                 world.allreduce(x)
         assert world.allreduce(1) == 2
 
-    ringway.spawn(use_tensors, 2)
+    nursery.spawn(use_tensors, 2, preload=["torch"])
 
 
 def wrong_calls(world):
@@ -259,7 +257,7 @@ def test_a_wrong_argument_is_named_and_the_group_still_works():
             except (Exception, pytest.fail.Exception) as failure:
                 raise AssertionError(f"{name} with {keywords}: {failure!r}") from failure
 
-    ringway.spawn(call_wrongly, 2)
+    nursery.spawn(call_wrongly, 2)
 
 
 SEGMENT = 1024
@@ -268,10 +266,7 @@ SEGMENT = 1024
 @st.composite
 def calls(draw, size):
     name = draw(st.sampled_from(COLLECTIVES))
-    dtypes = DTYPES + (ONLY_MOVED if name in MOVING else [])
-    if size > 3:  # so that the larger jobs need not load ml_dtypes
-        dtypes = [dtype for dtype in dtypes if dtype.type.__module__ == "numpy"]
-    dtype = draw(st.sampled_from(dtypes))
+    dtype = draw(st.sampled_from(DTYPES + (ONLY_MOVED if name in MOVING else [])))
     if draw(st.booleans()):
         rows, *row = draw(st.lists(st.integers(0, 9), min_size=1, max_size=4))
     else:  # next to the end of a segment, of the whole array or of each rank's block
@@ -312,11 +307,11 @@ def test_drawn_shapes_strides_dtypes_and_segment_boundaries(size, algorithm):
         drawn.append(call)
 
     collect()
-    ringway.spawn(check_all, size, drawn, algorithm=algorithm, segment_size=SEGMENT)
+    nursery.spawn(check_all, size, drawn, algorithm=algorithm, segment_size=SEGMENT)
 
 
 def test_the_reference_notices_a_write_outside_a_view():
-    placed = Placed(values(0, (4,), np.int32), "strided")
+    placed = Placed(np.arange(1, 5, dtype=np.int32), "strided")
     np.lib.stride_tricks.as_strided(placed.array, strides=(4,))[1] = 0
     with pytest.raises(AssertionError, match="was written"):
         placed.assert_unchanged_outside()

@@ -7,6 +7,7 @@ import sys
 import time
 
 import numpy as np
+import nursery
 import pytest
 from dtype_lists import HALVES
 from reference import (
@@ -33,7 +34,7 @@ def test_every_collective_from_every_root(size):
         for call in variants(roots=roots, rows=rows, row=row, layouts=layouts, outs=outs)
     ]
     calls += variants(roots=[size - 1], rows=40_003, outs=(None, "plain"))
-    ringway.spawn(check_all, size, calls)
+    (ringway if size <= 3 else nursery).spawn(check_all, size, calls)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -48,7 +49,7 @@ def test_every_algorithm(algorithm):
     calls += variants(REDUCING, [1], rows=300, dtype=FLOAT16, op="max", outs=("plain",))
     calls += variants(REDUCING, [1], rows=300, dtype=np.dtype(np.uint8), op="xor")
     calls += variants(REDUCING, [1], rows=300, dtype=np.dtype(np.complex128), op="mean")
-    ringway.spawn(check_in_groups_of_eight, 8, calls, algorithm=algorithm, segment_size=2048)
+    nursery.spawn(check_in_groups_of_eight, 8, calls, algorithm=algorithm, segment_size=2048)
 
 
 @pytest.mark.parametrize(
@@ -84,13 +85,13 @@ def test_sizes_around_the_limits(size, settings):
     ]
     calls += variants(REDUCING, rows=20_001, dtype=FLOAT16)
     calls += variants(rows=1001, dtype=np.dtype(np.complex128))
-    ringway.spawn(check_all, size, calls, **settings)
+    nursery.spawn(check_all, size, calls, **settings)
 
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_arrays_larger_than_the_cache_and_the_buffers(size):
     calls = variants(roots=[1], rows=2_200_003, dtype=np.dtype(np.int32), outs=("unaligned", None))
-    ringway.spawn(check_all, size, list(calls), buffer_memory="4MiB")
+    nursery.spawn(check_all, size, list(calls), buffer_memory="4MiB")
 
 
 @pytest.mark.parametrize("algorithm", ["auto", "binomial-tree", "pipeline"])
@@ -113,7 +114,7 @@ def test_a_rank_that_runs_ahead_overwrites_nothing(algorithm):
                 if world.reduce(x, root=1) is not None:
                     assert np.array_equal(x, 3 * (ramp + turn + 1))
 
-    ringway.spawn(run_ahead, 3, algorithm=algorithm, buffer_memory="1MiB")
+    nursery.spawn(run_ahead, 3, algorithm=algorithm, buffer_memory="1MiB")
 
 
 @pytest.mark.parametrize("algorithm", ["auto", "ring", "double-tree"])
@@ -128,7 +129,7 @@ def test_nobody_leaves_a_barrier_before_all_have_entered(algorithm):
             times.append((entered, time.monotonic()))
         return times
 
-    times = np.array(ringway.spawn(pass_barriers, 5, algorithm=algorithm))
+    times = np.array(nursery.spawn(pass_barriers, 5, algorithm=algorithm))
     assert (times[..., 0].max(axis=0) <= times[..., 1].min(axis=0)).all()
 
 
@@ -160,7 +161,7 @@ def test_counts_as_users_give_them():
         assert world.reduce_scatter(whole[:0], counts=[0, 0, 0]).shape == (0, 2)
         assert world.alltoall(whole[:0], send_counts=[0, 0, 0]).shape == (0, 2)
 
-    ringway.spawn(exchange, 3)
+    nursery.spawn(exchange, 3)
 
 
 def test_a_warm_plain_call_runs_no_python():
@@ -194,7 +195,7 @@ def test_a_warm_plain_call_runs_no_python():
                 sys.setprofile(None)
         return entered
 
-    assert ringway.spawn(frames_entered, 2) == [["call_all"] * 6] * 2
+    assert nursery.spawn(frames_entered, 2) == [["call_all"] * 6] * 2
 
 
 def test_the_reference_covers_every_collective():

@@ -4,6 +4,8 @@ import pytest
 from faulting import assert_prompt, summary
 from faulting import ward as ward
 
+pytestmark = pytest.mark.forked_ranks
+
 ENDINGS = {
     "killed": ("die()", "rank 1 died"),
     "crashes": ("import ctypes; ctypes.string_at(0)", "rank 1 died"),
@@ -113,9 +115,9 @@ def test_groups_without_the_rank_go_on_and_others_use_their_own_numbers(ward):
     body = """
         world = init()
         backwards, rest = world.split(0, -rank), world.split(rank == 2)
+        meet("split")
         if rank == 2:
-            wait_for_file("0"), wait_for_file("1"), die()
-        touch(str(rank))
+            die()
         attempt("backwards", backwards.barrier)
         attempt("rest", rest.allreduce, 1)
     """
@@ -140,6 +142,7 @@ def test_an_exception_leaves_a_with_block_though_a_call_is_under_way(ward):
     body = """
         world = init(timeout=20)
         with world.split(0) as group:
+            meet("split")
             if rank == 1:
                 group.iallreduce(1)
                 note("end")

@@ -7,6 +7,8 @@ import pytest
 from faulting import Ward, assert_prompt, summary
 from faulting import ward as ward
 
+pytestmark = pytest.mark.forked_ranks
+
 REDUCING = ["allreduce", "reduce", "scan", "reduce_scatter"]
 ROOTED = ["reduce", "broadcast", "gather", "scatter"]
 COLLECTIVES = sorted({*REDUCING, *ROOTED, "allgather", "alltoall", "barrier"})

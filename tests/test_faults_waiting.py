@@ -10,6 +10,8 @@ from faulting import ward as ward
 
 from ringway.settings import load
 
+pytestmark = pytest.mark.forked_ranks
+
 
 def test_the_defaults():
     defaults = load({}, {})
@@ -19,6 +21,7 @@ def test_the_defaults():
 FREEZE = """
     world = init()
     world.barrier()
+    meet("passed")
     if rank == 1:
         time.sleep(0.1)
         note("end")
@@ -98,9 +101,7 @@ def test_a_warning_names_only_the_late_rank_and_points_at_the_call(ward, algorit
 @pytest.mark.parametrize("call", ["barrier()", "recv(np.ones(1), 1)", "send(np.ones(BIG), 1)"])
 def test_a_deadline_names_the_late_rank(ward, call):
     body = f"""
-        touch(f"started{{rank}}")
-        for peer in range(3):
-            wait_for_file(f"started{{peer}}")
+        meet("started")
         world = init(timeout=1)
         if rank == 1:
             wait_for_file("never")
@@ -118,8 +119,7 @@ def test_a_deadline_names_the_late_rank(ward, call):
 
 def test_a_rank_that_comes_after_the_deadline_is_told(ward):
     body = """
-        touch(f"started{rank}")
-        wait_for_file(f"started{1 - rank}")
+        meet("started")
         world = init(timeout=2 if rank == 0 else None)
         if rank == 1:
             wait_for_file("late")

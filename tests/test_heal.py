@@ -7,6 +7,8 @@ from faulting import assert_prompt
 from faulting import ward as ward
 from launching import wait_until
 
+pytestmark = pytest.mark.forked_ranks
+
 
 def test_agree_gives_the_and_of_the_flags(ward):
     ranks = ward.finish(
@@ -51,6 +53,7 @@ def test_survivors_get_the_same_error_and_go_on(ward, victims):
         f"""
         world = init()
         assert world.agree(True)
+        meet("agreed")
         if rank in {victims}:
             die()
         attempt("agree", world.agree, True)
@@ -118,8 +121,10 @@ def test_a_decision_that_one_survivor_holds_reaches_all(ward, afterwards):
             # It votes, and then takes no notice of the result: as if that had been lost.
             vote = world._collectives.on_behalf_of(Purpose.AGREE)
             vote.reduction(Collective.ALLREDUCE, np.zeros(1, np.int64), "sum", None).run()
+            meet("voted")
             wait_for_file("dead")
         attempt("agree", world.agree, True)
+        meet("voted")
         if rank == 2:
             die()
         if {afterwards == "computes"}:
@@ -143,6 +148,7 @@ def test_subgroups_without_the_dead_rank_keep_working_and_others_heal(ward):
         half = world.split(rank // 2, key=-rank)
         backwards = world.split(0, key=-rank)
         world.agree(True)
+        meet("agreed")
         if rank == 3:
             die()
         world = world.heal()
@@ -169,9 +175,8 @@ def test_nothing_of_the_old_epoch_reaches_the_new_group(ward):
             world.send(np.array([1]), 1, tag=5)
             world.send_object("old", 1)
             world.ibroadcast(np.array([1]))
-        touch(f"sent{rank}")
+        meet("sent")
         if rank == 2:
-            wait_for_file("sent0")
             die()
         world = world.heal()
         x = np.array([2 if rank == 0 else 0])
@@ -210,6 +215,7 @@ def test_a_frozen_rank_is_dropped_and_evicted_when_it_wakes(ward):
         2,
         """
         world = init()
+        meet("joined")
         if rank == 0:
             os.kill(os.getpid(), signal.SIGSTOP)
         attempt("agree", world.agree, True)

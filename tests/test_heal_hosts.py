@@ -6,6 +6,8 @@ import pytest
 from networking import site as site
 from networking import succeed
 
+pytestmark = pytest.mark.forked_ranks
+
 TRAINING = """
     world, steps = init(), []
 

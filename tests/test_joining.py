@@ -16,6 +16,8 @@ from launching import wait_until
 import ringway
 from ringway.comm import secret
 
+pytestmark = pytest.mark.forked_ranks
+
 ATTEMPT = 'attempt("work", work)'
 
 
@@ -109,6 +111,7 @@ def test_workers_join_by_arguments_but_not_by_inheritance(site):
             note("program", int(subprocess.check_output([sys.executable, "-c", program])))
         work()
     """
+    site.forks = False  # workers look up the variables that their parent started with
     site.script(WORK, body)
     ranks = [site.rank(number, 2) for number in range(2)]
     assert [(rank.wait(), rank.output()) for rank in ranks] == [(0, "")] * 2
@@ -136,6 +139,7 @@ def test_a_store_serves_job_after_job_and_forked_workers_leave_in_order(site):
         for number in range(3):
             context.Process(target=work, args=[number]).start()
     """
+    site.forks = False
     (parent,) = site.finish(1, STORE, body)
     assert parent["sums 1"].value == [3, 3]
     assert parent["bound 1"].value == ["AF_UNIX"]

@@ -8,6 +8,8 @@ from joining import cluster as cluster
 from joining import site as site
 from launching import wait_until
 
+pytestmark = pytest.mark.forked_ranks
+
 ATTEMPT = 'attempt("work", work)'
 
 

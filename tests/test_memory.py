@@ -10,9 +10,9 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import nursery
 import psutil
 import pytest
-from messaging import on_ranks
 from reference import COLLECTIVES, Call, check_all, variants
 
 import ringway
@@ -25,7 +25,9 @@ def needs_memory(nbytes):
 
 
 @needs_memory(11 * GiB)
-def test_an_array_over_4_gib():
+def test_collectives_and_messages_over_4_gib():
+    """In one job, since most of the time goes on getting the memory."""
+
     def send_huge(world):
         # The period is odd, so an offset that wraps at 2**32 lands on other values.
         patterns = np.random.default_rng(0).integers(0, 256, (2, MiB + 1), np.uint8)
@@ -37,37 +39,30 @@ def test_an_array_over_4_gib():
         total = patterns[0] + patterns[1]
         assert all(np.array_equal(row, total) for row in rows)
 
-        rows[:] = patterns[world.rank]
+        if world.rank == 1:
+            rows[:] = patterns[1]
         world.broadcast(x, root=1)
         assert all(np.array_equal(row, patterns[1]) for row in rows)
 
-        rows[:] = patterns[world.rank]
+        if world.rank == 0:
+            rows[:] = patterns[0]
         world.allgather(rows[-1:] if world.rank else rows[:-1], out=x, counts=[4096, 1])
         assert all(np.array_equal(row, patterns[0]) for row in rows[:-1])
         assert np.array_equal(rows[-1], patterns[1])
 
-    ringway.spawn(send_huge, 2)
-
-
-@needs_memory(7 * GiB)
-def test_a_message_over_4_gib():
-    size = 4 * GiB + 12345
-    marks = [0, 2**31 - 1, 2**31, 2**32 - 1, 2**32, size - 1]
-
-    def check(world):
-        x = np.zeros(size, np.uint8)  # the sender's untouched pages take no memory
-        for first, send in ((1, world.send), (11, lambda *to: world.isend(*to).wait())):
-            values = list(range(first, first + len(marks)))
+        marks, samples = [0, 2**31 - 1, 2**31, 2**32 - 1, 2**32, x.size - 1], x[7::MiB].copy()
+        for send in (world.send, lambda *to: world.isend(*to).wait()):
+            marked = ~x[marks]
             if world.rank == 0:
-                x[marks] = values
+                x[marks] = marked
                 send(x, 1)
             else:
-                x[7::MiB] = 0xEE
-                assert world.recv(x) == (0, 0, size)
-                assert x[marks].tolist() == values
-                assert not x[7::MiB].any()
+                x[7::MiB] = ~samples
+                assert world.recv(x) == (0, 0, x.size)
+                assert np.array_equal(x[marks], marked)
+                assert np.array_equal(x[7::MiB], samples)
 
-    on_ranks(2, check)
+    ringway.spawn(send_huge, 2)
 
 
 @needs_memory(6 * GiB)
@@ -98,7 +93,8 @@ def test_64_ranks_get_the_right_results_within_32_mib_each():
         check_all(world, calls)
         return after - before, segments
 
-    growth, segments = np.array(ringway.spawn(measure, 64)).T
+    growth, segments = np.array(nursery.spawn(measure, 64)).T
+    print(f"most growth: {growth.max() / MiB:.1f} MiB")
     assert 0 < segments.max() <= 32 * MiB
     assert growth.max() <= 32 * MiB
 
@@ -119,7 +115,7 @@ def test_a_large_call_needs_no_memory_of_its_size():
         return peak() - before
 
     for algorithm in ("auto", "ring"):
-        assert max(ringway.spawn(peak_growth, 3, algorithm=algorithm, buffer_memory="4MiB")) < (
+        assert max(nursery.spawn(peak_growth, 3, algorithm=algorithm, buffer_memory="4MiB")) < (
             32 * MiB
         )
 
@@ -147,7 +143,7 @@ def test_calls_keep_no_memory_and_no_references():
         assert [sys.getrefcount(x) for x in (*arrays, out)] == references
         assert psutil.Process().memory_info().rss - resident.rss < 16 * MiB
 
-    ringway.spawn(repeat, 2)
+    nursery.spawn(repeat, 2)
 
 
 def test_a_rank_that_waits_uses_little_cpu():
@@ -163,4 +159,4 @@ def test_a_rank_that_waits_uses_little_cpu():
             call()
         return time.process_time() - start
 
-    assert ringway.spawn(cpu_while_waiting, 2)[1] < 0.3
+    assert nursery.spawn(cpu_while_waiting, 2)[1] < 0.3

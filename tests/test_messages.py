@@ -4,6 +4,7 @@ import array
 import time
 
 import numpy as np
+import nursery
 import pytest
 from messaging import memory, on_ranks, pattern
 
@@ -232,6 +233,7 @@ def test_sizes_around_the_limits(settings):
         every_size_by_every_path,
         too_long_stays_receivable,
         too_long_is_received_at_once,
+        spawn=nursery.spawn if settings else ringway.spawn,
         **settings,
     )
 

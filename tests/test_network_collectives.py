@@ -1,8 +1,11 @@
 """Collectives over hosts."""
 
+import numpy as np
 import pytest
 from networking import MiB, succeed
 from networking import site as site
+
+pytestmark = pytest.mark.forked_ranks
 
 EVERY_CALL = """
     world = init()
@@ -32,6 +35,7 @@ EVERY_CALL = """
 
 @pytest.mark.parametrize("layout", ["0001", "01201", "011"])
 def test_every_collective_with_unequal_ranks_per_host(site, layout):
+    site.forks = layout != "011"
     hosts = site.switched(len(set(layout)))
     ranks = succeed(site.across([hosts[int(host)] for host in layout], EVERY_CALL))
     places = [[layout[:rank].count(host), layout.count(host)] for rank, host in enumerate(layout)]
@@ -55,14 +59,17 @@ def test_bytes_cross_between_hosts_no_more_than_they_must(site, call, crossings)
 
 def test_reproducible_sums_do_not_depend_on_size_transport_or_placement(site):
     one, two, _ = site.cluster.pair(None, None)
+    rng, shape = np.random.default_rng(0), (4, MiB)
+    scales = np.logspace(-3, 2, 6, dtype=np.float32)
+    every = rng.standard_normal(shape, np.float32) * scales[rng.integers(0, 6, shape, np.uint8)]
+    in_order = ((every[0] + every[1]) + every[2]) + every[3]
+    assert (in_order != (every[0] + every[1]) + (every[2] + every[3])).any()
+    np.save(site.folder / "rows.npy", [*every, in_order])
     body = """
         world = init()
-        rng = np.random.default_rng(0)
-        every = (rng.normal(size=(4, BIG)) * 10.0 ** rng.integers(-3, 3, (4, BIG))).astype("f4")
-        in_order = ((every[0] + every[1]) + every[2]) + every[3]
-        assert (in_order != (every[0] + every[1]) + (every[2] + every[3])).any()
+        *every, in_order = np.load("rows.npy", mmap_mode="r")
         for count in (7, 5000, BIG):
-            total = world.allreduce(every[rank, :count].copy())
+            total = world.allreduce(np.array(every[rank][:count]))
             assert total.tobytes() == in_order[:count].tobytes()
     """
     for places, transport in [

@@ -9,6 +9,8 @@ from launching import wait_until
 from networking import MiB, succeed
 from networking import site as site
 
+pytestmark = pytest.mark.forked_ranks
+
 RATE = "400mbit"  # so that a transfer is always under way
 UNTIL_TOLD = """
     world = init()

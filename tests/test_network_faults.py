@@ -8,6 +8,8 @@ from faulting import assert_prompt
 from networking import site as site
 from networking import succeed
 
+pytestmark = pytest.mark.forked_ranks
+
 ENDINGS = {
     "killed": ("die()", "died"),
     "raises": ("1 / 0", "raised ZeroDivisionError: division by zero"),
@@ -99,6 +101,7 @@ def test_a_frozen_rank_fails_and_learns_of_it_when_it_wakes(site, layout):
     body = """
         world = init()
         world.barrier()
+        meet("passed")
         if rank == 2:
             time.sleep(0.2)
             note("end")

@@ -5,6 +5,9 @@ from faulting import assert_prompt
 from networking import PORT, MiB, succeed
 from networking import site as site
 
+pytestmark = pytest.mark.forked_ranks
+
+RATE = "400mbit"  # so that the cables set the pace, and not a busy processor
 SUM = """
     world = init()
     checked_sum()
@@ -70,8 +73,8 @@ def test_ipv6_only(site):
 
 
 def test_a_cable_with_no_addresses_configured_carries_traffic(site):
-    one, two, _ = site.cluster.pair("1gbit")
-    bare = site.cluster.cable(one, two, "", "", rate="1gbit")
+    one, two, _ = site.cluster.pair(RATE)
+    bare = site.cluster.cable(one, two, "", "", rate=RATE)
     succeed(site.across([one, two], STREAM))
     assert bare.carried() > 4 * MiB
 
@@ -96,8 +99,10 @@ def test_a_rail_that_loses_large_frames_is_dropped(site, ends):
         hole.ends[end].drop(longer_than=1500)
     body = """
         init()
-        rails(1 - rank)
-        time.sleep(3)  # longer than a probe is waited for
+        deadline = time.monotonic() + 20
+        while rank == 0 and "loses large" not in str(rails(1)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        meet("probed")
     """
     first, _ = succeed(site.across([one, two], body, SUM))
     assert up(first) == ["node1 eth0 (10.0.0.1) to node2 eth0 (10.0.0.2)"]
@@ -125,7 +130,7 @@ def test_with_no_rail_the_error_lists_each_pair_and_why(site):
 
 
 def test_two_rails_both_carry_traffic(site):
-    one, two, cables = site.cluster.pair("1gbit", "1gbit")
+    one, two, cables = site.cluster.pair(RATE, RATE)
     succeed(site.across([one, two], STREAM))
     sent = [end.sent() for cable in cables for end in cable.ends]
     assert min(sent) > 4 * MiB, sent
@@ -137,12 +142,10 @@ def test_two_cards_on_one_subnet_both_carry_traffic(site, wiring):
     if wiring == "switch":
         switch = site.cluster.switch()
         for number, host in enumerate([one, one, two, two], 1):
-            switch.plug(host, f"10.0.0.{number}/24", rate="1gbit")
+            switch.plug(host, f"10.0.0.{number}/24", rate=RATE)
     else:
         for number in (1, 2):
-            site.cluster.cable(
-                one, two, f"10.0.0.{number}/24", f"10.0.0.1{number}/24", rate="1gbit"
-            )
+            site.cluster.cable(one, two, f"10.0.0.{number}/24", f"10.0.0.1{number}/24", rate=RATE)
     if wiring == "crossed cables":
         one.cards[0].rename("eth2")  # so that the names mislead
         one.cards[1].rename("eth0")

@@ -3,6 +3,7 @@
 import hashlib
 
 import numpy as np
+import nursery
 import pytest
 from dtype_lists import COMPLEX, DTYPES, FLOATS, HALVES, INTEGERS
 from reference import (
@@ -34,7 +35,7 @@ def test_every_dtype_with_every_op(size):
     for dtype in DTYPES:  # at a size that is sliced
         for op in ops_of(dtype):
             calls += variants(["allreduce", "scan"], rows=17_001, dtype=dtype, op=op)
-    ringway.spawn(check_all, size, calls)
+    nursery.spawn(check_all, size, calls)
 
 
 def test_edge_values():
@@ -63,7 +64,7 @@ def test_edge_values():
             check([np.inf, 1, -np.inf], dtype, "min", -np.inf)
             assert np.signbit(world.allreduce(np.full(1, -0.0, dtype)).astype(float))
 
-    ringway.spawn(reduce_edges, 3)
+    nursery.spawn(reduce_edges, 3)
 
 
 def test_numbers_give_numbers():
@@ -93,14 +94,15 @@ def test_numbers_give_numbers():
         assert world.allreduce(rank, out=out) is out
         assert out == 3
 
-    ringway.spawn(reduce_numbers, 3)
+    nursery.spawn(reduce_numbers, 3)
 
 
-@pytest.mark.parametrize("algorithm", ["auto", *ALGORITHMS[2:-1]])
+@pytest.mark.parametrize("algorithm", ["auto", *ALGORITHMS[:-1]])
 def test_all_ranks_get_the_same_bits_in_every_run(algorithm):
     """With values whose sum depends on the order, and with NaNs and zeros of either sign."""
-
-    dtypes = (FLOATS if algorithm == "auto" else NUMPY_FLOATS) + COMPLEX
+    # Where ringway chooses, one run has new interpreters, with their own hash seeds.
+    second, floats = (ringway, NUMPY_FLOATS) if algorithm == "auto" else (nursery, FLOATS)
+    dtypes = floats + COMPLEX
 
     def digests(world, checker):
         found = []
@@ -121,7 +123,10 @@ def test_all_ranks_get_the_same_bits_in_every_run(algorithm):
                         assert np.allclose(got.astype(complex), exact, rtol=2**-8, atol=1e-5)
         return tuple(found)
 
-    runs = [ringway.spawn(digests, 5, checker, algorithm=algorithm) for checker in (0, None)]
+    runs = [
+        starter.spawn(digests, 5, checker, algorithm=algorithm)
+        for starter, checker in [(nursery, 0), (second, None)]
+    ]
     assert len({*runs[0], *runs[1]}) == 1
 
 
@@ -145,4 +150,4 @@ def test_reproducible_sums_are_in_rank_order_at_every_size(settings):
                     if (got := group.reduce(x.copy(), root=1)) is not None:
                         assert_same(got, total)
 
-    ringway.spawn(sum_in_order, 8, reproducible=True, **settings)
+    nursery.spawn(sum_in_order, 8, reproducible=True, **settings)
