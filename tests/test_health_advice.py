@@ -144,6 +144,16 @@ def test_picking_among_many_hosts_finds_the_one_with_room():
     assert (advice.order, advice.bandwidth) == (tuple(range(136, 144)), 300)
 
 
+def test_picking_among_many_finds_a_ring_that_dead_ends_hide():
+    """The fast links are a ring of 50, with a longer tail on each that leads nowhere."""
+    links, places = np.ones((300, 300)), np.arange(300)
+    links[places[:50], np.roll(places[:50], 1)] = 5
+    links[places[50:], places[:-50]] = 9
+    links = np.maximum(links, links.T)
+    advice = ring_order(cards(*[{}] * 300), "synchronization", bandwidths=links, count=50)
+    assert (sorted(advice.order), advice.bandwidth) == (list(range(50)), 5)
+
+
 @pytest.mark.parametrize(
     ("wrong", "text"),
     [

@@ -4,13 +4,15 @@ Some k devices have a ring of bandwidth b if the links of at least b hold a cycl
 this bisects over the bandwidths that occur, with a depth-first search for such a cycle at each.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 _EXACT_UP_TO = 16
 _EFFORT = 300_000  # links that one search among more devices may try in vain
+_CLOSE_ENOUGH = 1.001  # among more devices, a ring that is only so much faster is not looked for
 
 
 def best_linked(bandwidths: NDArray[np.float64], count: int, prefer: Sequence[int]) -> list[int]:
@@ -27,7 +29,8 @@ def best_linked(bandwidths: NDArray[np.float64], count: int, prefer: Sequence[in
         fastest_first = np.argsort(-links, axis=1, kind="stable")
         levels = np.unique(links[links >= 0])
         low, high = 0, len(levels)
-        while low < high:
+        margin = 1 if len(links) <= _EXACT_UP_TO else _CLOSE_ENOUGH
+        while low < high and (not low or levels[high - 1] > margin * levels[low - 1]):
             middle = (low + high) // 2
             if cycle := _find_cycle(links >= levels[middle], fastest_first, count):
                 slowest = links[cycle, np.roll(cycle, 1)].min()
@@ -41,21 +44,24 @@ def _find_cycle(
     linked: NDArray[np.bool_], fastest_first: NDArray[np.intp], length: int
 ) -> list[int] | None:
     degrees = linked.sum(axis=1).tolist()
-    effort = np.inf if len(linked) <= _EXACT_UP_TO else _EFFORT + length**2
+    straight = min(length**2, sum(degrees))  # what a walk that never turns back may try
+    effort = np.inf if len(linked) <= _EXACT_UP_TO else _EFFORT + straight
 
-    def neighbours(device: int) -> Iterator[int]:
-        yield from fastest_first[device, : degrees[device]].tolist()
+    @cache
+    def neighbours(device: int) -> list[int]:
+        return fastest_first[device, : degrees[device]].tolist()  # type: ignore[no-any-return]
 
     # A device that has been the start is in no cycle that is still to be found.
-    left = np.ones(len(linked), bool)
-    for start in range(len(linked) - length + 1):
+    left = _core(linked, min(length - 1, 2))
+    starts = np.flatnonzero(left).tolist()
+    for start in starts[: max(len(starts) - length + 1, 0)]:
         region = _reachable(linked, start, left)
         left[start] = False
         if region.sum() < length:
             continue
         free = region.tolist()
         free[start] = False
-        path, visited, choices = [start], 1 << start, [neighbours(start)]
+        path, visited, choices = [start], 1 << start, [iter(neighbours(start))]
         tried: set[tuple[int, int]] = set()  # the order within a path matters to no later step
         while path and effort > 0:
             for device in choices[-1]:
@@ -65,7 +71,7 @@ def _find_cycle(
                 if len(path) + 1 < length:
                     tried.add(step)
                     path.append(device)
-                    choices.append(neighbours(device))
+                    choices.append(iter(neighbours(device)))
                     visited, free[device] = step[0], False
                     break
                 if linked[device, start]:
@@ -77,6 +83,15 @@ def _find_cycle(
         if effort <= 0:
             break
     return None
+
+
+def _core(linked: NDArray[np.bool_], degree: int) -> NDArray[np.bool_]:
+    """The devices that keep `degree` neighbours once all with fewer are gone."""
+    left, degrees = np.ones(len(linked), bool), linked.sum(axis=1)
+    while (weak := left & (degrees < degree)).any():
+        left &= ~weak
+        degrees -= linked[weak].sum(axis=0)
+    return left
 
 
 def _reachable(linked: NDArray[np.bool_], start: int, left: NDArray[np.bool_]) -> NDArray[np.bool_]:
