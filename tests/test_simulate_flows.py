@@ -142,10 +142,10 @@ def test_bad_files_and_options_are_refused(flows, content, arguments, message):
 
 def test_a_flow_that_can_never_finish_is_an_error(flows):
     links = {"a": {"bandwidth": 10, "fail": 1}}
-    case = {"links": links, "flows": [{"name": "big\x1b", "size": 20, "path": ["a"]}]}
+    case = {"links": links, "flows": [{"name": "big\x1b\n", "size": 20, "path": ["a"]}]}
     code, out, err = flows(case, "--json")
     assert (code, out) == (1, "")
-    assert "flow big\\x1b waits for link a, which has failed" in err
+    assert "flow big\\x1b\\n waits for link a, which has failed" in err
 
 
 def test_many_flows_make_a_short_table_a_plot_and_a_trace_without_overlaps(flows):

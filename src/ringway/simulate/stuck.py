@@ -7,6 +7,7 @@ import numpy as np
 
 from ringway.errors import Error
 from ringway.simulate.parts import FINISHED, PENDING, Flow, State
+from ringway.text import printable
 
 if TYPE_CHECKING:
     from ringway.simulate.simulation import Simulation
@@ -38,7 +39,7 @@ def stuck(simulation: "Simulation") -> StuckError:
         lines.append(f"  and {more} more")
     count = "1 flow" if len(unfinished) == 1 else f"{len(unfinished)} flows"
     headline = f"{count} can never finish; nothing happens after {simulation.now:g} s"
-    return StuckError("\n".join([headline, *lines]), unfinished.tolist())
+    return StuckError("\n".join(map(printable, [headline, *lines])), unfinished.tolist())
 
 
 def _circle(simulation: "Simulation", number: int) -> list[int]:
