@@ -40,7 +40,6 @@ class Table:
     ) -> None:
         self.path = path
         self.lines = lines
-        self.header_line = header.line
         taken = {place for _, place in header.places}
         self.ignored = [c for at, c in enumerate(header.cells) if c and at not in taken]
         self._titles = {name: header.cells[place] for name, place in header.places}

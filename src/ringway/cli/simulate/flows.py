@@ -69,11 +69,11 @@ def flows(
     except StuckError as error:
         complain(error)
         sys.exit(1)
-    if json:
+    if not json:
+        _show(report)
+    elif sys.stdout is not None:
         # Many times faster than the standard library, which matters for a million flows.
         sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
-    else:
-        _show(report)
     if plot:
         with saving.writing(plot):
             save_plot(report, plot)
