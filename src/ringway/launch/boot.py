@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ringway.boot import Booted
-from ringway.boot import boot as boot
+from ringway.boot import Booted, boot
 
 _KEEPER = "ringway.launch.keeper.main"
 

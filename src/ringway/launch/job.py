@@ -137,7 +137,7 @@ def _check_options(
     if gpus_per_rank is not None and operator.index(gpus_per_rank) < 0:
         raise ValueError(f"a rank has 0 or more GPUs, not {gpus_per_rank}")
     if ring is not None:
-        from ringway.health.ordering import Strategy  # other jobs do not pay for NumPy
+        from ringway.health import Strategy  # other jobs do not pay for it
 
         Strategy(ring)
 

@@ -1,6 +1,6 @@
 """The owner's end of a carrier.
 
-with Carrier("slurm", "ringway.launch.keeper.main", Gang(ranks=8, nodes=2)) as carrier:
+with Carrier("slurm", "ringway.launch.fleet.node", Gang(ranks=8, nodes=2)) as carrier:
     while select.select([carrier], [], []):
         for event in carrier.receive():
             ...
@@ -28,7 +28,6 @@ from ringway.launch.carriers.messages import (
 from ringway.wire import Channel
 
 __all__ = [
-    "ENGINES",
     "Arrived",
     "Carrier",
     "CarrierError",

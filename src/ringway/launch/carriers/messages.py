@@ -11,11 +11,10 @@ class CarrierError(Error):
 
 
 class Gang(Message, frozen=True):
-    """Nodes for one job, reserved together. They all arrive at once, or none does."""
+    """Nodes for one job, with a CPU for each rank. They all arrive at once, or none does."""
 
     ranks: int
     nodes: int | None = None  # None: those of the Slurm allocation, or as few as will do
-    cpus_per_rank: int = 1
     gpus_per_rank: int = 0
 
 

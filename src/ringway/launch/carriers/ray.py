@@ -25,9 +25,11 @@ _ATTACH_PATIENCE = 40.0  # Ray itself would try for many minutes
 _QUIET_WAIT = 2.0  # for resources, before the user is told
 _CENSUS_INTERVAL = 0.5
 
+_NO_ROOM = ("NO_RESOURCES", "INFEASIBLE")  # in other states of a placement group, Ray is only slow
+
 
 def bundle(gang: Gang, ranks: int) -> dict[str, float]:
-    wanted = {"CPU": ranks * gang.cpus_per_rank, "GPU": ranks * gang.gpus_per_rank}
+    wanted = {"CPU": ranks, "GPU": ranks * gang.gpus_per_rank}
     return {name: amount for name, amount in wanted.items() if amount}
 
 
@@ -173,7 +175,7 @@ class Group:
             waited = time.monotonic() - began
             if courier.closing.wait(min(following.TICK, waited / 2)):
                 return
-            if waited > _QUIET_WAIT and not told:
+            if waited > _QUIET_WAIT and not told and table["stats"]["scheduling_state"] in _NO_ROOM:
                 told, count = True, len(self._bundles)
                 wanted = f"{count} node{'s' * (count > 1)} with {describe(self._bundles[0])} free"
                 courier.say(f"waiting for Ray to have {wanted}; Ctrl-C withdraws the request")

@@ -149,7 +149,7 @@ def _run(courier: Courier) -> None:
     wish, nodes = courier.wish, srun.allocation(os.environ)
     if isinstance(wish, Gang):
         shares = srun.shares(wish, len(nodes))
-        cpus, gpus = shares[0] * wish.cpus_per_rank, shares[0] * wish.gpus_per_rank
+        cpus, gpus = shares[0], shares[0] * wish.gpus_per_rank
         where = srun.describe(len(shares), 0 if nodes else cpus, gpus)
         options = srun.options(len(shares), cpus, gpus, os.environ)
         courier.listen(_ports())

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from ringway.boot import boot
+from ringway import boot
 from ringway.launch import processes
 from ringway.launch.keeper.children import Children
 from ringway.launch.keeper.line import Line
@@ -32,7 +32,8 @@ class SentryPost(Generic[Finding]):
         self._children = children
         self._on_lost = on_lost
         self._wanted = True
-        self._process, sock = boot(module)
+        env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # or NumPy starts a thread for each core
+        self._process, sock = boot.start(boot.program(module), env=env)
         self._line: Line[Finding] = Line(loop, Channel(sock, findings), on_finding)
         children.set_apart({self._process.pid})
         children.watch(self._process, self._on_exit)
