@@ -33,7 +33,7 @@ _STYLES = {
 
 class Listing(NamedTuple):
     jobs: list[Job]
-    footer: str
+    is_cut: bool
 
 
 def jobs(
@@ -77,14 +77,14 @@ def jobs(
         look = partial(_look, client, split(ids), states, name, tasks, limit)
         listings = _again_and_again(look) if watch else [look()]
         if live:
-            _show_live(listings)
+            _show_live(client, listings)
         for listing in listings:
             if json:
                 print_jobs_json(listing.jobs, one_line=watch)
                 continue
             if listing.jobs:
                 print_table(_COLUMNS, _rows(listing.jobs), right=_RIGHT, wrap=False)
-            print(listing.footer, end="\n\n" if watch else "\n", flush=True)
+            print(_footer(client, listing), end="\n\n" if watch else "\n", flush=True)
 
 
 def _look(
@@ -97,15 +97,20 @@ def _look(
 ) -> Listing:
     find = partial(client.jobs, *ids, name=name, tasks=tasks)
     found = find(states=states, limit=limit and limit + 1)
-    counts = show_counts(client.counts())
-    notes = [] if found else ["no such jobs" if counts else "no jobs"]
     if limit and len(found) > limit:
         wanted = not states or State.RUNNING in states
         running = find(states=[State.RUNNING], limit=limit) if wanted else []
         first = {job.label: job for job in running + found[::-1]}
-        found = sorted(list(first.values())[:limit], key=lambda job: (job.id, job.task or 0))
-        notes.append("--all lists more")
-    return Listing(found, "; ".join(notes + ([f"all tasks: {counts}"] if counts else [])))
+        kept = sorted(list(first.values())[:limit], key=lambda job: (job.id, job.task or 0))
+        return Listing(kept, is_cut=True)
+    return Listing(found, is_cut=False)
+
+
+def _footer(client: Client, listing: Listing) -> str:
+    counts = show_counts(client.counts())
+    notes = [] if listing.jobs else ["no such jobs" if counts else "no jobs"]
+    notes += ["--all lists more"] if listing.is_cut else []
+    return "; ".join(notes + ([f"all tasks: {counts}"] if counts else []))
 
 
 def _again_and_again(look: Callable[[], Listing]) -> Iterator[Listing]:
@@ -114,7 +119,7 @@ def _again_and_again(look: Callable[[], Listing]) -> Iterator[Listing]:
         time.sleep(_INTERVAL)
 
 
-def _show_live(listings: Iterable[Listing]) -> None:
+def _show_live(client: Client, listings: Iterable[Listing]) -> None:
     from rich.console import Group
     from rich.live import Live
     from rich.text import Text
@@ -124,7 +129,8 @@ def _show_live(listings: Iterable[Listing]) -> None:
             table = make_table(_COLUMNS, _rows(listing.jobs), right=_RIGHT)
             for column in table.columns:
                 column.no_wrap, column.overflow = True, "ellipsis"
-            live.update(Group(table, Text(listing.footer, no_wrap=True)), refresh=True)
+            footer = Text(_footer(client, listing), no_wrap=True)
+            live.update(Group(table, footer), refresh=True)
 
 
 def _rows(found: list[Job]) -> list[tuple[object, ...]]:

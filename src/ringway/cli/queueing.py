@@ -31,6 +31,7 @@ Ids = Annotated[
 
 UNENDED = (State.WAITING, State.RUNNING)
 _MOST_NAMED = 10  # jobs in a message
+_BATCH = 200  # jobs in a write; all at once would take longer to allocate than to encode
 
 
 @contextmanager
@@ -107,13 +108,16 @@ def count(number: int, thing: str) -> str:
     return f"{number:,} {thing}{'' if number == 1 else 's'}"
 
 
-def print_jobs_json(jobs: Iterable[Job], *, one_line: bool = False) -> None:
+def print_jobs_json(jobs: Sequence[Job], *, one_line: bool = False) -> None:
     """A line for each job: the json module would take seconds to indent a long queue."""
-    gap = b"" if one_line else b"\n"
-    entries = msgspec.json.Encoder().encode_lines(jobs)[:-1].replace(b"\n", b"," + gap)
-    if not entries.isascii():  # a terminal obeys some of the others, and some of them end lines
-        entries = re.sub("[^\0-~]+", lambda run: dumps(run[0])[1:-1], entries.decode()).encode()
-    write_bytes(b'{"jobs": [%b]}\n' % (entries and gap + entries + gap))
+    encoder, gap = msgspec.json.Encoder(), b"\n" if jobs and not one_line else b""
+    write_bytes(b'{"jobs": [')
+    for first in range(0, len(jobs), _BATCH):
+        text = (b"," + gap).join(map(encoder.encode, jobs[first : first + _BATCH]))
+        if not text.isascii():  # a terminal obeys some of the others, and some of them end lines
+            text = re.sub("[^\0-~]+", lambda run: dumps(run[0])[1:-1], text.decode()).encode()
+        write_bytes(b"," * bool(first) + gap + text)
+    write_bytes(gap + b"]}\n")
 
 
 def write_bytes(data: bytes, *, errors: bool = False) -> None:

@@ -53,29 +53,28 @@ def find(
 ) -> list[Job]:
     """As `Client.jobs`."""
 
-    def rows(job: int | None, task: int | None) -> list[Any]:
+    def rows(job: int | None, task: int | None) -> Iterable[Any]:
         by_task = tasks or task is not None
         tests = {"j.id = ?": job, "t.task = ?": task, "j.name GLOB ?": name}
         given = {test: value for test, value in tests.items() if value is not None}
         where = [*given]
         if states:
             where.append(f"{'t' if by_task else 'j'}.state IN ({', '.join('?' * len(states))})")
-        query = (
-            f"{_TASKS if by_task else _JOBS} WHERE {' AND '.join(where) or 1} "
-            f"ORDER BY {'t.job DESC, t.task DESC' if by_task else 'j.id DESC'} LIMIT ?"
-        )
-        values = [*given.values(), *map(str, states), -1 if limit is None else limit]
-        return database.execute(query, values).fetchall()[::-1]
+        query = f"{_TASKS if by_task else _JOBS} WHERE {' AND '.join(where) or 1} ORDER BY "
+        values = [*given.values(), *map(str, states)]
+        order = ["t.job", "t.task"] if by_task else ["j.id"]
+        if limit is None:
+            return database.execute(query + ", ".join(order), values)
+        query += ", ".join(f"{column} DESC" for column in order) + " LIMIT ?"
+        return database.execute(query, [*values, limit]).fetchall()[::-1]
 
     for ref in refs:
         state_of(database, ref)
-    if refs:
-        unique = {row[:2]: row for ref in refs for row in rows(*ref)}
-        found = sorted(unique.values(), key=lambda row: (row[0], -1 if row[1] is None else row[1]))
-        found = found if limit is None else found[max(0, len(found) - limit) :]
-    else:
-        found = rows(None, None)
-    return list(_jobs(database, found))
+    if not refs:
+        return list(_jobs(database, rows(None, None)))
+    unique = {row[:2]: row for ref in refs for row in rows(*ref)}
+    found = sorted(unique.values(), key=lambda row: (row[0], -1 if row[1] is None else row[1]))
+    return list(_jobs(database, found if limit is None else found[max(0, len(found) - limit) :]))
 
 
 def counts(database: sqlite3.Connection, job: int | None = None) -> dict[State, int]:
@@ -119,23 +118,21 @@ def outcome(job: Job) -> str:
     return f"{words}: {job.reason}" if job.reason else words
 
 
-def text(raw: bytes) -> str:
-    return raw.decode(errors="backslashreplace")
-
-
 def _jobs(database: sqlite3.Connection, rows: Iterable[Any]) -> Iterator[Job]:
     """There may be 100,000, so what neighbours have in common is made once."""
     last, folder = b"", ""
     variants: tuple[Amounts, ...] = ()
     spec: Spec | None = None
-    for id, task, state, name, packed, priority, submitted, started, ended, *of_task in rows:
-        attempts, exit_code, reason, seating = of_task
+    for (
+        id, task, state, name, packed, priority, submitted, started, ended,
+        attempts, exit_code, reason, seating,
+    ) in rows:  # fmt: skip
         if spec is None or packed != last:
             before, spec, last = spec, _SPEC.decode(packed), packed
             command = tuple([word.decode("utf-8", "backslashreplace") for word in spec.command])
             after = tuple([label(*ref) for ref in spec.after]) if spec.after else ()
-            if before is None or (before.folder, before.variants) != (spec.folder, spec.variants):
-                folder, variants = text(spec.folder), spec.variants
+            if before is None or before.folder != spec.folder or variants != spec.variants:
+                folder, variants = spec.folder.decode(errors="backslashreplace"), spec.variants
         tasks = None
         if attempts is None:  # a whole array
             tasks = {state.value: count for state, count in counts(database, id).items() if count}

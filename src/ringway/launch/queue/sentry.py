@@ -10,22 +10,25 @@ import socket
 import time
 import warnings
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from ringway import settings
 from ringway.health.monitor import Monitor
 from ringway.health.status import State, Status
-from ringway.health.survey import Survey, survey
-from ringway.launch.gpus import if_named
 from ringway.launch.keeper import kernel
 from ringway.launch.queue.messages import Card, Machine
 from ringway.wire import Channel
 
+if TYPE_CHECKING:
+    from ringway.health.survey import Survey
 
-def with_gpus(known: Machine, found: Survey, statuses: list[Status]) -> Machine:
-    """`statuses` are a later check than `found`. A card keeps its place, even once it has gone."""
-    *gpus, host = statuses
+
+def with_gpus(known: Machine, found: "Survey", gpus: list[Status], host: Status) -> Machine:
+    """Only the wiring is taken from `found`. A card keeps its place, even once it has gone."""
+    from ringway.launch.gpus import if_named
+
     places = {status.id: place for place, status in enumerate(found.gpus)}
     cards = {
         card.uuid: replace(
@@ -56,24 +59,24 @@ def with_gpus(known: Machine, found: Survey, statuses: list[Status]) -> Machine:
 
 
 def watch(keeper: Channel[Machine], known: Machine, chosen: settings.Settings) -> None:
-    found = survey(os.environ, chosen)
-    if not found.gpus and not known.gpus:
-        keeper.send(with_gpus(known, found, [found.host]))
-        return
     monitor = Monitor(os.environ, chosen)
-    told = None
+    *gpus, host = monitor.check()
+    if not gpus and not known.gpus:
+        monitor.stop()
+        keeper.send(replace(known, problem=host.readings.driver_problem or ""))
+        return
+
+    from ringway.health.survey import survey  # with NumPy, which only GPUs need
+
+    found, told = survey(os.environ, chosen), None
     while True:
-        statuses = monitor.check()
-        if any(status.usable and status.id not in _ids(found) for status in statuses[:-1]):
+        if {card.id for card in gpus if card.usable} - {card.id for card in found.gpus}:
             found = survey(os.environ, chosen)
-        known = with_gpus(known, found, statuses)
+        known = with_gpus(known, found, gpus, host)
         if known != told:
             keeper.send(told := known)
         time.sleep(chosen.health_interval)
-
-
-def _ids(found: Survey) -> set[str]:
-    return {status.id for status in found.gpus}
+        *gpus, host = monitor.check()
 
 
 def main() -> None:
