@@ -1,6 +1,7 @@
 """A queue of a test's own, and ways to watch it."""
 
 import os
+import shlex
 import signal
 import time
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from ringway.cli import main
 from ringway.scheduler import Client, QueueError
 
 
@@ -33,6 +35,28 @@ def queue(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with own_queue(tmp_path / "state") as client:
         yield client
+
+
+@contextmanager
+def lent(client):
+    """A queue that several tests share. Afterwards it is idle, and has no job on record."""
+    yield client
+    left = [job.id for job in client.jobs(states=["waiting", "running"])]
+    client.cancel(*left)
+    client.wait(*left, timeout=60)
+    client.prune()
+
+
+@pytest.fixture
+def cli(capsys):
+    """Calls a command line in this process, and returns its exit code, stdout and stderr."""
+
+    def call(line, *words):
+        with pytest.raises(SystemExit) as exit:
+            main([*shlex.split(line), *words])
+        return exit.value.code, *capsys.readouterr()
+
+    return call
 
 
 def processes_of(folder, module=""):
@@ -63,10 +87,11 @@ def is_gone(pid):
 
 
 def until(condition, patience=60):
-    deadline = time.monotonic() + patience
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "it never came to that"
-        time.sleep(0.01)
+        waited = time.monotonic() - began
+        assert waited < patience, "it never came to that"
+        time.sleep(min(0.01 + waited / 5, 0.1))
     return result
 
 
@@ -76,7 +101,7 @@ def sh(script):
 
 def gated(gate, then="true"):
     """A command that goes on once the file `gate` exists."""
-    return sh(f"until [ -e '{gate}' ]; do sleep 0.02; done; {then}")
+    return sh(f"until [ -e '{gate}' ]; do sleep 0.05; done; {then}")
 
 
 def output(client, job, stream="stdout"):

@@ -1,8 +1,10 @@
 """A queue's keeper outlives its servers, and its journal outlives the keeper."""
 
 import os
+import random
 import resource
 import signal
+import time
 from contextlib import closing
 
 import pytest
@@ -169,6 +171,15 @@ def test_damage_is_admitted_until_a_server_has_moved_on(tmp_path):
         assert (list(book.started.values()), book.complete) == ([started(1)], False)
     book.start(started(2))
     assert Journal(path).complete
+
+
+def test_an_entry_is_found_behind_any_garbage(tmp_path):
+    garbage = random.Random(0).randbytes(200_000)  # most of whose "lengths" reach past the end
+    (tmp_path / "journal").write_bytes(garbage + journal._frame(started(0)) + b"\1")
+    began = time.process_time()
+    book = Journal(tmp_path / "journal")
+    assert (list(book.started.values()), book.complete) == ([started(0)], False)
+    assert time.process_time() - began < 2
 
 
 @pytest.mark.parametrize("closed", [True, False])

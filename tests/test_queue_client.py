@@ -5,7 +5,7 @@ import sys
 import threading
 
 import pytest
-from queueing import gated, is_gone, output, own_queue, sh, states, until
+from queueing import gated, is_gone, lent, output, own_queue, sh, states, until
 
 from ringway import DeadlineError
 from ringway.scheduler import Client, RefusedError, State
@@ -21,10 +21,8 @@ def shared(tmp_path_factory):
 @pytest.fixture
 def client(shared, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    yield shared
-    left = [job.id for job in shared.jobs(states=["waiting", "running"])]
-    shared.cancel(*left)
-    shared.wait(*left, timeout=60)
+    with lent(shared):
+        yield shared
 
 
 def test_a_job_runs_in_the_submitters_folder_and_environment(client, tmp_path, monkeypatch):
@@ -97,7 +95,7 @@ def test_an_array_is_one_job_and_many_tasks(client):
 
 
 def test_single_tasks_and_whole_arrays_are_cancelled(client):
-    id = client.submit(gated("never"), array=range(5), cpus=4, retries=3)
+    id = client.submit(["sleep", "600"], array=range(5), cpus=4, retries=3)
     until(lambda: client.job(id).state == "running")
     assert client.cancel(f"{id}.1", f"{id}.0") == 2
     assert states(client, f"{id}.0", f"{id}.1") == ["cancelled"] * 2
@@ -175,18 +173,22 @@ def test_logs_are_followed_from_before_the_start_through_retries(client, tmp_pat
     assert b"".join(piece.data for piece in pieces) == b"b\na2\nb\n"
 
 
-def test_a_job_submits_a_job(client):
+def test_a_job_submits_a_job_with_a_task_and_a_port_of_its_own(client):
     code = "from ringway.scheduler import Client; print(Client().submit(['env'], cpus=2))"
-    parent = client.submit([sys.executable, "-c", code], array=[3])
+    parent = client.submit(
+        [sys.executable, "-c", code], array=[3], env=os.environ | {"MASTER_PORT": "7"}
+    )
     assert states(client, parent) == ["succeeded"]
     child = int(output(client, parent))
     assert states(client, child) == ["succeeded"]
-    assert "RINGWAY_TASK_ID" not in output(client, child)
+    variables = dict(line.partition("=")[::2] for line in output(client, child).splitlines())
+    assert "RINGWAY_TASK_ID" not in variables
+    assert int(variables["MASTER_PORT"]) != 7
 
 
 def test_listing_and_pruning(client):
     ids = [client.submit(["echo", "x"], name=f"sweep-{number}") for number in range(3)]
-    running = client.submit(gated("never"))
+    running = client.submit(["sleep", "600"])
     client.wait(*ids)
     assert [job.id for job in client.jobs(name="sweep-*", limit=2)] == ids[1:]
     assert [job.id for job in client.jobs(states=[State.RUNNING])] == [running]

@@ -1,4 +1,4 @@
-"""Servers and keepers die, and nothing is lost."""
+"""Servers and keepers die or stop, and nothing is lost."""
 
 import os
 import random
@@ -8,12 +8,24 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import queueing
-from queueing import gated, is_gone, kill, output, processes_of, sh, states, until
+import pytest
+from queueing import gated, is_gone, kill, lent, output, own_queue, processes_of, sh, states, until
 
-from ringway.scheduler import calls
+from ringway.scheduler import calls, waiting
 
-queue = queueing.queue
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with own_queue(tmp_path_factory.mktemp("state")) as client:
+        yield client
+
+
+@pytest.fixture
+def queue(shared, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shared.start_server(detect=True)
+    with lent(shared):
+        yield shared
 
 
 def test_every_task_runs_once_however_often_the_server_is_killed(queue, tmp_path):
@@ -76,7 +88,11 @@ def test_running_jobs_keep_their_room_and_their_results(queue, tmp_path):
     assert output(queue, goes_on) == "on\n"
 
 
-def test_following_survives_a_crash_and_a_stop(queue, tmp_path):
+def test_following_survives_a_crash_and_tells_of_a_stop(queue, tmp_path, monkeypatch, recwarn):
+    def warned():
+        return [str(one.message) for one in recwarn if one.category is RuntimeWarning]
+
+    monkeypatch.setattr(waiting, "_RESTART", 0.2)
     id = queue.submit(sh("echo a; until [ -e gate ]; do sleep 0.02; done; echo b"))
     pieces = queue.logs(id, follow=True)
     assert next(pieces).data == b"a\n"
@@ -86,20 +102,21 @@ def test_following_survives_a_crash_and_a_stop(queue, tmp_path):
             kill(queue.status().pid)
             until(queue.status)
             assert queue.stop_server().running == 1
-            time.sleep(0.3)
+            assert "the server was stopped" in until(warned)[0]
             assert queue.status() is None
         finally:
             (tmp_path / "gate").touch()
             queue.start_server()
         assert [piece.data for piece in rest.result(60)] == [b"b\n"]
+    assert len(warned()) == 1
 
 
-def test_a_job_whose_keeper_dies_runs_again_only_if_it_has_retries(queue, tmp_path):
+def test_a_job_whose_keeper_dies_runs_again_only_if_it_has_retries(queue):
     queue.start_server(cpus=2)
     script = "echo $$; [ $RINGWAY_ATTEMPT = 2 ] || sleep 600"
     ids = [queue.submit(sh(script), retries=retries) for retries in (0, 1)]
     shells = [int(until(lambda id=id: output(queue, id))) for id in ids]
-    (keeper,) = processes_of(tmp_path / "state", "ringway.launch.queue.main")
+    (keeper,) = processes_of(queue._home.root, "ringway.launch.queue.main")
     kill(keeper.pid)
     assert states(queue, *ids) == ["failed", "succeeded"]
     assert all(map(is_gone, shells))
@@ -112,3 +129,16 @@ def test_a_server_that_a_signal_has_ended_is_replaced_by_a_look(queue, tmp_path)
     until(lambda: is_gone(server))
     (tmp_path / "go").touch()
     until(lambda: queue.job(job).state == "succeeded")
+
+
+def test_a_stopped_queue_can_be_read_and_cancelled_without_starting_its_jobs(queue, tmp_path):
+    queue.start_server(cpus=1)
+    first, second = queue.submit(gated("gate")), queue.submit(["touch", "ran"])
+    queue.stop_server()
+    (tmp_path / "gate").touch()
+    assert [job.state for job in queue.jobs()] == ["running", "waiting"]
+    assert "none is running" in queue.why(second)
+    assert queue.status() is None
+    queue.cancel(second)
+    assert states(queue, first, second) == ["succeeded", "cancelled"]
+    assert not (tmp_path / "ran").exists()

@@ -5,15 +5,15 @@ import sys
 
 import pytest
 import queueing
-from queueing import gated, output, own_queue, sh, states
+from queueing import gated, own_queue, states
 
 from ringway.launch.job import run_job
 
 queue = queueing.queue
 
 
-def submitting(command, folder=None, **options):
-    call = f"Client({folder and str(folder)!r}).submit({command!r}, **{options!r})"
+def submitting(command, folder):
+    call = f"Client({str(folder)!r}).submit({command!r})"
     return [sys.executable, "-c", f"from ringway.scheduler import Client; {call}"]
 
 
@@ -30,9 +30,3 @@ def test_a_queue_outlasts_the_job_that_started_it(queue, tmp_path, starter):
         assert os.sched_getaffinity(inner.status().pid) == os.sched_getaffinity(os.getpid())
         (tmp_path / "go").touch()
         assert states(inner, 1) == ["succeeded"]
-
-
-def test_tasks_do_not_share_the_port_of_the_job_that_submitted_them(queue):
-    job = queue.submit(submitting(sh("echo $MASTER_PORT")), env={**os.environ, "MASTER_PORT": "7"})
-    assert states(queue, job) == states(queue, job + 1) == ["succeeded"]
-    assert int(output(queue, job + 1)) != 7

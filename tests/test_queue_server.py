@@ -8,10 +8,11 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import psutil
 import pytest
 import queueing
-from queueing import gated, is_gone, own_queue, processes_of, states, until
+from queueing import is_gone, own_queue, processes_of, states, until
 from standin import LOST, Standin
 
 from ringway import wire
@@ -70,22 +71,13 @@ def test_capacity_follows_affinity_and_what_is_set_by_hand_is_remembered(queue):
     assert queue.start_server(detect=True).capacity["cpus"] <= len(os.sched_getaffinity(0))
 
 
-def test_a_stopped_queue_can_be_read_and_cancelled_without_starting_its_jobs(queue, tmp_path):
-    queue.start_server(cpus=1)
-    first, second = queue.submit(gated("gate")), queue.submit(["touch", "ran"])
-    queue.stop_server()
-    (tmp_path / "gate").touch()
-    assert [job.state for job in queue.jobs()] == ["running", "waiting"]
-    assert "none is running" in queue.why(second)
-    assert queue.status() is None
-    queue.cancel(second)
-    assert states(queue, first, second) == ["succeeded", "cancelled"]
-    assert not (tmp_path / "ran").exists()
-
-
 def test_bad_clients_harm_nobody_and_a_server_whose_folder_is_gone_leaves(queue, tmp_path):
     pid = queue.start_server().pid
     spec = protocol.Spec((b"true",), b"/", 0, 1, None, ({"cpus": 1},), None, 0, ())
+    fields = msgspec.msgpack.decode(wire.encode(protocol.Submit(b"c", "c", spec, {}, 0, None))[4:])
+    newer = msgspec.msgpack.encode(
+        fields | {"spec": [*fields["spec"], "a wish that we do not know"]}
+    )
     frames = [
         b"",
         b"\0\0",
@@ -95,6 +87,7 @@ def test_bad_clients_harm_nobody_and_a_server_whose_folder_is_gone_leaves(queue,
         wire.encode(protocol.Submit(b"a", "twice", spec, {}, 0, [1, 1])),
         wire.encode(protocol.Submit(b"b", "huge", spec, {}, 1 << 63, None)),
         wire.encode(protocol.Configure({"cpus": float("nan")}, False)),
+        struct.pack("!I", len(newer)) + newer,
         wire.encode(protocol.Status()) * 1000,
     ]
     callers = [queue._home.connect() for _ in frames]
@@ -119,7 +112,7 @@ def test_work_follows_the_health_of_the_cards(queue, tmp_path, monkeypatch):
     (pair,) = queue.wait(queue.submit(["true"], ranks=2, gpus=1))
     assert set(pair.gpus) == {gpus.uuids[1], gpus.uuids[3]}
 
-    wide = queue.submit(gated("never"), gpus=4)  # not refused, since the card may cool
+    wide = queue.submit(["sleep", "600"], gpus=4)  # not refused, since the card may cool
     assert "GPU 0 is" in queue.why(wide)
     gpus.set(0, temperature=40)
     until(lambda: queue.job(wide).state == "running")

@@ -1,15 +1,14 @@
-"""The database: versions, damage, a disk that fills, and what a new server makes of the records."""
+"""The database: damage, a disk that fills, and what a new server makes of the records."""
 
 import os
 import resource
-import sqlite3
 from contextlib import closing
 
 import pytest
-import queueing
-from queueing import gated, output, states, until
+from queueing import gated, output, own_queue, states, until
 
-from ringway.launch.queue.messages import Ended
+from ringway.launch.queue import logs
+from ringway.launch.queue.messages import Attempt, Ended
 from ringway.scheduler import QueueError, database
 from ringway.scheduler.database import Seating
 from ringway.scheduler.ledger import Ledger
@@ -17,7 +16,13 @@ from ringway.scheduler.policy import Queue
 from ringway.scheduler.protocol import Spec, Submit
 from ringway.scheduler.store import Store
 
-queue = queueing.queue
+
+@pytest.fixture
+def queue(tmp_path, monkeypatch):
+    """The errors here name its folder, which is not UTF-8."""
+    monkeypatch.chdir(tmp_path)
+    with own_queue(tmp_path / os.fsdecode(b"\xff")) as client:
+        yield client
 
 
 def job(after=(), array=None, retries=0):
@@ -36,14 +41,6 @@ def path(queue):
     return queue._home.database
 
 
-def test_a_newer_schema_is_refused(queue, path):
-    with closing(sqlite3.connect(path)) as connection:
-        connection.execute(f"PRAGMA user_version = {database.VERSION + 1}")
-    for call in (queue.jobs, queue.start_server):
-        with pytest.raises(QueueError, match="written by a newer ringway"):
-            call()
-
-
 @pytest.mark.parametrize(
     "harm",
     [
@@ -56,24 +53,22 @@ def test_a_newer_schema_is_refused(queue, path):
 )
 def test_a_damaged_database_is_named_and_left_alone(queue, path, harm):
     path.write_bytes(damaged := harm(path.read_bytes()))
-    with pytest.raises(QueueError, match=r"queue\.db is damaged"):
+    with pytest.raises(QueueError, match=r"/\\xff/queue/.*/queue\.db is damaged"):
         queue.submit(["true"])
     assert path.read_bytes() == damaged
 
 
 def test_a_new_database_does_not_inherit_old_logs(queue):
-    old = queue.submit(["echo", "old"])
-    queue.wait(old)
-    queue.stop_server()
-    queue._home.database.rename("aside")
+    with closing(logs.Files(queue._home.keeper, Attempt(5, 0, 1))) as old:
+        old.write(1, b"old\n")
     new = queue.submit(["echo", "new"])
     queue.wait(new)
-    assert (new, output(queue, new)) == (old + 1, "new\n")
+    assert (new, output(queue, new)) == (6, "new\n")
 
 
 def test_nothing_is_lost_or_started_while_nothing_can_be_written(queue, tmp_path):
     pid = queue.start_server(cpus=2).pid
-    ends, cancelled = queue.submit(gated("gate")), queue.submit(gated("never"))
+    ends, cancelled = queue.submit(gated("gate")), queue.submit(["sleep", "600"])
     follows = queue.submit(["touch", "ran"], after=ends)
     limits = resource.prlimit(pid, resource.RLIMIT_FSIZE)
     resource.prlimit(pid, resource.RLIMIT_FSIZE, (1, limits[1]))

@@ -2,20 +2,24 @@
 
 import os
 import signal
+import subprocess
 import sys
-from pathlib import Path
+import warnings
 
 import hosts
 import psutil
 import pytest
+import queueing
 from launching import Lab
 from plain_carrier import Plain
-from queueing import gated, is_gone, kill, output, own_queue, sh, states, until
+from queueing import gated, is_gone, kill, lent, output, own_queue, sh, states, until
 
 from ringway.launch.messages import Ending
 from ringway.launch.queue.messages import Attempt, Ended
 from ringway.scheduler import QueueError, RefusedError
 from ringway.scheduler.gangs import verdict
+
+queue, cli = queueing.queue, queueing.cli
 
 WHERE = "echo $PPID"  # its keeper
 SLEEP = "echo $$; exec sleep 600"
@@ -41,10 +45,8 @@ def shared(tmp_path_factory):
 @pytest.fixture
 def pair(shared):
     """Two workers of two CPUs each."""
-    yield shared
-    left = [job.id for job in shared.jobs(states=["waiting", "running"])]
-    shared.cancel(*left)
-    shared.wait(*left, timeout=60)
+    with lent(shared):
+        yield shared
     shared.start_server(detect=True)
 
 
@@ -62,16 +64,15 @@ def pids(queue, job, count):
     return [int(line.split()[-1]) for line in output(queue, job).splitlines()]
 
 
-def test_status_lists_the_workers(pair, tmp_path):
+def test_status_lists_the_workers(pair, cli, monkeypatch):
     status = pair.status()
     assert (status.engine, status.cluster, status.capacity["cpus"]) == ("slurm", "job 7", 4)
     assert [(w.name, w.state, w.free["cpus"]) for w in status.workers] == [
         ("a", "ready", 2),
         ("b", "ready", 2),
     ]
-    with Lab(tmp_path) as lab:
-        state = str(Path(status.folder).parents[1])
-        text = lab.ringway("server", "status", env={"RINGWAY_STATE_DIR": state}).stdout
+    monkeypatch.setenv("RINGWAY_STATE_DIR", str(pair._home.root))
+    text = cli("server status")[1]
     assert "engine slurm (job 7)" in text
     assert ["b", "default", "ready"] in [line.split()[:3] for line in text.splitlines()]
 
@@ -88,7 +89,7 @@ def test_tasks_spread_and_their_output_is_followed_live(pair, tmp_path):
 def test_a_flood_of_output_arrives_whole(pair):
     job = pair.submit(["seq", "1500000"])
     assert states(pair, job) == ["succeeded"]
-    assert output(pair, job) == "".join(f"{n}\n" for n in range(1, 1500001))
+    assert output(pair, job) == subprocess.check_output(["seq", "1500000"], text=True)
 
 
 def test_a_spanning_gang_meets_and_its_first_cause_is_found(pair):
@@ -152,6 +153,16 @@ def test_a_cluster_is_followed_as_it_grows_and_shrinks(fresh, monkeypatch):
     plain.join("b")
     (job,) = queue.wait(gang, timeout=60)
     assert (job.state, job.reason) == ("failed", "its worker was lost: b has left the cluster")
+
+    for node in "ab":  # as when an allocation expires under its server
+        plain.leave(node)
+    until(lambda: not queue.status().workers)
+    with pytest.warns(RuntimeWarning, match="the cluster has no node to work on"):
+        stranded = queue.submit(["true"])
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        told = "the wait goes on, but no job can start: .*no node to work on"
+        with pytest.raises(RuntimeWarning, match=told):
+            queue.wait(stranded, timeout=60)
 
 
 def test_a_killed_server_comes_back_on_its_engine_and_runs_nothing_twice_at_once(
@@ -229,20 +240,20 @@ def test_jobs_avoid_a_node_that_lacks_their_program_and_end_on_a_silent_one_firs
         assert (task.state, task.attempts, task.workers) == ("succeeded", 2, ("a",))
 
 
+@pytest.mark.usefixtures("queue")
 @pytest.mark.parametrize(
     ("options", "code", "complaint"),
     [
-        (["--engine", "pbs"], 2, "there is no engine 'pbs'; there are local, slurm, ray"),
-        (["--group", "fast"], 2, "--group takes NAME=NODE"),
-        (["--engine", "slurm"], 1, "there is no `srun` on the PATH"),
+        ("--engine pbs", 2, "there is no engine 'pbs'; there are local, slurm, ray"),
+        ("--group fast", 2, "--group takes NAME=NODE"),
+        ("--engine slurm", 1, "there is no `srun` on the PATH"),
     ],
 )
-def test_a_start_that_cannot_be_gets_one_line(tmp_path, options, code, complaint):
-    env = {"RINGWAY_STATE_DIR": str(tmp_path / "state"), "PATH": str(tmp_path)}
-    with Lab(tmp_path) as lab:
-        done = lab.ringway("server", "start", *options, env=env)
-    assert (done.returncode, done.stderr.count("\n")) == (code, 1)
-    assert complaint in done.stderr
+def test_a_start_that_cannot_be_gets_one_line(cli, tmp_path, monkeypatch, options, code, complaint):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    got, _, err = cli(f"server start {options}")
+    assert (got, err.count("\n")) == (code, 1)
+    assert complaint in err
     assert not list(tmp_path.glob("state/queue/*/engine"))
 
 
