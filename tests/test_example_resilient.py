@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from digits import quick_loader
 from launching import Lab
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -46,7 +47,7 @@ resilient.main()
 
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
-    with Lab(tmp_path_factory.mktemp("alone")) as lab:
+    with Lab(tmp_path_factory.mktemp("alone"), patience=90) as lab:
         done = lab.call([sys.executable, EXAMPLES / "resilient.py", *OPTIONS])
     assert done.returncode == 0, done.stderr
     assert re.search(r"^pid \d+$", done.stdout, re.M)
@@ -61,7 +62,7 @@ def train(tmp_path, undisturbed):
         with Lab(tmp_path, patience=90) as lab:
             script = lab.script(f"doomed = lambda world, moment: {doomed}{WATCHED}")
             flags = "-n", str(ranks), "--survive", "--restarts", "1"
-            done = lab.ringway("run", *flags, script, *OPTIONS)
+            done = lab.ringway("run", *flags, script, *OPTIONS, env=quick_loader(tmp_path))
         assert done.returncode == 0, done.stderr
         checksums = re.findall(r"step  300 .* checksum (\w+)", done.stdout)
         assert len(set(checksums)) == 1
@@ -82,9 +83,6 @@ def test_a_newcomer_takes_the_place_of_rank_0_and_gets_the_weights(train):
 
 def test_training_starts_again_if_the_last_old_member_dies_in_the_hand_over(train):
     doomed = "(rank, votes) == (0, 50) or (moment == 'hand-over' and world.joined)"
-    groups, finishers = train(
-        2,
-        doomed,
-    )
+    groups, finishers = train(2, doomed)
     assert sorted(groups) == [(0, "(0, 1)"), (0, "(0,)"), (49, "(1,)")]
     assert finishers == 1

@@ -1,23 +1,25 @@
+"""examples/train.py learns, and learns the same on any number of ranks."""
+
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from digits import quick_loader
+from launching import Lab
 
 TRAIN = Path(__file__).parent.parent / "examples" / "train.py"
 
 
-def train(ranks, *options):
-    command = [sys.executable, "-m", "ringway", "run", "-n", str(ranks), TRAIN, *options]
-    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+def train(folder, ranks, *options, env=()):
+    with Lab(folder, patience=120) as lab:
+        done = lab.ringway("run", "-n", str(ranks), TRAIN, *options, env=env)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
-def test_training_learns_the_digits():
-    (accuracy,) = re.findall(r"held-out digits: ([\d.]+)%", train(2))
+def test_training_learns_the_digits(tmp_path):
+    (accuracy,) = re.findall(r"held-out digits: ([\d.]+)%", train(tmp_path, 2))
     assert float(accuracy) > 95
 
 
@@ -26,7 +28,8 @@ def test_training_learns_the_digits():
 def test_training_reaches_the_same_weights_on_any_number_of_ranks(batch_size, tmp_path):
     def weights(ranks):
         file = tmp_path / f"{ranks}.npy"
-        train(ranks, "--batch-size", batch_size, "--epochs", "10", "--save", file)
+        options = "--batch-size", batch_size, "--epochs", "10", "--save", file
+        train(tmp_path, ranks, *options, env=quick_loader(tmp_path))
         return np.load(file)
 
     alone = weights(1)

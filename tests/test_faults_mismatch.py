@@ -79,8 +79,8 @@ MAKE_CALLS = """
         attempt(f"later {index}", lambda: [group.barrier() for _ in range(barriers)])
 
     world = init()
-    for first in range(0, len(CASES), 8):  # several at once, since most of the time is waiting
-        indices = range(len(CASES))[first : first + 8]
+    for first in range(0, len(CASES), 16):  # several at once, since most of the time is waiting
+        indices = range(len(CASES))[first : first + 16]
         threads = [threading.Thread(target=run, args=(i, world.split(0))) for i in indices]
         for thread in threads:
             thread.start()

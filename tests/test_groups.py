@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
-from messaging import descriptors, memory_in_use, on_ranks, pattern
+from messaging import descriptors, memory_in_use, on_ranks, pattern, until
 
 import ringway
 from ringway.units import MiB
@@ -155,8 +155,12 @@ def closed_groups_leave_nothing(world):
     for _ in range(1500):
         last = cycle()
     world.barrier()  # the native shortcut holds the one group that was used last
-    gc.collect()
-    assert last() is None
+
+    def forgotten():  # once the rank's other threads have heard that it is closed
+        gc.collect()
+        return last() is None
+
+    until(forgotten)
     assert memory_in_use() - before[0] < MiB
     assert descriptors() == before[1]
 

@@ -263,7 +263,7 @@ def a_flood_is_bounded_and_blocks_nothing_else(world):
     for sender in reversed(range(1, world.size)):
         for i in range(count):
             assert world.recv(x, sender, 1).nbytes == size
-            assert x[:size].data == source[i : i + size].data
+            assert x[:size].tobytes() == source[i : i + size].tobytes()
 
 
 def a_blocking_flood_waits_for_its_receiver(world):

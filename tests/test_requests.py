@@ -8,6 +8,7 @@ import time
 import weakref
 
 import numpy as np
+import nursery
 import pytest
 from messaging import PATIENCE, descriptors, memory_in_use, on_ranks, pattern, until
 
@@ -268,7 +269,7 @@ def test_awaiting_warns_and_times_out_as_waiting_does():
         world.send(b"!", 0, 3)
         return await receive
 
-    statuses = ringway.spawn(lambda world: asyncio.run(main(world)), 1, timeout=0.5, warn_after=0.1)
+    statuses = nursery.spawn(lambda world: asyncio.run(main(world)), 1, timeout=0.5, warn_after=0.1)
     assert statuses == [(0, 3, 1)]
 
 
@@ -283,4 +284,4 @@ def cancel_after_the_source_has_left(world):
 
 
 def test_a_receive_can_be_cancelled_after_its_source_has_left():
-    ringway.spawn(cancel_after_the_source_has_left, 2)
+    nursery.spawn(cancel_after_the_source_has_left, 2)
