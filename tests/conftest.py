@@ -4,17 +4,34 @@ Under `-n`, each file goes to one worker, so that a file's tests can share a bui
 Different files run at the same time: they must share no port, folder or name.
 """
 
+import gc
 import os
 
-# These start first, so that none of them is left to run alone at the end.
+import pytest
+
+# These start first, so that none of them is left to run alone at the end. Those that compute take
+# turns with those that mostly sleep.
 LONGEST = [
     "test_native",
     "test_torch_suite",
+    "test_network_failover",
+    "test_docs",
+    "test_slurm",
     "test_ray",
+    "test_memory",
+    "test_network_paths",
+    "test_launch_hosts",
     "test_collectives",
-    "test_reductions",
+    "test_heal_hosts",
     "test_bench",
-    "test_arrays",
+    "test_faults_waiting",
+    "test_torch_launchers",
+    "test_queue_workers",
+    "test_torch_training",
+    "test_slurm_srun",
+    "test_torch_heal",
+    "test_joining_launchers",
+    "test_joining_hosts",
 ]
 
 
@@ -35,8 +52,19 @@ def pytest_configure(config):
 
 
 def pytest_xdist_auto_num_workers():
-    """A test keeps several cores busy, or sleeps. One more worker than cores fills the gaps."""
-    return min(len(os.sched_getaffinity(0)) + 1, 8)
+    """Many tests mostly sleep. Two more workers than cores fill the gaps."""
+    return min(len(os.sched_getaffinity(0)) + 2, 8)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test files import stays for good, so the garbage collector need never look at it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
