@@ -120,6 +120,14 @@ def test_the_end_of_a_gang_reaches_all_its_workers_before_others_start(pair, sta
     assert states(pair, gang, heir) == [state, "succeeded"]
 
 
+def test_a_keeper_that_is_told_to_end_takes_no_waiting_task_with_it(pair):
+    job = pair.submit(sh(f"{WHERE}; exec sleep 600"), array="1-5", cpus=2)
+    os.kill(pids(pair, job, 2)[0], signal.SIGTERM)  # as at the end of an allocation
+    pids(pair, job, 3)  # its node has a new keeper
+    assert pair.job(job).tasks == {"waiting": 2, "running": 2, "failed": 1}
+    assert "its keeper process was ended by SIGTERM" in pair.job(job).reason
+
+
 def test_groups_keep_jobs_and_gangs_to_their_workers(pair):
     assert [w.group for w in pair.start_server(groups={"far": "b*"}).workers] == ["default", "far"]
     for group, worker in (("far", "b"), ("default", "a")):

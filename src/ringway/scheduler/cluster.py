@@ -15,7 +15,7 @@ from ringway.launch.carriers.carrier import Arrived, Carrier, CarrierError, Ever
 from ringway.launch.keeper.loop import Loop
 from ringway.launch.queue import logs
 from ringway.launch.queue.link import Link
-from ringway.launch.queue.messages import Enlist, LogText, News, Pulse, Renew
+from ringway.launch.queue.messages import Enlist, Leaving, LogText, News, Pulse, Renew
 from ringway.scheduler.dispatch import Dispatcher
 from ringway.scheduler.engine import LOCAL
 from ringway.scheduler.worker import Worker
@@ -132,7 +132,7 @@ class Cluster:
         self.failure = ""
         worker.node, worker.our_address = node, node.socket.getsockname()[0].removeprefix("::ffff:")
         worker.heard = self._changed = time.monotonic()
-        worker.silent = False
+        worker.silent = worker.leaving = False
         worker.line.open(
             lambda: Link(node.socket), partial(self._hear, worker), partial(self._lose, worker)
         )
@@ -143,6 +143,9 @@ class Cluster:
             worker.heard = time.monotonic()
             worker.line.send(Renew(news.time))
             self._pool.set_silent(worker, False)
+        elif isinstance(news, Leaving):  # a task that it got now would be lost without having run
+            worker.leaving = True
+            self._pool.offer(worker)
         elif not isinstance(news, LogText):
             self._dispatcher.hear(worker, news)
         elif (run := worker.runs.get(news.attempt)) is not None:

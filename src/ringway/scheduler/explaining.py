@@ -28,7 +28,7 @@ def why(entry: Entry, task: int | None, pool: Pool, problems: Iterable[str]) -> 
     causes = [lack if lack.startswith("needs") else f"waits: {lack}"]
     wants_cards = any("gpus" in variant for variant in entry.request.variants)
     for worker in pool.workers.values():
-        if wants_cards or worker.silent or not worker.ready:
+        if wants_cards or not (worker.ready and worker.takes_work):
             causes += worker.problems()
     reason = "; ".join([*causes, *problems])
     if entry.is_array and task is None:

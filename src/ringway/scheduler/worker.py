@@ -38,13 +38,14 @@ class Worker:
         self.our_address = ""  # by which it reaches the server's machine
         self.heard = 0.0  # when its lease was last renewed
         self.silent = False
+        self.leaving = False
         self.loss = ""  # how it last went; completes "node2 ..."
         self.leftovers: set[Attempt] = set()  # that may have outlived its last keeper,
         self.fence = 0.0  # but not beyond this time
 
     @property
     def takes_work(self) -> bool:
-        return not self.carried or (self.ready and not self.silent)
+        return not self.carried or (self.ready and not self.silent and not self.leaving)
 
     def measure(self, by_hand: Amounts) -> None:
         """Work out the capacity from the keeper's report, and from what the user has set."""
@@ -115,6 +116,7 @@ class Worker:
         if not self.line.is_open:
             return [f"{self.name} {self.loss}; its jobs are held until they have surely ended"]
         found.append("it does not answer, and gets no work" * self.silent)
+        found.append("its keeper is ending" * self.leaving)
         return [f"{self.name}: {problem}" for problem in found if problem]
 
     def adapt(self, program: Program) -> Program:

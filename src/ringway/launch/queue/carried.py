@@ -25,6 +25,7 @@ from ringway.launch.queue.messages import (
     PULSES_PER_LEASE,
     Attempt,
     Enlist,
+    Leaving,
     LogText,
     Machine,
     News,
@@ -134,6 +135,7 @@ class Keeper:
         if number == signal.SIGCHLD:
             self._children.reap()
         else:
+            self._tell(Leaving())
             self._service.quit("lost", f"its keeper process was ended by {signal_name(number)}")
 
 

@@ -187,7 +187,11 @@ class Pulse(Message, frozen=True):
     time: float  # on its own clock
 
 
-News = Attached | Machine | Ended | LogText | Doom | Posted | Pulse
+class Leaving(Message, frozen=True):
+    """A carried keeper has been told to end. It starts nothing more, and its ends follow."""
+
+
+News = Attached | Machine | Ended | LogText | Doom | Posted | Pulse | Leaving
 
 
 # To a new keeper, before all else:
