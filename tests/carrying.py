@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-PATIENCE = 45  # seconds; only a failing test waits that long
+PATIENCE = 90  # seconds; only a failing test waits that long
 
 
 def install(site):

@@ -74,4 +74,6 @@ def test_a_queue_spreads_over_both_hosts_and_outlasts_one(cluster, engine, tmp_p
         assert states(queue, kept, dropped) == ["succeeded", "failed"]
         assert sorted(output(queue, kept).split()) == ["node1", "node1", "node2"]
         assert "its worker was lost: node2 " in queue.job(dropped).reason
+        if engine == "slurm":
+            cluster.mark_down()  # or the server's end waits for the lost node's srun
     until(lambda: not cluster.processes("ringway.launch"))

@@ -12,6 +12,9 @@ from launching import RINGWAY, Lab, read_until, wait_until
 
 PATIENCE = 90  # seconds; only a failing test waits that long
 
+# What a shell, srun or Ray's runtime_env would split, expand or run.
+ODD = """a b,c 'd' "e" $(touch f) `touch g` ${HOME} %j \\ *\n-h; é"""
+
 # It ends when the file "stop" is there.
 TRAINING = """
     import numpy as np, ringway
@@ -35,13 +38,24 @@ TRAINING = """
 
 
 @pytest.fixture
-def launch(cluster, engine, tmp_path):
+def folder(tmp_path):
+    (folder := tmp_path / ODD).mkdir()
+    return folder
+
+
+@pytest.fixture
+def launch(cluster, engine, folder):
     def launch(n, body, *flags, **options):
         run = [*RINGWAY, "run", "--engine", engine, "--nodes", "2", "-n", str(n), *flags]
-        return lab.popen([*cluster.enter, *run, lab.script(body)], cluster.env, **options)
+        command = [*cluster.enter, *run, lab.script(body), ODD]
+        return lab.popen(command, cluster.env | {"ODD": ODD}, **options)
 
-    with Lab(tmp_path) as lab:
+    with Lab(folder) as lab:
         yield launch
+
+
+def await_output(job, text, count):
+    read_until(job.stdout.fileno(), text, count, PATIENCE)
 
 
 def finish(job):
@@ -56,14 +70,15 @@ def nothing_is_left(cluster):
     )
 
 
-def test_a_job_runs_on_both_hosts(cluster, launch, tmp_path):
+def test_a_job_runs_on_both_hosts_and_its_text_stays_text(cluster, launch, folder, tmp_path):
     (tmp_path / "input").write_text("typed\n")
     body = """
         import json, socket, numpy as np, ringway
         world = ringway.init()
         total = int(world.allreduce(np.array([rank + 1]))[0])
         names = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
-        facts = [socket.gethostname(), os.getcwd(), os.nice(0), sys.stdin.read(), total]
+        texts = [os.getcwd(), *sys.argv[1:], os.environ["ODD"]]
+        facts = [socket.gethostname(), *texts, os.nice(0), sys.stdin.read(), total]
         print(json.dumps(facts + [os.environ[name] for name in names]))
     """
     with (tmp_path / "input").open() as typed:
@@ -73,12 +88,13 @@ def test_a_job_runs_on_both_hosts(cluster, launch, tmp_path):
     assert [line[:4] for line in lines] == ["[0] ", "[1] ", "[2] "]
     seen = [json.loads(line[4:]) for line in lines]
     first, second = sorted(cluster.hosts, key=lambda host: host.name != seen[0][0])
-    place = [str(tmp_path), os.nice(0)]
+    place = [str(folder), ODD, ODD, os.nice(0)]
     assert seen == [
         [first.name, *place, "typed\n", 6, "0", "2", first.ip],
         [first.name, *place, "", 6, "1", "2", first.ip],
         [second.name, *place, "", 6, "0", "1", first.ip],
     ]
+    assert [path.name for path in folder.iterdir()] == ["job.py"]
     wait_until(lambda: nothing_is_left(cluster))
 
 
@@ -104,19 +120,19 @@ def test_a_cancelled_job_leaves_nothing_behind(cluster, launch):
         time.sleep(600)
     """
     job = launch(2, body)
-    read_until(job.stdout.fileno(), b"ready", 2)
+    await_output(job, b"ready", 2)
     job.send_signal(signal.SIGTERM)
     assert finish(job) == (143, "", "ringway: the job was ended by SIGTERM.\n")
     assert not cluster.processes("sleep 986")
     wait_until(lambda: nothing_is_left(cluster))
 
 
-def test_a_job_survives_the_loss_of_a_node(cluster, launch, tmp_path):
+def test_a_job_survives_the_loss_of_a_node(cluster, launch, folder):
     job = launch(4, TRAINING, "--survive")
-    read_until(job.stdout.fileno(), b"members 0 1 2 3", 4)
+    await_output(job, b"members 0 1 2 3", 4)
     cluster.lose()
-    read_until(job.stdout.fileno(), b"members", 2)
-    (tmp_path / "stop").touch()
+    await_output(job, b"members", 2)
+    (folder / "stop").touch()
     code, _, err = finish(job)
     assert code == 0, err
     assert err.startswith("ringway: node2 ")

@@ -1,5 +1,6 @@
 """What the launcher's tests share: real launchers, and a way to see what they leave behind."""
 
+import io
 import os
 import pty
 import select
@@ -8,7 +9,9 @@ import sys
 import textwrap
 import time
 import uuid
-from contextlib import suppress
+import warnings
+from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
+from unittest import mock
 
 import psutil
 
@@ -30,22 +33,34 @@ def touch(name):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < PATIENCE, "waited in vain"
+        time.sleep(min(0.01 + waited / 10, 0.2))  # a condition may start a process or read /proc
     return result
 
 
-def read_until(descriptor, text, count=1):
+def read_until(descriptor, text, count=1, patience=PATIENCE):
     """Read until `text` has come `count` times, and return all that was read."""
     seen = b""
     while seen.count(text) < count:
-        assert select.select([descriptor], [], [], PATIENCE)[0], f"no {text!r} in {seen!r}"
+        assert select.select([descriptor], [], [], patience)[0], f"no {text!r} in {seen!r}"
         data = os.read(descriptor, 1 << 16)
         assert data, f"the output ended with no {text!r} in {seen!r}"
         seen += data
     return seen
+
+
+def processes_with(name, value, word=""):
+    """The living processes that started with that variable, and have `word` in their command."""
+    entry, found = os.fsencode(f"{name}={value}"), []
+    for pid in psutil.pids():  # tests poll this, and psutil would decode every environment
+        with suppress(OSError, psutil.Error), io.FileIO(f"/proc/{pid}/environ") as file:
+            if entry in file.read().split(b"\0"):
+                process = psutil.Process(pid)
+                found += [process] if word in " ".join(process.cmdline()) else []
+    return found
 
 
 class Lab:
@@ -109,12 +124,7 @@ class Lab:
 
     def processes(self, word=""):
         """The living processes that were started here, and have `word` in their command."""
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get(MARK) == self.env[MARK]:
-                    found += [process] if word in " ".join(process.cmdline()) else []
-        return found
+        return processes_with(MARK, self.env[MARK], word)
 
     def close(self):
         for process in self.processes():
@@ -131,3 +141,28 @@ class Lab:
 
     def __exit__(self, *exception):
         self.close()
+
+
+class LabInside(Lab):
+    """Its `ringway` and `run` are calls in this process, which saves starting a launcher.
+
+    Those that say more of the launcher's process than its variables still start one.
+    """
+
+    def ringway(self, *arguments, env=(), **options):
+        if options:
+            return super().ringway(*arguments, env=env, **options)
+        from ringway.cli import main
+
+        with (
+            mock.patch.dict(os.environ, self.env | dict(env), clear=True),
+            chdir(self.folder),
+            redirect_stdout(io.StringIO()) as out,
+            redirect_stderr(io.StringIO()) as err,
+            warnings.catch_warnings(action="default"),  # `main` sets their hook
+        ):
+            try:
+                main(arguments)
+            except SystemExit as end:
+                code = end.code
+        return subprocess.CompletedProcess(arguments, code, out.getvalue(), err.getvalue())

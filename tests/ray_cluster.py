@@ -67,14 +67,25 @@ _HEALTH_CHECKS = {
     "health_check_failure_threshold": 5,
 }
 
+# Ray can do without these, and each is a process or a poll that no test needs.
+_LEAN = {
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+    "enable_metrics_collection": False,
+}
+
 
 class Ray(hosts.TwoNodes):
-    """`resources` are custom ones of each node. With `alone`, `two` joins at `bring_back`."""
+    """`resources` are custom ones of each node. With `alone`, `two` joins at `bring_back`.
 
-    def __init__(self, cpus=2, resources=(), alone=False, gpus=0):
+    A `lean` one takes less of the machine, but is no fair match for a benchmark.
+    """
+
+    def __init__(self, cpus=2, resources=(), alone=False, gpus=0, lean=False):
         super().__init__(cpus)
         self._resources = dict(resources)
         self._alone = alone
+        self._lean = lean
         self._gpus = gpus  # that Ray takes each node to have
 
     def nodes(self):
@@ -115,7 +126,8 @@ class Ray(hosts.TwoNodes):
         self._add(self.two)
 
     def _add(self, host):
-        return self._ask("add", host.pid, host.ip, self.cpus, self._gpus, self._resources)
+        has = self.cpus, self._gpus, self._resources
+        return self._ask("add", host.pid, host.ip, *has, self._lean)
 
     def _ask(self, *request):
         print(json.dumps(request), file=self._server.stdin, flush=True)
@@ -131,7 +143,7 @@ class _Server:
 
         self._cluster = Cluster(shutdown_at_exit=False)  # the hosts end all that runs on them
 
-    def add(self, holder, ip, cpus, gpus, resources):
+    def add(self, holder, ip, cpus, gpus, resources, lean):
         is_head = self._cluster.head_node is None
         if is_head:
             self._home = holder
@@ -142,7 +154,8 @@ class _Server:
             num_gpus=gpus,
             resources=resources | {"TPU": 0},
             include_dashboard=False,
-            **({"_system_config": _HEALTH_CHECKS} if is_head else {}),
+            include_log_monitor=is_head and not lean,
+            **({"_system_config": _HEALTH_CHECKS | (_LEAN if lean else {})} if is_head else {}),
         )
         _enter(self._home)
         return self._cluster.address
@@ -193,7 +206,7 @@ def require():
 def ray(request):
     """A test module may set CPUS_PER_NODE."""
     require()
-    with Ray(getattr(request.module, "CPUS_PER_NODE", 2)) as ray:
+    with Ray(getattr(request.module, "CPUS_PER_NODE", 2), lean=True) as ray:
         yield ray
 
 

@@ -68,6 +68,12 @@ class Slurm(hosts.TwoNodes):
         """Have Slurm give up on `two` now, as it would after SlurmdTimeout, which is 300 s."""
         self.run("scontrol", "update", "NodeName=node2", "State=DOWN", "Reason=lost")
 
+    def bring_back(self):
+        """With a whole new cluster, since Slurm can take 10 s to end the jobs of a lost node."""
+        self.__exit__()
+        self._daemons.clear()
+        self.__enter__()
+
     def _start(self):
         folder = self.folder
         self.env["SLURM_CONF"] = str(folder / "slurm.conf")
@@ -82,17 +88,10 @@ class Slurm(hosts.TwoNodes):
         self._await(lambda: (folder / "munge.socket").exists())
         self._daemon(self.one, "slurmctld", hosts.which("slurmctld"), "-D", "-c")
         self._await(lambda: f":{6817:X} " in self.one.run("cat", "/proc/net/tcp"))  # its port
-        self._add(self.one, self.two)
-
-    def _add_second(self):
-        self.mark_down()  # which ends the jobs that it had
-        self._add(self.two)
-
-    def _add(self, *nodes):
-        for node in nodes:
+        for node in self.hosts:
             slurmd = [hosts.which("slurmd"), "-D", "-c", "-b", "-N", node.name]
             self._daemon(node, f"output-{node.name}", *slurmd)
-        self._await(lambda: all(self._states().get(node.name) == "idle" for node in nodes))
+        self._await(lambda: self._states() == {"node1": "idle", "node2": "idle"})
 
     def _states(self):
         lines = self._call("sinfo", "--noheader", "--Node", "--format=%N %T").stdout.splitlines()

@@ -1,10 +1,13 @@
 """A rank's children do not join the job, harm it, or hide their parent's death."""
 
+from importlib.util import find_spec
+
 import pytest
 from faulting import assert_prompt
 from faulting import ward as ward
 
 
+@pytest.mark.forked_ranks
 def test_a_forked_child_cannot_use_its_parents_groups(ward):
     body = """
         import gc
@@ -31,6 +34,7 @@ def test_a_forked_child_cannot_use_its_parents_groups(ward):
         assert (rank["child"].value, rank["parent"].value, rank.output()) == (0, [14], "")
 
 
+@pytest.mark.forked_ranks
 def test_children_may_end_in_any_way_while_calls_are_under_way(ward):
     body = """
         world = init()
@@ -80,6 +84,7 @@ def test_a_program_that_a_rank_runs_is_a_world_of_one(ward):
         assert (rank["child"].value, rank["sum"].value) == ("1\n", 2)
 
 
+@pytest.mark.forked_ranks
 @pytest.mark.parametrize(
     ("child", "ending"),
     [
@@ -103,8 +108,8 @@ def test_a_child_does_not_hide_its_parents_end(ward, child, ending):
     assert_prompt("parent", rank["barrier"].at - parent["end"].at, 0.5)
 
 
+@pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
 def test_a_dataloader(ward):
-    pytest.importorskip("torch")
     body = """
         import torch
         from torch.utils.data import DataLoader, Dataset

@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from launching import Lab
+from launching import LabInside
 
 from ringway.launch.cause import Cause, first_cause
 from ringway.launch.messages import Ending
@@ -11,7 +11,7 @@ from ringway.launch.messages import Ending
 
 @pytest.fixture
 def lab(tmp_path):
-    with Lab(tmp_path) as lab:
+    with LabInside(tmp_path) as lab:
         yield lab
 
 

@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from launching import Lab
+from launching import LabInside
 from standin import CUBE_MESH, DRIVER, LOST, MISMATCH, NO_DRIVER, Standin
 
 from ringway.health import Readings, State, Status, Strategy
@@ -30,7 +30,7 @@ LEFT, RIGHT = range(6), range(6, 12)
 
 @pytest.fixture
 def lab(tmp_path):
-    with Lab(tmp_path) as lab:
+    with LabInside(tmp_path) as lab:
         lab.env.pop("CUDA_VISIBLE_DEVICES", None)
         lab.env["RINGWAY_HEALTH_DEADLINE"] = "25"
         yield lab

@@ -1,7 +1,7 @@
 """A job whose GPUs fail under it, on stand-in cards."""
 
 import pytest
-from launching import PATIENCE, Lab, read_until, wait_until
+from launching import PATIENCE, LabInside, read_until, wait_until
 from standin import HANG, Standin
 
 from ringway.health import State, Status, Strategy
@@ -37,7 +37,7 @@ LOOP = """
 
 @pytest.fixture
 def lab(tmp_path):
-    with Lab(tmp_path) as lab:
+    with LabInside(tmp_path) as lab:
         lab.env.pop("CUDA_VISIBLE_DEVICES", None)
         lab.env |= {"RINGWAY_HEALTH_DEADLINE": "25", "RINGWAY_HEALTH_INTERVAL": "0.1"}
         yield lab

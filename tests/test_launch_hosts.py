@@ -10,7 +10,7 @@ import hosts
 import psutil
 import pytest
 from engine_run_cases import TRAINING, finish
-from launching import RINGWAY, Lab, read_until, wait_until
+from launching import RINGWAY, LabInside, read_until, wait_until
 from plain_carrier import Plain
 from standin import Standin
 
@@ -25,7 +25,7 @@ SLEEP = """
 """
 
 
-class Nodes(Lab):
+class Nodes(LabInside):
     """The nodes "a" and "b", by default both on this machine."""
 
     def __init__(self, folder, a=(), b=(), owner=(), address="127.0.0.1"):
@@ -38,8 +38,9 @@ class Nodes(Lab):
         run = [*RINGWAY, "run", "--engine", "slurm", "-n", str(n), *flags, self.script(body)]
         return self.popen([*self._enter, *run], process_group=0, **options)
 
-    def run(self, *arguments, **options):
-        return finish(self.start(*arguments, **options))
+    def run(self, n, body, *flags, **options):
+        result = super().run(n, body, "--engine", "slurm", *flags, **options)
+        return result.returncode, result.stdout, result.stderr
 
     def find(self, word, **variables):
         (found,) = (p for p in self.processes(word) if variables.items() <= p.environ().items())

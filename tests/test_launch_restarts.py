@@ -5,7 +5,7 @@ import signal
 import sys
 
 import pytest
-from launching import Lab, read_until
+from launching import LabInside, read_until
 
 from ringway.launch import run_job
 
@@ -34,7 +34,7 @@ TRANSPORTS = pytest.mark.parametrize("transport", ["auto", "tcp"])
 
 @pytest.fixture
 def lab(tmp_path):
-    with Lab(tmp_path) as lab:
+    with LabInside(tmp_path) as lab:
         yield lab
         assert not lab.processes()
 

@@ -9,7 +9,7 @@ import sys
 import threading
 
 import pytest
-from launching import RINGWAY, Lab
+from launching import RINGWAY, LabInside
 
 from ringway.launch import LaunchError, Outcome, run_job
 from ringway.topology.cpus import usable_cores
@@ -17,7 +17,7 @@ from ringway.topology.cpus import usable_cores
 
 @pytest.fixture
 def lab(tmp_path):
-    with Lab(tmp_path) as lab:
+    with LabInside(tmp_path) as lab:
         yield lab
 
 
@@ -63,6 +63,14 @@ def test_the_users_own_choices_stand(lab):
 def test_arguments_and_variables_need_not_be_utf8(lab):
     command = ["run", "-n", "1", "--", "sh", "-c", 'printf "%s%s" "$0" "$ODD"', b"\xff"]
     assert lab.ringway(*command, env={"ODD": "\udcfe"}, text=False).stdout == b"[0] \xff\xfe\n"
+
+
+def test_a_command_that_an_error_suggests_is_quoted(lab):
+    program = lab.folder / "a b; $(c)"
+    program.write_text("#!/bin/sh\n")
+    program.chmod(0o755)
+    assert lab.ringway("run", "-n", "1", program.name).stderr.endswith("-- 'a b; $(c)'\n")
+    assert lab.ringway("run", "-n", "1", "--", program.name).stderr.endswith(" './a b; $(c)'\n")
 
 
 def test_standard_input_goes_to_rank_0_only(lab):

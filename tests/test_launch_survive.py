@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from launching import Lab, read_until
+from launching import LabInside, read_until
 
 from ringway.launch.cause import cause_despite_survival
 from ringway.launch.messages import Ending, Report
@@ -23,7 +23,7 @@ HEAL = """
 
 @pytest.fixture
 def lab(tmp_path):
-    with Lab(tmp_path) as lab:
+    with LabInside(tmp_path) as lab:
         yield lab
         assert not lab.processes()
 

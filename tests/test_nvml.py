@@ -3,10 +3,9 @@ import subprocess
 import sys
 import time
 
-import psutil
 import pytest
 import standin
-from launching import wait_until
+from launching import processes_with, wait_until
 from standin import CRASH, DRIVER, HANG, LOST, GiB, Standin
 
 from ringway import nvml
@@ -18,12 +17,7 @@ DEADLINE = 1.0
 
 def workers(gpus):
     """The living processes that read these cards."""
-    found = []
-    for process in psutil.process_iter(["cmdline", "environ"]):
-        ours = (process.info["environ"] or {}).get("NVML_STANDIN") == gpus.env["NVML_STANDIN"]
-        if ours and any(word.endswith("worker.py") for word in process.info["cmdline"] or ()):
-            found.append(process)
-    return found
+    return processes_with("NVML_STANDIN", gpus.env["NVML_STANDIN"], "worker.py")
 
 
 def read_once(gpus, deadline=30, **variables):

@@ -3,8 +3,11 @@
 import carrier_cases
 import pytest
 from carrier_cases import *  # noqa: F403
+from carrying import Owner
+from engine_manual_cases import *  # noqa: F403
 from engine_queue_cases import *  # noqa: F403
 from engine_run_cases import *  # noqa: F403
+from launching import Lab
 from ray_cluster import ray as ray
 
 
@@ -18,6 +21,12 @@ def cluster(ray):
     return carrier_cases.whole(ray)
 
 
+def refusal(ray, folder, env):
+    """These never attach, so they need not wait for a lost node to come back."""
+    with Lab(folder) as lab:
+        return Owner(lab, "ray", ray.env | env, ray.enter, ranks=1).expect("Error")["text"]
+
+
 @pytest.mark.parametrize(
     ("address", "complaint"),
     [
@@ -26,11 +35,11 @@ def cluster(ray):
         ("local", "will not do"),  # with which Ray would start a cluster
     ],
 )
-def test_a_wrong_address_gets_one_line(own, address, complaint):
-    assert complaint in own({"RAY_ADDRESS": address}, ranks=1).expect("Error")["text"]
+def test_a_wrong_address_gets_one_line(ray, tmp_path, address, complaint):
+    assert complaint in refusal(ray, tmp_path, {"RAY_ADDRESS": address})
 
 
-def test_a_missing_extra_gets_one_line(own, tmp_path):
+def test_a_missing_extra_gets_one_line(ray, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['ray'] = None")
-    text = own({"PYTHONPATH": str(tmp_path)}, ranks=1).expect("Error")["text"]
+    text = refusal(ray, tmp_path, {"PYTHONPATH": str(tmp_path)})
     assert text == "the engine ray needs Ray: pip install 'ringway[ray]'"

@@ -7,6 +7,7 @@ from pathlib import Path
 import carrier_cases
 import pytest
 from carrier_cases import *  # noqa: F403
+from engine_manual_cases import *  # noqa: F403
 from engine_queue_cases import *  # noqa: F403
 from engine_run_cases import *  # noqa: F403
 from launching import Lab, wait_until
@@ -21,9 +22,8 @@ def engine():
 @pytest.fixture
 def cluster(slurm):
     yield carrier_cases.whole(slurm)
-    if not slurm.two.processes():
-        slurm.mark_down()  # or its jobs stay in the queue, as "completing"
-    slurm.cancel_all()
+    if slurm.two.processes():
+        slurm.cancel_all()
 
 
 def test_in_an_allocation_a_keeper_gets_all_of_the_jobs_share(cluster, own):

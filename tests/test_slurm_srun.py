@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from importlib.util import find_spec
 
 import pytest
 from joining import site as site
@@ -196,8 +197,8 @@ def test_a_node_whose_tasks_all_end_is_named_in_a_warning(site, start):
     assert b"for rank 1 to call ringway.init()" in read_until(job.stderr.fileno(), b"waiting")
 
 
+@pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
 def test_pytorch(site, start):
-    pytest.importorskip("torch")
     body = """
         import torch, torch.distributed as dist, ringway.torch
         def add_up():

@@ -148,7 +148,9 @@ def test_from_a_script_with_no_guard(tmp_path):
         print(ringway.spawn(run, 2))
     """
     (tmp_path / "script.py").write_text(textwrap.dedent(script))
-    done = python(str(tmp_path / "script.py"))
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (elsewhere / "pickle.py").write_text("raise SystemExit('not on the path of the script')")
+    done = python(str(tmp_path / "script.py"), cwd=elsewhere)
     assert (done.returncode, done.stdout, done.stderr) == (0, "[0, 2]\n", "")
 
 

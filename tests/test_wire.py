@@ -1,3 +1,4 @@
+import io
 import os
 import socket
 import struct
@@ -6,6 +7,7 @@ import uuid
 import pytest
 
 from ringway import wire
+from ringway.launch.keeper.line import Line
 from ringway.launch.keeper.loop import Loop, Outbox
 
 NOTICE = wire.RankEnded(3, "exited with code 0")
@@ -77,6 +79,29 @@ def test_the_keepers_outbox_never_waits_and_speaks_the_same_frames(ends):
         loop.turn(0)
         received = receiver.receive_ready()
     assert (received, outbox.backlog) == ([large], 0)
+
+
+def test_a_line_hears_what_an_earlier_read_has_left_and_then_the_end(ends):
+    sender, receiver = ends
+    sender.socket.sendall(wire.encode(NOTICE) * 2)
+    receiver.receive()
+    heard = []
+    line = Line(Loop(), receiver, heard.append, lambda: heard.append("end"))
+    line.catch_up()
+    assert heard == [NOTICE]
+    sender.close()
+    line.catch_up()
+    assert (heard, line.open) == ([NOTICE, "end"], False)
+
+
+def test_a_frame_is_read_from_a_file_with_the_same_bounds():
+    frame = wire.encode(NOTICE)
+    assert wire.read(io.BytesIO(frame * 2), wire.RankEnded) == NOTICE
+    for cut in (0, 3, -1):
+        with pytest.raises(EOFError):
+            wire.read(io.BytesIO(frame[:cut]), wire.RankEnded)
+    with pytest.raises(wire.ProtocolError, match="limit"):
+        wire.read(io.BytesIO(struct.pack("!I", wire.MAX_FRAME + 1)), wire.RankEnded)
 
 
 def test_addresses_differ_by_job_and_role_and_hide_the_job():
