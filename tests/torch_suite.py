@@ -1,7 +1,7 @@
-"""Runs the `distributed_test` suite of the torch wheel at 3 ranks: `torch_suite.py NAME FOLDER`.
+"""Runs the `distributed_test` suite of the torch wheel at 3 ranks: `torch_suite.py FOLDER`.
 
-Many of its tests skip unless the backend is called gloo. With that NAME, the groups are ringway's
-all the same. What became of each test is written to FOLDER/outcomes.json.
+Many of its tests skip unless the backend is called gloo. Those get a second run with that name, in
+which the groups are ringway's all the same. FOLDER/outcomes.json tells what became of each test.
 """
 
 import gc
@@ -13,9 +13,26 @@ import sys
 import unittest
 from pathlib import Path
 
-name, folder = sys.argv[1], Path(sys.argv[2])
-os.environ |= {"BACKEND": name, "WORLD_SIZE": "3", "TEMP_DIR": str(folder), "TMPDIR": str(folder)}
+SUITE = "torch.testing._internal.distributed.distributed_test"
+
+folder = Path(sys.argv[1])
+os.environ |= {"WORLD_SIZE": "3", "TEMP_DIR": str(folder), "TMPDIR": str(folder)}
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def prepare():
+    from torch.testing._internal import common_distributed as common
+
+    for feature in ("ddp", "subgroup", "plugin"):
+        common.DistTestCases.backend_feature[feature].add("ringway")
+
+    # These would start the ranks, only for each to find that it must skip.
+    skip = unittest.skip("not for 3 ranks on the CPU")
+    common.skip_if_no_gpu = common.skip_if_small_worldsize = common.skip_if_odd_worldsize = skip
+    common.skip_if_lt_x_gpu = lambda _, allow_cpu=False: (lambda test: test) if allow_cpu else skip
+
+    for module in ("ringway.torch.group", "torch._dynamo", "torch._inductor.config"):
+        importlib.import_module(module)  # once, and not in each of hundreds of forks
 
 
 def make_every_group_ringways():
@@ -29,19 +46,19 @@ def make_every_group_ringways():
     c10d._new_process_group_helper = create_ours
 
 
-def load_tests():
-    from torch.testing._internal.common_distributed import DistTestCases
-
-    for feature in ("ddp", "subgroup", "plugin"):
-        DistTestCases.backend_feature[feature].add(name)
-    from torch.testing._internal.distributed import distributed_test as suite
+def load_tests(backend):
+    os.environ["BACKEND"] = backend
+    os.environ.pop("INIT_METHOD", None)  # which each test leaves behind
+    sys.modules.pop(SUITE, None)  # it reads both as it is imported
+    suite = importlib.import_module(SUITE)
 
     class Suite(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
         def setUp(self):
             super().setUp()
             self._start_processes(multiprocessing.get_context("fork").Process)
 
-    return list(unittest.defaultTestLoader.loadTestsFromTestCase(Suite))
+    gc.freeze()  # or every fork copies the pages of all that torch has imported
+    return {name: Suite(name) for name in unittest.defaultTestLoader.getTestCaseNames(Suite)}
 
 
 def run(test):
@@ -52,10 +69,8 @@ def run(test):
     return "\n".join(problems) or ("passed" if result.testsRun > len(result.skipped) else "skipped")
 
 
+prepare()
+own = {name: run(test) for name, test in load_tests("ringway").items()}
 make_every_group_ringways()
-tests = load_tests()
-for module in ("ringway.torch.group", "torch._dynamo", "torch._inductor.config"):
-    importlib.import_module(module)  # once, and not in each of hundreds of forks
-gc.freeze()  # or every fork copies the pages of all that torch has imported
-outcomes = {test._testMethodName: run(test) for test in tests}
-(folder / "outcomes.json").write_text(json.dumps(outcomes))
+opened = {name: run(test) for name, test in load_tests("gloo").items() if own[name] == "skipped"}
+(folder / "outcomes.json").write_text(json.dumps({"ringway": own, "gloo": opened}))

@@ -1,5 +1,6 @@
 """What the tests of the PyTorch backend share: ranks that fork from one import of torch."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -48,6 +49,7 @@ def on_ranks(size, function, *arguments, backend="ringway", dying=()):
 
 
 def _main(rank, size, backend, folder, function, arguments):
+    gc.freeze()  # or a collection copies the pages of all that torch has imported
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     try:
