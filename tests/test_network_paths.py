@@ -7,7 +7,6 @@ from networking import site as site
 
 pytestmark = pytest.mark.forked_ranks
 
-RATE = "400mbit"  # so that the cables set the pace, and not a busy processor
 SUM = """
     world = init()
     checked_sum()
@@ -73,8 +72,8 @@ def test_ipv6_only(site):
 
 
 def test_a_cable_with_no_addresses_configured_carries_traffic(site):
-    one, two, _ = site.cluster.pair(RATE)
-    bare = site.cluster.cable(one, two, "", "", rate=RATE)
+    one, two, _ = site.cluster.pair("1gbit")
+    bare = site.cluster.cable(one, two, "", "", rate="1gbit")
     succeed(site.across([one, two], STREAM))
     assert bare.carried() > 4 * MiB
 
@@ -130,7 +129,7 @@ def test_with_no_rail_the_error_lists_each_pair_and_why(site):
 
 
 def test_two_rails_both_carry_traffic(site):
-    one, two, cables = site.cluster.pair(RATE, RATE)
+    one, two, cables = site.cluster.pair("1gbit", "1gbit")
     succeed(site.across([one, two], STREAM))
     sent = [end.sent() for cable in cables for end in cable.ends]
     assert min(sent) > 4 * MiB, sent
@@ -142,10 +141,12 @@ def test_two_cards_on_one_subnet_both_carry_traffic(site, wiring):
     if wiring == "switch":
         switch = site.cluster.switch()
         for number, host in enumerate([one, one, two, two], 1):
-            switch.plug(host, f"10.0.0.{number}/24", rate=RATE)
+            switch.plug(host, f"10.0.0.{number}/24", rate="1gbit")
     else:
         for number in (1, 2):
-            site.cluster.cable(one, two, f"10.0.0.{number}/24", f"10.0.0.1{number}/24", rate=RATE)
+            site.cluster.cable(
+                one, two, f"10.0.0.{number}/24", f"10.0.0.1{number}/24", rate="1gbit"
+            )
     if wiring == "crossed cables":
         one.cards[0].rename("eth2")  # so that the names mislead
         one.cards[1].rename("eth0")
