@@ -45,7 +45,7 @@ _HOMES = {
     "RingAdvice": "ordering",
     "State": "status",
     "Status": "status",
-    "Strategy": "ordering",
+    "Strategy": "strategy",
     "chunk_size": "advice",
     "power_advice": "advice",
     "ring_order": "ordering",

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 from statistics import fmean
 
 import numpy as np
@@ -11,27 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from ringway.health.advice import describe, power_share
 from ringway.health.status import State, Status
+from ringway.health.strategy import Strategy as Strategy
 from ringway.health.subsets import best_linked
 from ringway.topology.rings import best_ring
-
-
-class Strategy(StrEnum):
-    BALANCED = "balanced"
-    THERMAL = "thermal"
-    LOAD = "load"
-    POWER = "power"
-    MEMORY = "memory"
-    AVAILABILITY = "availability"
-    SCHEDULING = "scheduling"
-    SYNCHRONIZATION = "synchronization"
-
-    @classmethod
-    def _missing_(cls, value: object) -> None:
-        raise ValueError(f"there is no strategy {value!r}; there are {', '.join(cls)}")
-
-    @property
-    def follows_links(self) -> bool:
-        return self in (Strategy.BALANCED, Strategy.SYNCHRONIZATION)
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,15 @@ class Survey(NamedTuple):
 def survey(environ: Mapping[str, str], settings: Settings) -> Survey:
     monitor = Monitor(environ, settings)
     try:
-        *gpus, host = monitor.check()
-        topology = monitor.topology() if gpus else None
+        return survey_with(monitor, environ)
     finally:
         monitor.stop()
+
+
+def survey_with(monitor: Monitor, environ: Mapping[str, str]) -> Survey:
+    """For one who goes on watching: the monitor keeps its readers and what it has found."""
+    *gpus, host = monitor.check()
+    topology = monitor.topology() if gpus else None
 
     # By UUID, since a card may have come or gone between the two looks.
     wired = {gpu.uuid: gpu for gpu in topology.gpus} if topology else {}

@@ -18,7 +18,7 @@ from ringway.health.advice import describe
 from ringway.health.monitor import Monitor
 from ringway.health.ordering import Strategy
 from ringway.health.status import Event, State, Status
-from ringway.health.survey import survey
+from ringway.health.survey import survey_with
 from ringway.launch import gpus
 from ringway.launch.keeper import kernel
 from ringway.launch.messages import CardFailed, Concern, Refused, Reseat, Reseated, Seated, Start
@@ -36,8 +36,8 @@ class Sentry:
         environ = {os.fsdecode(key): os.fsdecode(text) for key, text in start.environment.items()}
         with warnings.catch_warnings(action="ignore"):  # the owner has shown them
             self._settings = settings.load({}, environ)
-        found = survey(environ, self._settings)
         self._monitor = Monitor(environ, self._settings)
+        found = survey_with(self._monitor, environ)
         self._found = found._replace(gpus=self._less_shunned(found.gpus))
         self._share = start.share
 
@@ -47,9 +47,6 @@ class Sentry:
         )
         self._seats = seating.seats or []
         self._keeper.send(Seated(seating.seats, seating.concerns))
-        for card in self._monitor.check():  # the user has just heard of all but a new failure
-            if card.state is State.FAILED and self._is_ours(card):
-                self._keeper.send(CardFailed(card.id, card.reasons[0]))
         self._monitor.subscribe(self._report)
         interval = self._settings.health_interval
         due = time.monotonic() + interval
