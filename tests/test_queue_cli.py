@@ -19,15 +19,21 @@ cli, new_queue = queueing.cli, queueing.queue
 
 # Processes that have done their imports, and then all go at once.
 RACE = """\
-import contextlib, os, ringway.cli
-with contextlib.suppress(SystemExit), contextlib.redirect_stderr(None):
-    ringway.cli.main(["submit", "--", "no-such-program"])
+import contextlib, gc, os, ringway.boot, ringway.cli
+def submit(program):
+    try:
+        ringway.cli.main(["submit", "--", program])
+    except SystemExit as exit:
+        return exit.code
+with contextlib.redirect_stderr(None):
+    submit("no-such-program")
+gc.freeze()
 hold, release = os.pipe()
 for _ in range(20):
     if not os.fork():
         os.close(release)
         os.read(hold, 1)
-        ringway.cli.main(["submit", "--", "true"])
+        os._exit(submit("true"))
 os.close(release)
 raise SystemExit(any([os.wait()[1] for _ in range(20)]))
 """
