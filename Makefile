@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE := $(shell find native -name '*.[ch]pp')
 
-.PHONY: demo test lint lint-python lint-native bench build clean
+.PHONY: demo test test-arm lint lint-python lint-native bench build clean
 
 demo: build .venv/group-demo
 	$(BIN)/ringway run -n 2 examples/train.py
@@ -15,6 +15,15 @@ demo: build .venv/group-demo
 # The whole suite runs in parallel. With ARGS, pytest gets just those: add `-n auto` if you like.
 test: build .venv/group-test
 	$(BIN)/pytest $(or $(ARGS),-n auto)
+
+# The native tests on an emulated Arm. Debian's g++-aarch64-linux-gnu and qemu-user provide the tools.
+ARM := aarch64-linux-gnu
+test-arm: .venv/group-build
+	$(BIN)/cmake -S native -B build/native-arm -GNinja \
+	  -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_CXX_COMPILER=$(ARM)-g++
+	$(BIN)/cmake --build build/native-arm --target kernels_test suites
+	qemu-aarch64 -L /usr/$(ARM) build/native-arm/tests/kernels_test
+	qemu-aarch64 -L /usr/$(ARM) build/native-arm/tests/suites
 
 lint: lint-python lint-native
 

@@ -21,6 +21,8 @@ ENVIRONMENT = os.environ | {
     "UBSAN_OPTIONS": "print_stacktrace=1",
 }
 
+pytestmark = pytest.mark.timeout(900)  # the first run compiles
+
 
 def failure_of(*command: str | Path) -> str | None:
     """What the command said, if it failed."""
@@ -52,6 +54,7 @@ def obstacle(sanitizers: str) -> str | None:
         )
 
 
+@functools.cache
 def build(program: str, sanitizers: str) -> Path:
     if reason := obstacle(sanitizers):
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
@@ -66,17 +69,13 @@ def build(program: str, sanitizers: str) -> Path:
     return folder / "tests" / program
 
 
-@pytest.mark.timeout(900)  # the first run compiles
 @pytest.mark.parametrize(
-    ("program", "sanitizers"),
-    [
-        ("transport_test", TSAN),
-        ("engine_test", TSAN),
-        ("transport_test", ASAN),
-        ("tcp_test", ASAN),
-        ("engine_test", ASAN),
-        ("kernels_test", ASAN),
-    ],
+    ("suite", "sanitizers"),
+    [("transport", TSAN), ("engine", TSAN), ("transport", ASAN), ("tcp", ASAN), ("engine", ASAN)],
 )
-def test_native(program: str, sanitizers: str) -> None:
-    run(build(program, sanitizers))
+def test_suite(suite: str, sanitizers: str) -> None:
+    run(build("suites", sanitizers), suite)
+
+
+def test_kernels() -> None:
+    run(build("kernels_test", ASAN))

@@ -1,4 +1,4 @@
-// Runs several engines in one process, a thread for each rank. An argument picks tests by name.
+// Runs several engines in one process, a thread for each rank.
 #include "engine/engine.hpp"
 
 #include <sys/eventfd.h>
@@ -9,8 +9,9 @@
 
 #include "tests/check.hpp"
 #include "tests/peers.hpp"
+#include "tests/suites.hpp"
 
-namespace ringway::test {
+namespace ringway::test::engine_suite {
 namespace {
 
 using namespace std::chrono_literals;
@@ -154,6 +155,11 @@ Words contribution(int rank, size_t count) {
   return words;
 }
 
+// With pointers, since this file is not optimised and an iterator would cost calls for each word.
+void add(uint64_t* total, const uint64_t* words, size_t count) {
+  for (size_t at = 0; at < count; ++at) total[at] += words[at];
+}
+
 Call call_of(Kind kind, size_t count) {
   Call call{};
   call.count = count;
@@ -173,9 +179,9 @@ struct Allreduce {
   }
 
   [[nodiscard]] bool right() const {
-    Words total(input.size());
-    for (int rank = 0; rank < request.context.size(); ++rank) {
-      std::ranges::transform(total, contribution(rank, total.size()), total.begin(), std::plus{});
+    Words total = contribution(0, input.size());
+    for (int rank = 1; rank < request.context.size(); ++rank) {
+      add(total.data(), contribution(rank, total.size()).data(), total.size());
     }
     return !request.fault && output == total;
   }
@@ -255,7 +261,7 @@ void allgather() {
       std::ranges::fill(input, 0);  // peers must not need it any more
       for (int owner = 0; owner < rank.size; ++owner) {
         const auto block = std::span(output).subspan(static_cast<size_t>(owner) * count, count);
-        CHECK(std::ranges::equal(block, contribution(owner, count)));
+        CHECK(Words(block.begin(), block.end()) == contribution(owner, count));
       }
     }
   });
@@ -548,36 +554,36 @@ void stopping_ends_every_wait() {
 }
 
 }  // namespace
-}  // namespace ringway::test
 
-int main(int argc, char** argv) {
-  using namespace ringway::test;
+void run_all(std::string_view filter) {
   for (const bool hosts : {false, true}) {
     networked = hosts;
     std::fprintf(stderr, "== %s\n", hosts ? "several hosts" : "one host");
-    run(argc > 1 ? argv[1] : "", {
-                                     TEST(allreduces),
-                                     TEST(allgather),
-                                     TEST(groups_share_a_small_budget),
-                                     TEST(messages_of_every_size),
-                                     TEST(a_flood_keeps_its_order),
-                                     TEST(a_message_too_long_stays),
-                                     TEST(an_empty_message_to_oneself_behind_a_long_one),
-                                     TEST(several_threads_in_each_rank),
+    run(filter, {
+                    TEST(allreduces),
+                    TEST(allgather),
+                    TEST(groups_share_a_small_budget),
+                    TEST(messages_of_every_size),
+                    TEST(a_flood_keeps_its_order),
+                    TEST(a_message_too_long_stays),
+                    TEST(an_empty_message_to_oneself_behind_a_long_one),
+                    TEST(several_threads_in_each_rank),
 
-                                     TEST(the_background_thread_drives),
-                                     TEST(sleepers_are_woken),
-                                     TEST(mismatch),
-                                     TEST(mismatch_in_which_nothing_is_sent),
-                                     TEST(a_refused_call_keeps_its_number),
-                                     TEST(abandoning_a_collective_revokes_its_group),
-                                     TEST(an_abandoned_loan_is_not_read),
-                                     TEST(an_unmatched_receive_can_be_taken_back),
-                                     TEST(closing_finishes_what_was_started),
-                                     TEST(what_a_rank_sent_outlives_it),
-                                     TEST(a_rank_that_is_needed_leaves),
-                                     TEST(a_rank_raises),
-                                     TEST(stopping_ends_every_wait),
-                                 });
+                    TEST(the_background_thread_drives),
+                    TEST(sleepers_are_woken),
+                    TEST(mismatch),
+                    TEST(mismatch_in_which_nothing_is_sent),
+                    TEST(a_refused_call_keeps_its_number),
+                    TEST(abandoning_a_collective_revokes_its_group),
+                    TEST(an_abandoned_loan_is_not_read),
+                    TEST(an_unmatched_receive_can_be_taken_back),
+                    TEST(closing_finishes_what_was_started),
+                    TEST(what_a_rank_sent_outlives_it),
+                    TEST(a_rank_that_is_needed_leaves),
+                    TEST(a_rank_raises),
+                    TEST(stopping_ends_every_wait),
+                });
   }
 }
+
+}  // namespace ringway::test::engine_suite

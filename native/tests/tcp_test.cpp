@@ -1,4 +1,4 @@
-// What the TCP rails must do beyond transport_test.cpp. An argument picks tests by name.
+// What the TCP rails must do beyond transport_test.cpp.
 #include <fcntl.h>
 
 #include <array>
@@ -9,8 +9,9 @@
 #include "tcp/siphash.hpp"
 #include "tests/check.hpp"
 #include "tests/peers.hpp"
+#include "tests/suites.hpp"
 
-namespace ringway::test {
+namespace ringway::test::tcp_suite {
 namespace {
 
 using tcp::Piece;
@@ -273,20 +274,20 @@ void a_fenced_peer_is_told() {
 }
 
 }  // namespace
-}  // namespace ringway::test
 
-int main(int argc, char** argv) {
-  using namespace ringway::test;
-  run(argc > 1 ? argv[1] : "", {
-                                   TEST(siphash_is_siphash),
-                                   TEST(shares_end_together),
-                                   TEST(twins_and_any_cuts_give_each_frame_once),
-                                   TEST(fuzz),
-                                   TEST(rails_that_keep_breaking_lose_nothing),
-                                   TEST(strangers_are_dropped),
-                                   TEST(another_secret_is_unreachable),
-                                   TEST(a_crash_is_seen),
-                                   TEST(the_last_words_follow_the_last_frame),
-                                   TEST(a_fenced_peer_is_told),
-                               });
+void run_all(std::string_view filter) {
+  run(filter, {
+                  TEST(siphash_is_siphash),
+                  TEST(shares_end_together),
+                  TEST(twins_and_any_cuts_give_each_frame_once),
+                  TEST(fuzz),
+                  TEST(rails_that_keep_breaking_lose_nothing),
+                  TEST(strangers_are_dropped),
+                  TEST(another_secret_is_unreachable),
+                  TEST(a_crash_is_seen),
+                  TEST(the_last_words_follow_the_last_frame),
+                  TEST(a_fenced_peer_is_told),
+              });
 }
+
+}  // namespace ringway::test::tcp_suite

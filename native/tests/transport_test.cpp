@@ -1,5 +1,4 @@
-// What every Transport must do. To test another, add it to `kSubjects`. An argument picks tests by
-// name.
+// What every Transport must do. To test another, add it to `kSubjects`.
 #include "engine/transport.hpp"
 
 #include <atomic>
@@ -10,8 +9,9 @@
 
 #include "tests/check.hpp"
 #include "tests/peers.hpp"
+#include "tests/suites.hpp"
 
-namespace ringway::test {
+namespace ringway::test::transport_suite {
 namespace {
 
 using namespace std::chrono_literals;
@@ -476,42 +476,42 @@ void reading() {
 }
 
 }  // namespace
-}  // namespace ringway::test
 
-int main(int argc, char** argv) {
-  using namespace ringway::test;
+void run_all(std::string_view filter) {
   for (const Subject& next : kSubjects) {
     subject = &next;
     std::fprintf(stderr, "== %s\n", subject->name);
-    run(argc > 1 ? argv[1] : "", {
-                                     TEST(every_size),
-                                     TEST(stale_payloads),
-                                     TEST(two_peers),
-                                     TEST(multicast),
-                                     TEST(small_budget),
-                                     TEST(many_peers),
-                                     TEST(many_peers_on_a_small_budget),
-                                     TEST(all_to_one),
-                                     TEST(sending_while_receiving),
-                                     TEST(room_comes_back),
-                                     TEST(held_payloads_are_not_overwritten),
-                                     TEST(releases_wait_for_room),
-                                     TEST(congestion),
-                                     TEST(a_deaf_peer_blocks_no_other),
-                                     TEST(no_wake_up_is_lost),
-                                     TEST(wake_and_limit),
-                                 });
+    run(filter, {
+                    TEST(every_size),
+                    TEST(stale_payloads),
+                    TEST(two_peers),
+                    TEST(multicast),
+                    TEST(small_budget),
+                    TEST(many_peers),
+                    TEST(many_peers_on_a_small_budget),
+                    TEST(all_to_one),
+                    TEST(sending_while_receiving),
+                    TEST(room_comes_back),
+                    TEST(held_payloads_are_not_overwritten),
+                    TEST(releases_wait_for_room),
+                    TEST(congestion),
+                    TEST(a_deaf_peer_blocks_no_other),
+                    TEST(no_wake_up_is_lost),
+                    TEST(wake_and_limit),
+                });
     // Between hosts such things take an exchange of frames, which tcp_test.cpp drives.
     if (subject->networked) continue;
-    run(argc > 1 ? argv[1] : "", {
-                                     TEST(room_wakes_a_sender),
-                                     TEST(leaving),
-                                     TEST(long_last_words_are_cut),
-                                     TEST(pulse_and_crash),
-                                     TEST(fencing),
-                                     TEST(forgetting),
-                                     TEST(reading),
-                                     TEST(frozen_peers_cost_no_wake_up),
-                                 });
+    run(filter, {
+                    TEST(room_wakes_a_sender),
+                    TEST(leaving),
+                    TEST(long_last_words_are_cut),
+                    TEST(pulse_and_crash),
+                    TEST(fencing),
+                    TEST(forgetting),
+                    TEST(reading),
+                    TEST(frozen_peers_cost_no_wake_up),
+                });
   }
 }
+
+}  // namespace ringway::test::transport_suite

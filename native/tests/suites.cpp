@@ -1,0 +1,17 @@
+// `suites [SUITE [FILTER]]` runs every suite, one of them, or some of its tests.
+#include "tests/suites.hpp"
+
+#include <cstdio>
+
+int main(int argc, char** argv) {
+  using namespace ringway::test;
+  const std::string_view suite = argc > 1 ? argv[1] : "";
+  const std::string_view filter = argc > 2 ? argv[2] : "";
+  if (!suite.empty() && suite != "transport" && suite != "tcp" && suite != "engine") {
+    std::fputs("usage: suites [transport|tcp|engine [FILTER]]\n", stderr);
+    return 2;
+  }
+  if (suite.empty() || suite == "transport") transport_suite::run_all(filter);
+  if (suite.empty() || suite == "tcp") tcp_suite::run_all(filter);
+  if (suite.empty() || suite == "engine") engine_suite::run_all(filter);
+}
