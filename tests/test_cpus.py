@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from ringway.topology.cpus import Core, cpu_quota, parse_cpu_list, usable_cores
+from ringway.topology.cpus import Core, cpu_quota, memory_limit, parse_cpu_list, usable_cores
 
 V2 = "30 23 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw\n"
 
@@ -61,3 +61,16 @@ def test_version_1_in_a_container_that_sees_only_its_subtree(tmp_path, microseco
         "my cpu/inner/cpu.cfs_period_us": "100000\n",
     }
     assert cpu_quota(lay_out(tmp_path, files)) == quota
+
+
+def test_the_memory_limit_is_the_least_of_the_cgroup_and_its_ancestors(tmp_path):
+    v1 = "31 23 0:27 /docker/x /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n"
+    files = {
+        "proc/self/cgroup": "4:memory:/docker/x\n3:cpu:/c\n0::/a/b\n",
+        "proc/self/mountinfo": V2 + v1,
+        "sys/fs/cgroup/a/b/memory.max": "max\n",
+    }
+    assert memory_limit(lay_out(tmp_path, files)) is None
+    version_1 = {"sys/fs/cgroup/memory/memory.limit_in_bytes": "300\n"}
+    assert memory_limit(lay_out(tmp_path, version_1)) == 300
+    assert memory_limit(lay_out(tmp_path, {"sys/fs/cgroup/a/memory.max": "200\n"})) == 200

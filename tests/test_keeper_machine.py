@@ -6,7 +6,6 @@ import psutil
 from keeping import Server
 from standin import Standin
 
-from ringway.launch.queue.machine import memory_limits
 from ringway.launch.queue.messages import Cancel, Machine, Place
 
 
@@ -45,15 +44,3 @@ def test_a_failed_card_is_told_and_ends_only_its_job(tmp_path, monkeypatch):
         server.expect(Machine, lambda machine: not machine.problem and not machine.gpus[1].usable)
         server.send(Cancel(bystander))
         assert server.end(bystander).result == "cancelled"
-
-
-def test_memory_limits_come_from_the_cgroup_and_its_ancestors(tmp_path):
-    for name, text in {
-        "proc/self/cgroup": "4:memory:/docker/x\n3:cpu:/a\n0::/a/b\n",
-        "sys/fs/cgroup/memory/memory.limit_in_bytes": "300\n",
-        "sys/fs/cgroup/a/b/memory.max": "max\n",
-        "sys/fs/cgroup/a/memory.max": "200\n",
-    }.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert memory_limits(tmp_path) == [300, 200]

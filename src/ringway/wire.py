@@ -272,9 +272,11 @@ def connect(address: bytes) -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.connect(address)
-    except ConnectionRefusedError:
+    except OSError as error:
         connection.close()
-        return None
+        if isinstance(error, ConnectionRefusedError):
+            return None
+        raise
     if not _is_ours(connection):
         connection.close()
         raise PermissionError(f"another user listens at @{address[1:].decode()}")

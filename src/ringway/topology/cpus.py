@@ -1,4 +1,4 @@
-"""The processor cores and the processor time that this process may use, from sysfs and cgroups.
+"""The cores, processor time and memory that this process may use, from sysfs and cgroups.
 
 `root` stands for "/", so that another machine's files can be read from a copy.
 """
@@ -52,24 +52,34 @@ def parse_cpu_list(text: str) -> list[int]:
 
 def cpu_quota(root: Path = _ROOT) -> float | None:
     """How many cores' worth of time our cgroup and its ancestors allow. None if unlimited."""
-    quotas = (_quota_of(folder) for folder in _cgroup_folders(root))
+    quotas = (_quota_of(folder) for folder in _cgroup_folders(root, "cpu"))
     return min((quota for quota in quotas if quota is not None), default=None)
 
 
-def _cgroup_folders(root: Path) -> Iterator[Path]:
+def memory_limit(root: Path = _ROOT) -> int | None:
+    """How many bytes our cgroup and its ancestors allow. None if unlimited."""
+    limits = (
+        _read(folder / name).strip()
+        for folder in _cgroup_folders(root, "memory")
+        for name in ("memory.max", "memory.limit_in_bytes")
+    )
+    return min((int(limit) for limit in limits if limit.isdecimal()), default=None)
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
     """The folders of our cgroup and its visible ancestors, under version 1 and version 2."""
     ours = {}
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             ours["cgroup2"] = Path(path)
-        elif "cpu" in controllers.split(","):
+        elif controller in controllers.split(","):
             ours["cgroup"] = Path(path)
 
     for line in _read(root / "proc/self/mountinfo").splitlines():
         mount, _, filesystem = (part.split(" ") for part in line.partition(" - "))
         kind, options = filesystem[0], filesystem[-1].split(",")
-        if kind not in ours or (kind == "cgroup" and "cpu" not in options):
+        if kind not in ours or (kind == "cgroup" and controller not in options):
             continue
         # A container sees only a subtree, whose top is the first of these two fields.
         top, mount_point = (_unescape(field) for field in mount[3:5])
