@@ -125,6 +125,7 @@ class Reader(Lab):
         self.env = {name: value for name, value in self.env.items() if not name.startswith("XDG_")}
         self.env |= {
             "HOME": str(folder),
+            "XDG_CACHE_HOME": str(Path.home() / ".cache"),  # or matplotlib lists all fonts anew
             "PATH": f"{Path(sys.executable).parent}:{self.env['PATH']}",
             "RINGWAY_STATE_DIR": str(folder / "state"),
             "OPENBLAS_NUM_THREADS": "1",  # its idle threads spin, in every process

@@ -43,7 +43,6 @@ NEEDS = {
     "queue.md": ["two_gpus", "jobs_that_must_succeed"],
     "simulating-collectives.md": ["nccl_log"],
 }
-RANKS = 2  # for the blocks that are a rank's program
 
 
 def pages_with(condition):
@@ -142,10 +141,11 @@ def test_blocks_run(page, reader, ringway, request):
             elif block.language == "python" and not block.is_for_ranks:
                 exec(compile(block.program, block.page, "exec"), {"__name__": "__main__"})
     if for_ranks := [block for block in blocks if block.is_for_ranks]:
-        # PyTorch's store listens on every interface, so it gets a test host.
-        has_store = any("init_process_group" in block.code for block in for_ranks)
-        enter = request.getfixturevalue("two_hosts")[0].enter if has_store else ()
-        reader.run_as_one_job(for_ranks, RANKS, enter)
+        if any("import torch" in block.code for block in for_ranks):
+            # Its store listens on every interface, and each rank takes seconds to load DDP.
+            reader.run_as_one_job(for_ranks, 1, request.getfixturevalue("two_hosts")[0].enter)
+        else:
+            reader.run_as_one_job(for_ranks, 2)
 
 
 def check_session(block, ringway):
@@ -236,7 +236,7 @@ def test_commands_parse(page, check):
     for block in page.blocks:
         check(block.script)
     for span in page.spans:
-        if re.match(r"(\w+=\S+ )*(ringway|make|pytest|pip|srun|salloc) ", span):
+        if re.match(r"(\w+=\S+ )*(ringway|make|pytest|pip|srun|salloc|zcat) ", span):
             check(span, is_mention=True)
 
 
