@@ -21,6 +21,7 @@ import pytest
 import typer
 
 import ringway
+from ringway import simulate
 from ringway.cli.app import dispatch
 from ringway.settings import TABLE, Settings
 
@@ -49,7 +50,8 @@ PROTOCOLS = {
     "__iter__",
     "__len__",
 }
-MADE_BY_US = (ringway.Group, ringway.Request)  # so their constructors are private
+# Users never call these constructors.
+MADE_BY_US = (ringway.Group, ringway.Request, simulate.Flow, simulate.Link, simulate.Memory)
 
 
 def show(value):
