@@ -152,6 +152,9 @@ def test_those_who_make_the_key_file_at_once_get_one_key(tmp_path, monkeypatch):
         (key,) = set(pool.map(secret.find, [None] * 8))
     assert list(key.file.parent.iterdir()) == [key.file]
     assert key.value.decode() not in repr(key)
+    key.file.write_bytes(b"k" * 4097)
+    with pytest.raises(ringway.Error, match="over 4096 bytes"):
+        secret.find(None)
     key.file.chmod(0o644)
     with pytest.raises(ringway.Error, match="chmod 600"):
         secret.find(None)

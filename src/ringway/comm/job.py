@@ -31,7 +31,6 @@ from ringway.plans import Placement
 from ringway.settings import GPUS_VARIABLE, JOB_VARIABLE, TABLE, Settings, load, variable
 
 if TYPE_CHECKING:
-    from ringway.comm.matching import Host
     from ringway.comm.store import Store
 
 
@@ -121,13 +120,6 @@ class Job:
     def host_of(self) -> tuple[int, ...]:
         """For each peer, the number of its host."""
         return self._terms.host_of
-
-    @cached_property
-    def hosts(self) -> "list[Host]":
-        from ringway.comm import network
-
-        sites = self._terms.decode_sites() or [network.this_site(self.settings)]
-        return [site.host() for site in sites]
 
     @cached_property
     def gpus(self) -> tuple[int, ...]:

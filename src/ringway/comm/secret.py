@@ -10,6 +10,8 @@ import msgspec
 
 from ringway import errors
 
+_LARGEST_KEY = 4096
+
 
 class Secret(msgspec.Struct, frozen=True):
     value: bytes
@@ -30,7 +32,8 @@ def find(token: str | None) -> Secret:
     try:
         if not path.exists():
             _create(path)
-        mode, key = path.stat().st_mode, path.read_bytes().strip()
+        with path.open("rb") as file:
+            mode, key = path.stat().st_mode, file.read(_LARGEST_KEY + 1)
     except OSError as error:
         raise errors.Error(
             f"cannot use the key file {path}: {error.strerror}. "
@@ -38,9 +41,11 @@ def find(token: str | None) -> Secret:
         ) from None
     if mode & (stat.S_IRWXG | stat.S_IRWXO):
         raise errors.Error(f"the key file {path} is open to other users. Run `chmod 600 {path}`.")
-    if not key:
+    if len(key) > _LARGEST_KEY:
+        raise errors.Error(f"the key file {path} has over {_LARGEST_KEY} bytes, so it is no key.")
+    if not key.strip():
         raise errors.Error(f"the key file {path} is empty. Remove it, and a new one is made.")
-    return Secret(key, path)
+    return Secret(key.strip(), path)
 
 
 def key_file() -> Path:

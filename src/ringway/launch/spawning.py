@@ -13,9 +13,10 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from ringway import boot, errors, settings, wire
+from ringway import boot, errors, wire
 from ringway.launch.job import run_job
 from ringway.launch.pickling import pack_task
+from ringway.settings import TABLE, load, variable
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ class RankTraceback(Exception):
     """The traceback of an exception as its rank saw it. It is shown as that exception's cause."""
 
 
-def spawn(function: Callable[..., T], n: int, /, *args: Any, **given: Any) -> list[T]:
+def spawn(function: Callable[..., T], n: int, /, *args: Any, **settings: Any) -> list[T]:
     """Run `function(world, *args)` on `n` new ranks, and return their results in rank order.
 
     The function may be defined anywhere, a notebook included. If a rank raises, the first such
@@ -40,11 +41,11 @@ def spawn(function: Callable[..., T], n: int, /, *args: Any, **given: Any) -> li
         raise TypeError(f"function must be callable, not {function!r}")
     if isinstance(n, bool) or not hasattr(n, "__index__"):
         raise TypeError(f"n must be an integer, not {n!r}")
-    if fixed := given.keys() & {"rank", "size", "address"}:
+    if fixed := settings.keys() & {"rank", "size", "address"}:
         raise TypeError(f"spawn places its ranks itself, and takes no {', '.join(sorted(fixed))}")
-    chosen = settings.load(given, {})
-    names = [name for name in given if name in settings.TABLE and given[name] is not None]
-    variables = {settings.variable(name): str(getattr(chosen, name)) for name in names}
+    chosen = load(settings, {})
+    names = [name for name in settings if name in TABLE and settings[name] is not None]
+    variables = {variable(name): str(getattr(chosen, name)) for name in names}
     task = pack_task((function, args))
 
     name = os.urandom(16).hex()

@@ -3,7 +3,7 @@
 All ranks must come to the same choice, so it rests only on values that they share.
 """
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from ringway.plans.catalog import algorithms
 from ringway.plans.collective import REDUCING, Collective
@@ -34,8 +34,7 @@ _ONCE = "each link carries the data once"
 _SHARED = "the ranks share the summing, in rank order"
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(Struct, frozen=True):
     """Where the ranks of a group run."""
 
     hosts: tuple[int, ...]  # the number of each rank's host
@@ -55,8 +54,7 @@ class Placement:
         return 1 < self.host_count < self.size
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(Struct, frozen=True):
     """The algorithm for arrays of at most `up_to` bytes, or with None for all larger ones."""
 
     up_to: int | None

@@ -60,7 +60,8 @@ class Secretary:
         self._post(lambda: self._docket.urge(group, how))
 
     def resign(self, group: "Group") -> None:
-        self._post(lambda: self._docket.resign(group._identity))
+        identity = group._identity  # so that the errand does not keep the group alive
+        self._post(lambda: self._docket.resign(identity))
 
     def stop(self) -> None:
         """Finish the errands, and end."""
