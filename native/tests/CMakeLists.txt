@@ -1,5 +1,4 @@
 # The native tests. tests/test_native.py builds and runs them, once for each set of sanitizers.
-# Compiling takes longer than running, so only code that loops over every element is optimised.
 set(RINGWAY_SANITIZE "" CACHE STRING "What -fsanitize= gets: thread, or address,undefined")
 
 # The engine and its suites in one translation unit, which instantiates each template once.
@@ -15,6 +14,7 @@ if(RINGWAY_SANITIZE STREQUAL "thread")
   target_sources(suites PRIVATE one_mapping.cpp plain_kernels.cpp)
   set_source_files_properties(one_mapping.cpp plain_kernels.cpp
     PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  target_compile_options(suites PRIVATE -Og)  # under ASan this costs more than the run gains
   target_link_options(suites PRIVATE LINKER:--wrap=mmap,--wrap=munmap)
 else()
   target_link_libraries(suites PRIVATE ringway_kernels)
@@ -22,23 +22,23 @@ endif()
 
 add_executable(kernels_test kernels_test.cpp)
 target_link_libraries(kernels_test PRIVATE ringway_kernels)
-set_source_files_properties(kernels_test.cpp plain_kernels.cpp PROPERTIES COMPILE_OPTIONS -Og)
+set_source_files_properties(kernels_test.cpp PROPERTIES COMPILE_OPTIONS -Og)
 
 if(RINGWAY_SANITIZE)
   # kernels_test.cpp, a reference, is left out. Its buffers come from ASan's allocator all the same.
   get_directory_property(kernel_targets DIRECTORY ../kernels BUILDSYSTEM_TARGETS)
   foreach(target suites ${kernel_targets})
     target_compile_options(${target} PRIVATE
-      -g1 -fno-omit-frame-pointer -fsanitize=${RINGWAY_SANITIZE} -fno-sanitize-recover=all)
+      -g1 -fno-omit-frame-pointer -fsanitize=${RINGWAY_SANITIZE} -fno-sanitize-recover=all
+      # As calls, ASan's checks are quicker to compile.
+      $<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
   endforeach()
   foreach(target suites kernels_test)
     target_link_options(${target} PRIVATE -fsanitize=${RINGWAY_SANITIZE})
   endforeach()
   # Checking every pointer in the unrolled loops would more than double their time to compile.
-  # ASan's checks, as calls, are quicker to compile than inline.
   foreach(target IN LISTS kernel_targets)
     target_compile_options(${target} PRIVATE
-      -fno-sanitize=null,alignment,object-size,pointer-overflow
-      $<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
+      -fno-sanitize=null,alignment,object-size,pointer-overflow)
   endforeach()
 endif()
