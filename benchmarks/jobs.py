@@ -17,6 +17,7 @@ from typing import TextIO
 from benchmarks import ROOT, BenchmarkError
 from benchmarks.libraries import RANKS, Library
 from benchmarks.worker.protocol import Reply, Turn
+from ringway import linux
 
 PATIENCE = 60  # seconds for a start or a turn
 
@@ -87,7 +88,7 @@ def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:
     """Unlike `Popen.wait`, which polls every 50 ms, this returns at the moment of the exit."""
     if process.poll() is not None:
         return True
-    with os.fdopen(os.pidfd_open(process.pid)) as handle:
+    with os.fdopen(linux.pidfd_open(process.pid)) as handle:
         return bool(select.select([handle], [], [], seconds)[0])
 
 

@@ -24,6 +24,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import ringway
+from ringway import linux
 from ringway.comm import job
 from ringway.launch.pickling import pack_result, pack_task, unpack_task
 
@@ -37,7 +38,7 @@ class Fork:
     def __init__(self, script, folder, env, output, host=None, loaded=FOR_SCRIPTS):
         self._ask = _nursery(loaded)
         self.pid = self._ask("fork", script, folder, env, output, host.namespaces if host else ())
-        self._descriptor = os.pidfd_open(self.pid)
+        self._descriptor = linux.pidfd_open(self.pid)
         self.returncode = None
 
     def poll(self, timeout=0):

@@ -10,7 +10,7 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 
-from ringway import wire
+from ringway import linux, wire
 
 
 class Memory(wire.Message, frozen=True):
@@ -57,7 +57,7 @@ def _address(name: str) -> bytes:
 
 def create_memory(size: int) -> int:
     """A memfd has no name to leave behind, and does not count against /dev/shm."""
-    descriptor = os.memfd_create("ringway")
+    descriptor = linux.memfd_create("ringway")
     try:
         os.ftruncate(descriptor, size)
         # Under strict accounting, touching a page that cannot be had would be SIGBUS.

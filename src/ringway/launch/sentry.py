@@ -13,14 +13,13 @@ import warnings
 from contextlib import suppress
 from dataclasses import replace
 
-from ringway import settings
+from ringway import linux, settings
 from ringway.health.advice import describe
 from ringway.health.monitor import Monitor
 from ringway.health.ordering import Strategy
 from ringway.health.status import Event, State, Status
 from ringway.health.survey import survey_with
 from ringway.launch import gpus
-from ringway.launch.keeper import kernel
 from ringway.launch.messages import CardFailed, Concern, Refused, Reseat, Reseated, Seated, Start
 from ringway.wire import Channel
 
@@ -100,7 +99,7 @@ class Sentry:
 
 
 def main() -> None:
-    kernel.on_parent_death(signal.SIGKILL)
+    linux.on_parent_death(signal.SIGKILL)
     keeper: Channel[Start | Reseat] = Channel(socket.socket(fileno=0), Start | Reseat)
     with suppress(EOFError, ConnectionError):
         start = keeper.receive()

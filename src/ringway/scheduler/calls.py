@@ -5,7 +5,7 @@ import select
 import socket
 from contextlib import ExitStack, suppress
 
-from ringway import wire
+from ringway import linux, wire
 from ringway.scheduler.home import Home, explained
 from ringway.scheduler.protocol import Answer, Cancel, Done, Failed, Prune, Request, Serve, Stop
 from ringway.scheduler.records import QueueError, RefusedError
@@ -61,7 +61,7 @@ def connect_anew(home: Home) -> socket.socket:
 def await_exit(pid: int) -> None:
     """A server lets go of everything before it answers `Stop`, so this is for those who look."""
     with suppress(OSError):
-        descriptor = os.pidfd_open(pid)
+        descriptor = linux.pidfd_open(pid)
         watch = select.poll()
         watch.register(descriptor)
         watch.poll(2000)

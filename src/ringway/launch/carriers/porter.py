@@ -9,14 +9,13 @@ import termios
 import time
 from contextlib import suppress
 
-from ringway import boot, wire
+from ringway import boot, linux, wire
 from ringway.comm.handshake import Handshake, as_guest
 from ringway.comm.secret import Secret
 from ringway.errors import Error
 from ringway.launch import processes
 from ringway.launch.carriers import variables
 from ringway.launch.carriers.messages import BEATS_PER_SILENCE, Beat, Exited, Hello, Stream, Ticket
-from ringway.launch.keeper import kernel
 from ringway.launch.keeper.children import Children
 from ringway.launch.keeper.loop import Loop
 from ringway.launch.messages import how_it_ended
@@ -141,7 +140,7 @@ def _hello(seat: int, lifeline: socket.socket) -> Hello:
 
 
 def main() -> None:
-    kernel.adopt_orphans()
+    linux.adopt_orphans()
     ticket = wire.read(sys.stdin.buffer, Ticket)
     address, seat = ticket.address, ticket.seat
     if not address:

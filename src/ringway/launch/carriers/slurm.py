@@ -10,10 +10,10 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from ringway import linux
 from ringway.launch.carriers import following, srun
 from ringway.launch.carriers.courier import Courier, porter_arguments, serve
 from ringway.launch.carriers.messages import CarrierError, Gang
-from ringway.launch.keeper import kernel
 
 # In seconds:
 _LAST_WORDS = 0.3  # srun may tell of a task's end before it passes on what the task wrote
@@ -43,7 +43,7 @@ class Step:
             bufsize=0,
             env=srun.environment(os.environ),
             process_group=0,
-            preexec_fn=lambda: kernel.on_parent_death(signal.SIGTERM),
+            preexec_fn=lambda: linux.on_parent_death(signal.SIGTERM),
         )
         assert self._process.stdin
         assert self._process.stdout

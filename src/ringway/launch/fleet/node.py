@@ -6,6 +6,7 @@ import socket
 from collections import deque
 from collections.abc import Callable
 
+from ringway import linux
 from ringway.launch import processes
 from ringway.launch.fleet.feeding import Spout
 from ringway.launch.fleet.messages import (
@@ -18,7 +19,6 @@ from ringway.launch.fleet.messages import (
     Refund,
     Taken,
 )
-from ringway.launch.keeper import kernel
 from ringway.launch.keeper.children import Children
 from ringway.launch.keeper.line import Line
 from ringway.launch.keeper.loop import Callback, Loop
@@ -151,8 +151,8 @@ class Keeper:
 
 
 def main() -> None:
-    kernel.adopt_orphans()
-    kernel.on_parent_death(signal.SIGCONT)  # a keeper that somebody stopped must still clean up
+    linux.adopt_orphans()
+    linux.on_parent_death(signal.SIGCONT)  # a keeper that somebody stopped must still clean up
     try:
         Keeper(socket.socket(fileno=0)).serve()
     except BaseException:

@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
+from ringway import linux
 from ringway.wire import Message, encode
 
 Callback = Callable[[], object]
@@ -52,8 +53,8 @@ class Loop:
             os.close(process)
             callback()
 
-        with suppress(OSError, AttributeError):
-            process = os.pidfd_open(pid)
+        with suppress(OSError):
+            process = linux.pidfd_open(pid)
             self.on_readable(process, deliver)
 
     def turn(self, timeout: float | None = None) -> None:

@@ -6,8 +6,8 @@ import socket
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ringway import linux
 from ringway.launch import processes
-from ringway.launch.keeper import kernel
 from ringway.launch.keeper.children import Children
 from ringway.launch.keeper.line import Line
 from ringway.launch.keeper.loop import Loop, Outbox
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 def main() -> None:
     owner_pid = os.getppid()
-    kernel.adopt_orphans()
-    kernel.on_parent_death(signal.SIGCONT)  # a keeper that somebody stopped must still clean up
+    linux.adopt_orphans()
+    linux.on_parent_death(signal.SIGCONT)  # a keeper that somebody stopped must still clean up
     channel: Channel[Order] = Channel(socket.socket(fileno=0), Order)
     try:
         start = channel.receive()

@@ -7,8 +7,8 @@ import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 
+from ringway import linux
 from ringway.launch.binding import share_out
-from ringway.launch.keeper import kernel
 from ringway.launch.keeper.relay import Relay
 from ringway.launch.keeper.spawn import CannotStart, gpu_variables, rank_variables, spawn
 from ringway.launch.messages import Seat, Start
@@ -88,7 +88,7 @@ class Starter:
 
     def _prepare(self) -> None:
         """Runs in the new process, before exec."""
-        kernel.on_parent_death(signal.SIGKILL)
+        linux.on_parent_death(signal.SIGKILL)
         if os.getppid() != self._keeper:  # it died before we asked
             os._exit(1)
         resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)

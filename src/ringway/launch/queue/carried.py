@@ -11,9 +11,8 @@ import signal
 import time
 from functools import partial
 
-from ringway import wire
+from ringway import linux, wire
 from ringway.launch import marks
-from ringway.launch.keeper import kernel
 from ringway.launch.keeper.children import Children
 from ringway.launch.keeper.loop import Loop, Outbox
 from ringway.launch.messages import signal_name
@@ -151,7 +150,7 @@ def _now() -> float:
 
 def main() -> None:
     marks.wear(marks.SERVICE)
-    kernel.adopt_orphans()
+    linux.adopt_orphans()
     server: wire.Channel[Enlist | Order] = wire.Channel(daemons.take_stdin(), Enlist | Order)
     try:
         terms = server.receive()

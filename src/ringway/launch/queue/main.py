@@ -8,9 +8,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from ringway import wire
+from ringway import linux, wire
 from ringway.launch import marks
-from ringway.launch.keeper import kernel
 from ringway.launch.keeper.children import Children
 from ringway.launch.keeper.loop import Loop, Outbox
 from ringway.launch.messages import signal_name
@@ -140,7 +139,7 @@ def _take(folder: bytes) -> socket.socket:
 
 def main() -> None:
     first: wire.Channel[Settle] = wire.Channel(daemons.detach(), Settle)
-    kernel.adopt_orphans()
+    linux.adopt_orphans()
     try:
         settle = first.receive()
     except EOFError:

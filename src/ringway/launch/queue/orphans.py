@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
-from ringway.launch.keeper import kernel
+from ringway import linux
 
 _OF_THIS_THREAD = 0x20000000  # __WNOTHREAD
 _PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT | _OF_THIS_THREAD
@@ -43,7 +43,7 @@ class Orphanage:
         """From within `work`: those that have not been reaped, dead or alive."""
         # On this CPU, which we are about to leave, it need not wait for a job's time slice to end.
         with suppress(OSError, ValueError):
-            os.sched_setaffinity(os.getpid(), [kernel.current_cpu()])
+            os.sched_setaffinity(os.getpid(), [linux.current_cpu()])
         self._questions.put(True)
         return self._answers.get()
 

@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ringway import settings
+from ringway import linux, settings
 from ringway.health.monitor import Monitor
 from ringway.health.status import State, Status
-from ringway.launch.keeper import kernel
 from ringway.launch.queue.messages import Card, Machine
 from ringway.wire import Channel
 
@@ -80,7 +79,7 @@ def watch(keeper: Channel[Machine], known: Machine, chosen: settings.Settings) -
 
 
 def main() -> None:
-    kernel.on_parent_death(signal.SIGKILL)
+    linux.on_parent_death(signal.SIGKILL)
     keeper: Channel[Machine] = Channel(socket.socket(fileno=0), Machine)
     with suppress(EOFError, ConnectionError):
         known = keeper.receive()

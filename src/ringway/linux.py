@@ -1,0 +1,45 @@
+"""System calls that `os` lacks: always, or in Pythons built for an old C library, like conda's."""
+
+import ctypes
+import os
+
+_MFD_CLOEXEC = 1
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_SYS_PIDFD_OPEN = 434  # on every architecture
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of every descendant that loses its own."""
+    _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def on_parent_death(signal: int) -> None:
+    """Receive `signal` when the thread that started this process ends. It lasts through exec."""
+    _call("prctl", _PR_SET_PDEATHSIG, signal, 0, 0, 0)
+
+
+def current_cpu() -> int:
+    return int(_libc.sched_getcpu())
+
+
+def memfd_create(name: str) -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    return _call("memfd_create", name.encode(), _MFD_CLOEXEC)
+
+
+def pidfd_open(pid: int) -> int:
+    if hasattr(os, "pidfd_open"):
+        return os.pidfd_open(pid)
+    return _call("syscall", _SYS_PIDFD_OPEN, pid, 0)
+
+
+def _call(function: str, *arguments: bytes | int) -> int:
+    words = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
+    result: int = getattr(_libc, function)(*words)
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
