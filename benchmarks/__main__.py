@@ -8,9 +8,10 @@ and range. The exit code is 1 if a library is missing, fails or gives a wrong re
 import argparse
 import json
 import sys
-from typing import Any
+from pathlib import Path
 
-from benchmarks import BenchmarkError, jobs, libraries, report
+from benchmarks import BenchmarkError, jobs, libraries, plot, report
+from benchmarks.results import Result
 from benchmarks.suites import DEFAULT, SUITES, Options
 from benchmarks.worker import flags
 from ringway.units import parse_size
@@ -31,6 +32,7 @@ def parse_arguments() -> argparse.Namespace:
         help="one more ringway column, with these settings (repeatable)",
     )
     add("--json", action="store_true", help="print every round as JSON; tables go to stderr")
+    add("--plot", type=Path, metavar="FILE", help="also draw the suites that go by size")
     arguments = parser.parse_args()
 
     arguments.peers = [] if arguments.peers == "none" else arguments.peers.split(",")
@@ -63,7 +65,7 @@ def main() -> int:
             problems.append(f"{name} is left out of the ratios: {error}")
     options = Options(arguments.ours, peers, arguments.rounds, arguments.sizes)
 
-    suites: dict[str, Any] = {}
+    results: dict[str, Result] = {}
     summary = []
     for name in arguments.suites or DEFAULT:
         try:
@@ -72,15 +74,18 @@ def main() -> int:
             problems.append(f"{name}: {error}")
             continue
         print(report.as_text(result), end="\n\n", file=text, flush=True)
-        suites[name] = report.as_json(result)
+        results[name] = result
         summary += [f"  {name:<15}{report.verdict_line(v)}" for v in result.verdicts if v.target]
 
-    if len(suites) > 1 and summary:
+    if len(results) > 1 and summary:
         print("Targets", *summary, sep="\n", file=text)
     for problem in problems:
         print(f"FAILED: {problem}", file=sys.stderr)
     if arguments.json:
+        suites = {name: report.as_json(result) for name, result in results.items()}
         print(json.dumps({"cores": cores, "suites": suites, "problems": problems}))
+    if arguments.plot:
+        plot.save(results, arguments.plot)
     return 1 if problems else 0
 
 

@@ -11,6 +11,7 @@ class Row:
     label: str
     values: dict[str, list[float]]
     flag_seconds: dict[str, list[float]] = field(default_factory=dict)
+    nbytes: int = 0
 
     def median(self, library: str) -> float:
         return median(self.values[library])

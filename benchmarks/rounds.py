@@ -22,7 +22,7 @@ def alternate(players: Sequence[T], rounds: int) -> Iterator[tuple[int, T]]:
 
 def measure(label: str, case: Turn, jobs: list[Job], rounds: int, turn_seconds: float) -> Row:
     turns = {job: fill_turn(job, case, turn_seconds) for job in jobs}
-    row = Row(label, {job.name: [] for job in jobs})
+    row = Row(label, {job.name: [] for job in jobs}, nbytes=case.nbytes)
     for number, job in alternate(jobs, rounds):
         reply = job.take(replace(turns[job], check=number == rounds - 1))
         row.values[job.name].append(reply.value)

@@ -126,7 +126,10 @@ _COLLECTIVES = Sweep(
 
 DEFAULT: dict[str, Suite] = {
     "allreduce": Sweep(
-        "Allreduce in place, 2 ranks", ("allreduce",), Target(mean=2, minimum=1), SIZES + ODD_SIZES
+        "Allreduce in place, 2 ranks",
+        ("allreduce",),
+        Target(mean=2.5, minimum=1),
+        SIZES + ODD_SIZES,
     ),
     "rewrite": Sweep(
         "Allreduce in place, 2 ranks, the array rewritten before each call",
