@@ -32,6 +32,10 @@ constexpr double kGrace = kFreshFor + kCutAfter + 0.25;
 constexpr uint32_t kSpreadFrom = 16U << 10U;
 // A rail that ran dry while another was busy may be faster than we think.
 constexpr double kBenefitOfDoubt = 1.02;
+// One stall can make a rail seem a thousand times slower than it is. So below this share of the
+// fastest rail's speed, an idle one gains much sooner.
+constexpr double kWrittenOff = 0.125;
+constexpr double kSecondChance = 1.25;
 // With no frame going back to carry it, an acknowledgement is sent after this much.
 constexpr size_t kAcknowledgeAfter = size_t{256} << 10U;
 constexpr size_t kBytesPerFrame = kAcknowledgeAfter / (kWindowFrames / 4);
@@ -80,8 +84,10 @@ std::vector<Load> Link::measure_rails() {
   const double fastest = std::ranges::max(rails, {}, &Rail::speed)->speed;
   std::vector<Load> loads;
   for (Rail* const rail : rails) {
-    if (any_busy && !rail->busy())
-      rail->speed = std::min(rail->speed * kBenefitOfDoubt, 2 * fastest);
+    if (any_busy && !rail->busy()) {
+      const double raise = rail->speed < fastest * kWrittenOff ? kSecondChance : kBenefitOfDoubt;
+      rail->speed = std::min(rail->speed * raise, 2 * fastest);
+    }
     loads.push_back({rail->speed, static_cast<double>(rail->backlog)});
   }
   return loads;
