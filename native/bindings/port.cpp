@@ -62,6 +62,7 @@ Plan read_plan(nb::handle given, Context& context) {
   Plan plan;
   plan.up_to = field<std::optional<size_t>>(given, "up_to").value_or(Plan::kNever);
   plan.blocks = field<uint32_t>(given, "blocks");
+  plan.is_exchange = field<bool>(given, "is_exchange");
   plan.width = field<uint32_t>(given, "width");
   plan.lanes = std::min(field<uint32_t>(given, "lanes"), kLanes);
   plan.scratch_slot.resize(plan.blocks);
@@ -114,25 +115,15 @@ Port::Port(std::shared_ptr<Session> session, uint64_t id, const std::vector<Peer
       planner_(std::move(planner)),
       reporter_(std::move(reporter)) {}
 
-Port::Table Port::make_table(const Call& call) {
+void Port::make_table(const Call& call) {
   Table table;
   for (const nb::handle plan : planner_(static_cast<int>(call.kind), uint32_t{call.root})) {
     table.push_back(read_plan(plan, *context_));
   }
-  return table;
-}
-
-const Plan& Port::plan_for(const Call& call) {
+  // Other threads may have run meanwhile, and made it too.
   std::vector<Table>& by_root = tables_[static_cast<size_t>(call.kind)];
-  if (call.root >= by_root.size() || by_root[call.root].empty()) [[unlikely]] {
-    Table table = make_table(call);  // other threads may run meanwhile, and make it too
-    by_root.resize(std::max<size_t>(by_root.size(), call.root + 1));
-    if (by_root[call.root].empty()) by_root[call.root] = std::move(table);
-  }
-  const size_t bytes = call.count * element_size(call.dtype);
-  const Plan* plan = by_root[call.root].data();
-  while (bytes > plan->up_to) ++plan;
-  return *plan;
+  by_root.resize(std::max<size_t>(by_root.size(), call.root + 1));
+  if (by_root[call.root].empty()) by_root[call.root] = std::move(table);
 }
 
 void Port::run(Request& request, size_t bytes) {

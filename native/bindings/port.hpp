@@ -59,7 +59,16 @@ class Port {
   [[nodiscard]] Engine& engine() const { return session_->get(); }
   [[nodiscard]] Context& context() const { return *context_; }
 
-  const Plan& plan_for(const Call& call);
+  const Plan& plan_for(const Call& call) {
+    const std::vector<Table>& by_root = tables_[static_cast<size_t>(call.kind)];
+    if (call.root >= by_root.size() || by_root[call.root].empty()) [[unlikely]] {
+      make_table(call);
+    }
+    const size_t bytes = call.count * element_size(call.dtype);
+    const Plan* plan = by_root[call.root].data();
+    while (bytes > plan->up_to) ++plan;
+    return *plan;
+  }
 
   // A blocking call. It raises if the request fails, and then the request is over.
   void run(Request& request, size_t bytes);
@@ -77,7 +86,7 @@ class Port {
  private:
   using Table = std::vector<Plan>;
 
-  Table make_table(const Call& call);
+  [[gnu::cold]] void make_table(const Call& call);
   double warn(Request& request, double waited);
   bool await(Request& request, double limit, double waited);
   void see_through(Request& request, double waited);

@@ -55,6 +55,7 @@ struct Collective final : Request {
   bool is_vote = false;  // it sums one int64, which its group keeps as the verdict
 
   uint32_t number = 0;
+  bool sent = false;  // the express has numbered it and run its first round
   Collective* next = nullptr;
 
   // Set when it starts to run.

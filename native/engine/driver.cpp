@@ -48,14 +48,6 @@ unsigned spins_for(const Config& config) {
   return config.networked ? kNetworkedSpins : kSpins;
 }
 
-inline void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("isb");
-#endif
-}
-
 }  // namespace
 
 Driver::Driver(Transport& transport, Work& work, const Config& config)

@@ -7,6 +7,7 @@
 
 #include <sched.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -21,6 +22,14 @@
 namespace ringway {
 
 using Clock = std::chrono::steady_clock;
+
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
 
 // Held only for bounded work, and taken on every call, so it never sleeps in the kernel.
 class Lock {
@@ -83,13 +92,27 @@ class Driver {
   // The rest within one.
   void add(Request& request);
   void finish(Request& request, FaultPtr fault = nullptr);
+  // Whether no request is pending and no tick is due.
+  [[nodiscard]] bool idle() const {
+    return pending_ == 0 && !tick_due_.load(std::memory_order_relaxed);
+  }
   bool step();
+  // Calls `ready` until it says yes, for a microsecond or two at most, and drives nothing.
+  template <class Ready>
+  void glance(const Ready& ready) {
+    for (unsigned left = std::min(spins_, kGlances); !ready() && left > 0; --left) {
+      transport_.flush();
+      relax();
+    }
+  }
   // Drives for some microseconds. Both say whether the request is done.
   bool spin(const Request& request);
   // Drives until `limit` has passed.
   bool wait(Request& request, Clock::duration limit);
 
  private:
+  static constexpr unsigned kGlances = 64;
+
   void take_over();
   void hand_over();
   void declare(Sleeper who);

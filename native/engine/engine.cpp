@@ -19,6 +19,8 @@ constexpr double kLingerSeconds = 3.0;
 constexpr auto kLastFrames = 1s;
 // More than a transport can hold for us, in polls.
 constexpr int kDrainPolls = 1024;
+// The express reads only its own peers' frames. So one call in this many polls for the others'.
+constexpr uint32_t kCallsPerPoll = 64;
 
 // When one of these is done, every member must have called it.
 constexpr bool hears_from_all(Kind kind) {
@@ -34,6 +36,7 @@ Engine::Engine(const Config& config, std::unique_ptr<Transport> transport)
       driver_(*transport_, *this, config_),
       outbox_(*transport_),
       runner_(*transport_, outbox_),
+      express_(*transport_),
       messages_(*transport_, outbox_, driver_, config_),
       roster_(*transport_, outbox_, config_),
       watch_(*transport_, outbox_, messages_, config_),
@@ -67,6 +70,24 @@ bool Engine::start(Request& request) {
   return request.done;
 }
 
+[[gnu::flatten]] bool Engine::run_express(Request& request) {
+  if (request.type != Request::Type::kCollective) return false;
+  auto& collective = static_cast<Collective&>(request);
+  if (!collective.plan.is_exchange || !driver_.idle() ||
+      request.context.issued % kCallsPerPoll == 0 || !express_.send(collective)) {
+    return false;
+  }
+  Express::Result result{};
+  driver_.glance([&] {
+    result = express_.receive(collective);
+    return result != Express::Result::kWaiting;
+  });
+  if (result != Express::Result::kDone) return false;
+  driver_.add(collective);
+  conclude(collective);
+  return true;
+}
+
 void Engine::admit(Request& request) {
   Context& context = request.context;
   driver_.add(request);
@@ -91,7 +112,7 @@ void Engine::admit(Request& request) {
 
 void Engine::enqueue(Collective& collective) {
   Context& context = collective.context;
-  collective.number = context.record(collective.call);
+  if (!collective.sent) collective.number = context.record(collective.call);
   (context.running != nullptr ? context.newest->next : context.running) = &collective;
   context.newest = &collective;
   if (context.doom || context.leavers > 0) [[unlikely]] {
@@ -258,16 +279,21 @@ bool Engine::advance_running(Context& context) {
     revoke(context, fault);
     return true;
   }
-  if (hears_from_all(collective->call.kind)) context.confirmed = collective->number + 1;
-  if (collective->is_vote) {
-    ++context.verdict.votes;
-    std::memcpy(&context.verdict.tally, collective->output.base, sizeof context.verdict.tally);
-  }
   context.running = collective->next;
   if (context.running == nullptr) context.newest = nullptr;
   runner_.retire(*collective);
-  driver_.finish(*collective);
+  conclude(*collective);
   return true;
+}
+
+void Engine::conclude(Collective& collective) {
+  Context& context = collective.context;
+  if (hears_from_all(collective.call.kind)) context.confirmed = collective.number + 1;
+  if (collective.is_vote) {
+    ++context.verdict.votes;
+    std::memcpy(&context.verdict.tally, collective.output.base, sizeof context.verdict.tally);
+  }
+  driver_.finish(collective);
 }
 
 bool Engine::advance_closing(Context& context) {

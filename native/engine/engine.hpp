@@ -12,6 +12,7 @@
 #include "engine/config.hpp"
 #include "engine/context.hpp"
 #include "engine/driver.hpp"
+#include "engine/express.hpp"
 #include "engine/messages.hpp"
 #include "engine/newsdesk.hpp"
 #include "engine/outbox.hpp"
@@ -41,6 +42,7 @@ class Engine final : Sink, Work {
   template <class Slow>
   bool run(Request& request, const Slow& slow, Clock::duration limit) {
     const Driver::Visit visit(driver_);
+    if (run_express(request)) return true;
     admit(request);
     if (driver_.spin(request)) return true;
     slow();
@@ -90,11 +92,14 @@ class Engine final : Sink, Work {
   void tick(double elapsed) override;
 
   Context* find(uint64_t id);
+  // Says whether the request is done. If not, it must be admitted, begun or not.
+  bool run_express(Request& request);
   void admit(Request& request);
   void enqueue(Collective& collective);
   void activate(Context& context);
   bool advance(Context& context);
   bool advance_running(Context& context);
+  void conclude(Collective& collective);
   bool advance_closing(Context& context);
   std::vector<int32_t> awaited_by(Request& request);
   // Fails all that is pending on the group, and all that comes later.
@@ -107,6 +112,7 @@ class Engine final : Sink, Work {
   Driver driver_;
   Outbox outbox_;
   Runner runner_;
+  Express express_;
   Messages messages_;
   Roster roster_;
   Watch watch_;

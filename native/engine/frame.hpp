@@ -57,6 +57,10 @@ struct Call {
 };
 static_assert(sizeof(Call) == 16);
 
+inline bool operator==(const Call& a, const Call& b) {
+  return std::bit_cast<__uint128_t>(a) == std::bit_cast<__uint128_t>(b);
+}
+
 constexpr bool agree(const Call& a, const Call& b) {
   return a.kind == b.kind && a.op == b.op && a.dtype == b.dtype && a.root == b.root &&
          a.digest == b.digest && (a.count == b.count || is_pairwise(a.kind));

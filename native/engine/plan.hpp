@@ -38,6 +38,7 @@ struct Plan {
   size_t up_to = kNever;  // the largest call, in bytes, that takes this plan
   uint32_t blocks = 1;
   std::vector<std::vector<Step>> rounds;
+  bool is_exchange = false;  // it has the shape that express.hpp needs
 
   // The same on every rank:
   uint32_t width = 1;  // the most blocks that any rank puts in a frame or keeps as scratch

@@ -119,7 +119,7 @@ void Runner::begin(Collective& c) {
   for (uint32_t index = 0; index < c.lanes; ++index) {
     Lane& lane = c.workspace->lanes[index];
     lane.segment = index;
-    lane.round = 0;
+    lane.round = c.sent ? 1 : 0;
     lane.undone.clear();
   }
 }
@@ -282,9 +282,7 @@ void Runner::post(const Task& task, size_t length) {
   Header header{.context = context.id, .number = task.collective.number, .lane = task.lane};
   header.call = task.call();
   for (const int rank : task.step.forward) {
-    Stream& stream = task.stream(rank);
-    stream.in_flight += context.cost(length);
-    header.credit = static_cast<uint16_t>(std::exchange(stream.owed, 0));
+    header.credit = task.stream(rank).charge(context.cost(length));
     transport_.post(context.member(rank).peer, header);
   }
 }

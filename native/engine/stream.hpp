@@ -33,6 +33,12 @@ struct Stream {
   uint32_t in_flight = 0;  // sent, and not yet credited
   uint32_t owed = 0;       // consumed, and not yet credited
 
+  // Counts a frame that goes out, and gives the credit that rides on it.
+  uint16_t charge(uint32_t cost) {
+    in_flight += cost;
+    return static_cast<uint16_t>(std::exchange(owed, 0));
+  }
+
   void push(std::unique_ptr<Frame> frame) {
     Frame* const last = frame.get();
     (head ? tail->next : head) = std::move(frame);

@@ -23,6 +23,15 @@ struct Payload {
   Lease lease;
 };
 
+// A frame that still lies with the transport.
+struct Glimpse {
+  // Stands for whatever may be there, when only `poll` can tell. It is no frame of a collective.
+  static constexpr Header kUnknown{.type = FrameType::kNote};
+
+  const Header* header = nullptr;  // null if nothing has come
+  const std::byte* payload = nullptr;
+};
+
 class Sink {
  public:
   // May send, but not poll.
@@ -87,6 +96,10 @@ class Transport {
   // Delivers a bounded number of frames, and says whether anything happened.
   virtual bool poll(Sink& sink) = 0;
   virtual void release(Peer from, Lease lease) = 0;
+  // Optional, and quicker than `poll`: shows the next frame from one peer, and leaves it there.
+  virtual Glimpse peek(Peer /*from*/) { return {&Glimpse::kUnknown}; }
+  // Removes and releases the frame that `peek` has just shown. Gives its header's credit.
+  virtual uint16_t take(Peer /*from*/) { return 0; }
   // Every few milliseconds, with the seconds for which this process has run since the last time.
   virtual void tick(double /*elapsed*/) {}
 

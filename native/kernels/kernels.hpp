@@ -18,10 +18,8 @@ inline constexpr size_t kDtypes = 15;
 enum class Op : uint8_t { kSum, kMean, kProd, kMin, kMax, kAnd, kOr, kXor };
 inline constexpr size_t kOps = 8;
 
-constexpr size_t size_of(Dtype dtype) {
-  constexpr uint8_t kSizes[kDtypes] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 8, 16};
-  return kSizes[static_cast<size_t>(dtype)];
-}
+inline constexpr uint8_t kDtypeSizes[kDtypes] = {1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 8, 16};
+constexpr size_t size_of(Dtype dtype) { return kDtypeSizes[static_cast<size_t>(dtype)]; }
 
 // Half precision keeps its partial results as float32, so that it is rounded only once.
 constexpr bool is_half(Dtype dtype) {

@@ -43,7 +43,7 @@ struct Box {
   alignas(kApart) std::byte ring[(kLines + 1) * kLine + kMostInline];
 };
 
-static_assert(std::endian::native == std::endian::little, "Record::lap must be the word's top bit");
+static_assert(std::endian::native == std::endian::little, "Label::lap must be the word's top bit");
 inline constexpr unsigned kLapBit = 31;
 
 class BoxWriter {
@@ -56,7 +56,7 @@ class BoxWriter {
     return end <= limit_;
   }
 
-  void write(Record record, std::span<const std::byte> payload) {
+  void write(Label label, const Header& header, std::span<const std::byte> payload) {
     const size_t lines = Box::advance(position_, payload.size());
     const uint64_t next = position_ + lines;
     // The reader looks at the next line next, and old payload there could pass for a record.
@@ -66,17 +66,31 @@ class BoxWriter {
     }
     std::fill_n(was_payload_.begin() + position_ % Box::kLines + 1, lines - 1, true);
 
-    record.lap = Box::lap(position_) & 1U;
-    const auto words = std::bit_cast<std::array<uint32_t, sizeof(Record) / 4>>(record);
     std::byte* const line = box_.line(position_);
+    auto& record = *reinterpret_cast<Record*>(line);
     if (!payload.empty()) std::memcpy(line + sizeof record, payload.data(), payload.size());
-    std::memcpy(line + sizeof words[0], &words[1], sizeof record - sizeof words[0]);
-    box_.word(position_).store(words[0], std::memory_order_release);
+    record.place = label.place;
+    copy_by_field(record.header, header);
+    const auto word = static_cast<uint32_t>(std::bit_cast<uint64_t>(label));
+    box_.word(position_).store(word | Box::lap(position_) << kLapBit, std::memory_order_release);
     position_ = next;
     claim(box_.line(next));
   }
 
  private:
+  // The header has just been stored field by field, and a wider load would wait for those stores.
+  static void copy_by_field(Header& to, const Header& from) {
+    const auto copy = [](auto& field, auto value) {
+      static_cast<volatile decltype(value)&>(field) = value;
+    };
+    copy(to.context, from.context);
+    copy(to.number, from.number);
+    copy(to.type, from.type);
+    copy(to.lane, from.lane);
+    copy(to.credit, from.credit);
+    to.call = from.call;
+  }
+
   // Fetches a line for writing, so that the next record costs one transfer and not two.
   static void claim(const std::byte* line) {
 #if defined(__x86_64__)

@@ -44,8 +44,8 @@ struct Seat {
 };
 static_assert(sizeof(Seat) <= kPage);
 
-// A frame, or the transport's own news, as it lies in a box or a cell. A small payload follows it.
-struct Record {
+// What the transport itself says of a record. It fits a register.
+struct Label {
   enum class Type : uint8_t {
     kFrame,
     kReturn,  // the buffer at `place` is yours again
@@ -56,6 +56,10 @@ struct Record {
   Type type : 7;
   uint32_t lap : 1;  // see BoxWriter
   Lease place;       // of the payload, or kNoLease if it follows
+};
+
+// A frame, or the transport's own news, as it lies in a box or a cell. A small payload follows it.
+struct Record : Label {
   Header header;
 };
 static_assert(sizeof(Record) == 40);

@@ -31,15 +31,15 @@ constexpr int kRecordsPerPoll = 32;
 constexpr size_t bell_of(Sleeper who) { return who == Sleeper::kCaller ? 0 : 1; }
 
 std::span<const std::byte> payload_after(const Record& record) {
-  const bool follows = record.type == Record::Type::kFrame && record.place == kNoLease;
+  const bool follows = record.type == Label::Type::kFrame && record.place == kNoLease;
   return {reinterpret_cast<const std::byte*>(&record + 1), follows ? record.length : size_t{0}};
 }
 
-Record news(Record::Type type, uint32_t place) {
-  Record record{};
-  record.type = type;
-  record.place = place;
-  return record;
+Label news(Label::Type type, uint32_t place) {
+  Label label{};
+  label.type = type;
+  label.place = place;
+  return label;
 }
 
 bool read_guarded(int pid, const Loan& loan, size_t offset, std::span<std::byte> into) {
@@ -107,7 +107,7 @@ void SharedMemory::claim_box(Peer to) {
   const uint32_t index = region_.seat(to).boxes_claimed.fetch_add(1, std::memory_order_relaxed);
   with.boxless = index >= geometry.boxes;
   if (with.boxless) return;
-  write(to, news(Record::Type::kBox, index));
+  write(to, news(Label::Type::kBox, index));
   const size_t start = geometry.boxes_at + index * geometry.box_size;
   with.box = std::make_unique<BoxWriter>(region_.get<Box>(to, start));
   for (size_t slot = 1; slot <= kSlotsPerBox; ++slot) {
@@ -169,26 +169,24 @@ void SharedMemory::fill(std::byte* room, const std::byte* data, size_t length) {
   }
 }
 
-void SharedMemory::post(Peer to, const Header& header) {
+[[gnu::flatten]] void SharedMemory::post(Peer to, const Header& header) {
   Link& with = link(to);
   if (home_of(place_) == kStagingOfSender) with.staged.push_back(place_);
   if (with.forgotten) [[unlikely]] {
     return forget(to);
   }
-  const Record record{.length = length_ & 0xffffffU,
-                      .type = Record::Type::kFrame,
-                      .lap = 0,
-                      .place = place_,
-                      .header = header};
-  write(to, record, {small_.data(), place_ == kNoLease ? length_ : 0});
+  const Label label{
+      .length = length_ & 0xffffffU, .type = Label::Type::kFrame, .lap = 0, .place = place_};
+  write(to, label, header, {small_.data(), place_ == kNoLease ? length_ : 0});
 }
 
-void SharedMemory::write(Peer to, const Record& record, std::span<const std::byte> payload) {
+void SharedMemory::write(Peer to, Label label, const Header& header,
+                         std::span<const std::byte> payload) {
   Link& with = link(to);
   if (with.box) {
-    with.box->write(record, payload);
+    with.box->write(label, header, payload);
   } else {
-    queue_.write(to, record, payload);
+    queue_.write(to, {label, header}, payload);
     if (with.until_box > 0) --with.until_box;
   }
   note(to);
@@ -214,7 +212,7 @@ bool SharedMemory::poll(Sink& sink) {
       const Record* const record = reader.peek();
       if (record == nullptr) break;
       deliver(sink, from, *record);
-      const bool was_frame = record->type == Record::Type::kFrame;
+      const bool was_frame = record->type == Label::Type::kFrame;
       if (reader.pop(payload_after(*record).size())) note(from);
       moved = true;
       if (was_frame) break;  // a look at the next line would take it from the writer
@@ -224,20 +222,44 @@ bool SharedMemory::poll(Sink& sink) {
   return moved;
 }
 
+Glimpse SharedMemory::peek(Peer from) {
+  Link& with = link(from);
+  if (with.inbox == nullptr || with.forgotten || left_) return {&Glimpse::kUnknown};
+  while (const Record* const record = with.inbox->peek()) {
+    if (record->type == Label::Type::kFrame) return {&record->header, payload_of(*record, from)};
+    take_back(from, record->place);  // the only news that comes through a box
+    if (with.inbox->pop(0)) note(from);
+  }
+  return {};
+}
+
+uint16_t SharedMemory::take(Peer from) {
+  BoxReader& inbox = *link(from).inbox;
+  const Record& record = *inbox.peek();
+  const uint16_t credit = record.header.credit;
+  if (record.place != kNoLease) release(from, record.place);
+  if (inbox.pop(payload_after(record).size())) note(from);
+  return credit;
+}
+
+const std::byte* SharedMemory::payload_of(const Record& record, Peer from) const {
+  if (record.place == kNoLease) return payload_after(record).data();
+  return address(record.place, from, self_);
+}
+
 void SharedMemory::deliver(Sink& sink, Peer from, const Record& record) {
   if (link(from).forgotten) return;
   const Geometry& geometry = region_.geometry;
-  switch (Record::Type{record.type}) {
-    case Record::Type::kFrame: {
-      const std::byte* const data = record.place == kNoLease ? payload_after(record).data()
-                                                             : address(record.place, from, self_);
-      return sink.on_frame(from, record.header, {data, record.length, record.place});
-    }
-    case Record::Type::kReturn:
+  switch (Label::Type{record.type}) {
+    case Label::Type::kFrame:
+      return sink.on_frame(from, record.header,
+                           {payload_of(record, from), record.length, record.place});
+    case Label::Type::kReturn:
       return take_back(from, record.place);
-    case Record::Type::kBox: {
+    case Label::Type::kBox: {
       const size_t start = geometry.boxes_at + record.place * geometry.box_size;
-      return inboxes_.push_back({from, BoxReader(region_.get<Box>(self_, start))});
+      inboxes_.push_back({from, BoxReader(region_.get<Box>(self_, start))});
+      link(from).inbox = &inboxes_.back().reader;
     }
   }
 }
@@ -271,7 +293,7 @@ bool SharedMemory::pay_back(Peer to) {
   Link& with = link(to);
   for (; !with.to_return.empty(); with.to_return.pop_back()) {
     if (!has_room(to, 0, 1)) return false;
-    if (!with.forgotten) write(to, news(Record::Type::kReturn, with.to_return.back()));
+    if (!with.forgotten) write(to, news(Label::Type::kReturn, with.to_return.back()));
   }
   return true;
 }

@@ -43,6 +43,8 @@ class SharedMemory final : public Transport {
   [[nodiscard]] bool busy() const override { return !debtors_.empty(); }
   bool poll(Sink& sink) override;
   void release(Peer from, Lease lease) override;
+  Glimpse peek(Peer from) override;
+  uint16_t take(Peer from) override;
   bool read(Peer from, const Loan& loan, size_t offset, std::span<std::byte> into) override;
 
   void declare(Sleeper who) override;
@@ -64,6 +66,7 @@ class SharedMemory final : public Transport {
  private:
   struct Link {
     std::unique_ptr<BoxWriter> box;
+    BoxReader* inbox = nullptr;
     std::vector<Lease> slots;  // that we hold, the one read last at the back
     size_t warm = 0;           // how many at the back we were the last to read
     Filler filler;
@@ -83,8 +86,10 @@ class SharedMemory final : public Transport {
   [[nodiscard]] std::byte* address(Lease place, Peer sender, Peer receiver) const;
   bool has_room(Peer to, size_t payload, size_t cells);
   void claim_box(Peer to);
-  void write(Peer to, const Record& record, std::span<const std::byte> payload = {});
+  void write(Peer to, Label label, const Header& header = {},
+             std::span<const std::byte> payload = {});
   bool pay_back(Peer to);
+  [[nodiscard]] const std::byte* payload_of(const Record& record, Peer from) const;
   void deliver(Sink& sink, Peer from, const Record& record);
   void take_back(Peer from, Lease place);
   void note(Peer peer);
@@ -100,7 +105,7 @@ class SharedMemory final : public Transport {
   Queue queue_;
   Staging staging_;
   std::vector<Link> links_;
-  std::vector<Inbox> inboxes_;
+  std::vector<Inbox> inboxes_;  // reserved in full, as links point into it
   std::vector<Peer> to_ring_;
   std::vector<Peer> debtors_;  // peers whose buffers we have had no room to return
   bool left_ = false;

@@ -117,7 +117,9 @@ Step sum(const Rank& rank, int block, const std::vector<int>& forward) {
 
 // Every rank sends everything to every other, and sums it all.
 Plan one_shot(const Rank& rank) {
-  return {.rounds = {{send(0, others(rank))}, {sum(rank, 0, {})}}, .lanes = kLanes};
+  return {.rounds = {{send(0, others(rank))}, {sum(rank, 0, {})}},
+          .is_exchange = true,
+          .lanes = kLanes};
 }
 
 // Every rank sums one slice, and hands the result to the others.
@@ -243,6 +245,28 @@ void allreduces() {
             allreduce(rank, rank.group(), plan, count, in_place);
           }
         }
+      }
+    });
+  }
+}
+
+// A started call never takes the express, and a message in the way makes a call leave it.
+void the_express_and_the_runner_mix() {
+  for (const Config& config : {usual(2), usual(3), cramped(3)}) {
+    Job(config).run([](Rank& rank) {
+      const Plan plan = one_shot(rank);
+      Random shared(0);
+      Random own(rank.self + 1);
+      for (int round = 0; round < 1000; ++round) {
+        Allreduce call(rank.group(), plan, shared.below(size_t{2} << shared.below(10)), true);
+        if (own.below(8) == 0) {
+          rank.engine.start(call.request);
+          rank.wait(call.request);
+        } else {
+          rank.run(call.request);
+        }
+        CHECK(call.right());
+        if (shared.below(16) == 0) pass_round(rank, round, 100, true);
       }
     });
   }
@@ -426,6 +450,23 @@ void mismatch() {
   }
 }
 
+// The late rank finds the other's frame waiting, of the same length and for another op.
+void mismatch_on_the_express() {
+  Job(usual(2)).run([](Rank& rank) {
+    const Plan plan = one_shot(rank);
+    for (int round = 0; round < 3; ++round) allreduce(rank, rank.group(), plan, 1);
+    Words words(1);
+    Call call = call_of(Kind::kAllreduce, 1);
+    if (rank.self == 1) {
+      call.op = Op::kMax;
+      std::this_thread::sleep_for(1ms);
+    }
+    Collective request(rank.group(), plan, call);
+    request.input.base = request.output.base = bytes(words);
+    CHECK(is(rank.run(request), Cause::kMismatch));
+  });
+}
+
 // Each rank takes the other for the root of a broadcast.
 void mismatch_in_which_nothing_is_sent() {
   Job(usual(2)).run([](Rank& rank) {
@@ -561,6 +602,7 @@ void run_all(std::string_view filter) {
     std::fprintf(stderr, "== %s\n", hosts ? "several hosts" : "one host");
     run(filter, {
                     TEST(allreduces),
+                    TEST(the_express_and_the_runner_mix),
                     TEST(allgather),
                     TEST(groups_share_a_small_budget),
                     TEST(messages_of_every_size),
@@ -572,6 +614,7 @@ void run_all(std::string_view filter) {
                     TEST(the_background_thread_drives),
                     TEST(sleepers_are_woken),
                     TEST(mismatch),
+                    TEST(mismatch_on_the_express),
                     TEST(mismatch_in_which_nothing_is_sent),
                     TEST(a_refused_call_keeps_its_number),
                     TEST(abandoning_a_collective_revokes_its_group),

@@ -53,6 +53,7 @@ class End final : Sink {
     transport_->fill(room, contents(header).data(), length);
     for (const Peer peer : to) {
       header.number = sent_[static_cast<size_t>(peer)]++;
+      header.credit = static_cast<uint16_t>(header.number);
       transport_->post(peer, header);
     }
     return true;
@@ -77,6 +78,16 @@ class End final : Sink {
     const bool moved = transport_->poll(*this);
     transport_->flush();
     return moved;
+  }
+
+  // Takes the next frame from one peer without polling, if the transport can show it.
+  bool try_take(Peer from) {
+    const Glimpse next = transport_->peek(from);
+    if (next.header == nullptr || next.header == &Glimpse::kUnknown) return false;
+    const Header seen = *next.header;
+    on_frame(from, seen, {next.payload, static_cast<uint32_t>(seen.envelope.size), kNoLease});
+    CHECK(transport_->take(from) == seen.credit);
+    return true;
   }
 
   // Waits as the engine does, except that without `ticks` nothing makes up for a lost wake-up.
@@ -475,6 +486,21 @@ void reading() {
   CHECK(!job[0]->read(1, loan, 5, into));
 }
 
+// Far more goes by than the buffers hold, so `take` must release them.
+void peeking() {
+  Job job(usual(2));
+  CHECK(job[0].try_send({1}, 0) && job[1].try_send({0}, 0));
+  CHECK(job[0].poll() && job[1].poll());
+  for (size_t round = 0; round < 2000; ++round) {
+    const Peer from = round % 7 == 0 ? 1 : 0;
+    End& reader = job[1 - from];
+    CHECK(job[from]->peek(1 - from).header == nullptr);
+    CHECK(job[from].try_send({1 - from}, job[from].random.below(size_t{2} << round % 16)));
+    if (round % 5 != 0) CHECK(reader.try_take(from));
+    while (reader.got(from) < job[from].sent(1 - from)) CHECK(reader.poll());
+  }
+}
+
 }  // namespace
 
 void run_all(std::string_view filter) {
@@ -509,6 +535,7 @@ void run_all(std::string_view filter) {
                     TEST(fencing),
                     TEST(forgetting),
                     TEST(reading),
+                    TEST(peeking),
                     TEST(frozen_peers_cost_no_wake_up),
                 });
   }

@@ -1,6 +1,5 @@
 """Hands the engine its plans: for each collective and root, a table by size."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ringway import plans
@@ -10,11 +9,14 @@ from ringway.plans.steps import (
     Buffer,
     Copy,
     Peer,
+    Plan,
     Receive,
     Reduce,
     Send,
     Step,
+    inputs,
     kept_in_scratch,
+    outputs,
 )
 
 _LOCAL = -1
@@ -38,10 +40,10 @@ class EnginePlan(NamedTuple):
     scratch: list[int]  # the blocks that it stores partial results of
     width: int
     lanes: int
+    is_exchange: bool
 
 
-@dataclass(frozen=True)
-class Planner:
+class Planner(NamedTuple):
     rank: int
     placement: Placement
     algorithm: str
@@ -64,7 +66,17 @@ class Planner:
             scratch=sorted(kept_in_scratch(plan.rounds)),
             width=plan.width,
             lanes=2,
+            is_exchange=_is_exchange(plan),
         )
+
+
+def _is_exchange(plan: Plan) -> bool:
+    """Whether it only swaps inputs with some ranks and sums them: see native/engine/express.hpp."""
+    match plan.rounds:
+        case [[Send(sent, to)], [Reduce(sources, into, forward=(), keep=True)]] if plan.blocks == 1:
+            raw = {inputs(0), *map(Peer, to)}
+            return sent == inputs(0) and into == outputs(0) and set(sources) == raw
+    return False
 
 
 def _lower(step: Step) -> EngineStep:
