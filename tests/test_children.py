@@ -1,5 +1,7 @@
 """A rank's children do not join the job, harm it, or hide their parent's death."""
 
+import os
+import signal
 from importlib.util import find_spec
 
 import pytest
@@ -97,15 +99,19 @@ def test_a_child_does_not_hide_its_parents_end(ward, child, ending):
     body = f"""
         world = init()
         if rank == 1:
-            import multiprocessing, subprocess
+            import multiprocessing, psutil, subprocess
             {child}
+            note("children", [child.pid for child in psutil.Process().children()])
             note("end")
             {ending}
         attempt("barrier", world.barrier)
     """
     rank, parent = ward.ranks(2, body, heartbeat_timeout=600)
-    assert (rank["barrier"].error, rank["barrier"].ranks) == ("RankFailedError", [1])
-    assert_prompt("parent", rank["barrier"].at - parent["end"].at, 0.5)
+    barrier = rank["barrier"]
+    for pid in parent["children"].value:
+        os.kill(pid, signal.SIGKILL)
+    assert (barrier.error, barrier.ranks) == ("RankFailedError", [1])
+    assert_prompt("parent", barrier.at - parent["end"].at, 0.5)
 
 
 @pytest.mark.skipif(not find_spec("torch"), reason="needs torch")

@@ -3,6 +3,7 @@
 import pytest
 
 from ringway import settings
+from ringway.comm.planner import Planner
 from ringway.plans import Collective, Placement, algorithms, build_on_hosts, choose, selection
 from ringway.plans.catalog import HIERARCHICAL
 from ringway.plans.checker import check
@@ -128,3 +129,20 @@ def test_other_collectives_follow_the_hosts(collective, one_host, a_host_each):
 def test_two_ranks_on_two_hosts_exchange_once_for_longer(reproducible):
     first, _ = choose(Collective.ALLREDUCE, place(2, 2), reproducible=reproducible)
     assert (first.algorithm, first.up_to) == ("one-shot", selection.NETWORK_EXCHANGE_BYTES)
+
+
+@pytest.mark.parametrize(
+    ("collective", "algorithm", "size", "expected"),
+    [
+        (Collective.ALLREDUCE, "one-shot", 3, True),
+        (Collective.BARRIER, "auto", 3, True),
+        (Collective.ALLREDUCE, "sliced", 2, False),
+        (Collective.ALLREDUCE, "binomial-tree", 3, False),
+        (Collective.SCAN, "one-shot", 3, False),  # rank 1 sends to one rank and hears from another
+        (Collective.REDUCE_SCATTER, "one-shot", 2, False),
+    ],
+)
+def test_only_plain_exchanges_take_the_express(collective, algorithm, size, expected):
+    for rank in range(size):
+        planner = Planner(rank, Placement((0,) * size, crowded=False), algorithm, False)
+        assert planner(collective, 0)[0].is_exchange == expected
