@@ -6,11 +6,12 @@ import pty
 import select
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 import uuid
 import warnings
-from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
 from unittest import mock
 
 import psutil
@@ -143,6 +144,21 @@ class Lab:
         self.close()
 
 
+@contextmanager
+def _children_writing_to(errors):
+    """The keeper and its helpers inherit descriptor 2, and know nothing of `sys.stderr`."""
+    usual = os.dup(2)
+    with tempfile.TemporaryFile("w+", errors="replace") as file:
+        os.dup2(file.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(usual, 2)
+            os.close(usual)
+            file.seek(0)
+            errors.write(file.read())
+
+
 class LabInside(Lab):
     """Its `ringway` and `run` are calls in this process, which saves starting a launcher.
 
@@ -159,6 +175,7 @@ class LabInside(Lab):
             chdir(self.folder),
             redirect_stdout(io.StringIO()) as out,
             redirect_stderr(io.StringIO()) as err,
+            _children_writing_to(err),
             warnings.catch_warnings(action="default"),  # `main` sets their hook
         ):
             try:

@@ -45,7 +45,7 @@ def test_all_that_follows_the_target_is_its_own(cli, option, target):
         ("run -n 2", "nothing to run"),
         ("run -n 2 missing.py", "no script 'missing.py'"),
         ("run -n 2 .", "is a folder"),
-        ("run -n 2 sh", "-- sh"),
+        ("run -np 2 sh job.sh", "-- sh job.sh"),  # as with mpirun
         ("run -n 2 /bin/sh", "not a Python script"),
         ("run -n 2 -m missing", "no module 'missing'"),
         ("run -n 2 -m show.py", "leave out -m"),

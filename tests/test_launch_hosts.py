@@ -39,6 +39,7 @@ class Nodes(LabInside):
         return self.popen([*self._enter, *run], process_group=0, **options)
 
     def run(self, n, body, *flags, **options):
+        assert not self._enter, "this process is on no test host; use `start`"
         result = super().run(n, body, "--engine", "slurm", *flags, **options)
         return result.returncode, result.stdout, result.stderr
 

@@ -128,7 +128,7 @@ def wrong_arguments_harm_nothing(world):
         (ValueError, "tag=-1", lambda: world.recv(x, 0, -1)),
         (ValueError, "tag=", lambda: world.send(x, 0, 2**31)),
         (TypeError, "tag", lambda: world.send(x, 0, 1.0)),
-        (TypeError, "not list", lambda: world.send([1], 0)),
+        (TypeError, "not list.*_object", lambda: world.send([1], 0)),
         (ValueError, "read-only", lambda: world.recv(b"12345678")),
         (TypeError, "number", lambda: world.irecv(1.0)),
         (ValueError, "source=", lambda: world.sendrecv(x, 0, x, world.size)),

@@ -182,6 +182,14 @@ def test_why_priority_and_cancel(cli, submit):
     assert json.loads(cli("prune --all --json")[1]) == {"pruned": 3}
 
 
+def test_waiting_for_all_tells_of_a_job_that_had_failed_already(cli, submit):
+    assert cli("wait --all") == (0, "", "")
+    assert cli(f"wait {submit('-- false')}")[0] == 1
+    code, _, err = cli("wait --all")
+    assert code == 0
+    assert "not counting 1 that had failed" in err
+
+
 def test_logs_of_tasks_and_attempts(cli, submit):
     script = (
         r"printf '%s \303\251\377' $RINGWAY_TASK_ID; test $RINGWAY_TASK_ID$RINGWAY_ATTEMPT != 21"

@@ -1,6 +1,6 @@
 """Runs the `distributed_test` suite of the torch wheel at 3 ranks: `torch_suite.py FOLDER`.
 
-Many of its tests skip unless the backend is called gloo. Those get a second run with that name, in
+Many of its tests skip unless the backend is called gloo. So it gets a second run with that name, in
 which the groups are ringway's all the same. FOLDER/outcomes.json tells what became of each test.
 """
 
@@ -72,5 +72,5 @@ def run(test):
 prepare()
 own = {name: run(test) for name, test in load_tests("ringway").items()}
 make_every_group_ringways()
-opened = {name: run(test) for name, test in load_tests("gloo").items() if own[name] == "skipped"}
+opened = {name: run(test) for name, test in load_tests("gloo").items()}
 (folder / "outcomes.json").write_text(json.dumps({"ringway": own, "gloo": opened}))

@@ -3,6 +3,7 @@
 
 #include <sys/eventfd.h>
 
+#include <atomic>
 #include <chrono>
 #include <deque>
 #include <numeric>
@@ -22,7 +23,10 @@ constexpr size_t kGroups = 3;
 // One process of the job. Each of its groups holds all the ranks.
 struct Rank {
   Rank(const Config& config, std::unique_ptr<Transport> transport)
-      : self(config.self), size(config.peers), engine(config, std::move(transport)) {
+      : self(config.self),
+        size(config.peers),
+        transport(*transport),
+        engine(config, std::move(transport)) {
     std::vector<Peer> peers(static_cast<size_t>(size));
     std::iota(peers.begin(), peers.end(), 0);
     for (size_t id = 1; id <= kGroups; ++id) groups.push_back(engine.open(id, peers));
@@ -49,6 +53,7 @@ struct Rank {
   const int self;
   const int size;
   std::vector<std::shared_ptr<Context>> groups;
+  Transport& transport;
   Engine engine;
 };
 
@@ -252,8 +257,9 @@ void allreduces() {
 
 // A started call never takes the express, and a message in the way makes a call leave it.
 void the_express_and_the_runner_mix() {
+  std::atomic<int> without_runner = 0;
   for (const Config& config : {usual(2), usual(3), cramped(3)}) {
-    Job(config).run([](Rank& rank) {
+    Job(config).run([&](Rank& rank) {
       const Plan plan = one_shot(rank);
       Random shared(0);
       Random own(rank.self + 1);
@@ -266,10 +272,12 @@ void the_express_and_the_runner_mix() {
           rank.run(call.request);
         }
         CHECK(call.right());
+        if (call.request.segments == 0) ++without_runner;
         if (shared.below(16) == 0) pass_round(rank, round, 100, true);
       }
     });
   }
+  CHECK(networked || without_runner > 0);
 }
 
 void allgather() {
@@ -467,6 +475,20 @@ void mismatch_on_the_express() {
   });
 }
 
+// Its peer's frame is there, but may lie in a buffer that the peer has taken back.
+void a_fenced_rank_finishes_no_exchange() {
+  if (networked) return;  // there it hears of its fence later
+  Job job(usual(2));
+  job.run([](Rank& rank) { allreduce(rank, rank.group(), one_shot(rank), 1); });
+  const Plan plans[] = {one_shot(job[0]), one_shot(job[1])};
+  Allreduce early(job[0].group(), plans[0], 100);
+  Allreduce late(job[1].group(), plans[1], 100);
+  job[0].engine.start(early.request);
+  job[0].transport.fence(1);
+  CHECK(job[1].run(late.request) != nullptr);
+  job[0].wait(early.request);
+}
+
 // Each rank takes the other for the root of a broadcast.
 void mismatch_in_which_nothing_is_sent() {
   Job(usual(2)).run([](Rank& rank) {
@@ -615,6 +637,7 @@ void run_all(std::string_view filter) {
                     TEST(sleepers_are_woken),
                     TEST(mismatch),
                     TEST(mismatch_on_the_express),
+                    TEST(a_fenced_rank_finishes_no_exchange),
                     TEST(mismatch_in_which_nothing_is_sent),
                     TEST(a_refused_call_keeps_its_number),
                     TEST(abandoning_a_collective_revokes_its_group),

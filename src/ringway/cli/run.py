@@ -13,7 +13,9 @@ CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 
 def run(
     context: typer.Context,
-    n: Annotated[int, typer.Option("-n", "--ranks", metavar="N", help="The number of ranks.")],
+    n: Annotated[
+        int, typer.Option("-n", "-np", "--ranks", metavar="N", help="The number of ranks.")
+    ],
     command: Annotated[
         list[str] | None,
         typer.Argument(

@@ -21,7 +21,7 @@ def run_target(marker: str, command: list[str], n: int, **options: Any) -> NoRet
         _check_module(command[0])
         command = [sys.executable, "-m", *command]
     elif marker != "--":
-        _check_script(command[0])
+        _check_script(command)
         command = [sys.executable, *command]
 
     try:
@@ -42,8 +42,9 @@ def _check_module(name: str) -> None:
         refuse(f"there is no module {name!r}")
 
 
-def _check_script(name: str) -> None:
-    as_program = f"to run it as a program, write: ringway run -n N -- {shlex.quote(name)}"
+def _check_script(command: list[str]) -> None:
+    name = command[0]
+    as_program = f"to run it as a program, write: ringway run -n N -- {shlex.join(command)}"
     path = Path(name)
     try:
         if path.is_dir() and not (path / "__main__.py").exists():

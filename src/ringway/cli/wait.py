@@ -15,6 +15,7 @@ from ringway.cli.queueing import (
     tell_failures,
 )
 from ringway.errors import DeadlineError
+from ringway.scheduler import Client, State
 from ringway.units import parse_duration
 
 _TIMED_OUT = 124  # as from timeout(1)
@@ -32,7 +33,8 @@ def wait(
 ) -> None:
     """Wait until the jobs have ended. The exit code is 0 if all succeeded, and otherwise 1.
 
-    Ctrl-C leaves the jobs alone.
+    With --all, a job that has failed already does not count: in scripts, name the jobs. Ctrl-C
+    leaves the jobs alone.
 
     \b
     Examples:
@@ -42,6 +44,8 @@ def wait(
     with connected() as client:
         seconds = None if timeout is None else parse_duration(timeout)
         ids = chosen(client, ids, everything)
+        if everything:
+            _tell_of_earlier_failures(client, ids)
         try:
             with leaving_alone(ids):
                 ended = client.wait(*ids, timeout=seconds) if ids else []
@@ -51,3 +55,13 @@ def wait(
         if json:
             print_jobs_json(ended)
         raise typer.Exit(int(tell_failures(client, ended)))
+
+
+def _tell_of_earlier_failures(client: Client, awaited: list[str]) -> None:
+    """Or a job that fails at once would pass in silence."""
+    failed = {job.label for job in client.jobs(states=[State.FAILED, State.TIMED_OUT])}
+    if count := len(failed.difference(awaited)):
+        tell(
+            f"ringway: not counting {count:,} that had failed already; "
+            "see `ringway jobs --state failed,timed-out`"
+        )

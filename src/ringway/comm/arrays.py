@@ -65,7 +65,7 @@ def _from_protocol(x: Any, name: str) -> Array:
             raise TypeError(f"{name} is on a GPU; copy it to the CPU first") from None
         raise TypeError(
             f"{name} must be an array (anything with the buffer protocol or DLPack), "
-            f"not {type(x).__name__}"
+            f"not {type(x).__name__}; the calls that end in _object take any Python object"
         ) from (None if isinstance(error, TypeError) else error)
 
 
