@@ -235,6 +235,44 @@ def test_the_call_after_a_refused_one_is_not_paired_with_an_earlier_one(ward):
             assert "rank 1 made a call that raised an error before it began" in rank[call].text
 
 
+@pytest.mark.parametrize(
+    ("refusals", "shown"), [(1, "raised an error before it began"), (600, "too long ago")]
+)
+def test_a_late_rank_learns_of_a_refusal_from_one_that_waits_further_on(ward, refusals, shown):
+    body = f"""
+        world = init()
+        if rank == 0:
+            for _ in range({refusals}):
+                attempt("refused", world.broadcast, 1, root=7)
+            attempt("call", world.barrier)
+        else:
+            time.sleep(1)  # the other asks first
+            attempt("call", world.broadcast, 1)
+    """
+    for rank in ward.finish(2, body):
+        assert rank["call"].error == "MismatchError"
+        assert shown in rank["call"].text
+
+
+@pytest.mark.parametrize("root", [7, 0], ids=["refused", "sent"])
+def test_a_late_rank_learns_of_a_refusal_from_one_that_has_closed_the_group(ward, root):
+    body = f"""
+        group = init().split(0)
+        if rank == 0:
+            attempt("refused", group.broadcast, 1, root=7)
+            attempt("last", group.broadcast, 1, root={root})
+            group.close()
+            open("closed", "w").close()
+        else:
+            wait_for_file("closed")
+            attempt("call", group.broadcast, 1)
+        init().barrier()
+    """
+    late = ward.finish(2, body)[1]["call"]
+    assert late.error == "MismatchError"
+    assert "collective 0" in late.text
+
+
 def test_a_call_that_all_ranks_get_wrong_harms_nothing(ward):
     body = """
         g, x = init(), np.ones(4)

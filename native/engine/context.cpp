@@ -66,6 +66,14 @@ FaultPtr Context::audit() {
   return nullptr;
 }
 
+void Context::age() {
+  const uint32_t long_ago = issued - (uint32_t{1} << 30U);
+  for (Member& them : members) {
+    if (before(them.reached, long_ago)) them.reached = long_ago;
+    if (before(them.finished, long_ago)) them.finished = long_ago;
+  }
+}
+
 std::vector<int32_t> Context::absent_from(uint32_t number) const {
   std::vector<int32_t> absent;
   for (int other = 0; other < size(); ++other) {

@@ -24,11 +24,14 @@ inline constexpr uint32_t kLanes = 2;
 struct Member {
   Peer peer = 0;
   std::array<Stream, kLanes> streams;
-  uint32_t reached = 0;  // how many collectives it has said that it called
-  bool left = false;     // it has said farewell, so `reached` is final
-  bool asked = false;    // it has yet to answer an inquiry
+  uint32_t reached = 0;   // how many collectives it has said that it called,
+  uint32_t finished = 0;  // and for how many it has sent all that it will
+  bool left = false;      // it has said farewell, so `reached` is final
+  bool asked = false;     // it has yet to answer an inquiry
   // A call that it told us of before we had made ours of that number.
   std::optional<std::pair<uint32_t, Call>> claim;
+
+  [[nodiscard]] bool has_finished(uint32_t number) const { return before(number, finished); }
 };
 
 // The last vote that was finished on this rank.
@@ -67,6 +70,8 @@ struct Context {
   [[nodiscard]] FaultPtr compare(int with, uint32_t number, const Call& theirs) const;
   // Compares the calls that peers have sent or told of with ours, as far as we have made them.
   FaultPtr audit();
+  // Numbers wrap, so this keeps what members said long ago from passing for the future.
+  void age();
   // The members that have not said that they called that collective.
   [[nodiscard]] std::vector<int32_t> absent_from(uint32_t number) const;
 

@@ -314,6 +314,7 @@ bool Engine::advance_closing(Context& context) {
   if (const FaultPtr mismatch = context.audit()) {
     revoke(context, mismatch);
   } else {
+    watch_.sign_off(context);
     driver_.finish(*std::exchange(context.closing, nullptr));
     fail(context, make_fault({.cause = Cause::kClosed}));
   }

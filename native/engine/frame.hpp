@@ -82,7 +82,7 @@ enum class FrameType : uint8_t {
   kRefund,  // so many bytes of eager messages have been received
   // The group's health
   kInquiry,   // "I have waited long in this call. Where are you?"
-  kReport,    // the answer: how many collectives the sender has called
+  kReport,    // the answer: how many collectives the sender has called, and finished
   kFarewell,  // the sender will make no more calls on the group
   kRevoke,    // the payload is a Fault
   // The job's health
@@ -104,6 +104,7 @@ struct Header {
   union {
     Call call{};
     Envelope envelope;
+    uint32_t finished;  // in a report
   };
 };
 static_assert(sizeof(Header) == 32);

@@ -12,6 +12,17 @@ constexpr double kInquiryInterval = 0.2;
 // How long a group that has lost a member may wait for its other members. They may be finishing a
 // collective that the lost one had done with.
 constexpr double kDoomedPatience = 0.2;
+
+// A call that still waits for a member who has finished that number is not the call that it made.
+FaultPtr passed_over(Context& context, const Collective& running) {
+  if (running.stirred || running.blocked_on < 0) return nullptr;
+  if (!context.member(running.blocked_on).has_finished(running.number)) return nullptr;
+  Facts facts{.cause = Cause::kMismatch, .witness = context.rank, .number = running.number};
+  facts.calls[0] = running.call;
+  facts.calls[1].kind = Kind::kForgotten;
+  return make_fault(facts, {running.blocked_on});
+}
+
 }  // namespace
 
 Watch::Watch(Transport& transport, Outbox& outbox, Messages& messages, const Config& config)
@@ -30,6 +41,7 @@ FaultPtr Watch::missing(Context& context, uint32_t number) {
 }
 
 FaultPtr Watch::examine(Context& context, double elapsed) {
+  context.age();
   if (context.broken) return context.broken;
   if (FaultPtr mismatch = context.audit()) return mismatch;
   const bool moved = std::exchange(context.moved, false);
@@ -56,7 +68,7 @@ FaultPtr Watch::examine(Context& context, double elapsed) {
     context.unasked = 0;
     inquire(context, number);
   }
-  return nullptr;
+  return running != nullptr ? passed_over(context, *running) : nullptr;
 }
 
 void Watch::inquire(Context& context, uint32_t number) {
@@ -65,12 +77,30 @@ void Watch::inquire(Context& context, uint32_t number) {
   // Asking all would connect every pair whenever a rank is slow, so that waits until it is nearly
   // time to name the absent. Calls still get compared all along the connections that there are.
   const bool all = context.stalled > std::min(config_.timeout, config_.warn_after) / 3;
-  for (const int rank : context.absent_from(number)) {
-    Member& member = context.member(rank);
-    const bool needed = context.running != nullptr && context.running->blocked_on == rank;
-    if (!all && !needed && !context.is_beside(rank) && !transport_.in_touch(member.peer)) continue;
+  const auto ask = [&](Member& member) {
     // One at a time, or they would pile up for a member that is suspended.
     if (!std::exchange(member.asked, true)) outbox_.send(member.peer, inquiry);
+  };
+  for (const int rank : context.absent_from(number)) {
+    Member& member = context.member(rank);
+    if (all || context.is_beside(rank) || transport_.in_touch(member.peer)) ask(member);
+  }
+  // That this one is known to have come so far does not mean that it made the same call.
+  if (context.running != nullptr && context.running->blocked_on >= 0) {
+    ask(context.member(context.running->blocked_on));
+  }
+}
+
+void Watch::report(Context& context, Peer to) {
+  Header report{.context = context.id, .number = context.issued, .type = FrameType::kReport};
+  report.finished = context.running != nullptr ? context.running->number : context.issued;
+  outbox_.send(to, report);
+}
+
+void Watch::sign_off(Context& context) {
+  if (context.confirmed == context.issued) return;  // all have made the same calls
+  for (const Member& member : context.members) {
+    if (member.peer != config_.self) report(context, member.peer);
   }
 }
 
@@ -89,13 +119,13 @@ FaultPtr Watch::on_frame(Context& context, int from, const Header& header) {
   if (before(member.reached, reached)) member.reached = reached;
   if (header.type == FrameType::kReport) {
     member.asked = false;
+    member.finished = header.finished;
     return nullptr;
   }
 
   if (header.call.kind != Kind::kForgotten) member.claim = {reached - 1, header.call};
   if (FaultPtr mismatch = context.audit()) return mismatch;
-  outbox_.send(member.peer,
-               {.context = context.id, .number = context.issued, .type = FrameType::kReport});
+  report(context, member.peer);
   if (inquiry) return nullptr;
 
   member.left = true;

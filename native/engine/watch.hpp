@@ -26,8 +26,11 @@ class Watch {
   static FaultPtr missing(Context& context, uint32_t number);
   // Tells the members how many collectives this rank has called, and what the last one was.
   void say_farewell(Context& context);
+  // Tells them that it has finished them all, before it stops answering.
+  void sign_off(Context& context);
 
  private:
+  void report(Context& context, Peer to);
   void inquire(Context& context, uint32_t number);
 
   Transport& transport_;

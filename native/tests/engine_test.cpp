@@ -502,6 +502,18 @@ void mismatch_in_which_nothing_is_sent() {
   });
 }
 
+// After 2^31 calls, a count that a member gave at the start would pass for one in the future.
+void old_word_of_a_member_does_not_wrap() {
+  const Config config = usual(2);
+  Context group(1, {0, 1}, config, true);
+  for (int leap = 0; leap < 20; ++leap) {
+    group.issued += uint32_t{1} << 29U;
+    group.age();
+    CHECK(group.absent_from(group.issued) == std::vector{1});
+    CHECK(!group.member(1).has_finished(group.issued));
+  }
+}
+
 void a_refused_call_keeps_its_number() {
   Job(usual(2)).run([](Rank& rank) {
     if (rank.self == 0) rank.engine.refuse(rank.group());
@@ -639,6 +651,7 @@ void run_all(std::string_view filter) {
                     TEST(mismatch_on_the_express),
                     TEST(a_fenced_rank_finishes_no_exchange),
                     TEST(mismatch_in_which_nothing_is_sent),
+                    TEST(old_word_of_a_member_does_not_wrap),
                     TEST(a_refused_call_keeps_its_number),
                     TEST(abandoning_a_collective_revokes_its_group),
                     TEST(an_abandoned_loan_is_not_read),
