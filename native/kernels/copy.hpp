@@ -1,21 +1,27 @@
 // Two copies: one through the cache, and one past it on CPUs that have stores for that.
 #pragma once
 
+#include "kernels/sets.hpp"
 #include "kernels/vector.hpp"
 
 namespace ringway::RINGWAY_KERNEL_SET {
 
 #if defined(__x86_64__)
 
-// From 2 KiB up, glibc's memcpy is `rep movsb`. On Zen 3 that is five times slower when the target
-// lies a few bytes further into its page than the source, as a NumPy array does beside a slot.
-inline void copy(std::byte* target, const std::byte* source, size_t nbytes) {
+inline constexpr size_t kLine = 64;
+
+inline void copy_as_string(std::byte* target, const std::byte* source, size_t nbytes) {
+  const size_t head = -reinterpret_cast<uintptr_t>(target) % kLine;
+  std::memcpy(target, source, kLine);  // it overlaps the rest, whose stores are aligned
+  target += head;
+  source += head;
+  nbytes -= head;
+  asm volatile("rep movsb" : "+D"(target), "+S"(source), "+c"(nbytes) : : "memory");
+}
+
+inline void copy_as_vectors(std::byte* target, const std::byte* source, size_t nbytes) {
   using Words = Vector<long long>;
   constexpr size_t kStride = 4 * kVectorBytes;
-  if (nbytes < 2048) {
-    if (nbytes > 0) std::memcpy(target, source, nbytes);
-    return;
-  }
   const auto move = [&](size_t at) {
     Words words[4];
 #pragma GCC unroll 4
@@ -28,6 +34,19 @@ inline void copy(std::byte* target, const std::byte* source, size_t nbytes) {
   size_t at = kStride - reinterpret_cast<uintptr_t>(target) % kVectorBytes;
   for (; at + kStride < nbytes; at += kStride) move(at);
   move(nbytes - kStride);
+}
+
+// From 2 KiB up, glibc's memcpy is `rep movsb`. On Zen 3 that is five times slower when the target
+// lies a few bytes further into its page than the source, as a NumPy array does beside a slot. On
+// Zen 5 it is the fastest way, and fourfold into lines that a core on another die has read.
+inline void copy(std::byte* target, const std::byte* source, size_t nbytes) {
+  if (nbytes < 2048) {
+    if (nbytes > 0) std::memcpy(target, source, nbytes);
+  } else if (kVectorBytes == 64 && kHasFastStrings) {  // the narrower sets stay tested there
+    copy_as_string(target, source, nbytes);
+  } else {
+    copy_as_vectors(target, source, nbytes);
+  }
 }
 
 inline void stream_vector(std::byte* aligned_target, const std::byte* source) {
@@ -43,7 +62,6 @@ inline void stream_vector(std::byte* aligned_target, const std::byte* source) {
 
 // Only whole cache lines are streamed: part of one would cost a read of the rest from memory.
 inline void stream(std::byte* target, const std::byte* source, size_t nbytes) {
-  constexpr size_t kLine = 64;
   const size_t head = -reinterpret_cast<uintptr_t>(target) % kLine;
   size_t at = 0;
   if (nbytes >= head + kLine) {

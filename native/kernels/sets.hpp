@@ -14,4 +14,8 @@ extern const Kernels kKernels;
 namespace ringway::avx512 {
 extern const Kernels kKernels;
 }
+namespace ringway {
+// Whether `rep movsb` is known to beat vector stores on this CPU.
+extern const bool kHasFastStrings;
+}  // namespace ringway
 #endif

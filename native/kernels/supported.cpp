@@ -29,6 +29,15 @@ size_t count_supported() {
   return avx512 ? 3 : 2;
 }
 
+bool is_zen5_or_later() noexcept {
+  constexpr unsigned kZen5 = 0x1a;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  __builtin_cpu_init();
+  if (!__builtin_cpu_is("amd") || __get_cpuid(1, &eax, &ebx, &ecx, &edx) == 0) return false;
+  const unsigned family = (eax >> 8U & 0xfU) + (eax >> 20U & 0xffU);
+  return family >= kZen5;
+}
+
 #else
 
 constexpr const Kernels* kSets[] = {&baseline::kKernels};
@@ -38,6 +47,10 @@ size_t count_supported() { return 1; }
 #endif
 
 }  // namespace
+
+#if defined(__x86_64__)
+const bool kHasFastStrings = is_zen5_or_later();
+#endif
 
 std::span<const Kernels* const> supported_kernels() {
   static const size_t count = count_supported();
