@@ -1,4 +1,4 @@
-"""The sweeps as one picture: the first one's times, and the ratios of all that have one call."""
+"""The sweeps as one picture: the first one's times, and the ratios to MPI of those with one call."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from ringway.units import format_size
 def save(results: dict[str, Result], path: Path) -> None:
     sweeps = {name: result for name, result in results.items() if _is_one_curve(result)}
     if not sweeps:
-        raise BenchmarkError("nothing to plot: no suite has compared one call at several sizes")
+        raise BenchmarkError("nothing to plot: no suite has compared a call with MPI, size by size")
     with drawing(path, "", 11, 4.2) as figure:
         times, ratios = figure.subplots(1, 2, sharex=True)
         first = next(iter(sweeps.values()))
@@ -37,4 +37,5 @@ def save(results: dict[str, Result], path: Path) -> None:
 
 def _is_one_curve(result: Result) -> bool:
     sizes = {row.nbytes for row in result.rows}
-    return bool(result.rivals) and len(sizes) == len(result.rows) > 1 and all(sizes)
+    has_mpi = any("MPI" in rival for rival in result.rivals)  # ratios to Gloo would dwarf these
+    return has_mpi and len(sizes) == len(result.rows) > 1 and all(sizes)
