@@ -1,4 +1,4 @@
-"""The sweeps as one picture: the first one's times, and the ratios to MPI of those with one call."""
+"""The sweeps as one picture: the first one's times, and the ratios of all of them to MPI."""
 
 from pathlib import Path
 
