@@ -32,7 +32,8 @@ def save(results: dict[str, Result], path: Path) -> None:
         for axes in (times, ratios):
             axes.set_xticks(ticks, map(format_size, ticks))
             axes.grid(alpha=0.3)
-            axes.legend()
+        times.legend()
+        ratios.legend(loc="lower center", ncols=3)  # below the line of 1, where it hides least
 
 
 def _is_one_curve(result: Result) -> bool:
