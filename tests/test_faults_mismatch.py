@@ -167,6 +167,20 @@ def test_a_mismatch_long_before_the_last_call_is_still_found(ward):
     assert [rank["calls"].error for rank in ward.finish(2, body)] == ["MismatchError"] * 2
 
 
+def test_a_mismatch_with_many_calls_queued_behind_it_is_found(ward):
+    body = """
+        world = init()
+        first = world.ibroadcast(np.ones(4), root=1 - rank)  # nothing is sent
+        def queue_and_wait():
+            for request in [first, *(world.iallreduce(np.ones(4)) for _ in range(600))]:
+                request.wait()
+        attempt("queue", queue_and_wait)
+    """
+    for rank in ward.finish(2, body):
+        assert rank["queue"].error == "MismatchError"
+        assert "rank 0 called broadcast(float64[4], root=1)" in rank["queue"].text
+
+
 OTHER_CALLS = {
     "iallreduce": (
         "g.iallreduce(np.ones(2 + rank)).wait()",

@@ -4,6 +4,8 @@
 #include <bit>
 #include <stdexcept>
 
+#include "engine/collective.hpp"
+
 namespace ringway {
 namespace {
 
@@ -35,10 +37,18 @@ Context::Context(uint64_t id, const std::vector<Peer>& peers, const Config& conf
   window = static_cast<uint32_t>(kFramesPerWindow) * cost(frame_limit);
 }
 
+const Call* Context::recall(uint32_t number) const {
+  if (issued - number <= history.size()) return &history[number % history.size()];
+  // Calls that are queued behind a pending one can push it out of the history.
+  const Collective* pending = running;
+  while (pending != nullptr && before(pending->number, number)) pending = pending->next;
+  return pending != nullptr && pending->number == number ? &pending->call : nullptr;
+}
+
 FaultPtr Context::compare(int with, uint32_t number, const Call& theirs) const {
-  if (issued - number > history.size()) return nullptr;
-  const Call& ours = history[number % history.size()];
-  if (agree(ours, theirs)) return nullptr;
+  const Call* const known = recall(number);
+  if (known == nullptr || agree(*known, theirs)) return nullptr;
+  const Call& ours = *known;
   return make_fault(
       {.cause = Cause::kMismatch, .witness = rank, .number = number, .calls = {ours, theirs}},
       {with});

@@ -66,7 +66,9 @@ struct Context {
     return issued++;
   }
   [[nodiscard]] const Call& last_call() const { return history[(issued - 1) % history.size()]; }
-  // A mismatch if our call of that number differs. We must have made it.
+  // Our call of that number, which we must have made, or null if it is forgotten.
+  [[nodiscard]] const Call* recall(uint32_t number) const;
+  // A mismatch if that call differs.
   [[nodiscard]] FaultPtr compare(int with, uint32_t number, const Call& theirs) const;
   // Compares the calls that peers have sent or told of with ours, as far as we have made them.
   FaultPtr audit();
