@@ -140,22 +140,24 @@ bool Driver::wait(Request& request, Clock::duration limit) {
     now = Clock::now();
     if (now >= end) return false;
     if (moved) last_move = now;
-    if (request.drowsy || now - last_move > kYieldFor) {
+    if (request.drowsy || now - last_move > kYieldFor || (!moved && !yields_.pay(now))) {
       request.drowsy = !moved;
       if (request.drowsy) sleep(request, end - now);
     } else if (!moved || lock_.wanted()) {
-      give_way();
+      give_way(now);
     }
   }
   return true;
 }
 
-void Driver::give_way() {
-  const bool spread = home_ >= 0 && ++yields_ % kYieldsPerSpread == 0;
+void Driver::give_way(Clock::time_point now) {
+  const bool spread = home_ >= 0 && ++turns_ % kYieldsPerSpread == 0;
   lock_.unlock();
   if (spread) move_to_own_core(static_cast<size_t>(home_));
   sched_yield();
+  const Clock::time_point back = Clock::now();
   lock_.lock();
+  yields_.count(now, back);
 }
 
 void Driver::sleep(Request& request, Clock::duration limit) {

@@ -18,6 +18,7 @@
 #include "engine/fault.hpp"
 #include "engine/request.hpp"
 #include "engine/transport.hpp"
+#include "engine/yields.hpp"
 
 namespace ringway {
 
@@ -116,7 +117,7 @@ class Driver {
   void take_over();
   void hand_over();
   void declare(Sleeper who);
-  void give_way();
+  void give_way(Clock::time_point now);
   void sleep(Request& request, Clock::duration limit);
   void run_background();
   bool drive_background(Clock::time_point now, Clock::time_point& last_move);
@@ -125,7 +126,8 @@ class Driver {
   Work& work_;
   const unsigned spins_;
   const int home_;  // when cores are short, which of them to keep to
-  unsigned yields_ = 0;
+  unsigned turns_ = 0;
+  Yields yields_;
 
   Lock lock_;
   size_t pending_ = 0;

@@ -628,6 +628,22 @@ void stopping_ends_every_wait() {
   }
 }
 
+void yields_pause_only_for_a_rank_that_is_starved() {
+  const auto pauses = [](Clock::duration running, Clock::duration away) {
+    Yields yields;
+    Clock::time_point now{1h};
+    for (int turn = 0; turn < 100; ++turn) {
+      if (!yields.pay(now += running)) return yields.pay(now + 1s);
+      yields.count(now, now + away);
+      now += away;
+    }
+    return false;
+  };
+  CHECK(pauses(5us, 3ms));     // beside a process that computes
+  CHECK(!pauses(500us, 3ms));  // among ranks that move large arrays
+  CHECK(!pauses(1us, 100us));  // among many ranks that wait
+}
+
 }  // namespace
 
 void run_all(std::string_view filter) {
@@ -647,6 +663,7 @@ void run_all(std::string_view filter) {
 
                     TEST(the_background_thread_drives),
                     TEST(sleepers_are_woken),
+                    TEST(yields_pause_only_for_a_rank_that_is_starved),
                     TEST(mismatch),
                     TEST(mismatch_on_the_express),
                     TEST(a_fenced_rank_finishes_no_exchange),
