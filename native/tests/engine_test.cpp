@@ -633,7 +633,8 @@ void yields_pause_only_for_a_rank_that_is_starved() {
     Yields yields;
     Clock::time_point now{1h};
     for (int turn = 0; turn < 100; ++turn) {
-      if (!yields.pay(now += running)) return yields.pay(now + 1s);
+      now += running;
+      if (!yields.pay(now)) return yields.pay(now + 1s);
       yields.count(now, now + away);
       now += away;
     }
