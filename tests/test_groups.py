@@ -150,18 +150,23 @@ def closed_groups_leave_nothing(world):
             assert group.allreduce(1) == 2
         return weakref.ref(group)
 
-    cycle()
+    def batch():
+        for _ in range(30):
+            last = cycle()
+        world.barrier()  # the native shortcut holds the one group that was used last
+
+        def forgotten():  # once the rank's other threads have heard that it is closed
+            gc.collect()
+            return last() is None
+
+        until(forgotten)
+
+    # In batches, since groups pile up while those threads get no core, and the heap stays as large.
+    batch()
     before = memory_in_use(), descriptors()
-    for _ in range(1500):
-        last = cycle()
-    world.barrier()  # the native shortcut holds the one group that was used last
-
-    def forgotten():  # once the rank's other threads have heard that it is closed
-        gc.collect()
-        return last() is None
-
-    until(forgotten)
-    assert memory_in_use() - before[0] < MiB
+    for _ in range(50):
+        batch()
+    assert memory_in_use() - before[0] < MiB / 2
     assert descriptors() == before[1]
 
 
