@@ -181,6 +181,28 @@ def test_a_mismatch_with_many_calls_queued_behind_it_is_found(ward):
         assert "rank 0 called broadcast(float64[4], root=1)" in rank["queue"].text
 
 
+def test_a_frame_for_a_forgotten_call_does_not_block_the_calls_behind_it(ward):
+    body = """
+        world = init()
+        def queue_and_wait():
+            if rank == 0:
+                attempt("refused", world.broadcast, np.ones(4), root=99)
+            else:
+                world.recv(np.ones(1), source=0)  # by when rank 0 has forgotten that call
+                world.broadcast(np.ones(4), root=1)
+            requests = [world.iallreduce(np.ones(1 << 20))]  # so large that neither can finish
+            requests += [world.ibarrier() for _ in range(600)]
+            if rank == 0:
+                world.send(np.ones(1), dest=1)
+            for request in requests:
+                request.wait()
+        attempt("queue", queue_and_wait)
+    """
+    for rank in ward.finish(2, body):
+        assert rank["queue"].error == "MismatchError"
+        assert "collective 0 of" in rank["queue"].text
+
+
 OTHER_CALLS = {
     "iallreduce": (
         "g.iallreduce(np.ones(2 + rank)).wait()",

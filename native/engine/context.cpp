@@ -37,6 +37,8 @@ Context::Context(uint64_t id, const std::vector<Peer>& peers, const Config& conf
   window = static_cast<uint32_t>(kFramesPerWindow) * cost(frame_limit);
 }
 
+uint32_t Context::finished() const { return running != nullptr ? running->number : issued; }
+
 const Call* Context::recall(uint32_t number) const {
   if (issued - number <= history.size()) return &history[number % history.size()];
   // Calls that are queued behind a pending one can push it out of the history.
@@ -65,7 +67,8 @@ FaultPtr Context::audit() {
       if (!stream.head || !before(stream.head->header.number, issued)) continue;
       const Header& header = stream.head->header;
       if (auto found = compare(other, header.number, header.call)) return found;
-      if (running == nullptr && issued - header.number > history.size()) {
+      // Nothing will take this frame, and it would hold up all behind it.
+      if (before(header.number, finished()) && recall(header.number) == nullptr) {
         Facts facts{.cause = Cause::kMismatch, .witness = rank, .number = header.number};
         facts.calls[0].kind = Kind::kForgotten;
         facts.calls[1] = header.call;

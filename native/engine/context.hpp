@@ -66,6 +66,8 @@ struct Context {
     return issued++;
   }
   [[nodiscard]] const Call& last_call() const { return history[(issued - 1) % history.size()]; }
+  // How many collectives are over for this rank.
+  [[nodiscard]] uint32_t finished() const;
   // Our call of that number, which we must have made, or null if it is forgotten.
   [[nodiscard]] const Call* recall(uint32_t number) const;
   // A mismatch if that call differs.

@@ -93,7 +93,7 @@ void Watch::inquire(Context& context, uint32_t number) {
 
 void Watch::report(Context& context, Peer to) {
   Header report{.context = context.id, .number = context.issued, .type = FrameType::kReport};
-  report.finished = context.running != nullptr ? context.running->number : context.issued;
+  report.finished = context.finished();
   outbox_.send(to, report);
 }
 
