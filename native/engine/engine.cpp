@@ -240,8 +240,10 @@ void Engine::on_frame(Peer from, const Header& header, Payload payload) {
   } else if (rank >= 0) {
     if (header.type < FrameType::kEager) return runner_.on_frame(*context, rank, header, payload);
     if (header.type == FrameType::kRevoke) {
-      // Passed on, since its sender may not be connected to all, or live to tell them.
-      revoke(*context, std::make_shared<Fault>(Fault::decode({payload.data, payload.length})));
+      // Passed on, since its sender may not be connected to all, or live to tell them. But a rank
+      // that hears itself called silent gives up, so only an accusation that we believe goes on.
+      const auto told = std::make_shared<Fault>(Fault::decode({payload.data, payload.length}));
+      if (told->facts.cause != Cause::kSilent || roster_.credible(from)) revoke(*context, told);
     } else if (const FaultPtr fault = watch_.on_frame(*context, rank, header)) {
       revoke(*context, fault);
     }

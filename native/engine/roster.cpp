@@ -92,8 +92,7 @@ void Roster::on_obituary(Peer from, const Header& header, Payload payload) {
   Vitals& its = vitals_.at(header.number);
   if (its.presence != Presence::kHere) return;
   const auto how = static_cast<Presence>(header.lane);
-  // Of two that accuse each other, only one need go.
-  if (how == Presence::kFenced && vitals(from).rumour == Presence::kFenced) return;
+  if (how == Presence::kFenced && !credible(from)) return;
   its.rumour = how;
   its.last_words.assign(reinterpret_cast<const char*>(payload.data), payload.length);
 }

@@ -31,6 +31,9 @@ class Roster {
   void admit(Peer peer) { vitals(peer).vacant = false; }
   // Has a peer fenced at the next look, since another rank has given up on it.
   void drop(Peer peer);
+  // Whether to believe that peer when it calls another silent. Of two that accuse each other, only
+  // one need go.
+  [[nodiscard]] bool credible(Peer peer) { return vitals(peer).rumour != Presence::kFenced; }
 
   bool leaving = false;  // from then on, what this rank sees is not worth telling
 

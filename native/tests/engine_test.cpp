@@ -489,6 +489,22 @@ void a_fenced_rank_finishes_no_exchange() {
   job[0].wait(early.request);
 }
 
+// Ranks 1 and 2 accuse each other, and rank 0 believes rank 2. If it passed on what rank 1 says,
+// rank 2 would take itself for evicted.
+void the_accusation_by_a_dropped_rank_revokes_nothing() {
+  const Config config = usual(3);
+  Transports transports = over_shared_memory(config);
+  Rank judge(config, std::move(transports[0]));
+  judge.engine.drop(1);
+  const FaultPtr accusation = make_fault({.cause = Cause::kSilent, .witness = 1}, {2});
+  const Header revoke{.context = judge.group().id, .type = FrameType::kRevoke};
+  CHECK(try_send(*transports[1], 0, revoke, accusation->encode()));
+  transports[1]->flush();
+
+  Incoming in(judge.group(), 1, 0, 8);
+  CHECK(is(judge.run(in.request), Cause::kSilent, 1));
+}
+
 // Each rank takes the other for the root of a broadcast.
 void mismatch_in_which_nothing_is_sent() {
   Job(usual(2)).run([](Rank& rank) {
@@ -668,6 +684,7 @@ void run_all(std::string_view filter) {
                     TEST(mismatch),
                     TEST(mismatch_on_the_express),
                     TEST(a_fenced_rank_finishes_no_exchange),
+                    TEST(the_accusation_by_a_dropped_rank_revokes_nothing),
                     TEST(mismatch_in_which_nothing_is_sent),
                     TEST(old_word_of_a_member_does_not_wrap),
                     TEST(a_refused_call_keeps_its_number),
