@@ -229,6 +229,28 @@ def test_a_frozen_rank_is_dropped_and_evicted_when_it_wakes(ward):
     assert (ranks[0]["agree"].error, ranks[0]["heal"].error) == ("EvictedError", "EvictedError")
 
 
+def test_nobody_waits_for_a_rank_that_takes_itself_for_evicted(ward):
+    """As when it hears itself called silent by a rank that the others do not believe."""
+    ranks = ward.ranks(
+        3,
+        """
+        from ringway.comm import reporter
+
+        world = init()
+        meet("joined")
+        if rank == 2:
+            reporter.evict(world._job)
+            wait_for_file("stop")
+        attempt("agree", world.agree, True)
+        attempt("heal", lambda: world.heal().members)
+        """,
+    )
+    assert [rank["heal"].value for rank in ranks[:2]] == [[0, 1]] * 2
+    assert "rank 2 was silent" in ranks[0]["agree"].text
+    ward.touch("stop")
+    assert (ranks[2]["agree"].error, ranks[2]["heal"].error) == ("EvictedError", "EvictedError")
+
+
 def test_a_timeout_in_agree_is_the_same_error_on_the_late_rank(ward):
     ranks = ward.finish(
         3,

@@ -99,20 +99,36 @@ def test_the_silent_loss_of_the_majority_ends_the_job(site):
     assert_evicted(left, "it has lost touch with ranks 0")
 
 
-def test_when_two_hosts_lose_each_other_the_third_goes_on_with_one(site):
+def part_two_of_three_hosts(site, layout):
     hosts = [site.cluster.host(f"node{number}") for number in range(3)]
     cables = [
         site.cluster.cable(hosts[one], hosts[other], f"10.0.{net}.1/24", f"10.0.{net}.2/24")
         for net, (one, other) in enumerate([(0, 1), (0, 2), (1, 2)])
     ]
     hosts[2].route("10.0.0.1/32", "10.0.1.1")  # to where rank 0 listens
-    ranks = start_training(site, hosts, "012")
+    ranks = start_training(site, hosts, layout)
     cables[2].cut(silently=True)
+    return ranks
+
+
+def test_when_two_hosts_lose_each_other_the_third_goes_on_with_one(site):
+    ranks = part_two_of_three_hosts(site, "012")
     assert ranks[0]["steps"].error is None, ranks[0]["steps"].text
     members = ranks[0]["steps"].value[-1][0]
     assert members in ([0, 1], [0, 2])
     assert_go_on(ranks, members)
     assert_evicted(ranks[3 - members[1]])
+
+
+def test_with_several_ranks_a_host_each_goes_on_or_is_evicted(site):
+    """Ranks may believe different accusers, so who stays is open. But nobody is left waiting."""
+    ranks = part_two_of_three_hosts(site, "001122")
+    histories = [rank["steps"].value for rank in ranks if rank["steps"].error is None]
+    assert len(histories) < len(ranks)
+    assert all(history == histories[0] for history in histories)
+    for rank in ranks:
+        if rank["steps"].error is not None:
+            assert_evicted(rank)
 
 
 @pytest.mark.parametrize("layout", ["001", "011"], ids=["alone", "with a neighbour"])

@@ -186,6 +186,7 @@ class Job:
         """Leave under the program's feet. Its calls raise EvictedError from now on."""
         self.unfit = reason
         self.engine.stop(reason)
+        self.secretary.wake()
 
     def leave(self, error: BaseException | None = None) -> None:
         """Close all groups, or with an `error` fail at once, and stop the engine."""

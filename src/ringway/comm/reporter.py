@@ -40,6 +40,7 @@ class Witness(Protocol):
 
     def blame(self, peers: Iterable[int]) -> None: ...
     def evicted(self) -> bool: ...
+    def give_up(self, reason: str) -> None: ...
     def ends_this_thread(self) -> bool: ...
 
 
@@ -91,9 +92,9 @@ class Reporter:
                 )
             # A rank that wakes may hear of failures, its own among them, before its eviction.
             case Cause.SILENT if self._rank in fault.ranks:
-                return eviction(self._job)
+                return evict(self._job)
             case _ if fault.cause is Cause.EVICTED or self._job.evicted():
-                return eviction(self._job)
+                return evict(self._job)
             case Cause.CLOSED if self._job.ends_this_thread():
                 return SystemExit()
             case Cause.CLOSED:
@@ -201,12 +202,14 @@ def departure_reason(job: Witness, news: _engine.News) -> str:
     return _reason(job, news.peer, _CAUSES[news.presence], news.text.decode(errors="replace"))
 
 
-def eviction(job: Witness) -> errors.EvictedError:
+def evict(job: Witness) -> errors.EvictedError:
+    """Makes the error true: ranks that did not believe the accuser would wait for this one."""
     silent = (
         "was silent for longer than heartbeat_timeout, "
         "and the other ranks have dropped it from the job"
     )
-    return errors.EvictedError(f"rank {job.rank} {job.unfit or silent}")
+    job.give_up(job.unfit or silent)
+    return errors.EvictedError(f"rank {job.rank} {job.unfit}")
 
 
 def warn_still_waiting(text: str) -> None:

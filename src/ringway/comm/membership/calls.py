@@ -14,7 +14,7 @@ from ringway.comm.membership.notes import (
     Overdue,
     Urge,
 )
-from ringway.comm.reporter import eviction, warn_still_waiting
+from ringway.comm.reporter import evict, warn_still_waiting
 
 if TYPE_CHECKING:
     from ringway.comm.group import Group
@@ -107,7 +107,7 @@ def _why_out(job: "Job", decision: Decision | None, name: str) -> BaseException:
             f"own side, {side}, has no majority. The others may be going on without it."
         )
     if job.evicted():
-        return eviction(job)
+        return evict(job)
     return SystemExit() if job.ends_this_thread() else ValueError(f"{name} is closed")
 
 

@@ -63,6 +63,11 @@ class Secretary:
         identity = group._identity  # so that the errand does not keep the group alive
         self._post(lambda: self._docket.resign(identity))
 
+    def wake(self) -> None:
+        with self._bell_lock:
+            if self._bell >= 0:
+                os.eventfd_write(self._bell, 1)
+
     def stop(self) -> None:
         """Finish the errands, and end."""
         self._post(lambda: setattr(self, "_stopping", True))
@@ -82,9 +87,7 @@ class Secretary:
 
     def _post(self, errand: Callable[[], None]) -> None:
         self._errands.append(errand)
-        with self._bell_lock:
-            if self._bell >= 0:
-                os.eventfd_write(self._bell, 1)
+        self.wake()
 
     # The thread
 
