@@ -48,6 +48,7 @@ def test_all_that_follows_the_target_is_its_own(cli, option, target):
         ("run -np 2 sh job.sh", "-- sh job.sh"),  # as with mpirun
         ("run -n 2 /bin/sh", "not a Python script"),
         ("run -n 2 -m missing", "no module 'missing'"),
+        ("run -n 2 -m __main__", "no module '__main__'"),
         ("run -n 2 -m show.py", "leave out -m"),
         ("run -n 2 -- missing", "no program 'missing'"),
         ("run -n 2 -- ./show.py", "not executable"),

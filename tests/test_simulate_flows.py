@@ -45,6 +45,16 @@ def test_json_in_and_json_out_in_the_order_of_the_input():
     assert finishes((done.returncode, done.stdout, "")) == [4.5, 2.5]
 
 
+def test_a_dangling_input_is_not_blamed_on_the_output(capsys, tmp_path):
+    (tmp_path / "in").symlink_to("gone")
+    (tmp_path / "trace").touch()
+    source, trace = str(tmp_path / "in"), str(tmp_path / "trace")
+    code, _, err = call(capsys, "simulate", "flows", source, "--trace", trace)
+    assert code == 2
+    assert source in err
+    assert trace not in err
+
+
 def test_the_manuals_example_prints_what_it_says(flows):
     example, printed = re.search(
         r"```json\n(.*?)```.*?\$ ringway.*?\n(.*?)```", MANUAL, re.S
@@ -130,6 +140,7 @@ def test_an_error_says_where(flows, keys, message):
         ("from,to,size\n0,1,1\n0,9,1", ("--topology", "dgx-a100"), "line 3: destination: there"),
         ({"flows": []}, ("--nodes", "2"), "go with --topology"),
         ({"flows": []}, ("--trace", "in"), "it is an input"),
+        ("", ("--trace", "."), "it is a folder"),
         ({"flows": []}, ("--trace", "nowhere/t.json"), "no folder"),
     ],
     ids=itertools.count(),

@@ -30,7 +30,10 @@ def check_outputs(plot: Path | None, trace: Path | None, *inputs: str | Path | N
         with writing(path):
             if not path.parent.is_dir():
                 refuse(f"cannot write {str(path)!r}: there is no folder {str(path.parent)!r}")
-            read = [one for one in inputs if one and os.path.lexists(one)]
+            if path.is_dir():
+                refuse(f"cannot write {str(path)!r}: it is a folder")
+            # Path.exists may raise, and what is wrong with an input is for its reader to say.
+            read = [one for one in inputs if one and os.path.exists(one)]  # noqa: PTH110
             if path.exists() and any(map(path.samefile, read)):
                 refuse(f"cannot write {str(path)!r}: it is an input")
 
