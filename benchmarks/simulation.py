@@ -14,12 +14,22 @@ from numpy.typing import NDArray
 from benchmarks import ROOT, BenchmarkError, rounds
 from benchmarks.results import Result, Row, Verdict, at_least
 from ringway.simulate import Simulation
-from ringway.units import GiB, MiB
+from ringway.units import GiB, KiB, MiB
 
 SYSTEM_PYTHON = "/usr/bin/python3"
 TOLERANCE = 1e-6
 _BANDWIDTH = 12.5e9
 _LATENCY = 2e-6
+
+# The peak that wait4 gives is never below that of the process that started the command.
+_RINGWAY_WITH_PEAK = """
+import sys
+from ringway.cli import main
+try:
+    main()
+finally:
+    sys.stderr.write(open("/proc/self/status").read())
+"""
 
 Times = NDArray[np.float64]
 
@@ -148,11 +158,10 @@ def at_scale(count: int) -> Result:
 def _allreduce_on_1024_gpus() -> tuple[float, int]:
     """The whole command's time, and its peak memory."""
     arguments = "simulate collective allreduce --topology dgx-h100 --nodes 128 --size 1GiB --json"
-    command = [sys.executable, "-m", "ringway", *arguments.split()]
+    command = [sys.executable, "-c", _RINGWAY_WITH_PEAK, *arguments.split()]
     began = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status != 0 or not json.loads(output)["results"]:
-        raise BenchmarkError(f"`ringway {arguments}` failed")
-    return time.perf_counter() - began, usage.ru_maxrss * 1024
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    seconds = time.perf_counter() - began
+    if done.returncode != 0 or not json.loads(done.stdout)["results"]:
+        raise BenchmarkError(f"`ringway {arguments}` failed: {done.stderr}")
+    return seconds, int(done.stderr.partition("VmHWM:")[2].split()[0]) * KiB
