@@ -155,6 +155,13 @@ def test_a_slow_link_is_the_limit():
     assert result.bus_bandwidth == pytest.approx(6e9, rel=1e-3)
 
 
+@pytest.mark.parametrize("rates", [(0.25, 0.25), (0.25, 0.5), (0.5, 0.25), (RATE / 4, RATE / 2)])
+def test_of_two_rates_for_one_link_the_lower_holds(rates):
+    slow = dict(zip(["host2", "host2->switch0"], rates, strict=True))
+    result = best("allreduce", hosts(4), algorithms=["ring"], slow=slow)
+    assert result.bus_bandwidth == pytest.approx(RATE / 4, rel=1e-3)
+
+
 def test_a_slow_link_never_helps():
     sizes = [4**power for power in range(14)]
     usual = predict("broadcast", "dgx-v100", sizes, algorithms=["pipeline"])

@@ -18,14 +18,19 @@ def without(topology: Topology, dead: Iterable[str]) -> Topology:
 def slowed(
     topology: Topology, slow: Mapping[str, float], gain: Mapping[str, float]
 ) -> dict[str, float]:
-    """Every link's rate. One in `slow` has that rate, or up to 1, that part of its own."""
-    rates = {link.name: link.bandwidth * gain.get(link.kind, 1.0) for link in topology.links}
+    """Every link's rate. One in `slow` has that rate, or up to 1, that part of its own.
+
+    Of several entries that name one link, the slowest holds.
+    """
+    usual = {link.name: link.bandwidth * gain.get(link.kind, 1.0) for link in topology.links}
+    rates: dict[str, float] = {}
     for name, rate in slow.items():
         if not 0 < rate < math.inf:
             raise ValueError(f"the rate of {name!r} must be above 0; a link with none is dead")
         for link in links_named(topology, name):
-            rates[link.name] = rates[link.name] * rate if rate <= 1 else rate
-    return rates
+            asked = usual[link.name] * rate if rate <= 1 else rate
+            rates[link.name] = min(asked, rates.get(link.name, math.inf))
+    return usual | rates
 
 
 def links_named(topology: Topology, name: str) -> list[Link]:
