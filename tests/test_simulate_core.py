@@ -198,6 +198,14 @@ def test_flows_in_bulk_obey_limits_and_report_progress():
     assert seen[-1] == (4, 4)
 
 
+@pytest.mark.parametrize("name", ["sizes", "start", "priority", "latency"])
+def test_flows_in_bulk_name_the_argument_of_the_wrong_length(name):
+    simulation, link = one_link()
+    with pytest.raises(ValueError, match=f"{name} must be one number or 2"):
+        simulation.add_flows(**{"sizes": 1, name: [1, 2, 3]}, paths=[[link]], path_of=[0, 0])
+    assert simulation.flow_count == 0
+
+
 def test_a_topology_gives_routes():
     hardware = topology.load("dgx-a100")
     simulation, route = Simulation(hardware), hardware.route("gpu0", "gpu1")

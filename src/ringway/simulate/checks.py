@@ -29,7 +29,7 @@ def positive(value: Any, name: str) -> float:
 
 
 def amounts(values: ArrayLike, name: str, count: int) -> NDArray[np.float64]:
-    column = np.broadcast_to(np.asarray(values, np.float64), count)
+    column = _column(np.asarray(values, np.float64), name, count)
     if (wrong := np.flatnonzero(~((column >= 0) & (column < math.inf)))).size:
         amount(float(column[wrong[0]]), f"{name}[{wrong[0]}]")
     return column
@@ -48,8 +48,14 @@ def whole(value: Any, name: str, low: int = -_PRIORITIES, high: int = _PRIORITIE
 def wholes(
     values: ArrayLike, name: str, count: int, low: int = -_PRIORITIES, high: int = _PRIORITIES - 1
 ) -> NDArray[np.int32]:
-    column = np.broadcast_to(values, count)
+    column = _column(np.asarray(values), name, count)
     if count:
         whole(column.min().item(), name, low, high)
         whole(column.max().item(), name, low, high)
     return column.astype(np.int32)
+
+
+def _column(values: NDArray[Any], name: str, count: int) -> NDArray[Any]:
+    if values.shape not in ((), (1,), (count,)):
+        raise ValueError(f"{name} must be one number or {count}, not of the shape {values.shape}")
+    return np.broadcast_to(values, count)
