@@ -39,7 +39,7 @@ def _check_module(name: str) -> None:
     if name.endswith(".py") and Path(name).is_file():
         refuse(f"{name!r} is a file, not a module; leave out -m")
     # Asked for __main__, find_spec would look at this very program.
-    if not top or not (PathFinder.find_spec(top, [""]) or (top != "__main__" and find_spec(top))):
+    if top in ("", "__main__") or not (PathFinder.find_spec(top, [""]) or find_spec(top)):
         refuse(f"there is no module {name!r}")
 
 
