@@ -48,7 +48,7 @@ class UnreachableError(Error):
 
 
 class EvictedError(Error):
-    """The rest of the job has dropped this rank."""
+    """This rank is out: the job has dropped it, or its side of a group has no quorum."""
 
     __module__ = "ringway"
 
