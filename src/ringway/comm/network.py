@@ -13,6 +13,7 @@ import msgspec
 
 from ringway import errors
 from ringway.comm import interfaces, listeners, matching, records
+from ringway.comm.interfaces import Interface
 from ringway.comm.matching import Candidate, Host
 from ringway.comm.meeting import Meeting
 from ringway.comm.secret import Secret
@@ -26,7 +27,7 @@ class Site(msgspec.Struct):
     """A host, as its first rank describes it."""
 
     name: records.Name
-    interfaces: list[interfaces.Interface]
+    interfaces: list[Interface]
 
     def __post_init__(self) -> None:
         interfaces.check(self.interfaces)
