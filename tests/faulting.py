@@ -27,6 +27,8 @@ from ringway import init
 rank = int(os.environ.get("RINGWAY_RANK", 0))
 BIG = 1 << 20  # elements: too many for any buffer between the ranks
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
+# From 3.12, Python itself warns of a fork after init(), since a rank has a thread.
+warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
 _notes = open(f"notes{rank}", "a", buffering=1)
 
 def note(name, value=None, **more):
