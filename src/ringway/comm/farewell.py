@@ -16,6 +16,8 @@ class Farewell:
     def __init__(self, leave: Callable[[BaseException | None], None]) -> None:
         self._leave: Callable[[BaseException | None], None] | None = leave
         self._pid = os.getpid()
+        self._exception = _uncaught_exception
+        self._fail = _engine.fail_at_exit
         atexit.register(self._at_exit)
         # Before atexit, Python waits for threads and workers, which may never end. This hook,
         # which concurrent.futures uses too, comes earlier. It is refused once exit has begun.
@@ -24,25 +26,25 @@ class Farewell:
         if (multiprocessing := sys.modules.get("multiprocessing")) and (
             multiprocessing.parent_process()
         ):
-            from multiprocessing.util import Finalize
+            from ringway.comm import worker_exit
 
-            Finalize(None, self._at_end_of_worker, exitpriority=0)  # forked ones skip atexit
+            worker_exit.watch(self._at_end_of_worker)
+            self._exception, self._fail = worker_exit.exception, worker_exit.fail
 
     def cancel(self) -> None:
         """Not every hook can be taken back, but none need keep a job's memory until exit."""
         self._leave = None
 
     def _before_threads_end(self) -> None:
-        if (error := _uncaught_exception()) is not None:
+        if (error := self._exception()) is not None:
             self._say(error)
 
     def _at_exit(self) -> None:
-        if not self._say(_uncaught_exception()):
-            _engine.fail_at_exit()
+        if not self._say(self._exception()):
+            self._fail()
 
     def _at_end_of_worker(self) -> None:
-        error = sys.exception()  # finalizers run in a `finally` around the worker's function
-        if not self._say(None if isinstance(error, SystemExit) else error):
+        if not self._say(self._exception()):
             sys.exit(1)
 
     def _say(self, error: BaseException | None) -> bool:
