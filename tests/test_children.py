@@ -127,7 +127,8 @@ def test_a_dataloader(ward):
                 return float(index * init().size)
 
         world = init()
-        loader = DataLoader(Sizes(), batch_size=2, num_workers=2, persistent_workers=True)
+        workers = dict(num_workers=2, persistent_workers=True, multiprocessing_context="fork")
+        loader = DataLoader(Sizes(), batch_size=2, **workers)
         for epoch in range(2):
             note(f"epoch {epoch}", sum(world.allreduce(batch).sum().item() for batch in loader))
         if rank == 1:
