@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.distributed_c10d import _world
 
 from ringway.torch import NAME
 from ringway.torch.calls import Call, Calls
@@ -117,4 +118,5 @@ class GroupBase(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu"), torch.device("cuda")]
+        # A new group that names any gets PyTorch's flight recorder, which needs a backend in C++.
+        return [torch.device("cpu"), torch.device("cuda")] if self in _world.pg_map else []
