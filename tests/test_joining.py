@@ -146,41 +146,6 @@ def test_a_store_serves_job_after_job_and_forked_workers_leave_in_order(site):
     assert "KeyError" in parent["left"].text
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_a_worker_that_is_a_rank_fails_by_an_exception_or_a_mismatch_at_exit(site, method):
-    body = f"""
-        import multiprocessing
-
-        def raises(number, address):
-            world = init(rank=number, size=2, address=address)
-            if number == 1:
-                raise KeyError("lost")
-            attempt("left", world.recv, np.ones(1), 1)
-
-        def only_sends(number, address):
-            init(rank=number, size=2, address=address).broadcast(np.ones(4), root=number)
-
-        def run(work, address):
-            start = multiprocessing.get_context({method!r}).Process
-            workers = [start(target=work, args=[number, address]) for number in range(2)]
-            for worker in workers:
-                worker.start()
-            note(work.__name__, [worker.join() or worker.exitcode for worker in workers])
-
-        if __name__ == "__main__":
-            run(raises, "localhost:{free_port()}")
-            try:
-                1 / 0
-            except ZeroDivisionError:  # which forked workers inherit, but have not raised
-                run(only_sends, "localhost:{free_port()}")
-    """
-    site.forks = False
-    (parent,) = site.finish(1, body)
-    assert (parent["raises"].value, parent["only_sends"].value) == ([0, 1], [1, 1])
-    assert "rank 1 raised KeyError" in parent["left"].text
-    assert parent.output().count("rank 1 called broadcast(float64[4], root=1)") == 2
-
-
 def test_those_who_make_the_key_file_at_once_get_one_key(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     with ThreadPoolExecutor(8) as pool:

@@ -16,36 +16,32 @@ class Farewell:
     def __init__(self, leave: Callable[[BaseException | None], None]) -> None:
         self._leave: Callable[[BaseException | None], None] | None = leave
         self._pid = os.getpid()
-        self._exception = _uncaught_exception
-        self._fail = _engine.fail_at_exit
         atexit.register(self._at_exit)
         # Before atexit, Python waits for threads and workers, which may never end. This hook,
         # which concurrent.futures uses too, comes earlier. It is refused once exit has begun.
         with contextlib.suppress(RuntimeError):
             threading._register_atexit(self._before_threads_end)  # type: ignore[attr-defined]
-        if (multiprocessing := sys.modules.get("multiprocessing")) and (
-            multiprocessing.parent_process()
-        ):
+        if _is_worker():
             from ringway.comm import worker_exit
 
-            worker_exit.watch(self._at_end_of_worker)
-            self._exception, self._fail = worker_exit.exception, worker_exit.fail
+            worker_exit.watch(self._say)
 
     def cancel(self) -> None:
         """Not every hook can be taken back, but none need keep a job's memory until exit."""
         self._leave = None
 
     def _before_threads_end(self) -> None:
-        if (error := self._exception()) is not None:
+        if (error := _uncaught_exception()) is not None:
             self._say(error)
 
     def _at_exit(self) -> None:
-        if not self._say(self._exception()):
-            self._fail()
+        if self._say(_uncaught_exception()):
+            return
+        _engine.fail_at_exit()
+        if _is_worker() and sys._getframe().f_back is not None:  # not the interpreter's own exit
+            from ringway.comm import worker_exit
 
-    def _at_end_of_worker(self) -> None:
-        if not self._say(self._exception()):
-            sys.exit(1)
+            worker_exit.fail_after_atexit()
 
     def _say(self, error: BaseException | None) -> bool:
         """Leave, unless this is a forked child, and say whether that went well."""
@@ -58,6 +54,11 @@ class Farewell:
             traceback.print_exception(raised.with_traceback(None))
             return False
         return True
+
+
+def _is_worker() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing is not None and multiprocessing.parent_process() is not None
 
 
 def _uncaught_exception() -> BaseException | None:

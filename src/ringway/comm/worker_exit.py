@@ -7,22 +7,29 @@ skips `atexit`. Newer ones first handle the exception and fix the exit code, and
 import contextlib
 import os
 import sys
+import traceback
 from collections.abc import Callable
-from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from types import CodeType
 
-_BOOTSTRAP = BaseProcess._bootstrap.__code__  # type: ignore[attr-defined]
+_BOOTSTRAP = "BaseProcess._bootstrap"  # calls the worker's function; by name, as tools wrap it
 _SPARE_TOOLS = (3, 4)  # the ids in sys.monitoring that are not meant for debuggers and the like
 
-_raised: BaseException | None = None
+_watchers: list[Callable[[BaseException], object]] = []
 
 
-def watch(at_end: Callable[[], None]) -> None:
-    """Have `at_end` called among the finalizers, and keep the worker's exception."""
-    Finalize(None, at_end, exitpriority=0)
+def watch(leave: Callable[[BaseException | None], bool]) -> None:
+    """Call `leave` when the worker ends, with its failure. If that says no, the exit code is 1."""
+
+    def finalize() -> None:
+        if not leave(_failure(sys.exception())):
+            sys.exit(1)
+
+    Finalize(None, finalize, exitpriority=0)
     if sys.version_info >= (3, 12):
+        _watchers.append(leave)
         tools = {sys.monitoring.get_tool(tool): tool for tool in _SPARE_TOOLS}
+        # With no id left, peers learn that this rank has exited, but not what it raised.
         if "ringway" not in tools and None in tools:
             event = sys.monitoring.events.RAISE
             sys.monitoring.use_tool_id(tools[None], "ringway")
@@ -31,22 +38,31 @@ def watch(at_end: Callable[[], None]) -> None:
 
 
 def _on_raise(code: CodeType, _offset: int, error: BaseException) -> None:
-    global _raised
-    if code is _BOOTSTRAP:
-        _raised = error
+    # At once: to keep the exception would keep the worker's variables, and its files unflushed.
+    if code.co_qualname == _BOOTSTRAP and (failure := _failure(error)) is not None:
+        for leave in _watchers:
+            leave(failure)
 
 
-def exception() -> BaseException | None:
-    """What the worker's function has raised, unless that was to exit."""
-    error = sys.exception() if _raised is None else _raised
-    if error is None or error.__traceback__ is None or isinstance(error, SystemExit):
+def _failure(error: BaseException | None) -> BaseException | None:
+    """What the worker's function has failed with, given the exception in flight."""
+    if error is None:
         return None
-    # A forked worker also inherits the one that its parent was handling.
-    return error if error.__traceback__.tb_frame.f_code is _BOOTSTRAP else None
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # A forked worker also inherits the exception that its parent was handling.
+    if not frames or frames[0].f_code.co_qualname != _BOOTSTRAP:
+        return None
+    if not isinstance(error, SystemExit):
+        return error
+    # torch.multiprocessing.spawn, for one, catches the exception and calls sys.exit(1).
+    caught = error.__context__
+    if error.code and caught is not None and caught.__traceback__ is not None:
+        return caught if caught.__traceback__.tb_frame in frames else None
+    return None
 
 
-def fail() -> None:
-    """From `atexit`: exit with code 1, once the other finalizers have run."""
+def fail_after_atexit() -> None:
+    """For a forked worker, which runs `atexit` by itself and then calls `os._exit`."""
     Finalize(None, _exit, exitpriority=-sys.maxsize)
 
 
