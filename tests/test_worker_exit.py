@@ -10,7 +10,7 @@ every_method = pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"]
 def two_workers(site, method, work):
     """The parent of two workers that run `work(number)`. It notes their exit codes."""
     start = f"""
-        import multiprocessing
+        import multiprocessing.util
 
         def join(number):
             return init(rank=number, size=2, address="localhost:{free_port()}")
@@ -37,15 +37,16 @@ def two_workers(site, method, work):
         ("{}['lost']", 1, "rank 1 raised KeyError"),
         ("exit_in_handler(3)", 3, "rank 1 raised KeyError"),
         ("exit_in_handler(0)", 0, "rank 1 exited"),
+        ("exit_in_handler(3, sys.exit)", 3, "rank 1 exited"),
         ("sys.exit(3)", 3, "rank 1 exited"),
     ],
 )
 def test_peers_learn_how_a_worker_ended_and_its_files_are_flushed(site, method, ending, code, told):
     work = f"""
-        def exit_in_handler(code):
+        def exit_in_handler(code, first=lambda: {{}}["lost"]):
             try:
-                {{}}["lost"]
-            except KeyError:
+                first()
+            except BaseException:
                 sys.exit(code)
 
         def work(number):
@@ -63,13 +64,16 @@ def test_peers_learn_how_a_worker_ended_and_its_files_are_flushed(site, method, 
 
 
 @every_method
-def test_a_mismatch_found_at_exit_fails_the_workers(site, method):
+def test_a_mismatch_found_at_exit_fails_the_workers_once_they_have_cleaned_up(site, method):
     work = """
         def work(number):
+            # As a Queue does, to finish sending.
+            multiprocessing.util.Finalize(None, note, [f"clean {number}", True], exitpriority=-5)
             join(number).broadcast(np.ones(4), root=number)
     """
     parent = two_workers(site, method, work)
     assert parent["codes"].value == [1, 1]
+    assert [parent[f"clean {number}"].value for number in range(2)] == [True, True]
     assert parent.output().count("rank 1 called broadcast(float64[4], root=1)") == 2
 
 

@@ -14,6 +14,7 @@ from types import CodeType
 
 _BOOTSTRAP = "BaseProcess._bootstrap"  # calls the worker's function; by name, as tools wrap it
 _SPARE_TOOLS = (3, 4)  # the ids in sys.monitoring that are not meant for debuggers and the like
+_LAST = -sys.maxsize  # other finalizers end the worker's children, and finish what its queues send
 
 _watchers: list[Callable[[BaseException], object]] = []
 
@@ -23,7 +24,7 @@ def watch(leave: Callable[[BaseException | None], bool]) -> None:
 
     def finalize() -> None:
         if not leave(_failure(sys.exception())):
-            sys.exit(1)
+            Finalize(None, sys.exit, [1], exitpriority=_LAST)
 
     Finalize(None, finalize, exitpriority=0)
     if sys.version_info >= (3, 12):
@@ -56,14 +57,14 @@ def _failure(error: BaseException | None) -> BaseException | None:
         return error
     # torch.multiprocessing.spawn, for one, catches the exception and calls sys.exit(1).
     caught = error.__context__
-    if error.code and caught is not None and caught.__traceback__ is not None:
+    if error.code and isinstance(caught, Exception) and caught.__traceback__ is not None:
         return caught if caught.__traceback__.tb_frame in frames else None
     return None
 
 
 def fail_after_atexit() -> None:
     """For a forked worker, which runs `atexit` by itself and then calls `os._exit`."""
-    Finalize(None, _exit, exitpriority=-sys.maxsize)
+    Finalize(None, _exit, exitpriority=_LAST)
 
 
 def _exit() -> None:
