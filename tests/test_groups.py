@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import time
 import weakref
 
 import numpy as np
@@ -163,10 +164,11 @@ def closed_groups_leave_nothing(world):
 
     # In batches, since groups pile up while those threads get no core, and the heap stays as large.
     batch()
+    time.sleep(0.1)  # the engine keeps closed groups until its next tick, which would hide a leak
     before = memory_in_use(), descriptors()
     for _ in range(50):
         batch()
-    assert memory_in_use() - before[0] < MiB / 2
+    until(lambda: memory_in_use() - before[0] < MiB / 2)
     assert descriptors() == before[1]
 
 
