@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 
 from ringway import _engine
+from ringway.comm.identity import worker_parent
 
 
 class Farewell:
@@ -21,7 +22,7 @@ class Farewell:
         # which concurrent.futures uses too, comes earlier. It is refused once exit has begun.
         with contextlib.suppress(RuntimeError):
             threading._register_atexit(self._before_threads_end)  # type: ignore[attr-defined]
-        if _is_worker():
+        if worker_parent():
             from ringway.comm import worker_exit
 
             worker_exit.watch(self._say)
@@ -38,7 +39,7 @@ class Farewell:
         if self._say(_uncaught_exception()):
             return
         _engine.fail_at_exit()
-        if _is_worker() and sys._getframe().f_back is not None:  # not the interpreter's own exit
+        if worker_parent() and sys._getframe().f_back is not None:  # not the interpreter's own exit
             from ringway.comm import worker_exit
 
             worker_exit.fail_after_atexit()
@@ -54,11 +55,6 @@ class Farewell:
             traceback.print_exception(raised.with_traceback(None))
             return False
         return True
-
-
-def _is_worker() -> bool:
-    multiprocessing = sys.modules.get("multiprocessing")
-    return multiprocessing is not None and multiprocessing.parent_process() is not None
 
 
 def _uncaught_exception() -> BaseException | None:

@@ -134,10 +134,10 @@ def _has_inherited(settings: Settings, arguments: Collection[str]) -> bool:
         return False
     if _has_joined_ancestor():
         return os.environ[JOINED_VARIABLE].partition(" ")[2] == str(settings.address)
-    if "rank" in arguments or not _is_worker():
+    if "rank" in arguments or (parent := worker_parent()) is None:
         return False
     # A worker may have been started before its parent called init().
-    parents = inherited_variables(sys.modules["multiprocessing"].parent_process().pid)
+    parents = inherited_variables(parent)
     return parents.get(variable("rank")) == os.environ.get(variable("rank"))
 
 
@@ -147,8 +147,14 @@ def _has_joined_ancestor() -> bool:
 
 def _is_worker() -> bool:
     """Whether multiprocessing started this process."""
+    return _is_importing_main() or worker_parent() is not None
+
+
+def worker_parent() -> int | None:
+    """The id of the process that started this one through multiprocessing, once its work runs."""
     multiprocessing = sys.modules.get("multiprocessing")
-    return _is_importing_main() or bool(multiprocessing and multiprocessing.parent_process())
+    parent = multiprocessing.parent_process() if multiprocessing else None
+    return None if parent is None else parent.pid
 
 
 def _is_importing_main() -> bool:
