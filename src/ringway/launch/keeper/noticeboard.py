@@ -135,6 +135,9 @@ class Noticeboard:
 
     def _welcome(self, connection: socket.socket) -> None:
         self._roster.called_init = True
+        # A rank tells each thing on a connection of its own, and the order matters.
+        for earlier in [one for one in self._visitors if one not in self._subscribers]:
+            earlier.catch_up()
         visitor: Visitor = Line(
             self._loop,
             wire.Channel(connection, Request),
