@@ -27,7 +27,7 @@ class Training:
         self.step = 0
 
     def catch_up(self, world: ringway.Group) -> None:
-        """Copy the state of the rank that is furthest. DDP would copy rank 0, which may be new."""
+        """Copy the state of the rank that is furthest. DDP would copy only the weights."""
         steps = world.allgather_object(self.step)
         own = self.step, self.network.state_dict(), self.optimizer.state_dict()
         self.step, weights, moments = world.broadcast_object(own, root=steps.index(max(steps)))

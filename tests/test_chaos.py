@@ -65,7 +65,8 @@ def work():
         else:
             history = step + 1, zlib.crc32(total[-8:], digest)
             if rank == int(os.environ["WITNESS"]):
-                board[:] = [step, *pids, *[0] * (len(board) - len(pids) - 1)]
+                places = dict(zip(world.members, pids))
+                board[:] = [step, *(places.get(place, 0) for place in range(len(board) - 1))]
             if world.size < len(board) - 1 and step % 4 == 0:
                 time.sleep(0.01)  # leave the cores to the replacements
     note("done", history=history)

@@ -38,6 +38,7 @@ def check(job):
                 assert outcome.tally == sum(votes[peer] for peer in members), "a wrong tally"
             elif isinstance(outcome, Healed):
                 members = set(outcome.peers)
+                assert outcome.peers[len(members) - len(outcome.joined) :] == outcome.joined
                 assert process.peer in members
                 assert len({badge.rank for badge in outcome.badges}) == len(members)
 

@@ -75,9 +75,9 @@ def train(tmp_path, undisturbed):
     return run
 
 
-def test_a_newcomer_takes_the_place_of_rank_0_and_gets_the_weights(train):
+def test_the_replacement_of_rank_0_comes_last_and_gets_the_weights(train):
     groups, finishers = train(3, "(rank, votes) == (0, 50)")
-    assert sorted(groups) == [(0, "(0, 1, 2)"), (49, "(1, 2)"), (50, "(0, 1, 2)")]
+    assert sorted(groups) == [(0, "(0, 1, 2)"), (49, "(1, 2)"), (50, "(1, 2, 0)")]
     assert finishers == 3
 
 

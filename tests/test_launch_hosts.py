@@ -231,9 +231,9 @@ def test_wrong_options_are_refused(options, words):
 def test_replacements_start_on_their_ranks_hosts_until_none_is_left(apart):
     job = apart.start(2, TRAINING, "--survive", "--restarts", "2")
     await_output(job, "members 0 1", 2)
-    for rank, life in [("1", "1"), ("0", "2")]:  # each is alone on its host
+    for rank, life, members in [("1", "1", "0 1"), ("0", "2", "1 0")]:  # each is alone on its host
         apart.find("job.py", RANK=rank).kill()
-        await_output(job, "members 0 1", 2)
+        await_output(job, f"members {members}", 2)
         apart.find("job.py", RANK=rank, RINGWAY_NODE=rank, RINGWAY_RESTART_COUNT=life)
     apart.find("job.py", RANK="1").kill()
     await_output(job, "[0] members 0\n")

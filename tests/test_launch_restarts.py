@@ -78,10 +78,31 @@ def test_rank_0_is_replaced_again_and_again(lab, transport):
     result = survive(lab, 2, 1000, body, transport)
     assert result.stdout.splitlines() == [result.stdout.splitlines()[0]] * 6
     assert result.stdout.startswith('[0] ["0", ')
-    assert result.stderr.count("[5, 0] (0, 1) (0,)") == 2
+    assert result.stderr.count("[0, 5] (1, 0) (1,)") == 2
     assert result.stderr.count("ringway: ") == 5
     assert "ringway: the replacement of rank 0 exited with code 3; " in result.stderr
     assert "a replacement starts (restart 5 of 1000).\n" in result.stderr
+
+
+def test_the_longest_serving_come_first_and_local_ranks_stay(lab):
+    body = """
+    world = ringway.init()
+    while True:
+        world = until_whole(world, 3)
+        try:
+            lives = world.allgather_object(life)
+            world.agree(True)
+            if max(lives) == 2:
+                break
+            if rank == (1, 0)[max(lives)]:
+                die()
+            world.barrier()
+        except ringway.RankFailedError:
+            world = world.heal()
+    print(lives, world.members, world.joined, world.local_rank)
+    """
+    lines = sorted(survive(lab, 3, 2, body, "auto").stdout.splitlines())
+    assert lines == [f"[{rank}] [0, 1, 2] (2, 1, 0) (2,) {rank}" for rank in range(3)]
 
 
 @TRANSPORTS

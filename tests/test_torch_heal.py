@@ -142,10 +142,31 @@ def test_a_replacement_of_rank_0_joins_and_catches_up(lab):
     """)
     done = lab.ringway("run", "-n", "2", "--survive", "--restarts", "1", script, "--steps", "300")
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("joined (0,) at step 20") == 2, done.stdout
+    assert done.stdout.count("joined (1,) at step 20") == 2, done.stdout
     (loss, weights), (_, others) = re.findall(r"loss ([\d.]+), weights (\w+)", done.stdout)
     assert weights == others
     assert float(loss) < 3  # guessing gives 6.9
+
+
+def test_wrapping_after_heal_gives_a_replacement_of_rank_0_the_survivors_weights(lab):
+    script = lab.script("""
+        import torch, ringway, ringway.torch
+
+        network = torch.nn.Linear(1, 1, bias=False)
+        world = ringway.torch.init_process_group()
+        if not world.joined:
+            network.weight.data.fill_(42)
+            ringway.torch.agree(True)
+            if rank == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+        while not world.joined:
+            time.sleep(0.05)
+            world = ringway.torch.heal()
+        torch.nn.parallel.DistributedDataParallel(network)
+        print(network.weight.item())
+    """)
+    done = lab.ringway("run", "-n", "2", "--survive", "--restarts", "1", script)
+    assert sorted(done.stdout.splitlines()) == ["[0] 42.0", "[1] 42.0"], done.stderr
 
 
 def test_a_replacement_cannot_use_pytorchs_own_start(lab):

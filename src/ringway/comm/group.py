@@ -64,6 +64,8 @@ class Group:
         self._is_world = is_world
         self._rank = peers.index(job.peer)
         self._local = [peer for peer in peers if job.host_of[peer] == job.host_of[job.peer]]
+        if is_world:  # programs choose a GPU by local_rank, so a replacement inherits that too
+            self._local.sort(key=job.directory.rank_of)
         self._splits = 0
         self._counts_waiting = is_world and self._local[0] == job.peer  # for its host
         self._tally = 0  # of the last `agree`
@@ -92,7 +94,11 @@ class Group:
 
     @property
     def local_rank(self) -> int:
-        """This process's number among the members on its host."""
+        """This process's number among the members on its host.
+
+        A world counts them in the order of `members`, so one that is whole again after `heal`
+        gives the same numbers as the first.
+        """
         return self._local.index(self._job.peer)
 
     @property
@@ -350,10 +356,10 @@ class Group:
         return not tally % _REPLACEMENT
 
     def heal(self) -> "Group":
-        """A new group of the survivors and the waiting replacements. This one is closed.
+        """A new group of the survivors, in their old order, and then the waiting replacements.
 
-        Every survivor must call it. Raises EvictedError if the others have gone on without this
-        rank, or may have.
+        Every survivor must call it, and it closes this group. Raises EvictedError if the others
+        have gone on without this rank, or may have.
         """
         return membership.heal(self)
 

@@ -39,6 +39,7 @@ def heal() -> Group:
     """Replace the default group by one of the survivors and the waiting replacements.
 
     Every survivor must call it. All other groups are destroyed, and DDP must be wrapped again.
+    Replacements are numbered last, so DDP's constructor copies a survivor's weights.
     It returns ringway's own view of the new group, which has `members` and `joined`.
     """
     old = _default_group("heal")

@@ -219,12 +219,16 @@ def has_quorum(members: Sequence[int], losses: Mapping[int, Loss]) -> bool:
 
 
 def _regroup(ballots: list[Heal]) -> Healed:
+    """The survivors in their old order, and then the newcomers.
+
+    So rank 0 is always the longest-serving member, and what it broadcasts, as DDP's constructor
+    does with the weights, never overwrites a survivor's state with a newcomer's.
+    """
     badges = [ballot.badge for ballot in ballots]
     taken = {badge.rank for badge in badges}
     offered = sorted(
         (badge for ballot in ballots for badge in ballot.waiting), key=lambda s: s.life
     )
     newest = {badge.rank: badge for badge in offered if badge.rank not in taken}
-    if newest:  # only the world takes any, and it is in the order of these numbers
-        badges = sorted([*badges, *newest.values()], key=lambda badge: badge.rank)
-    return Healed(tuple(badges), tuple(badge.peer for badge in badges if badge.rank not in taken))
+    newcomers = [newest[rank] for rank in sorted(newest)]
+    return Healed((*badges, *newcomers), tuple(badge.peer for badge in newcomers))
