@@ -63,6 +63,31 @@ def test_mismatches():
     on_ranks(2, mismatches)
 
 
+def unsuitable_messages(rank):
+    mismatch, too_long = ringway.MessageMismatchError, ringway.MessageTooLongError
+    eighths = TWO.to(torch.float8_e4m3fn)
+    for sent, wanted, kind, words in [
+        (TWO.int(), TWO, mismatch, "dtype int32, but the buffer has dtype float32"),
+        (TWO.half(), TWO.bfloat16(), mismatch, "dtype float16, but .* bfloat16"),
+        (eighths, TWO.to(torch.float8_e5m2), mismatch, "dtype float8_e4m3fn, but .* float8_e5m2"),
+        (TWO, THREE, mismatch, "8 bytes, but the tensor has 12"),
+        (TWO[:0], TWO, mismatch, "0 bytes, but the tensor has 8"),
+        (TWO, torch.ones(9, dtype=torch.uint8), mismatch, "8 bytes, but the tensor has 9"),
+        (THREE, TWO, too_long, "12 bytes, but the buffer has room for 8"),
+    ]:
+        if rank == 1:
+            dist.send(sent, 0)
+            continue
+        with pytest.raises(kind, match=f"message from rank 1 .*{words}"):
+            dist.recv(torch.zeros_like(wanted), 1)
+        dist.recv(raw := torch.zeros(sent.nbytes, dtype=torch.uint8), 1)
+        assert torch.equal(raw, sent.view(torch.uint8))
+
+
+def test_a_message_of_another_dtype_or_length_is_an_error_and_can_still_be_received():
+    on_ranks(2, unsuitable_messages)
+
+
 def timeouts(rank):
     groups = [dist.new_group() for _ in range(3)]
     if rank == 0:

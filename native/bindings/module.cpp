@@ -75,19 +75,32 @@ void allreduce(Port& port, uint8_t dtype, uint8_t op, uint64_t count, uintptr_t 
   port.run(request, count * element_size(call.dtype));
 }
 
+// Reads a ringway.comm.dtypes.Datatype, which must outlive the result. None means raw bytes.
+Datatype read_datatype(nb::handle given) {
+  if (given.is_none()) return {};
+  const auto [dtype, name] = nb::cast<std::pair<uint8_t, std::string_view>>(given);
+  return {Dtype{dtype}, name};
+}
+
 std::unique_ptr<Operation> send(Port& port, uint8_t channel, int32_t tag, int32_t dest,
-                                nb::handle data, size_t size, bool blocking) {
-  return std::make_unique<Operation>(std::in_place_type<Send>, port,
-                                     nb::make_tuple(nb::find(port), data), size,
-                                     Address{channel, tag, dest}, memory(data), size, blocking);
+                                nb::handle data, size_t size, bool blocking, nb::handle datatype) {
+  auto operation = std::make_unique<Operation>(
+      std::in_place_type<Send>, port, nb::make_tuple(nb::find(port), data, datatype), size,
+      Address{channel, tag, dest}, memory(data), size, blocking);
+  operation->as<Send>().datatype = read_datatype(datatype);
+  return operation;
 }
 
 std::unique_ptr<Operation> receive(Port& port, uint8_t channel, int32_t tag, int32_t source,
-                                   nb::handle data, size_t capacity) {
+                                   nb::handle data, size_t capacity, nb::handle datatype,
+                                   bool exact) {
   auto operation = std::make_unique<Operation>(
-      std::in_place_type<Receive>, port, nb::make_tuple(nb::find(port), data), capacity,
+      std::in_place_type<Receive>, port, nb::make_tuple(nb::find(port), data, datatype), capacity,
       Address{channel, tag, source}, memory(data), capacity);
-  operation->as<Receive>().allocates = data.is_none();
+  auto& request = operation->as<Receive>();
+  request.allocates = data.is_none();
+  request.datatype = read_datatype(datatype);
+  request.exact = exact;
   return operation;
 }
 
@@ -126,7 +139,9 @@ void add_faults(nb::module_& module) {
       .value("EVICTED", Cause::kEvicted)
       .value("CLOSED", Cause::kClosed)
       .value("CANCELLED", Cause::kCancelled)
-      .value("TOO_LONG", Cause::kTooLong);
+      .value("TOO_LONG", Cause::kTooLong)
+      .value("TOO_SHORT", Cause::kTooShort)
+      .value("WRONG_DTYPE", Cause::kWrongDtype);
   nb::enum_<Request::Type>(module, "RequestType")
       .value("COLLECTIVE", Request::Type::kCollective)
       .value("SEND", Request::Type::kSend)
@@ -161,6 +176,11 @@ void add_faults(nb::module_& module) {
       .def_ro("type", &Subject::type)
       .def_ro("call", &Subject::call)
       .def_ro("number", &Subject::number)
+      .def_prop_ro("datatype",
+                   [](const Subject& subject) {
+                     return std::pair(static_cast<int>(subject.datatype.dtype),
+                                      subject.datatype.name);
+                   })
       .def_prop_ro("channel", [](const Subject& subject) { return subject.address.channel; })
       .def_prop_ro("rank", [](const Subject& subject) { return subject.address.rank; })
       .def_prop_ro("tag", [](const Subject& subject) { return subject.address.tag; });
@@ -240,8 +260,10 @@ void add_engine(nb::module_& module) {
            "output"_a.none(), "op"_a = 0, "root"_a = 0, "digest"_a = 0,
            "input_bounds"_a = nb::none(), "output_bounds"_a = nb::none())
       .def("allreduce", allreduce)
-      .def("send", send)
-      .def("receive", receive, "channel"_a, "tag"_a, "source"_a, "data"_a.none(), "capacity"_a)
+      .def("send", send, "channel"_a, "tag"_a, "dest"_a, "data"_a, "size"_a, "blocking"_a,
+           "datatype"_a = nb::none())
+      .def("receive", receive, "channel"_a, "tag"_a, "source"_a, "data"_a.none(), "capacity"_a,
+           "datatype"_a = nb::none(), "exact"_a = false)
       .def("closing",
            [](Port& port) {
              return std::make_unique<Operation>(std::in_place_type<Closing>, port, nb::find(port),

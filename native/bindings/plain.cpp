@@ -178,6 +178,7 @@ nb::object send(Port& port, const Arguments& given) {
   const auto tag = number(given[kTag], 0, INT32_MAX);
   if (!x || !dest || !tag) return {};
   Send request(port.context(), {0, *tag, *dest}, x.data, x.bytes(), true);
+  request.datatype.dtype = x.dtype;
   port.run(request, request.size);
   return nb::none();
 }
@@ -188,6 +189,7 @@ nb::object recv(Port& port, const Arguments& given) {
   const auto tag = number(given[kTag], kAny, INT32_MAX);
   if (!x.writable() || !source || !tag || status_type == nullptr) return {};
   Receive request(port.context(), {0, *tag, *source}, x.data, x.bytes());
+  request.datatype.dtype = x.dtype;
   port.run(request, request.capacity);
   nb::object status = nb::steal(status_type->tp_alloc(status_type, 3));
   if (!status.is_valid()) throw nb::python_error();

@@ -37,6 +37,7 @@ Subject subject_of(const Request& request) {
     subject.address = static_cast<const Send&>(request).to;
   } else if (request.type == Request::Type::kReceive) {
     subject.address = static_cast<const Receive&>(request).wanted;
+    subject.datatype = static_cast<const Receive&>(request).datatype;
   }
   return subject;
 }

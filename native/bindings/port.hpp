@@ -47,6 +47,7 @@ struct Subject {
   Call call{};
   uint32_t number = 0;
   Address address;
+  Datatype datatype;  // of a receive's buffer
 };
 
 class Port {

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -30,6 +31,9 @@ struct Member {
   bool asked = false;     // it has yet to answer an inquiry
   // A call that it told us of before we had made ours of that number.
   std::optional<std::pair<uint32_t, Call>> claim;
+  // The name of an opaque dtype travels only when it differs from the last one in that direction.
+  std::string dtype_sent;
+  std::string dtype_received;
 
   [[nodiscard]] bool has_finished(uint32_t number) const { return before(number, finished); }
 };

@@ -27,7 +27,10 @@ enum class Cause : uint8_t {
   kEvicted,      // this process has been fenced
   kClosed,       // this rank closed the group
   kCancelled,
-  kTooLong,  // a message of `sizes[0]` bytes from `ranks[0]` met a buffer of `sizes[1]`
+  // A message of `sizes[0]` bytes from `ranks[0]` did not suit a buffer of `sizes[1]`:
+  kTooLong,
+  kTooShort,
+  kWrongDtype,  // the message's is `calls[0].dtype`, or if that is opaque, `text`
 };
 
 struct Facts {

@@ -79,6 +79,7 @@ enum class FrameType : uint8_t {
   kGrant,   // send the payload of that offer
   kChunk,   // the next piece of a payload
   kTaken,   // the payload of that offer has been read
+  kDtype,   // the payload names the opaque dtype of the group's next messages from this sender
   kRefund,  // so many bytes of eager messages have been received
   // The group's health
   kInquiry,   // "I have waited long in this call. Where are you?"
@@ -99,8 +100,11 @@ struct Header {
   uint64_t context = 0;  // the group, and so its epoch
   uint32_t number = 0;   // of the collective, or the message's tag
   FrameType type = FrameType::kBlocks;
-  uint8_t lane = 0;     // of the collective, or the message's channel
-  uint16_t credit = 0;  // for frames that came the other way on this lane and were consumed
+  uint8_t lane = 0;  // of the collective, or the message's channel
+  union {
+    uint16_t credit = 0;  // for frames that came the other way on this lane and were consumed
+    Dtype dtype;          // of the message
+  };
   union {
     Call call{};
     Envelope envelope;

@@ -7,6 +7,9 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
 #include <tuple>
 #include <vector>
 
@@ -23,6 +26,19 @@ struct Address {
   int32_t rank = 0;     // or kAny, in a receive
 };
 
+// What the elements of a message, or of a receive's buffer, are.
+struct Datatype {
+  static constexpr Dtype kRawBytes = Dtype::kUint8;
+
+  Dtype dtype = kRawBytes;
+  std::string_view name;  // only of an opaque dtype
+
+  [[nodiscard]] bool matches(const Datatype& other) const {
+    if (dtype == other.dtype) return dtype != kOpaque || name == other.name;
+    return dtype == kRawBytes || other.dtype == kRawBytes;
+  }
+};
+
 struct Free {
   void operator()(std::byte* bytes) const { std::free(bytes); }
 };
@@ -36,7 +52,8 @@ struct Send final : Request {
   const std::byte* const data;
   const size_t size;
   const bool blocking;  // whether its caller waits for it
-  uint64_t id = 0;      // given when the envelope leaves; also the guard of its loan
+  Datatype datatype;
+  uint64_t id = 0;  // given when the envelope leaves; also the guard of its loan
   size_t sent = 0;
 };
 
@@ -47,11 +64,22 @@ struct Receive final : Request {
   const Address wanted;
   std::byte* data;
   size_t capacity;
+  Datatype datatype;
+  bool exact = false;      // the message must fill the buffer
   bool allocates = false;  // has no buffer: the message ends up in `allocated`
   Bytes allocated;
   bool matched = false;
   Address from;  // of the message, as is `size`
   size_t size = 0;
+
+  // Why the receive cannot take such a message, if it cannot. An empty message has no dtype.
+  [[nodiscard]] std::optional<Cause> objection(size_t bytes, const Datatype& sent) const {
+    if (allocates) return std::nullopt;
+    if (bytes > 0 && !datatype.matches(sent)) return Cause::kWrongDtype;
+    if (bytes > capacity) return Cause::kTooLong;
+    if (exact && bytes < capacity) return Cause::kTooShort;
+    return std::nullopt;
+  }
 };
 
 // A message whose envelope has come.
@@ -60,6 +88,8 @@ struct Arrival {
   Address from;
   Peer peer = 0;
   Envelope envelope{};
+  Dtype dtype = Datatype::kRawBytes;
+  std::string dtype_name;  // only of an opaque dtype
   uint64_t order = 0;
   bool eager = false;    // it counts against its sender's allowance
   bool offered = false;  // its payload has not been asked for

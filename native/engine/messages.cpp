@@ -20,6 +20,7 @@ Header envelope_for(const Send& send, FrameType type) {
                 .number = static_cast<uint32_t>(send.to.tag),
                 .type = type,
                 .lane = send.to.channel};
+  header.dtype = send.datatype.dtype;
   header.envelope = {send.size, send.id};
   return header;
 }
@@ -80,6 +81,7 @@ void Messages::list(Peer peer) {
 }
 
 bool Messages::announce(Peer peer, Link& to, Send& send) {
+  if (send.datatype.dtype == kOpaque && !send_dtype_name(peer, send)) return false;
   const size_t cost = send.size + kEnvelopeCost;
   send.id = ++last_id_;
   if (send.size <= config_.eager_limit && to.spent + cost <= allowance_) {
@@ -106,6 +108,16 @@ bool Messages::announce(Peer peer, Link& to, Send& send) {
     return false;
   }
   offers_.emplace(send.id, &send);
+  return true;
+}
+
+bool Messages::send_dtype_name(Peer peer, const Send& send) {
+  std::string& last = send.context.member(send.to.rank).dtype_sent;
+  if (last == send.datatype.name) return true;
+  const Header header{.context = send.context.id, .type = FrameType::kDtype};
+  if (!try_send(transport_, peer, header, std::as_bytes(std::span(send.datatype.name))))
+    return false;
+  last = send.datatype.name;
   return true;
 }
 
@@ -153,12 +165,15 @@ void Messages::send_to_self(Send& send) {
   Context& context = send.context;
   send.id = ++last_id_;
   offers_.emplace(send.id, &send);
-  const auto arrival = std::make_shared<Arrival>(Arrival{.context = &context,
-                                                         .from = send.to,
-                                                         .peer = config_.self,
-                                                         .envelope = {send.size, send.id},
-                                                         .offered = true,
-                                                         .loan = lend(send.data, send.id)});
+  const auto arrival =
+      std::make_shared<Arrival>(Arrival{.context = &context,
+                                        .from = send.to,
+                                        .peer = config_.self,
+                                        .envelope = {send.size, send.id},
+                                        .dtype = send.datatype.dtype,
+                                        .dtype_name = std::string(send.datatype.name),
+                                        .offered = true,
+                                        .loan = lend(send.data, send.id)});
   place(arrival, context.mailbox.match(send.to));
   Link& self = link(config_.self);
   const size_t cost = send.size + kEnvelopeCost;
@@ -219,6 +234,12 @@ void Messages::on_frame(Context* context, Peer peer, const Header& header, Paylo
         refund(peer, size);
       }
       break;
+    case FrameType::kDtype:
+      if (context != nullptr) {
+        context->member(context->rank_of(peer))
+            .dtype_received.assign(reinterpret_cast<const char*>(payload.data), payload.length);
+      }
+      break;
     case FrameType::kChunk:
       on_chunk(peer, id, payload);
       break;
@@ -241,8 +262,11 @@ void Messages::on_envelope(Context& context, Peer peer, const Header& header, Pa
   const Address from{header.lane, static_cast<int32_t>(header.number), context.rank_of(peer)};
   const bool eager = header.type == FrameType::kEager;
   const size_t size = header.envelope.size;
+  Datatype type{.dtype = header.dtype};
+  if (type.dtype == kOpaque) type.name = context.member(from.rank).dtype_received;
   Receive* const receive = context.mailbox.match(from);
-  if (receive != nullptr && eager && payload.length == size && size <= receive->capacity) {
+  if (receive != nullptr && eager && payload.length == size && !receive->allocates &&
+      !receive->objection(size, type)) {
     copy_bytes(receive->data, payload.data, size);  // the usual case needs no bookkeeping
     receive->from = from;
     receive->size = size;
@@ -254,6 +278,8 @@ void Messages::on_envelope(Context& context, Peer peer, const Header& header, Pa
                                                          .from = from,
                                                          .peer = peer,
                                                          .envelope = header.envelope,
+                                                         .dtype = type.dtype,
+                                                         .dtype_name = std::string(type.name),
                                                          .eager = eager,
                                                          .offered = !eager});
   if (!eager && payload.length == sizeof(Loan)) {
@@ -275,7 +301,7 @@ void Messages::place(const ArrivalPtr& arrival, Receive* receive) {
   mailbox.add(arrival);
 }
 
-// False if the message does not fit. Then the receive fails, and the message stays for another.
+// False if the message does not suit. Then the receive fails, and the message stays for another.
 bool Messages::accept(const ArrivalPtr& arrival, Receive& receive) {
   const size_t size = arrival->envelope.size;
   if (receive.allocates) {
@@ -285,11 +311,12 @@ bool Messages::accept(const ArrivalPtr& arrival, Receive& receive) {
     }
     receive.allocated = std::move(arrival->stash);
     receive.data = receive.allocated.get();
-  } else if (size > receive.capacity) {
-    driver_.finish(receive, make_fault({.cause = Cause::kTooLong,
-                                        .number = static_cast<uint32_t>(arrival->from.tag),
-                                        .sizes = {size, receive.capacity}},
-                                       {arrival->from.rank}));
+  } else if (const auto cause = receive.objection(size, {arrival->dtype, arrival->dtype_name})) {
+    Facts facts{.cause = *cause,
+                .number = static_cast<uint32_t>(arrival->from.tag),
+                .sizes = {size, receive.capacity}};
+    facts.calls[0].dtype = arrival->dtype;
+    driver_.finish(receive, make_fault(facts, {arrival->from.rank}, arrival->dtype_name));
     // That other receive may never come, and the sender must not hang for our mistake.
     if (arrival->offered && stash(*arrival)) fetch(arrival);
     return false;

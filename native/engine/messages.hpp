@@ -63,6 +63,7 @@ class Messages {
   void list(Peer peer);
   bool push_sends();
   bool announce(Peer peer, Link& to, Send& send);
+  bool send_dtype_name(Peer peer, const Send& send);
   bool send_chunk(Peer peer, Send& send, FrameType type);
   void send_to_self(Send& send);
   Send* take_offer(uint64_t id);

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _Memory: TypeAlias = NDArray[Any] | int | None  # a contiguous array, or an address
+_Datatype: TypeAlias = tuple[int, str]  # see ringway.comm.dtypes.Datatype
 
 KERNELS: str  # the instruction set in use
 OPS: tuple[str, ...]  # by their numbers
@@ -45,6 +46,8 @@ class Cause(Enum):
     CLOSED = ...
     CANCELLED = ...
     TOO_LONG = ...
+    TOO_SHORT = ...
+    WRONG_DTYPE = ...
 
 class RequestType(Enum):
     COLLECTIVE = ...
@@ -83,6 +86,7 @@ class Subject:
     channel: int  # of a message, as are the next two; -1 matches any
     rank: int
     tag: int
+    datatype: _Datatype  # of a receive's buffer
 
 class Presence(Enum):
     HERE = ...
@@ -199,12 +203,30 @@ class Port:
     def allreduce(self, dtype: int, op: int, count: int, address: int, /) -> None:
         """Run one in place, at once."""
     def send(
-        self, channel: int, tag: int, dest: int, data: _Memory, size: int, blocking: bool, /
-    ) -> Operation: ...
-    def receive(
-        self, channel: int, tag: int, source: int, data: _Memory, capacity: int
+        self,
+        channel: int,
+        tag: int,
+        dest: int,
+        data: _Memory,
+        size: int,
+        blocking: bool,
+        datatype: _Datatype | None = None,
     ) -> Operation:
-        """With None for `data`, the engine allocates what the message needs."""
+        """Without a `datatype`, the message is raw bytes."""
+    def receive(
+        self,
+        channel: int,
+        tag: int,
+        source: int,
+        data: _Memory,
+        capacity: int,
+        datatype: _Datatype | None = None,
+        exact: bool = False,
+    ) -> Operation:
+        """With None for `data`, the engine allocates what the message needs.
+
+        With `exact`, a message that does not fill the buffer is refused.
+        """
     def vote(self, digest: int, ballot: int, /) -> int:
         """The sum of all members' ballots, which the engine also keeps as the verdict."""
     def verdict(self) -> tuple[int, int]:

@@ -41,6 +41,15 @@ class MessageTooLongError(Error, ValueError):
     __module__ = "ringway"
 
 
+class MessageMismatchError(MismatchError, ValueError):
+    """A message has another dtype than its buffer, or in PyTorch is too short for it.
+
+    It can still be received into another buffer.
+    """
+
+    __module__ = "ringway"
+
+
 class UnreachableError(Error):
     """There is no working path to a rank."""
 

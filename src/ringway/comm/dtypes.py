@@ -1,7 +1,7 @@
 """NumPy's dtypes and the operators, as the engine numbers them."""
 
 import zlib
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ NAMES = (
 )
 OPAQUE = len(NAMES)  # any other dtype: it is moved as bytes, and cannot be reduced
 HASHED = 1 << 31  # set in a digest that is a hash, and not the number of a purpose
+_LONGEST_NAME = 200  # characters of a dtype's name that travel with a message
 
 
 class Element(NamedTuple):
@@ -25,10 +26,42 @@ class Element(NamedTuple):
     digest: int
 
 
+class Datatype(NamedTuple):
+    """A dtype as a message carries it. Opaque dtypes are told apart by their names."""
+
+    code: int
+    name: str = ""
+
+    def __str__(self) -> str:
+        return self.name or NAMES[self.code]
+
+
+RAW_BYTES = Datatype(NAMES.index("uint8"))  # a message or buffer of these matches any other
+
+
+@lru_cache(maxsize=1024)
+def datatype_of(dtype: np.dtype[Any]) -> Datatype:
+    if dtype == "S1" or (dtype.type is np.void and dtype.names is None):
+        return RAW_BYTES
+    if (code := element_of(dtype).code) != OPAQUE:
+        return Datatype(code)
+    name = _spell(dtype)
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[:_LONGEST_NAME]}... (checksum {digest(name):x})"
+    return Datatype(OPAQUE, name)
+
+
+def _spell(dtype: np.dtype[Any]) -> str:
+    """The same text for all dtypes whose elements travel as the same values."""
+    if dtype.type is np.record:
+        dtype = np.dtype((np.void, dtype))
+    return str(dtype.newbyteorder("="))
+
+
 @cache
 def element_of(dtype: np.dtype[Any]) -> Element:
     if dtype.name not in NAMES:
-        return Element(OPAQUE, dtype.itemsize, digest(str(dtype.newbyteorder("="))))
+        return Element(OPAQUE, dtype.itemsize, digest(_spell(dtype)))
     code = NAMES.index(dtype.name)
     _engine.set_dtype(dtype.num, code)  # bfloat16 gets its number only when ml_dtypes loads
     return Element(code, 1, 0)

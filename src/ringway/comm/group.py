@@ -271,12 +271,15 @@ class Group:
 
     @message
     def send(self, x: Any, dest: int, tag: int = 0) -> None:
-        """Send the bytes of `x`. A large message waits until it is received."""
+        """Send the elements of `x`. A large message waits until it is received."""
         self._messages.send(x, dest, tag, blocking=True).run()
 
     @message
     def recv(self, x: Any, source: int | None = None, tag: int | None = None) -> Status:
-        """Receive into `x` the oldest message that matches. None matches any."""
+        """Receive into `x` the oldest message that matches. None matches any.
+
+        The message must fit `x` and have its dtype, unless one of them is raw bytes (uint8).
+        """
         status: Status = self._messages.receive(x, source, tag).run()
         return status
 

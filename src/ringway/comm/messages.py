@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ringway import _engine
-from ringway.comm import arguments, arrays
+from ringway.comm import arguments, arrays, dtypes
 from ringway.comm.arrays import Array
 from ringway.comm.collectives import Prepared, nothing
 from ringway.comm.requests import Status
@@ -39,7 +39,8 @@ class Messages:
     def send(self, x: Any, dest: int, tag: int, *, blocking: bool) -> Prepared:
         memory = arrays.packed(arrays.view(x, "x"))
         where = self.destination(dest, tag)
-        operation = self.port.send(Channel.ARRAYS, *where, memory, memory.nbytes, blocking)
+        contents = memory, memory.nbytes, blocking, dtypes.datatype_of(memory.dtype)
+        operation = self.port.send(Channel.ARRAYS, *where, *contents)
         return Prepared(operation, nothing)
 
     def receive(self, x: Any, source: int | None, tag: int | None, name: str = "x") -> Prepared:
@@ -47,7 +48,8 @@ class Messages:
         # A message may be shorter than its buffer, whose other elements must then stay as they are.
         target = arrays.Target(x, array, keep=True)
         where = self.origin(source, tag)
-        operation = self.port.receive(Channel.ARRAYS, *where, target.memory, array.nbytes)
+        room = target.memory, array.nbytes, dtypes.datatype_of(array.dtype)
+        operation = self.port.receive(Channel.ARRAYS, *where, *room)
 
         def finish() -> Status:
             target.finish()

@@ -60,23 +60,20 @@ class Reporter:
         warn_still_waiting(text)
 
     def error(self, subject: _engine.Subject, fault: _engine.Fault, waited: float) -> BaseException:
-        error = self._word(self._describe(subject), fault, waited)
+        error = self._word(subject, fault, waited)
         if subject.call.digest != Purpose.AGREE:  # which goes on, and does not show the error
             self.raised.add(type(error))
         return error
 
-    def _word(self, what: str, fault: _engine.Fault, waited: float) -> BaseException:
+    def _word(self, subject: _engine.Subject, fault: _engine.Fault, waited: float) -> BaseException:
+        what = self._describe(subject)
         match fault.cause:
             case Cause.MISMATCH:
                 return self._mismatch(fault)
             case Cause.DEADLINE:
                 return self._deadline(what, fault, waited)
-            case Cause.TOO_LONG:
-                size, capacity = fault.sizes
-                return errors.MessageTooLongError(
-                    f"the message from {self.name_ranks(fault.ranks)} with tag {fault.number} has "
-                    f"{size} bytes, but the buffer has room for {capacity}"
-                )
+            case Cause.TOO_LONG | Cause.TOO_SHORT | Cause.WRONG_DTYPE:
+                return self._unsuitable_message(subject, fault)
             case Cause.NO_MEMORY if fault.ranks == [self._rank]:
                 return MemoryError(f"no memory for a message of {format_size(fault.sizes[0])}")
             # To a job that is at work and can heal, this is a split, not a mistake in its set-up.
@@ -103,6 +100,25 @@ class Reporter:
                 return errors.Error(f"{what} was cancelled")
             case _:
                 return self.failure(what, fault.ranks, self._reason(fault))
+
+    def _unsuitable_message(self, receive: _engine.Subject, fault: _engine.Fault) -> errors.Error:
+        message = f"the message from {self.name_ranks(fault.ranks)} with tag {fault.number}"
+        size, capacity = fault.sizes
+        if fault.cause is Cause.TOO_LONG:
+            return errors.MessageTooLongError(
+                f"{message} has {size} bytes, but the buffer has room for {capacity}"
+            )
+        if fault.cause is Cause.TOO_SHORT:
+            return errors.MessageMismatchError(
+                f"{message} has {size} bytes, but the tensor has {capacity}\n"
+                "Receive into a tensor of the size that was sent."
+            )
+        sent = dtypes.Datatype(fault.calls[0].dtype, fault.text)
+        return errors.MessageMismatchError(
+            f"{message} has dtype {sent}, but the buffer has dtype "
+            f"{dtypes.Datatype(*receive.datatype)}\n"
+            "Receive into the dtype that was sent, or into uint8 for the raw bytes."
+        )
 
     def failure(self, what: str, ranks: list[int], reason: str) -> errors.RankFailedError:
         self._job.blame(self._peers[rank] for rank in ranks)

@@ -23,7 +23,7 @@ from ringway.units import format_size
 if TYPE_CHECKING:
     from ringway.comm.network import Site
 
-PROTOCOL = 3  # of records, frames, shared memory and plans; all ranks must have the same
+PROTOCOL = 4  # of records, frames, shared memory and plans; all ranks must have the same
 _WATCH_PATIENCE = 2.0  # seconds
 
 _Pid = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]

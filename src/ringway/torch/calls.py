@@ -18,7 +18,7 @@ from ringway.comm.collectives import shared_bounds
 from ringway.comm.messages import Channel
 from ringway.plans import Collective
 from ringway.torch.buffers import Target, apart, common_dtype, packed
-from ringway.torch.dtypes import Reduction, element_of
+from ringway.torch.dtypes import Reduction, datatype_of, element_of
 
 Tensors = Sequence[Tensor]
 
@@ -133,14 +133,15 @@ class Calls:
     def send(self, tensor: Tensor, dest: int, tag: int) -> Call:
         where = arguments.tag(tag), arguments.rank(dest, "dst", self.size)
         source = packed([tensor])
-        operation = self.port.send(Channel.ARRAYS, *where, source.data_ptr(), source.nbytes, False)
-        return Call(operation, source)
+        contents = source.data_ptr(), source.nbytes, False, datatype_of(source.dtype)
+        return Call(self.port.send(Channel.ARRAYS, *where, *contents), source)
 
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Call:
         origin = arguments.ANY if source is None else arguments.rank(source, "src", self.size)
-        target = Target([tensor], keep=True)  # the message may be shorter
-        memory = target.memory.data_ptr(), target.memory.nbytes
-        operation = self.port.receive(Channel.ARRAYS, arguments.tag(tag), origin, *memory)
+        target = Target([tensor])
+        room = target.memory.data_ptr(), target.memory.nbytes, datatype_of(tensor.dtype)
+        # PyTorch has no way to tell the receiver that a message was shorter than its tensor.
+        operation = self.port.receive(Channel.ARRAYS, arguments.tag(tag), origin, *room, exact=True)
         return Call(operation, None, target)
 
     def _is_root(self, root: int) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch.distributed import ReduceOp
 
 from ringway import _engine
-from ringway.comm.dtypes import NAMES, OPAQUE, Element, digest
+from ringway.comm.dtypes import NAMES, OPAQUE, Datatype, Element, digest
 
 _CODES: dict[torch.dtype, int] = {getattr(torch, name): code for code, name in enumerate(NAMES)}
 _OPS = {
@@ -37,6 +37,13 @@ def element_of(dtype: torch.dtype) -> Element:
     if dtype in _CODES:
         return Element(_CODES[dtype], 1, 0)
     return Element(OPAQUE, dtype.itemsize, digest(str(dtype)))
+
+
+@cache
+def datatype_of(dtype: torch.dtype) -> Datatype:
+    if dtype in _CODES:
+        return Datatype(_CODES[dtype])
+    return Datatype(OPAQUE, str(dtype).removeprefix("torch."))
 
 
 class Reduction:
