@@ -36,6 +36,30 @@ TRAINING = """
             world = world.heal()
 """
 
+# At SIGINT or SIGTERM it takes so many seconds to save, and needs all ranks for that.
+CHECKPOINT = """
+    import ringway
+    world, signals = ringway.init(), []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: signals.append(number))
+    print("ready")
+    while not world.allreduce(len(signals)):
+        time.sleep(0.02)
+    touch("saving")
+    time.sleep({seconds})
+    print("saved", signals, world.allreduce(1))
+"""
+
+# It ends when the file "stop" is there. Rank 2 has no handlers.
+COUNT_SIGNALS = """
+    signals = []
+    for number in (signal.SIGUSR1, signal.SIGUSR2) if rank != 2 else ():
+        signal.signal(number, lambda number, _: signals.append(number) or os.write(1, b"got\\n"))
+    print("ready")
+    wait_for_file("stop")
+    print(signals)
+"""
+
 
 @pytest.fixture
 def folder(tmp_path):
@@ -125,6 +149,17 @@ def test_a_cancelled_job_leaves_nothing_behind(cluster, launch):
     assert finish(job) == (143, "", "ringway: the job was ended by SIGTERM.\n")
     assert not cluster.processes("sleep 986")
     wait_until(lambda: nothing_is_left(cluster))
+
+
+def test_signals_reach_both_hosts_and_the_ranks_have_time_to_save(launch):
+    body = '    signal.signal(signal.SIGUSR1, lambda *_: print("got"))' + CHECKPOINT
+    job = launch(2, "\n" + body.format(seconds=3.5))
+    await_output(job, b"ready", 2)
+    job.send_signal(signal.SIGUSR1)
+    await_output(job, b"got\n", 2)
+    job.send_signal(signal.SIGTERM)
+    code, out, _ = finish(job)
+    assert (code, sorted(out.splitlines())) == (143, ["[0] saved [15] 2", "[1] saved [15] 2"])
 
 
 def test_a_job_survives_the_loss_of_a_node(cluster, launch, folder):

@@ -38,7 +38,7 @@ def test_the_first_cause_comes_last_and_the_others_are_ended(lab):
         raise ValueError("the real problem")
     """
     began = time.monotonic()
-    result = lab.run(2, body)
+    result = lab.run(2, body, "--grace", "1")
     assert result.returncode == 1
     assert time.monotonic() - began > 2
     _, summary = result.stderr.split("[0] asked to end\n")

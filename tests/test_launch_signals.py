@@ -38,8 +38,8 @@ STUBBORN = """
 RUN = b"$PYTHON -m ringway run -n 2 job.py"
 
 
-def started(lab, body):
-    job = lab.start(2, body)
+def started(lab, body, *flags):
+    job = lab.start(2, body, *flags)
     read_until(job.stdout.fileno(), b"ready", 2)
     return job
 
@@ -103,7 +103,7 @@ def test_a_child_forked_by_the_owner_does_not_hide_its_death(lab):
 
 
 def test_ranks_that_ignore_the_signal_are_killed_after_a_grace(lab):
-    job = started(lab, STUBBORN)
+    job = started(lab, STUBBORN, "--grace", "1")
     job.terminate()
     out, _ = job.communicate(timeout=PATIENCE)
     assert (job.returncode, sorted(out.splitlines())) == (143, [b"[0] got 15", b"[1] got 15"])

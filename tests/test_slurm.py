@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 from pathlib import Path
 
 import carrier_cases
@@ -10,6 +11,7 @@ from carrier_cases import *  # noqa: F403
 from engine_manual_cases import *  # noqa: F403
 from engine_queue_cases import *  # noqa: F403
 from engine_run_cases import *  # noqa: F403
+from engine_run_cases import CHECKPOINT
 from launching import Lab, wait_until
 from slurm_cluster import slurm as slurm
 
@@ -51,6 +53,28 @@ def test_the_manuals_batch_script_runs(cluster, tmp_path):
         wait_until(cluster.idle)
     lines = sorted((tmp_path / "out").read_text().splitlines())
     assert lines == [f"[{rank}] node1 node1 node2 node2 None" for rank in range(4)]
+
+
+@pytest.mark.parametrize("prefix", ["", "exec "])
+def test_a_batch_job_that_slurm_signals_can_save(cluster, tmp_path, prefix):
+    out = tmp_path / "out"
+    with Lab(tmp_path) as lab:
+        handler = '\n    signal.signal(signal.SIGUSR1, lambda *_: print("got"))'
+        script = lab.script(handler + CHECKPOINT.format(seconds=2))
+        run = f"{prefix}{sys.executable} -m ringway run --engine slurm -n 2 {script}"
+        sbatch = ["sbatch", "--parsable", "--nodes=2", "--output=out", f"--wrap={run}"]
+        job = lab.call([*cluster.enter, *sbatch], env=cluster.env).stdout.strip()
+        wait_until(lambda: out.exists() and out.read_text().count("ready") == 2)
+        cluster.run("scancel", "--signal=USR1", *["--full"] * bool(prefix), job)
+        wait_until(lambda: out.read_text().count("got") >= 2)
+        time.sleep(0.5)  # in which a second copy would come
+        cluster.run("scancel", job)
+        wait_until(lambda: "ringway: " in out.read_text())
+        wait_until(lambda: cluster.idle() and not lab.processes())
+    lines = sorted(line for line in out.read_text().splitlines() if line.startswith("["))
+    said = ("got", "ready", "saved [15] 2")
+    assert lines == [f"[{rank}] {line}" for rank in range(2) for line in said], out.read_text()
+    assert out.read_text().endswith("ringway: the job was ended by SIGTERM.\n")
 
 
 def test_the_users_defaults_for_sbatch_apply(own):

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from ringway.cli.output import show_warning
 def main(arguments: Sequence[str] | None = None) -> None:
     if arguments is None:
         arguments = sys.argv[1:]
+        if arguments[:1] == ["run"]:  # these wait until `run_job` can pass them on
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGUSR2])
         _spare_the_collector()
     warnings.showwarning = show_warning
     try:

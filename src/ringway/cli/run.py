@@ -6,6 +6,7 @@ import typer
 
 from ringway.cli.output import refuse
 from ringway.cli.target import run_target
+from ringway.launch.grace import GRACE
 
 # Our options end at the script; all that follows is the script's own.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
@@ -51,6 +52,14 @@ def run(
             "up to K times.",
         ),
     ] = 0,
+    grace: Annotated[
+        str,
+        typer.Option(
+            metavar="SECONDS",
+            help="How long ranks that are asked to end may take to save their work, from SIGTERM "
+            "or Ctrl-C to SIGKILL.",
+        ),
+    ] = f"{GRACE:g}",
     engine: Annotated[
         str,
         typer.Option(
@@ -70,7 +79,7 @@ def run(
 
     If a rank fails, the others are ended, the first cause is shown last, and its exit code is
     ringway's. With --survive they go on, and the job succeeds if they do. Standard input goes to
-    rank 0.
+    rank 0. SIGUSR1 and SIGUSR2 are passed on to the ranks.
 
     \b
     Examples:
@@ -97,4 +106,5 @@ def run(
         restarts=restarts,
         engine=engine,
         nodes=nodes,
+        grace=grace,
     )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ringway.boot import Booted, boot
+from ringway.launch.masks import USER_SIGNALS, blocked
 
 _KEEPER = "ringway.launch.keeper.main"
 
@@ -12,14 +13,14 @@ _spare: list[Booted] = []
 
 def idle_keeper() -> Booted:
     """A keeper that waits for its job, and the socket to it."""
-    return _spare.pop() if _spare else boot(_KEEPER)
+    return _spare.pop() if _spare else _boot_keeper()
 
 
 @contextmanager
 def keeper_in_advance() -> Iterator[None]:
     """Boot the next job's keeper now, so that it does its imports while the caller does its own."""
     with suppress(OSError):  # the job will meet the error again, and report it
-        _spare.append(boot(_KEEPER))
+        _spare.append(_boot_keeper())
     try:
         yield
     finally:
@@ -28,3 +29,8 @@ def keeper_in_advance() -> Iterator[None]:
             sock.close()
             process.kill()
             process.wait()
+
+
+def _boot_keeper() -> Booted:
+    with blocked(USER_SIGNALS):
+        return boot(_KEEPER)

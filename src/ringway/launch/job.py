@@ -12,11 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from ringway import settings
+from ringway.launch.grace import GRACE, grace_seconds
 from ringway.launch.handle import WAKE_INTERVAL, KeeperHandle
 from ringway.launch.messages import GpuWish, Report, Spread, Start
 from ringway.launch.outcome import LaunchError, Outcome, judge, keeper_lost
 from ringway.launch.printer import Printer
-from ringway.launch.signals import SignalForwarder
+from ringway.launch.signals import SignalForwarder, UserSignalForwarder
 from ringway.launch.stdin import rank_stdin
 from ringway.launch.variables import free_port, inherit
 
@@ -41,6 +42,7 @@ def run_job(
     restarts: int = 0,
     engine: str = "local",
     nodes: int | None = None,
+    grace: float | str = GRACE,
 ) -> Outcome:
     """Run `command` as `n` ranks, and return when none of the job's processes is left.
 
@@ -57,16 +59,18 @@ def run_job(
     With the `engine` "slurm" or "ray", the ranks are spread over so many of its `nodes`: by default
     those of the Slurm allocation, or else as few as will do.
 
+    Ranks that are asked to end have `grace` seconds to save their work before they are killed.
+
     Any thread may call this. On the main thread, Ctrl-C and SIGTERM end the job and show in the
-    outcome, instead of ending the caller.
+    outcome, instead of ending the caller, and SIGUSR1 and SIGUSR2 are passed on to the ranks.
 
     Raises ValueError for a wrong argument or setting, and LaunchError if the ranks cannot start.
     """
     _check_options(command, n, gpus_per_rank, ring, restarts)
     _check_engine(engine, nodes, n)
-    failed_cards: dict[str, str] = {}
-    attempt = 0
-    while True:
+    seconds = grace_seconds(grace)
+
+    def describe(attempt: int, failed_cards: dict[str, str]) -> Start:
         job = os.urandom(16).hex()
         ours = {settings.JOB_VARIABLE: job, settings.LIFE_VARIABLE: str(attempt)}
         ours |= {settings.SPARES_VARIABLE: str(int(restarts))} if survive else {}
@@ -82,23 +86,30 @@ def run_job(
         if gpus_per_rank is not None or ring is not None:
             wish = GpuWish(gpus_per_rank and int(gpus_per_rank), ring and str(ring), failed_cards)
         spares = int(restarts) if survive else 0
-        start = Start(
-            job, int(n), arguments, environment, bool(bind), wish, bool(survive), spares, spread
-        )
-        outcome, report = _run_once(start, tag, stdin)
+        return Start(
+            job, int(n), arguments, environment, bool(bind), wish, bool(survive), spares, spread,
+            grace=seconds,
+        )  # fmt: skip
 
-        ended_by_rank = outcome.rank is not None and outcome.signal is None
-        if survive or attempt == restarts or not ended_by_rank or not report or report.signal:
-            return outcome
-        attempt += 1
-        failed_cards |= report.failed_cards
-        again = f"ringway: the job starts again (restart {attempt} of {restarts})."
-        if sys.stderr is not None:
-            with suppress(OSError):
-                print(outcome.summary, again, sep="\n", file=sys.stderr, flush=True)
+    failed_cards: dict[str, str] = {}
+    attempt = 0
+    with UserSignalForwarder() as user_signals:
+        while True:
+            outcome, report = _run_once(describe(attempt, failed_cards), tag, stdin, user_signals)
+            ended_by_rank = outcome.rank is not None and outcome.signal is None
+            if survive or attempt == restarts or not ended_by_rank or not report or report.signal:
+                return outcome
+            attempt += 1
+            failed_cards |= report.failed_cards
+            again = f"ringway: the job starts again (restart {attempt} of {restarts})."
+            if sys.stderr is not None:
+                with suppress(OSError):
+                    print(outcome.summary, again, sep="\n", file=sys.stderr, flush=True)
 
 
-def _run_once(start: Start, tag: bool, stdin: bool) -> tuple[Outcome, Report | None]:
+def _run_once(
+    start: Start, tag: bool, stdin: bool, user_signals: UserSignalForwarder
+) -> tuple[Outcome, Report | None]:
     try:
         keeper = KeeperHandle()
     except OSError as error:
@@ -109,7 +120,7 @@ def _run_once(start: Start, tag: bool, stdin: bool) -> tuple[Outcome, Report | N
         with keepers_end:
             printer = Printer(output, tag=tag, on_error=lambda: keeper.stop(signal.SIGTERM))
             keeper.start(start, [keepers_end.fileno(), *descriptors])
-        with SignalForwarder(keeper) as signals:
+        with SignalForwarder(keeper) as signals, user_signals.to(keeper):
             report = keeper.wait()
             printed = _wait_for_output(printer, signals)
 

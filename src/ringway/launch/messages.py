@@ -5,6 +5,7 @@
 
 import signal
 
+from ringway.launch.grace import GRACE
 from ringway.launch.shares import Share
 from ringway.wire import Message, Who
 
@@ -66,6 +67,7 @@ class Start(Message, frozen=True):
     restarts: int = 0  # how many replacements the job may have
     spread: Spread | None = None
     posting: Posting | None = None
+    grace: float = GRACE  # seconds from the signal that ends the job to SIGKILL
 
     @property
     def share(self) -> Share:
@@ -78,6 +80,12 @@ class Stop(Message, frozen=True):
     signal: int
 
 
+class Notify(Message, frozen=True):
+    """Pass SIGUSR1 or SIGUSR2 on to the ranks. The job goes on."""
+
+    signal: int
+
+
 class Suspend(Message, frozen=True):
     """Stop every process of the job, and the clock of any grace."""
 
@@ -86,7 +94,7 @@ class Resume(Message, frozen=True):
     """Undo `Suspend`."""
 
 
-Order = Start | Stop | Suspend | Resume
+Order = Start | Stop | Notify | Suspend | Resume
 
 
 class Output(Message, frozen=True):

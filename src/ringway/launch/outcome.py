@@ -31,7 +31,9 @@ def judge(report: Report, survive: bool, printer: Printer, received: int | None)
         cause = first_cause(report.endings, report.blame)
     else:  # an interrupted job has no survivors, which is no fault of the ranks that it had lost
         cause = None if received or report.signal else cause_despite_survival(report)
-    if cause is not None:
+    number = received or report.signal
+    # A signal to all processes may end a rank before its keeper has heard of that signal.
+    if cause is not None and not (number and cause.ending.exit_code == 128 + number):
         ending = cause.ending
         summary = describe(cause, printer.tails.buried(ending.rank, ending.life))
         return Outcome(ending.exit_code or 1, ending.rank, summary, received)
@@ -39,7 +41,7 @@ def judge(report: Report, survive: bool, printer: Printer, received: int | None)
         return Outcome(128 + signal.SIGPIPE)  # quietly, as any program does before `| head`
     if received is None and printer.error is not None:
         return Outcome(1, summary=f"ringway: cannot write the job's output: {printer.error}")
-    if (number := received or report.signal) is not None:
+    if number is not None:
         summary = f"ringway: the job was ended by {signal_name(number)}."
         return Outcome(128 + number, summary=summary, signal=number)
     return Outcome(0)

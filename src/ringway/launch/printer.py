@@ -17,6 +17,7 @@ from contextlib import suppress
 from typing import TextIO
 
 from ringway.launch.lines import PAUSE, Lines, Source
+from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS
 from ringway.launch.messages import KEEPER, STDERR, STDOUT, Output
 from ringway.launch.tails import Tails
 from ringway.wire import Channel
@@ -82,7 +83,7 @@ class Printer:
         self._write(destination, destination.lines.finish(newline=True))
 
     def _run(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS + USER_SIGNALS)
         destinations = dict.fromkeys(self._destinations.values())
         with self._channel, suppress(EOFError):
             while True:

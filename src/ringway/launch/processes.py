@@ -16,6 +16,15 @@ class Process(NamedTuple):
     parent: int
     session: int
     dead: bool  # it only waits to be reaped
+    group: int
+    ignored: int  # a bit for each signal
+    caught: int
+
+    def ignores(self, number: int) -> bool:
+        return bool(self.ignored >> (number - 1) & 1)
+
+    def catches(self, number: int) -> bool:
+        return bool(self.caught >> (number - 1) & 1)
 
 
 def descendants(of: int | None = None) -> set[int]:
@@ -67,7 +76,7 @@ def families(is_head: Callable[[Process], bool]) -> set[int]:
     """The living among the heads and their descendants."""
     children: dict[int, list[Process]] = {}
     unvisited = []
-    for process in _all_processes():
+    for process in all_processes():
         children.setdefault(process.parent, []).append(process)
         if is_head(process):
             unvisited.append(process)
@@ -80,14 +89,15 @@ def families(is_head: Callable[[Process], bool]) -> set[int]:
     return living
 
 
-def _all_processes() -> Iterable[Process]:
+def all_processes() -> Iterable[Process]:
     for folder in _PROC.iterdir():
         # The name, in brackets, may hold anything. A process that has just gone has no fields.
         if folder.name.isdigit() and (fields := _read(folder / "stat").rpartition(b")")[2].split()):
             state, parent, session, threads = fields[0], fields[1], fields[3], fields[17]
             # A process also shows as a zombie if only its main thread has ended.
             dead = state in (b"Z", b"X") and int(threads) <= 1
-            yield Process(int(folder.name), int(parent), int(session), dead)
+            group, ignored, caught = int(fields[2]), int(fields[30]), int(fields[31])
+            yield Process(int(folder.name), int(parent), int(session), dead, group, ignored, caught)
 
 
 def environment(pid: int) -> list[bytes]:

@@ -7,12 +7,14 @@ therefore exactly once.
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Self
 
 from ringway.launch.handle import KeeperHandle
-from ringway.launch.messages import Resume, Suspend
+from ringway.launch.masks import USER_SIGNALS
+from ringway.launch.messages import Notify, Resume, Suspend
 
 # `timeout` and the like signal a process and then its group. That is not a second Ctrl-C.
 _ECHO = 0.1
@@ -62,3 +64,48 @@ class SignalForwarder:
         signal.raise_signal(number)  # returns when the shell continues us
         signal.signal(number, self._suspend)
         self._keeper.send(Resume())
+
+
+class UserSignalForwarder:
+    """Forwards SIGUSR1 and SIGUSR2 within a `with` block, on the main thread.
+
+    Signals that come before a run of the job has started are kept for it. A handler of the
+    caller's own is still called.
+    """
+
+    def __init__(self) -> None:
+        self._keeper: KeeperHandle | None = None
+        self._kept: set[int] = set()
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in USER_SIGNALS:
+                if (handler := signal.getsignal(number)) is not None:
+                    self._previous[number] = handler
+                    signal.signal(number, self._forward)
+        self._mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, self._previous)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    @contextmanager
+    def to(self, keeper: KeeperHandle) -> Iterator[None]:
+        self._keeper = keeper
+        while self._kept:
+            keeper.send(Notify(self._kept.pop()))
+        try:
+            yield
+        finally:
+            self._keeper = None
+
+    def _forward(self, number: int, frame: FrameType | None) -> None:
+        if self._keeper is None:
+            self._kept.add(number)
+        else:
+            self._keeper.send(Notify(number))
+        if callable(handler := self._previous[number]):
+            handler(number, frame)

@@ -7,13 +7,14 @@ with Carrier("slurm", "ringway.launch.fleet.node", Gang(ranks=8, nodes=2)) as ca
 """
 
 import socket
-import subprocess
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 from ringway.boot import boot
+from ringway.launch import processes
 from ringway.launch.carriers import variables
 from ringway.launch.carriers.messages import (
     CarrierError,
@@ -25,6 +26,7 @@ from ringway.launch.carriers.messages import (
     Notice,
     Request,
 )
+from ringway.launch.masks import blocked
 from ringway.wire import Channel
 
 __all__ = [
@@ -77,20 +79,28 @@ class Carrier:
     """Runs `main()` of the module `program` on each node. Only `close` waits for the engine.
 
     The program must end when its standard input does. It may fork. Its parent is a subreaper that
-    passes SIGTERM on, and kills what is left when the carrier is closed, when our process dies, or
-    when it has heard nothing for `silence` seconds. What the program writes to its standard error
-    is lost, but for the last line if it fails.
+    passes signals on, and kills what is left when the carrier is closed, when our process dies, or
+    when it has heard nothing for `silence` seconds; but not within `grace` seconds of a signal
+    from the engine that asks for the end. The program starts with SIGUSR1 and SIGUSR2 blocked.
+    What it writes to its standard error is lost, but for the last line if it fails.
     """
 
     def __init__(
-        self, engine: str, program: str, wish: Gang | EveryNode, *, silence: float = SILENCE
+        self,
+        engine: str,
+        program: str,
+        wish: Gang | EveryNode,
+        *,
+        silence: float = SILENCE,
+        grace: float = 0.0,
     ) -> None:
         if engine not in ENGINES:
             raise ValueError(f"there is no engine {engine!r}; there are {' and '.join(ENGINES)}")
         if isinstance(wish, Gang) and wish.nodes is not None and not 0 < wish.nodes <= wish.ranks:
             raise ValueError(f"{wish.ranks} ranks cannot be spread over {wish.nodes} nodes")
         try:
-            self._courier, sock = boot(f"{__package__}.{engine}")
+            with blocked():  # the courier ends with us, and not on a signal to the whole job
+                self._courier, sock = boot(f"{__package__}.{engine}")
         except OSError as error:
             raise CarrierError(f"cannot start a process: {error.strerror}") from error
         self._channel: Channel[Landed | Gone | Notice | Failed]
@@ -98,7 +108,7 @@ class Carrier:
         self._landed: list[Node] = []
         self._failure = ""
         with suppress(ConnectionError):  # `receive` will find that the courier has died
-            self._channel.send(Request(program, wish, silence))
+            self._channel.send(Request(program, wish, silence, grace))
         sock.setblocking(False)
 
     def fileno(self) -> int:
@@ -137,17 +147,23 @@ class Carrier:
             self._channel.socket.shutdown(socket.SHUT_RDWR)
         while self._landed:
             self._landed.pop().socket.close()
-        try:
-            self._courier.wait(_CLOSING_PATIENCE)
-        except subprocess.TimeoutExpired:
-            self._courier.kill()
-            self._courier.wait()
+        deadline = time.monotonic() + _CLOSING_PATIENCE
+        while self._couriers() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        processes.kill(self._couriers)
+        self._courier.wait()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _couriers(self) -> set[int]:
+        """The courier's living processes. It may have forked, and is then no child of ours."""
+        session = self._courier.pid
+        found = processes.all_processes()
+        return {process.pid for process in found if process.session == session and not process.dead}
 
     def _node(self, landed: Landed) -> Node:
         sock = socket.socket(fileno=self._channel.descriptors.pop(0))

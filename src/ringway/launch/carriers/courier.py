@@ -6,7 +6,6 @@ heartbeats, and watches the owner.
 
 import itertools
 import os
-import signal
 import socket
 import threading
 import time
@@ -22,7 +21,6 @@ from ringway.launch.carriers import door
 from ringway.launch.carriers.messages import CarrierError, Failed, Notice, Request, Ticket
 from ringway.launch.carriers.seats import Seat, Seats
 from ringway.launch.keeper.loop import Loop
-from ringway.launch.messages import signal_name
 from ringway.wire import Channel, Message, encode
 
 _PORTERS_PATIENCE = 5.0  # seconds for them to end their programs
@@ -30,7 +28,8 @@ _ENGINE_PATIENCE = 15.0  # seconds for it to give back what it holds
 
 # This runs on the node before anything of ringway does, so it suits any Python and any version.
 _PORTER = """\
-import sys
+import signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGUSR2])
 path, wanted = sys.argv[1:]
 sys.path.append(path)
 try:
@@ -87,7 +86,7 @@ class Courier:
 
     def ticket(self, seat: Seat, address: str = "") -> bytes:
         """The porter's standard input."""
-        terms = self._request.program, self._request.silence
+        terms = self._request.program, self._request.silence, self._request.grace
         return encode(Ticket(self._secret.value, address, self._port, seat.id, *terms))
 
     def ended(self, seat: Seat, name: str, reason: str) -> None:
@@ -103,7 +102,6 @@ class Courier:
     def run(self, engine: Callable[["Courier"], None], owner_pid: int) -> None:
         self._loop.on_readable(self._owner.fileno(), self._finish)
         self._loop.on_exit(owner_pid, self._finish)
-        self._loop.on_signals([signal.SIGINT, signal.SIGTERM], self._on_signal)
         thread = threading.Thread(target=self._drive, args=[engine], daemon=True)
         thread.start()
         while not self._over:
@@ -148,20 +146,15 @@ class Courier:
                 self._finish()
                 self._owner.socket.shutdown(socket.SHUT_WR)
 
-    def _on_signal(self, number: int) -> None:
-        # Slurm signals all that a batch script has started. The owner ends its job in good order.
-        reason = f"the process that held the nodes was ended by {signal_name(number)}"
-        timer = threading.Timer(_ENGINE_PATIENCE, self.fail, [reason])
-        timer.daemon = True
-        timer.start()
-
     def _finish(self) -> None:
         self._over = True
 
 
-def serve(engine: Callable[[Courier], None]) -> None:
-    """The `main` of an engine's module calls this."""
+def serve(engine: Callable[[Courier], None], *, as_orphan: bool = False) -> None:
+    """The `main` of an engine's module calls this. As an orphan, it still ends with its owner."""
     owner_pid = os.getppid()
+    if as_orphan and os.fork():
+        os._exit(0)
     owner: Channel[Request] = Channel(socket.socket(fileno=os.dup(0)), Request)
     nowhere = os.open(os.devnull, os.O_RDWR)
     os.dup2(nowhere, 0)

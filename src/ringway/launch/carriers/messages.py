@@ -29,6 +29,7 @@ class Request(Message, frozen=True):
     program: str
     wish: Gang | EveryNode
     silence: float
+    grace: float
 
 
 # From the courier to a porter, through the engine:
@@ -43,6 +44,7 @@ class Ticket(Message, frozen=True):
     seat: int  # the tasks of one srun have this one and the next ones
     program: str
     silence: float
+    grace: float
 
 
 # From a porter to the courier:

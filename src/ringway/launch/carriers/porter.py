@@ -18,6 +18,7 @@ from ringway.launch.carriers import variables
 from ringway.launch.carriers.messages import BEATS_PER_SILENCE, Beat, Exited, Hello, Stream, Ticket
 from ringway.launch.keeper.children import Children
 from ringway.launch.keeper.loop import Loop
+from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS, blocked
 from ringway.launch.messages import how_it_ended
 
 _DIAL_PATIENCE = 20.0  # seconds
@@ -27,6 +28,8 @@ _GRACE = 3.0  # seconds for the program to end its jobs, once its stream has end
 class Porter:
     def __init__(self, ticket: Ticket, lifeline: wire.Channel[Beat], stream: socket.socket) -> None:
         self._silence = ticket.silence
+        self._grace = ticket.grace
+        self._grace_ends = 0.0  # once a signal has asked for the end
         self._lifeline = lifeline
         self._stream = stream
         self._heard = self._beaten = time.monotonic()
@@ -34,12 +37,14 @@ class Porter:
         self._status = 0
         self._last_words = b""
         self._loop = Loop()
-        self._loop.on_signals([signal.SIGCHLD, signal.SIGINT, signal.SIGTERM], self._on_signal)
+        self._loop.on_signals([signal.SIGCHLD, *STOP_SIGNALS, *USER_SIGNALS], self._on_signal)
         self._loop.on_readable(lifeline.fileno(), self._hear)
         self._errors, theirs = os.pipe()
         self._loop.on_readable(self._errors, self._read_errors)
         env = variables.without_task(os.environ)
-        self._program = boot.start_on(stream, boot.program(ticket.program), env=env, stderr=theirs)
+        command = boot.program(ticket.program)
+        with blocked(USER_SIGNALS):
+            self._program = boot.start_on(stream, command, env=env, stderr=theirs)
         os.close(theirs)
         self._children = Children()
         self._children.watch(self._program, self._on_exit)
@@ -63,7 +68,7 @@ class Porter:
         self._loop.on_readable(self._lifeline.fileno(), None)
         with suppress(OSError):
             self._stream.shutdown(socket.SHUT_RDWR)
-        deadline = time.monotonic() + _GRACE
+        deadline = max(time.monotonic(), self._grace_ends) + _GRACE
         while self._children.any and time.monotonic() < deadline:
             self._loop.turn(deadline - time.monotonic())
         if self._children.any:
@@ -87,6 +92,8 @@ class Porter:
             self._loop.on_readable(self._errors, None)
 
     def _on_signal(self, number: int) -> None:
+        if number in STOP_SIGNALS:
+            self._grace_ends = self._grace_ends or time.monotonic() + self._grace
         if number != signal.SIGCHLD:
             heads = {self._program.pid} if self._program.returncode is None else set()
             processes.send(heads or processes.descendants(), number)

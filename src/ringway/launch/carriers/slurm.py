@@ -43,7 +43,7 @@ class Step:
             bufsize=0,
             env=srun.environment(os.environ),
             process_group=0,
-            preexec_fn=lambda: linux.on_parent_death(signal.SIGTERM),
+            preexec_fn=_prepare_srun,
         )
         assert self._process.stdin
         assert self._process.stdout
@@ -120,6 +120,11 @@ class Step:
         )
 
 
+def _prepare_srun() -> None:
+    linux.on_parent_death(signal.SIGTERM)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
 def _ask(*command: str) -> subprocess.CompletedProcess[str] | None:
     with suppress(OSError, subprocess.TimeoutExpired):
         return subprocess.run(
@@ -168,4 +173,6 @@ def _run(courier: Courier) -> None:
 
 
 def main() -> None:
-    serve(_run)
+    # Slurm may send SIGTERM to all descendants of a batch script, and srun would answer that by
+    # killing its tasks at once. So in an allocation, srun must not be such a descendant.
+    serve(_run, as_orphan=bool(os.environ.get("SLURM_JOB_ID")))

@@ -21,6 +21,7 @@ from ringway.launch.keeper.timers import Timers
 from ringway.launch.messages import (
     Concern,
     Ending,
+    Notify,
     Output,
     Report,
     Resume,
@@ -81,13 +82,16 @@ class Foreman:
         self._suspended = False
         self._stale = False  # some keeper may not know how the others stand
         self._signal: int | None = None
+        self._early_signals: set[int] = set()  # to pass on once the keepers have the job
         self._refusal: str | None = None
 
         gpus = start.gpus.per_rank if start.gpus else None
         gang = Gang(start.size, start.spread.nodes, gpus_per_rank=gpus or 0)
         self._carrier: Carrier | None = None
         try:
-            self._carrier = Carrier(start.spread.engine, _KEEPER, gang, silence=self._silence)
+            self._carrier = Carrier(
+                start.spread.engine, _KEEPER, gang, silence=self._silence, grace=start.grace
+            )
         except CarrierError as error:
             self._refuse(str(error))
         else:
@@ -127,6 +131,12 @@ class Foreman:
         self._end_all(number)
         if number == signal.SIGKILL:
             self._timers.after(_KILL_PATIENCE, self._abandon)
+
+    def notify(self, number: int) -> None:
+        if self._started:
+            self._tell_all(Notify(number))
+        else:
+            self._early_signals.add(number)
 
     def suspend(self) -> None:
         self._hold(True, Suspend())
@@ -181,6 +191,8 @@ class Foreman:
         starts = brief(self._start, nodes, first.free_port if first else None, bool(self._intake))
         for post, start in zip(self._posts, starts, strict=True):
             post.line.send(start)
+        for number in self._early_signals:
+            self.notify(number)
         if self._intake is not None:
             self._intake.want()
         self._count_beats()

@@ -25,7 +25,8 @@ from ringway.launch.keeper.loop import Callback, Loop
 from ringway.launch.keeper.relay import Relay
 from ringway.launch.keeper.supervisor import Company, Supervisor
 from ringway.launch.keeper.timers import Timers
-from ringway.launch.messages import Output, Resume, Standing, Start, Stop, Suspend
+from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS
+from ringway.launch.messages import Notify, Output, Resume, Standing, Start, Stop, Suspend
 from ringway.launch.variables import free_port
 from ringway.wire import Channel
 
@@ -42,8 +43,9 @@ class Metered:
         return self
 
     def send(self, output: Output) -> None:
-        self.backlog += len(output.data)
-        self._line.send(output)
+        if self._line.open:  # otherwise it is dropped, so that it holds up no rank
+            self.backlog += len(output.data)
+            self._line.send(output)
 
     def credit(self, length: int) -> None:
         self.backlog -= length
@@ -74,7 +76,7 @@ class Keeper:
         self._children = Children()
         self._beats = Timers()  # not the job's, which stand still while it is suspended
         self._line: Line[FromForeman] = Line(
-            self._loop, Channel(sock, FromForeman), self._obey, lambda: self._stop(signal.SIGKILL)
+            self._loop, Channel(sock, FromForeman), self._obey, self._lose_foreman
         )
         self._output = Metered(self._line)
         self._relay = Relay(self._loop, self._output.connect)
@@ -82,8 +84,9 @@ class Keeper:
         self._spout = Spout(self._loop, self._line.send)
         self._job: Supervisor | None = None
         self._told: Standing | None = None
-        numbers = [signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
-        self._loop.on_signals(numbers, self._on_signal)
+        self._signalled = False  # the engine or the node has asked for the end
+        self._early_signals: set[int] = set()  # to pass on once there is a job
+        self._loop.on_signals([signal.SIGCHLD, *STOP_SIGNALS, *USER_SIGNALS], self._on_signal)
 
     def serve(self) -> None:
         self._line.send(Awake(free_port("")))
@@ -112,6 +115,8 @@ class Keeper:
             self._loop, self._children, self._relay, start, stdin, self._line.send, company
         )
         self._beat(start.posting.silence / BEATS)
+        for number in self._early_signals:
+            self._job.notify(number)
 
     def _beat(self, interval: float) -> None:
         self._told = None
@@ -126,6 +131,8 @@ class Keeper:
         match message:
             case Stop(number):
                 job.stop(number)
+            case Notify(number):
+                job.notify(number)
             case Suspend():
                 job.suspend()
             case Resume():
@@ -140,9 +147,19 @@ class Keeper:
                 job.hear(message)
 
     def _on_signal(self, number: int) -> None:
-        if number != signal.SIGCHLD:  # which only has to wake the loop
+        if number in STOP_SIGNALS:
+            self._signalled = True
             self._line.send(Stop(number))
             self._stop(number)
+        elif number in USER_SIGNALS:
+            (self._job.notify if self._job else self._early_signals.add)(number)
+
+    def _lose_foreman(self) -> None:
+        """Slurm may kill the launcher as soon as it has signalled the job, whose grace goes on."""
+        if self._signalled:
+            self._output.credit(self._output.backlog)
+        else:
+            self._stop(signal.SIGKILL)
 
     def _stop(self, number: int) -> None:
         if self._job is None:

@@ -13,7 +13,8 @@ from ringway.launch.keeper.line import Line
 from ringway.launch.keeper.loop import Loop, Outbox
 from ringway.launch.keeper.relay import Relay
 from ringway.launch.keeper.supervisor import Supervisor
-from ringway.launch.messages import Order, Resume, Start, Stop, Suspend
+from ringway.launch.masks import USER_SIGNALS
+from ringway.launch.messages import Notify, Order, Resume, Start, Stop, Suspend
 from ringway.wire import Channel
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 
 def main() -> None:
     owner_pid = os.getppid()
-    linux.adopt_orphans()
     linux.on_parent_death(signal.SIGCONT)  # a keeper that somebody stopped must still clean up
     channel: Channel[Order] = Channel(socket.socket(fileno=0), Order)
     try:
@@ -30,6 +30,8 @@ def main() -> None:
     except EOFError:
         return
     assert isinstance(start, Start)
+    if start.spread is None:  # a foreman must not adopt the process that runs srun
+        linux.adopt_orphans()
     output, stdin, *_ = *channel.descriptors, None
     assert output is not None
 
@@ -37,6 +39,8 @@ def main() -> None:
         match order:
             case Stop(number):
                 job.stop(number)
+            case Notify(number):
+                job.notify(number)
             case Suspend():
                 job.suspend()
             case Resume():
@@ -47,13 +51,16 @@ def main() -> None:
         job.stop(signal.SIGKILL)
 
     def on_signal(number: int) -> None:
-        if number != signal.SIGCHLD:  # which only has to wake the loop
+        if number in USER_SIGNALS:
+            job.notify(number)
+        elif number != signal.SIGCHLD:  # which only has to wake the loop
             job.stop(number)
 
     loop, children = Loop(), Children()
-    numbers = [signal.SIGCHLD, signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, ranks inherit that
-        numbers.append(signal.SIGHUP)
+    numbers = [signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, *USER_SIGNALS]
+    for number in (signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) != signal.SIG_IGN:  # under nohup, ranks inherit that
+            numbers.append(number)
     loop.on_signals(numbers, on_signal)
     loop.on_exit(owner_pid, lose_owner)
     owner = Line(loop, channel, obey, lose_owner)

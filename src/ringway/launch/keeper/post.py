@@ -10,6 +10,7 @@ from ringway.launch import processes
 from ringway.launch.keeper.children import Children
 from ringway.launch.keeper.line import Line
 from ringway.launch.keeper.loop import Loop
+from ringway.launch.masks import blocked
 from ringway.launch.messages import how_it_ended
 from ringway.wire import Channel, Message
 
@@ -33,7 +34,8 @@ class SentryPost(Generic[Finding]):
         self._on_lost = on_lost
         self._wanted = True
         env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # or NumPy starts a thread for each core
-        self._process, sock = boot.start(boot.program(module), env=env)
+        with blocked():  # only the keeper ends it
+            self._process, sock = boot.start(boot.program(module), env=env)
         self._line: Line[Finding] = Line(loop, Channel(sock, findings), on_finding)
         children.set_apart({self._process.pid})
         children.watch(self._process, self._on_exit)

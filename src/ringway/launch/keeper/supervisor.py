@@ -5,16 +5,19 @@ It records what happens, and leaves it to the owner to judge whether the job suc
 
 import signal
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
 from ringway import wire
 from ringway.launch import processes
+from ringway.launch.keeper.broadcasts import Broadcasts
 from ringway.launch.keeper.children import Children
-from ringway.launch.keeper.ender import NOTICE_GRACE, STOP_GRACE, TERM_GRACE, Ender
+from ringway.launch.keeper.ender import NOTICE_GRACE, TERM_GRACE, Ender
 from ringway.launch.keeper.loop import Loop
 from ringway.launch.keeper.noticeboard import Noticeboard
+from ringway.launch.keeper.notifier import Notifier, protect_ranks
 from ringway.launch.keeper.relay import Relay
 from ringway.launch.keeper.replacer import Pool, Replacer, Restarts
 from ringway.launch.keeper.roster import Life, Roster
@@ -41,6 +44,7 @@ if TYPE_CHECKING:
 
 # In seconds:
 _CARD_RETRY = 0.05
+_HINT_AFTER = 3.0  # from Ctrl-C until the user is told what the job waits for
 _LAST_WORDS = 0.2  # for a dead rank's peers to read what it sent, before they cut it off
 
 
@@ -75,7 +79,10 @@ class Supervisor:
         self._roster = Roster(start.share.count, start.share.first)
         if company is not None:
             self._roster.elsewhere = Standing.at_first()
-        self._ender = Ender(self._timers, children.of_job)
+        self._ender = Ender(self._timers, self._roster, children.of_job)
+        self._broadcasts = Broadcasts(children, self._timers)
+        self._notifier = Notifier(self._roster, self._timers, self._broadcasts)
+        protect_ranks(start.command)
         self._noticeboard = Noticeboard(
             loop, start.job, self._roster, self._on_dropped, start.share.node, self._tell
         )
@@ -90,6 +97,7 @@ class Supervisor:
         self._failing = False  # the ranks are in their grace after a failure
         self._winding_up = False  # only dropped ranks and replacements are left
         self._forced = False  # the ranks have been told to end
+        self._signalling = False  # but they may not have had the signal yet
         self._ranks_gone = False
 
         self._sentry: SentryPost[Finding] | None = None
@@ -105,7 +113,7 @@ class Supervisor:
 
     def advance(self) -> None:
         self._timers.run_next()
-        if self._roster.unstarted:
+        if self._roster.unstarted or self._signalling:
             return
         # While other nodes work, a rank of ours may yet be replaced.
         if self._roster.running or (self._roster.elsewhere.busy and not self._forced):
@@ -115,6 +123,7 @@ class Supervisor:
         if not self._ranks_gone:
             self._ranks_gone = True
             self._replacer.close()
+            self._broadcasts.close()
             if self._sentry is not None:
                 self._sentry.close()
             self._ender.sweep_all(then=lambda: setattr(self, "over", True))
@@ -146,11 +155,22 @@ class Supervisor:
         )
 
     def stop(self, number: int) -> None:
-        """End the job with this signal. Once it is ending, only SIGKILL changes anything."""
-        self._signal = self._signal or number
+        """End the job with this signal. After the first, only SIGKILL changes anything."""
+        is_first, self._signal = self._signal is None, self._signal or number
         self.resume()
-        if not self._forced or number == signal.SIGKILL:
-            self._force(number, STOP_GRACE)
+        if number == signal.SIGKILL:
+            self._start_no_more()
+            self._ender.end_grace()
+        elif is_first:
+            self._start_no_more()
+            self._signalling = True
+            for life in self._roster.running:
+                life.forced = True
+            self._broadcasts.check(number, partial(self._pass_on, number))
+
+    def notify(self, number: int) -> None:
+        """Pass SIGUSR1 or SIGUSR2 on to the ranks."""
+        self._notifier.notify(number)
 
     def suspend(self) -> None:
         self._timers.pause()
@@ -160,6 +180,16 @@ class Supervisor:
         if self._timers.paused:
             self._timers.resume()
             processes.send(self._children.of_job(), signal.SIGCONT)
+
+    def _pass_on(self, number: int, was_broadcast: bool) -> None:
+        self._signalling = False
+        self._ender.ask(self._roster.lives.values(), number, delivered=was_broadcast)
+        self._ender.begin_grace(self._start.grace)
+        if number == signal.SIGINT and self._start.grace > _HINT_AFTER:
+            hint = f"the ranks have {self._start.grace:g} s to end; Ctrl-C again kills them now."
+            self._timers.after(
+                _HINT_AFTER, lambda: self._relay.say(f"ringway: {self._where}{hint}")
+            )
 
     # Starting
 
@@ -241,13 +271,22 @@ class Supervisor:
     def _fail(self) -> None:
         if not self._failing:
             self._failing = True
-            self._timers.after(NOTICE_GRACE, lambda: None if self._forced else self._force())
+            self._timers.after(NOTICE_GRACE, self._end_survivors)
 
-    def _force(self, number: int = signal.SIGTERM, grace: float = TERM_GRACE) -> None:
+    def _end_survivors(self) -> None:
+        if not self._forced:
+            self._start_no_more()
+            self._ender.end_after_failure(self._start.grace)
+
+    def _force(self) -> None:
+        """End ranks that have no work to save."""
+        self._start_no_more()
+        self._ender.force(self._roster.running)
+
+    def _start_no_more(self) -> None:
         self._forced = True
         self._roster.unstarted.clear()
         self._replacer.close()
-        self._ender.force(self._roster.running, number, grace)
 
     # GPUs
 
@@ -304,7 +343,10 @@ class Supervisor:
             if life.seat and failure.card in life.seat.gpus and not (life.unfit or life.forced):
                 life.unfit = f"{failure.card} {failure.reason}"
                 self._noticeboard.post_loss(wire.Unfit(life.rank, life.number, life.unfit))
-                self._ender.force_soon(life)
+                # Under --survive, the other ranks and a replacement may be waiting for its end.
+                self._ender.force_soon(
+                    life, TERM_GRACE if self._start.survive else self._start.grace
+                )
                 if self._start.survive:
                     life.dropped = True
                     self._noticeboard.post_waiting()

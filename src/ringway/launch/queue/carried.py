@@ -15,6 +15,7 @@ from ringway import linux, wire
 from ringway.launch import marks
 from ringway.launch.keeper.children import Children
 from ringway.launch.keeper.loop import Loop, Outbox
+from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS
 from ringway.launch.messages import signal_name
 from ringway.launch.queue import daemons, orphans
 from ringway.launch.queue.journal import Notes, Started
@@ -80,8 +81,7 @@ class Keeper:
         self._lookout = Lookout(loop, self._children, service.timers, self._on_change)
         server.socket.setblocking(False)
         loop.on_readable(server.fileno(), self._hear)
-        ending = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT]
-        loop.on_signals([signal.SIGCHLD, *ending], self._on_signal)
+        loop.on_signals([signal.SIGCHLD, *STOP_SIGNALS, *USER_SIGNALS], self._on_signal)
         self._pulse()
         self._tell(service.attach())
 
@@ -133,7 +133,7 @@ class Keeper:
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGCHLD:
             self._children.reap()
-        else:
+        elif number in STOP_SIGNALS:
             self._tell(Leaving())
             self._service.quit("lost", f"its keeper process was ended by {signal_name(number)}")
 

@@ -12,6 +12,7 @@ from ringway import linux, wire
 from ringway.launch import marks
 from ringway.launch.keeper.children import Children
 from ringway.launch.keeper.loop import Loop, Outbox
+from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS
 from ringway.launch.messages import signal_name
 from ringway.launch.queue import daemons, logs, orphans
 from ringway.launch.queue.address import SOCKET
@@ -48,8 +49,7 @@ class Keeper:
         )
         self._lookout = Lookout(loop, self._children, self._service.timers, self._on_change)
         loop.on_readable(listener.fileno(), self._admit)
-        ending = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT]
-        loop.on_signals([signal.SIGCHLD, *ending], self._on_signal)
+        loop.on_signals([signal.SIGCHLD, *STOP_SIGNALS, *USER_SIGNALS], self._on_signal)
 
     def attach(self, sock: socket.socket) -> None:
         self._detach()  # with all that the last server has sent, and we have not read
@@ -117,7 +117,7 @@ class Keeper:
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGCHLD:
             self._children.reap()
-        else:
+        elif number in STOP_SIGNALS:
             self._service.quit("lost", f"its keeper process was ended by {signal_name(number)}")
 
 

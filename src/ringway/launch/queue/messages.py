@@ -14,12 +14,12 @@ from typing import Literal, NamedTuple, Self
 
 from msgspec import field
 
+from ringway.launch.grace import GRACE
 from ringway.launch.messages import Ending
 from ringway.launch.shares import Bulletin, Share
 from ringway.topology.cpus import Core
 from ringway.wire import Message
 
-GRACE = 5.0  # seconds from SIGTERM to SIGKILL, unless the job says otherwise
 LINGER = 60.0  # seconds for which a keeper stays with no job and no server
 LOG_CHUNK = 1 << 20
 PULSES_PER_LEASE = 20
@@ -76,7 +76,7 @@ class Launch(Message, frozen=True):
     places: list[Place]  # by rank
     variables: dict[bytes, bytes] = field(default_factory=dict)  # on top of the program's
     time_limit: float | None = None  # seconds
-    grace: float = GRACE
+    grace: float = GRACE  # seconds from SIGTERM to SIGKILL
     span: Span | None = None
 
 

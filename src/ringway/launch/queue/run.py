@@ -12,7 +12,7 @@ from ringway import settings, wire
 from ringway.launch import marks, processes
 from ringway.launch.cause import explain, first_cause
 from ringway.launch.keeper.children import Children
-from ringway.launch.keeper.ender import LEFTOVER_GRACE, NOTICE_GRACE, TERM_GRACE, Ender
+from ringway.launch.keeper.ender import NOTICE_GRACE, Ender
 from ringway.launch.keeper.loop import Loop
 from ringway.launch.keeper.noticeboard import Noticeboard
 from ringway.launch.keeper.roster import Life, Roster
@@ -50,13 +50,13 @@ class Run:
         self._tell = tell
         self._marks = all_marks
         self._roster = Roster(len(launch.places))
-        self._ender = Ender(self.timers, self._find)
+        self._ender = Ender(self.timers, self._roster, self._find)
         self.scribe = Scribe(loop, self.timers, log, tag=self._is_gang)
         self._noticeboard: Noticeboard | None = None
         self._stopped: tuple[Result, str] | None = None  # why the keeper has ended it
         self._refused = False
         self._failing = False  # a rank has failed by itself
-        self._kill_at: float | None = None  # once its ranks have been told to end
+        self._ending = False  # its ranks have been told to end
         self._sweeping = False
 
     @property
@@ -99,7 +99,8 @@ class Run:
         except (CannotStart, OSError) as error:
             self._refused = True
             self._stopped = "failed", str(error)
-            self._force(TERM_GRACE)
+            self._ending = True
+            self._ender.force(self._roster.running)
         finally:
             marks.wear(marks.SERVICE)
         if launch.time_limit is not None:
@@ -108,17 +109,19 @@ class Run:
 
     def stop(self, result: Result, reason: str) -> None:
         """Whatever began its end first remains the cause."""
-        if self.has_ranks and self._kill_at is None:
+        if self.has_ranks and not self._ending:
             # A rank often dies of a failed card before the sentry has seen the failure.
             if not self._failing or result == "gpu-failed":
                 self._stopped = result, reason
-            self._force(self.launch.grace)
+            self._ending = True
+            self._ender.ask(self._roster.running, signal.SIGTERM)
+            self._ender.begin_grace(self.launch.grace)
 
     def doom(self) -> None:
         """A rank has failed, here or on another machine."""
         if not self._failing:
             self._failing = True
-            self.timers.after(NOTICE_GRACE, lambda: self._force(self.launch.grace))
+            self.timers.after(NOTICE_GRACE, self._end_survivors)
 
     def abandon(self, reason: str) -> None:
         """Kill all of it at once, since it may be about to start elsewhere."""
@@ -136,10 +139,7 @@ class Run:
             return True
         if not self._sweeping:
             self._sweeping = True
-            # The shell around a program dies at once, which must not cut that program's grace.
-            grace = max(LEFTOVER_GRACE, (self._kill_at or 0) - time.monotonic())
-            told = [life.pid for life in self._roster.ended if life.forced]
-            self._ender.sweep_all(lambda: setattr(self, "_sweeping", False), grace, told)
+            self._ender.sweep_all(lambda: setattr(self, "_sweeping", False))
         return False
 
     def finish(self) -> Ended:
@@ -191,10 +191,10 @@ class Run:
         if self.launch.span is not None:
             self._tell(Posted(self.launch.attempt, bulletin))
 
-    def _force(self, grace: float) -> None:
-        if self._kill_at is None:
-            self._kill_at = time.monotonic() + grace
-            self._ender.force(self._roster.running, signal.SIGTERM, grace)
+    def _end_survivors(self) -> None:
+        if not self._ending:
+            self._ending = True
+            self._ender.end_after_failure(self.launch.grace)
 
     def _find(self) -> set[int]:
         keeper = os.getpid()
