@@ -44,7 +44,7 @@ def lent(client):
     left = [job.id for job in client.jobs(states=["waiting", "running"])]
     client.cancel(*left)
     client.wait(*left, timeout=60)
-    client.prune()
+    client.prune(all=True)
 
 
 @pytest.fixture

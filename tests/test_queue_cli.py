@@ -138,6 +138,8 @@ def test_wrong_usage_gets_one_message_and_queues_nothing(cli, queue):
         ("submit --after '' -- true", "not a job's id"),
         ("submit --resource licence -- true", "NAME=AMOUNT"),
         ("submit --variant cpus=1,cpus=2 -- true", "twice"),
+        ("submit --grace -1 -- true", "grace='-1' is not valid"),
+        ("submit --grace nan -- true", "grace='nan' is not valid"),
         ("submit -n 0 -- true", "ranks=0"),
         ("submit --retries -1 -- true", "retries=-1"),
         ("jobs --state done", "no state 'done'"),
@@ -182,12 +184,54 @@ def test_why_priority_and_cancel(cli, submit):
     assert json.loads(cli("prune --all --json")[1]) == {"pruned": 3}
 
 
-def test_waiting_for_all_tells_of_a_job_that_had_failed_already(cli, submit):
+def ended(queue, job):
+    """Returns once it has, which unlike a wait reports nothing."""
+    until(lambda: queue.job(job).state.ended)
+    return job
+
+
+def test_waiting_for_all_counts_each_failure_once(queue, cli, submit):
     assert cli("wait --all") == (0, "", "")
     assert cli(f"wait {submit('-- false')}")[0] == 1
-    code, _, err = cli("wait --all")
-    assert code == 0
-    assert "not counting 1 that had failed" in err
+    assert cli("submit --wait -- false")[0] == 1
+    cli(f"cancel {submit('-- sleep 600')}")
+    assert cli("wait --all") == (0, "", "")
+
+    failed = ended(queue, submit("-- false"))
+    late = ended(queue, submit("--time-limit 0.1 -- sleep 600"))
+    cli(f"cancel {failed} {late}")
+    queue.stop_server()
+    queue.start_server()
+    code, out, err = cli("wait --all --json")
+    assert (code, [job["id"] for job in json.loads(out)["jobs"]]) == (1, [int(failed), int(late)])
+    assert f"job {failed} has failed" in err
+    assert cli("wait --all") == (0, "", "")
+
+
+def test_an_array_is_reported_once_each_of_its_failed_tasks_is(queue, submit):
+    first, second = (submit("--array 0-2 -- sh -c 'exit $RINGWAY_TASK_ID'") for _ in range(2))
+    queue.wait(f"{first}.1", f"{first}.2", f"{second}.1")
+    ended(queue, first)
+    assert [job.id for job in queue.wait(all=True)] == [int(second)]
+    assert queue.wait(all=True) == []
+    queue.prune(second)
+    assert queue.wait(all=True) == []
+    queue.prune(first)
+    assert queue._home.reported.read_bytes() == b""
+
+
+def test_a_wait_that_times_out_reports_nothing(queue, cli, submit):
+    failed, running = ended(queue, submit("-- false")), submit("-- sleep 600")
+    assert cli("wait --all --timeout 0.1")[0] == 124
+    cli(f"cancel {running}")
+    assert [job.id for job in queue.wait(all=True)] == [int(failed)]
+
+
+def test_an_empty_shell_variable_names_no_job(queue, cli, submit):
+    jobs = [ended(queue, submit("-- true")), submit("-- sleep 600")]
+    for line in ("prune", "prune ''", "prune ,", "prune --older-than ''", "cancel", "cancel ''"):
+        assert cli(line)[0] == 2, line
+    assert [queue.job(job).state.ended for job in jobs] == [True, False]
 
 
 def test_logs_of_tasks_and_attempts(cli, submit):

@@ -198,7 +198,10 @@ def test_listing_and_pruning(client):
     assert client.prune(ids[0]) == 1
     client.cancel(running)
     client.wait(running)
-    client.prune()
+    assert client.prune(*[]) == 0
+    with pytest.raises(RefusedError, match="not both"):
+        client.prune(running, all=True)
+    assert client.prune(all=True) == 3
     assert client.jobs() == []
     assert not list(client._home.keeper.glob("logs/*"))
     with pytest.raises(RefusedError, match="has been pruned"):
@@ -209,7 +212,7 @@ def test_listing_and_pruning(client):
 def test_reading_an_unused_queue_starts_nothing(tmp_path):
     client = Client(tmp_path / "state")
     assert (client.jobs(), client.status(), client.stop_server(cancel=True)) == ([], None, None)
-    assert (client.prune(), sum(client.counts().values())) == (0, 0)
+    assert (client.prune(all=True), sum(client.counts().values())) == (0, 0)
     with pytest.raises(RefusedError, match="there is no job 1"):
         client.wait(1)
     assert not (tmp_path / "state").exists()

@@ -64,6 +64,16 @@ def pids(queue, job, count):
     return [int(line.split()[-1]) for line in output(queue, job).splitlines()]
 
 
+def test_a_gang_on_two_workers_has_its_grace(pair, tmp_path):
+    save = "sleep 1; [ $RANK = 0 ] || sleep 2.5; echo saved; exit"
+    script = f"[ $RANK = 1 ] || trap '{save}' TERM; echo $$; while :; do sleep 0.1; done"
+    job = pair.submit(sh(script), ranks=4, folder=tmp_path)
+    pids(pair, job, 4)
+    pair.cancel(job, wait=True)
+    saved = sorted(line for line in output(pair, job).splitlines() if "saved" in line)
+    assert saved == ["[0] saved", "[2] saved", "[3] saved"]
+
+
 def test_status_lists_the_workers(pair, cli, monkeypatch):
     status = pair.status()
     assert (status.engine, status.cluster, status.capacity["cpus"]) == ("slurm", "job 7", 4)
@@ -238,7 +248,7 @@ def test_jobs_avoid_a_node_that_lacks_their_program_and_end_on_a_silent_one_firs
 
         alone = f"exec 9> {tmp_path}/$RINGWAY_TASK_ID; flock -n 9 || exit 9; trap '' TERM; echo $$"
         script = f"{alone}; [ $RINGWAY_ATTEMPT = 2 ] || exec sleep 600"
-        job = queue.submit(sh(script), array="1-2", cpus=1.5, retries=1)
+        job = queue.submit(sh(script), array="1-2", cpus=1.5, retries=1, grace=5)
         pids(queue, job, 2)
         near, far = sorted(queue.jobs(job, tasks=True), key=lambda task: task.workers)
         queue.cancel(near.label)

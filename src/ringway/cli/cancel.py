@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ringway.cli.output import print_json
-from ringway.cli.queueing import Ids, Json, chosen, connected, count
+from ringway.cli.queueing import UNENDED, Ids, Json, connected, count, named
 
 
 def cancel(
@@ -18,7 +18,7 @@ def cancel(
 ) -> None:
     """Cancel jobs, and with them those that wait for their success.
 
-    All processes of a running job get SIGTERM, and then SIGKILL. An ended job stays as it is.
+    A running job gets SIGTERM, and SIGKILL after its --grace. An ended job stays as it is.
 
     \b
     Examples:
@@ -26,10 +26,10 @@ def cancel(
       ringway cancel --all
     """
     with connected() as client:
-        ids = chosen(client, ids, everything)
-        tasks = client.cancel(*ids) if ids else 0
-        if tasks and wait:
-            client.wait(*ids)
+        ids = named(ids, everything)
+        if everything:
+            ids = [job.label for job in client.jobs(states=UNENDED)]
+        tasks = client.cancel(*ids, wait=wait)
     if json:
         print_json({"cancelled": tasks})
     else:

@@ -26,7 +26,7 @@ def prune(
     if everything == (bool(ids) or older_than is not None):
         refuse("say which jobs to forget: either --all, or their ids or --older-than")
     with connected() as client:
-        jobs = client.prune(*split(ids), older_than=0 if older_than is None else older_than)
+        jobs = client.prune(*split(ids), older_than=older_than, all=everything)
     if json:
         print_json({"pruned": jobs})
     else:

@@ -66,11 +66,11 @@ def split(values: Iterable[str] | None) -> list[str]:
     return [item.strip() for value in values or () for item in value.split(",")]
 
 
-def chosen(client: Client, ids: list[str] | None, everything: bool) -> list[str]:
-    """The jobs named, or with --all those that have not ended."""
+def named(ids: list[str] | None, everything: bool) -> list[str]:
+    """The jobs named, and none with --all. It takes one or the other."""
     if bool(ids) == everything:
         refuse("give the jobs' ids or --all" + (", not both" if everything else ""))
-    return [job.label for job in client.jobs(states=UNENDED)] if everything else split(ids)
+    return split(ids)
 
 
 def named_amounts(option: str, values: Iterable[str] | None) -> dict[str, str]:

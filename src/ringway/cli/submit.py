@@ -62,6 +62,12 @@ def submit(
         str | None,
         typer.Option(metavar="TIME", help="End it after 90 (seconds), 1h30m or 01:30:00."),
     ] = None,
+    grace: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SECONDS", help="From SIGTERM to SIGKILL when it is ended; 30 by default."
+        ),
+    ] = None,
     array: Annotated[
         str | None,
         typer.Option(
@@ -121,6 +127,7 @@ def submit(
             variants=[named_amounts("--variant", [one]) for one in variant or ()],
             priority=priority,
             time_limit=time_limit,
+            grace=grace,
             array=array,
             after=split(after),
             retries=retries,

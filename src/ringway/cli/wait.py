@@ -8,14 +8,13 @@ from ringway.cli.output import tell
 from ringway.cli.queueing import (
     Ids,
     Json,
-    chosen,
     connected,
     leaving_alone,
+    named,
     print_jobs_json,
     tell_failures,
 )
 from ringway.errors import DeadlineError
-from ringway.scheduler import Client, State
 from ringway.units import parse_duration
 
 _TIMED_OUT = 124  # as from timeout(1)
@@ -24,7 +23,7 @@ _TIMED_OUT = 124  # as from timeout(1)
 def wait(
     ids: Ids = None,
     everything: Annotated[
-        bool, typer.Option("--all", help="Wait for all jobs that have not yet ended.")
+        bool, typer.Option("--all", help="Wait for all jobs, and count the unreported failures.")
     ] = False,
     timeout: Annotated[
         str | None, typer.Option(metavar="TIME", help="Give up after that long, with code 124.")
@@ -33,7 +32,7 @@ def wait(
 ) -> None:
     """Wait until the jobs have ended. The exit code is 0 if all succeeded, and otherwise 1.
 
-    With --all, a job that has failed already does not count: in scripts, name the jobs. Ctrl-C
+    With --all, a job that had failed before counts too, unless a wait has reported it. Ctrl-C
     leaves the jobs alone.
 
     \b
@@ -43,25 +42,13 @@ def wait(
     """
     with connected() as client:
         seconds = None if timeout is None else parse_duration(timeout)
-        ids = chosen(client, ids, everything)
-        if everything:
-            _tell_of_earlier_failures(client, ids)
+        ids = named(ids, everything)
         try:
             with leaving_alone(ids):
-                ended = client.wait(*ids, timeout=seconds) if ids else []
+                ended = client.wait(*ids, timeout=seconds, all=everything)
         except DeadlineError as error:
             tell(f"ringway: {error}")
             raise typer.Exit(_TIMED_OUT) from None
         if json:
             print_jobs_json(ended)
         raise typer.Exit(int(tell_failures(client, ended)))
-
-
-def _tell_of_earlier_failures(client: Client, awaited: list[str]) -> None:
-    """Or a job that fails at once would pass in silence."""
-    failed = {job.label for job in client.jobs(states=[State.FAILED, State.TIMED_OUT])}
-    if count := len(failed.difference(awaited)):
-        tell(
-            f"ringway: not counting {count:,} that had failed already; "
-            "see `ringway jobs --state failed,timed-out`"
-        )

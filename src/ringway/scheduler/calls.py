@@ -17,24 +17,27 @@ _PATIENCE = 120.0  # seconds for a server to start, or to answer
 _TRIES = 20
 
 
-def ask(home: Home, request: Request, engine: str | None = None) -> Done:
-    """`engine` is for a server that must be started."""
-    done = _ask(home, request, start=True, engine=engine)
+def ask(home: Home, request: Request, engine: str | None = None, *, delay: float = 0) -> Done:
+    """`engine` is for a server that must be started. The request may take `delay` seconds."""
+    done = _ask(home, request, start=True, engine=engine, delay=delay)
     assert done is not None
     return done
 
 
-def ask_if_running(home: Home, request: Request) -> Done | None:
-    return _ask(home, request, start=False)
+def ask_if_running(home: Home, request: Request, *, delay: float = 0) -> Done | None:
+    return _ask(home, request, start=False, delay=delay)
 
 
-def _ask(home: Home, request: Request, start: bool, engine: str | None = None) -> Done | None:
+def _ask(
+    home: Home, request: Request, start: bool, engine: str | None = None, delay: float = 0
+) -> Done | None:
     try:
         frame = wire.encode(request)
     except ValueError as error:
         raise RefusedError(f"the request is too large: {error}") from None
     # Jobs can be cancelled and forgotten even once their cluster has gone.
     needs_nodes = not isinstance(request, Cancel | Prune | Stop)
+    patience = _PATIENCE + delay
     with explained(UNREACHABLE):
         for _ in range(_TRIES):
             with ExitStack() as stack, suppress(*HANG_UPS):
@@ -43,12 +46,12 @@ def _ask(home: Home, request: Request, start: bool, engine: str | None = None) -
                 )
                 if sock is None:
                     return None
-                stack.enter_context(sock).settimeout(_PATIENCE)
+                stack.enter_context(sock).settimeout(patience)
                 try:
                     sock.sendall(frame, socket.MSG_NOSIGNAL)
                     return accepted(wire.Channel[Answer](sock, Answer).receive())
                 except TimeoutError:
-                    raise QueueError(f"the server gave no answer in {_PATIENCE:g} s") from None
+                    raise QueueError(f"the server gave no answer in {patience:g} s") from None
     raise QueueError(f"the server died {_TRIES} times before it could answer; see {home.log}")
 
 

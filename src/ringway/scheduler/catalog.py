@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from ringway.launch.grace import GRACE
 from ringway.scheduler.database import Seating
 from ringway.scheduler.protocol import Ref, Spec
 from ringway.scheduler.records import Amounts, Job, RefusedError, State, label
@@ -142,7 +143,7 @@ def _jobs(database: sqlite3.Connection, rows: Iterable[Any]) -> Iterator[Job]:
             id, task, _STATES[state], name, command, folder, priority,
             spec.ranks, spec.nodes, variants, spec.time_limit, spec.retries, after,
             submitted, started, ended, attempts, exit_code, reason, variant, cpus, gpus, tasks,
-            spec.group, workers,
+            spec.group, workers, GRACE if spec.grace is None else spec.grace,
         )  # fmt: skip
 
 

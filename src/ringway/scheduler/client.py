@@ -7,9 +7,13 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
+from typing import cast
+
+import msgspec
 
 from ringway.errors import DeadlineError
-from ringway.scheduler import arguments, calls, catalog, database, protocol
+from ringway.launch.grace import grace_seconds
+from ringway.scheduler import arguments, calls, catalog, database, protocol, reported
 from ringway.scheduler.arguments import Amount, Id, Word
 from ringway.scheduler.engine import ENGINES, LOCAL, cluster_of
 from ringway.scheduler.home import Home, explained
@@ -56,6 +60,7 @@ class Client:
         variants: Iterable[Mapping[str, Amount]] = (),
         priority: int = 0,
         time_limit: float | str | None = None,
+        grace: float | str | None = None,
         array: str | Iterable[int] | None = None,
         after: Iterable[Id] | Id = (),
         retries: int = 0,
@@ -67,6 +72,7 @@ class Client:
         Amounts are per rank, and `cpus` is 1 unless given. Each of `variants`, such as
         {"cpus": 2, "gpus": 1}, is laid over the other amounts. `array` is indices, or text like
         "1-100", "0-20:5" or "1,4,9". `folder` and `env` are by default this process's.
+        `grace` is the time from SIGTERM to SIGKILL when the job is ended, by default 30 seconds.
 
         `group` keeps it to those workers. A job that must wait for its cluster to grow is queued
         with a `RuntimeWarning`.
@@ -94,11 +100,12 @@ class Client:
             retries=arguments.whole("retries", retries, 0, 1_000_000),
             after=tuple(dict.fromkeys(map(arguments.ref, after))),
             group=None if group is None else arguments.group(group),
+            grace=None if grace is None else grace_seconds(grace),
         )
         request = protocol.Submit(
             token=time.time_ns().to_bytes(8) + os.urandom(8),  # in order, which suits an index
             name=arguments.name(name, spec.command),
-            spec=spec,
+            spec=cast(protocol.Spec, msgspec.Raw(spec.pack())),
             environment=variables,
             priority=arguments.priority(priority),
             array=None if array is None else arguments.indices(array),
@@ -144,19 +151,29 @@ class Client:
         with self._view() as view:
             return dict.fromkeys(State, 0) if view is None else catalog.counts(view)
 
-    def wait(self, *ids: Id, timeout: float | None = None) -> list[Job]:
+    def wait(self, *ids: Id, timeout: float | None = None, all: bool = False) -> list[Job]:
         """Wait until these have all ended, and return them. `DeadlineError` after `timeout`.
+
+        `all` stands for the jobs that have not ended, and for those that have failed or timed out
+        and that no wait has returned yet.
 
         While no job can start, as when the cluster has gone, a `RuntimeWarning` says why.
         """
-        refs = [*map(arguments.ref, ids)]
-        if pending := self._not_ended(refs):
-            limit = math.inf if timeout is None else arguments.seconds("timeout", timeout)
-            with closing(Waiter(self._home, pending)) as waiter:
-                if not waiter.wait(limit) and (late := self._not_ended(pending)):
-                    raise DeadlineError(f"job {label(*late[0])} has not ended within {limit:g} s")
+        refs = _named(ids, all)
+        if all:
+            refs = [(job.id, None) for job in self.jobs(states=[State.WAITING, State.RUNNING])]
+        self._await(refs, timeout)
         with self._view(refs) as view:
-            return [] if view is None else [catalog.find(view, [ref])[0] for ref in refs]
+            if view is None:
+                return []
+            ended = [catalog.find(view, [ref])[0] for ref in refs]
+            if all:
+                by_id = {
+                    job.id: job for job in ended + reported.unreported_failures(self._home, view)
+                }
+                ended = [by_id[id] for id in sorted(by_id)]
+        reported.remember(self._home, ended)
+        return ended
 
     def logs(self, id: Id, *, follow: bool = False) -> Iterator[Output]:
         """What the job wrote, task by task and attempt by attempt. With `follow`, until it ends."""
@@ -166,13 +183,16 @@ class Client:
         reader = Reader(self._home, ref)
         return reader.follow() if self._not_ended([ref]) and follow else reader.news()
 
-    def cancel(self, *ids: Id) -> int:
+    def cancel(self, *ids: Id, wait: bool = False) -> int:
         """Cancel what has not ended, and return how many tasks that is.
 
-        It does not wait: those that run stay running until their last process has gone.
+        Those that run stay running until their last process has gone. With `wait`, it returns then.
         """
         refs = self._not_ended([*map(arguments.ref, ids)])
-        return calls.ask(self._home, protocol.Cancel(refs)).number if refs else 0
+        count = calls.ask(self._home, protocol.Cancel(refs)).number if refs else 0
+        if wait:
+            self._await(refs, None)
+        return count
 
     def why(self, id: Id) -> str:
         """What a job waits for, or else what became of it. Completes "job 17 ..."."""
@@ -200,15 +220,18 @@ class Client:
             raise RefusedError(f"job {job} has ended, so its priority no longer matters")
         calls.ask(self._home, request)
 
-    def prune(self, *ids: Id, older_than: float | str = 0) -> int:
-        """Forget ended jobs and delete their logs: those named, or all. Returns how many.
+    def prune(self, *ids: Id, older_than: float | str | None = None, all: bool = False) -> int:
+        """Forget ended jobs and delete their logs. Returns how many.
 
-        `older_than` is the time since they ended, in seconds or like "7d".
+        It takes the jobs named, those that ended longer ago than `older_than` (seconds, or like
+        "7d"), those that are both, or `all`. With none of these, it takes no job.
         """
         from ringway.launch.queue import logs
 
-        refs = [*map(arguments.ref, ids)]
-        age = arguments.seconds("older_than", older_than)
+        refs = _named(ids, all)
+        if not refs and not all and older_than is None:
+            return 0
+        age = arguments.seconds("older_than", 0 if older_than is None else older_than)
         for job, task in refs:
             if task is not None:
                 raise RefusedError(f"an array is pruned as a whole; name the array, {job}")
@@ -221,6 +244,8 @@ class Client:
         logs.remove(self._home.keeper, jobs)  # first, since on a full disk the rest needs room
         for first in range(0, len(jobs), _BATCH):
             calls.ask(self._home, protocol.Prune(jobs[first : first + _BATCH]))
+        if jobs:
+            reported.forget(self._home, jobs)
         return len(jobs)
 
     def start_server(
@@ -267,10 +292,15 @@ class Client:
         Jobs on a cluster's nodes cannot go on, so it refuses while any run, unless `cancel` is
         given, or `requeue`, which ends them and has them wait again.
         """
-        with self._view() if cancel else nullcontext() as view:
-            left = view is not None and catalog.has_work(view)
-        ask = calls.ask if left else calls.ask_if_running
-        done = ask(self._home, protocol.Stop(cancel, requeue))
+        with self._view() if cancel or requeue else nullcontext() as view:
+            left = cancel and view is not None and catalog.has_work(view)
+            running = [] if view is None else catalog.find(view, states=[State.RUNNING])
+        grace = max((job.grace for job in running), default=0)
+        request = protocol.Stop(cancel, requeue)
+        if left:
+            done: protocol.Done | None = calls.ask(self._home, request, delay=grace)
+        else:
+            done = calls.ask_if_running(self._home, request, delay=grace)
         if done is None:
             with explained("cannot mark the server as stopped"):
                 self._home.mark_stopped()
@@ -293,6 +323,13 @@ class Client:
                 if needed:
                     calls.ask(self._home, protocol.Status())
 
+    def _await(self, refs: Sequence[Ref], timeout: float | None) -> None:
+        if pending := self._not_ended(refs):
+            limit = math.inf if timeout is None else arguments.seconds("timeout", timeout)
+            with closing(Waiter(self._home, pending)) as waiter:
+                if not waiter.wait(limit) and (late := self._not_ended(pending)):
+                    raise DeadlineError(f"job {label(*late[0])} has not ended within {limit:g} s")
+
     def _not_ended(self, refs: Sequence[Ref]) -> list[Ref]:
         with self._view(refs) as view:
             return [ref for ref in refs if view and not catalog.state_of(view, ref).ended]
@@ -309,6 +346,12 @@ class Client:
             raise RefusedError(f"there is no job {refs[0][0]}")
         else:
             yield None
+
+
+def _named(ids: Sequence[Id], everything: bool) -> list[Ref]:
+    if ids and everything:
+        raise RefusedError("give the jobs' ids or all=True, not both")
+    return [*map(arguments.ref, ids)]
 
 
 def _must_go(old: ServerStatus, engine: str | None) -> bool:

@@ -93,7 +93,8 @@ class Cluster:
         try:
             if self._engine.name == "slurm":
                 self._expected = len(srun.allocation(os.environ))
-            carrier = Carrier(self._engine.name, _KEEPER, EveryNode(), silence=self._engine.lease)
+            lease = self._engine.lease  # no job may outlive the server by more
+            carrier = Carrier(self._engine.name, _KEEPER, EveryNode(), silence=lease, grace=lease)
         except CarrierError as error:
             self.failure = str(error)
         else:

@@ -2,8 +2,9 @@
 
 VERSION stands for all of a queue's folder: these tables, the structs in their blobs (`Spec`,
 `Seating`), the `engine` file, the keeper's journal and the names of the logs. A struct grows at its
-end, by a field with a default. Raise VERSION for any change that an older ringway must not ignore,
-as for a new field of `Spec`, and go on reading the older versions.
+end, by a field with a default; `Spec.pack` stores such a field only for the jobs that set it. Raise
+VERSION for any other change that an older ringway must not ignore, and go on reading the older
+versions.
 """
 
 import os

@@ -153,7 +153,9 @@ class Dispatcher:
         spans = gangs.spans(run, workers) if len(parts) > 1 else [None]
         for worker, part, span in zip(workers, parts, spans, strict=True):
             places = [messages.Place(seat.cpus, seat.gpus, len(seat.cpus)) for seat in part.seats]
-            launch = messages.Launch(run.attempt, places, variables, entry.time_limit, span=span)
+            launch = messages.Launch(
+                run.attempt, places, variables, entry.time_limit, entry.grace, span
+            )
             worker.line.hold(launch)
 
     def _order(self, run: Run, order: messages.Order, but: Worker | None = None) -> None:

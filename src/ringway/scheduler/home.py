@@ -23,6 +23,7 @@ class Home:
         self.engine = folder / "engine"
         self.keeper = folder / "keeper"
         self.log = folder / "server.log"
+        self.reported = folder / "reported"
         self.socket = folder / "server.sock"  # only `stop` removes it
         self.server_lock = folder / "server.lock"
 

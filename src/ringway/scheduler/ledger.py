@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
+from ringway.launch.grace import GRACE
 from ringway.launch.queue.messages import Attempt, Ended
 from ringway.scheduler.database import Seating
 from ringway.scheduler.policy import Queue, Request
@@ -33,6 +34,7 @@ class Entry:
     priority: int
     retries: int
     time_limit: float | None
+    grace: float
     is_array: bool
     # The attempts that each waiting task has had. The last is next, since that one pops cheaply.
     waiting: dict[int, int] = field(default_factory=dict)
@@ -179,7 +181,10 @@ class Ledger:
         self._tell()
 
     def _enter(self, id: int, spec: Spec, priority: int, is_array: bool) -> Entry:
-        entry = Entry(id, request_of(spec), priority, spec.retries, spec.time_limit, is_array)
+        grace = GRACE if spec.grace is None else spec.grace
+        entry = Entry(
+            id, request_of(spec), priority, spec.retries, spec.time_limit, grace, is_array
+        )
         self.entries[id] = entry
         return entry
 

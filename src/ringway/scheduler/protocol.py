@@ -6,7 +6,8 @@ A server may outlast an upgrade. It then refuses a job that has a field which it
 
 from typing import Annotated, Self
 
-from msgspec import Meta, field
+from msgspec import Meta, field, msgpack
+from msgspec.structs import astuple
 
 from ringway.scheduler.records import Amounts, RefusedError, ServerStatus
 from ringway.wire import Message
@@ -29,6 +30,17 @@ class Spec(Message, frozen=True, array_like=True, forbid_unknown_fields=True, gc
     retries: int
     after: tuple[Ref, ...]
     group: str | None = None
+    grace: float | None = None  # None for the default
+
+    def pack(self) -> bytes:
+        """Encode it without the optional fields at its end that are not set.
+
+        An older server or database reader then takes every job that uses no newer option.
+        """
+        fields = list(astuple(self))
+        while fields[-1] is None:
+            fields.pop()
+        return msgpack.encode([self.__struct_config__.tag, *fields])
 
 
 class Submit(Message, frozen=True, forbid_unknown_fields=True):

@@ -75,6 +75,7 @@ class Job(msgspec.Struct, frozen=True, gc=False):
     tasks: dict[str, int] | None  # of a whole array: how many are in each state that any is in
     group: str | None  # of workers, that it asked for
     workers: tuple[str, ...]  # of its last attempt, in the order of their ranks
+    grace: float  # seconds from SIGTERM to SIGKILL
 
     @property
     def label(self) -> str:

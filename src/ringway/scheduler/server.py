@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 
 from ringway.launch.keeper.loop import Loop
+from ringway.launch.masks import USER_SIGNALS
 from ringway.scheduler import engine as engines
 from ringway.scheduler.desk import Desk, log
 from ringway.scheduler.dispatch import Dispatcher
@@ -39,7 +40,7 @@ class Server:
             engines.save(home, self._pool.engine)
         self._desk = Desk(home, self._loop, self._dispatcher, self._source)
         self._paused_until = 0.0
-        self._loop.on_signals([signal.SIGTERM, signal.SIGINT], self._on_signal)
+        self._loop.on_signals([signal.SIGTERM, signal.SIGINT, *USER_SIGNALS], self._on_signal)
         self._commit()
         self._desk.callers.listen(home.listen())
 
@@ -134,8 +135,9 @@ class Server:
             return not isinstance(error, FileNotFoundError)
 
     def _on_signal(self, number: int) -> None:
-        self._desk.stop = Stop(cancel=False)
-        self._dispatcher.interrupt()
+        if number not in USER_SIGNALS:  # a cluster may send those to all that it runs
+            self._desk.stop = Stop(cancel=False)
+            self._dispatcher.interrupt()
 
     def _leave(self) -> None:
         with self._desk.closing():

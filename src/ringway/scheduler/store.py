@@ -140,7 +140,7 @@ class Store:
             id = db.execute(
                 "INSERT INTO jobs (token, name, spec, is_array, priority, submitted, environment) "
                 "SELECT ?, ?, ?, ?, ?, ?, id FROM environments WHERE digest = ?",
-                (job.token, job.name, _pack(job.spec), bool(job.array), job.priority, now, digest),
+                (job.token, job.name, job.spec.pack(), bool(job.array), job.priority, now, digest),
             ).lastrowid
             tasks = ((id, task) for task in job.array or [0])
             db.executemany("INSERT INTO tasks (job, task) VALUES (?, ?)", tasks)

@@ -46,7 +46,7 @@ class Waiter:
             if news is not None and news.reason not in self._told:
                 self._told.add(news.reason)
                 text = f"the wait goes on, but no job can start: {news.reason}"
-                warnings.warn(text, RuntimeWarning, stacklevel=3)
+                warnings.warn(text, RuntimeWarning, stacklevel=4)
             if time.monotonic() >= deadline:
                 return False
 
