@@ -1,5 +1,7 @@
 import io
 import pickle
+import random
+import subprocess
 import sys
 
 import pytest
@@ -12,6 +14,33 @@ from ringway.files import FileError, read_text, state_dir
 def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, end):
     (tmp_path / "a").write_bytes(f"café{end}two{end}".encode(encoding))
     assert read_text(tmp_path / "a", 100) == "café\ntwo\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_every_letter_survives(tmp_path, encoding):
+    chance = random.Random(0)
+    letters = "üöéßµ€“§Ñ\xa0\x1b#,1\n" + "日П😀" * (encoding != "cp1252")
+    texts = ["Müller\nMöller\n", "size (µs),€\n", "# coding: latin-1\nü", "1,2\n" * 9999 + "Søren"]
+    # A last "é" is never valid UTF-8 when it is saved as Windows-1252.
+    texts += ("".join(chance.choices(letters, k=size)) + "é" for size in range(100))
+    for text in texts:
+        (tmp_path / "a").write_bytes(text.encode(encoding))
+        assert read_text(tmp_path / "a", 10**6) == text
+
+
+def test_a_stray_byte_does_not_spoil_a_file(tmp_path):
+    (tmp_path / "a").write_bytes(b"one\x81\ntwo")
+    assert read_text(tmp_path / "a", 100).split() == ["one\x81", "two"]
+
+
+def test_the_decoder_is_imported_on_use():
+    code = "import sys, ringway.files, ringway.cli; print('charset_normalizer' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_a_markdown_fence_is_skipped_and_lines_keep_their_numbers(tmp_path):
+    (tmp_path / "a").write_text("```csv\na,b\n```\n")
+    assert read_text(tmp_path / "a", 100) == "\na,b\n"
 
 
 def test_a_dash_is_standard_input(monkeypatch):

@@ -1,7 +1,8 @@
 """Reading the files that users hand us, and where we keep our own."""
 
-import codecs
+import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from ringway.text import printable
 from ringway.units import format_size
 
 _LONGEST_CAUSE = 500  # characters
+_FENCE = re.compile(r"\s*```[\w-]* *\n")
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 
 
 class FileError(ValueError):
@@ -31,20 +34,38 @@ class FileError(ValueError):
 def read_text(path: str | os.PathLike[str], limit: int) -> str:
     """The text of a file of at most `limit` bytes, with "\\n" for line ends. "-" is standard input.
 
-    It is UTF-8, or UTF-16 with a byte order mark. Bytes that are neither, such as a Latin-1 accent
-    in a comment, read as U+FFFD. Nothing is unpacked, so the limit holds for what is parsed.
+    It is UTF-8, UTF-16 or UTF-32 with a byte order mark, Windows-1252 or Latin-1. Nothing is
+    unpacked, so the limit holds for what is parsed.
     """
+    from charset_normalizer import from_bytes
+
     try:
         data = _read(path, limit)
     except OSError as error:
         raise FileError(path, (error.strerror or str(error)).lower()) from None
     if data is None or len(data) > limit:
         raise FileError(path, f"the file is larger than the limit of {format_size(limit)}")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    if "\0" in text:
+    # Tables and logs are no prose, and judged as prose even valid UTF-8 can lose to a code page.
+    # With a sample of one byte and no threshold, the first encoding that decodes it all wins.
+    match = from_bytes(
+        data,
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        cp_isolation=_ENCODINGS,
+        preemptive_behaviour=False,
+    ).best()
+    if match is None or "\0" in (text := str(match)):
         raise FileError(path, "this is not a text file; unpack it, or save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return _without_fence(text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def _without_fence(text: str) -> str:
+    """Text that was copied from Markdown with its code fence. The lines keep their numbers."""
+    opening = _FENCE.match(text)
+    if opening is None or not (body := text[opening.end() :].rstrip()).endswith("\n```"):
+        return text
+    return "\n" * opening[0].count("\n") + body.removesuffix("```")
 
 
 def _read(path: str | os.PathLike[str], limit: int) -> bytes | None:
