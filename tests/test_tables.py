@@ -121,3 +121,23 @@ def test_dates_count_from_the_earliest(cells):
 def test_doubtful_dates_are_refused(cells, message):
     with pytest.raises(FileError, match=f"line 3: c: .*{message}"):
         column(cells).moments("c")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,size_kb,StartMs\ntotal,2,1500\n",
+        "name,size,start\n-,(kB),ms\ntotal,2,1500\n",
+        "name,size,start,start_ms\ntotal,2000,\uff11\uff0e\uff15,7\n",
+        "start,size,name\n1.5,2000,total\nTotal,2000,\n",
+    ],
+)
+def test_units_and_totals_are_not_taken_for_data(text):
+    table = parse_table(text, "a.csv", {"name": (), "size": (), "start": ()})
+    assert table.numbers("size", parse_size).tolist() == [2000]
+    assert (table.texts("name"), table.moments("start").tolist()) == (["total"], [1.5])
+
+
+def test_a_last_row_may_be_named_total():
+    table = parse_table("name,size\n1,5\ntotal,6\n", "a.csv", {"name": (), "size": ()}, ["name"])
+    assert table.texts("name") == ["1", "total"]

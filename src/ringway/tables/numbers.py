@@ -16,8 +16,14 @@ _SPACED = re.compile(r"(?<=\d)[\s'_\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3}(?!\d
 _GROUPED = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(?:[{mark}]\d{{2,3}})*[{mark}]\d{{3}}") for mark in ".,"
 }
+_NARROW = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _OTHER = {".": ",", ",": "."}
-_WORDS = {"byte": "B", "bytes": "B", "second": "s", "seconds": "s", "secs": "s"}
+_WORDS = {"byte": "B", "bytes": "B", "millis": "ms", "minutes": "min", "hours": "h"} | {
+    prefix + word: f"{short}s"
+    for short, long in (("", ""), ("m", "milli"), ("u", "micro"), ("n", "nano"))
+    for prefix in (short, long)
+    for word in ("sec", "secs", "second", "seconds")
+}
 
 
 class CellError(ValueError):
@@ -69,7 +75,7 @@ def _read_spelled(cells: list[str], style: Style) -> NDArray[np.float64]:
 def _decimal_mark(cells: Iterable[str]) -> str | None:
     """By the first cell that can be read in only one way."""
     for cell in cells:
-        match = None if cell.isdecimal() else _NUMBER.match(_SPACED.sub("", cell))
+        match = None if cell.isdecimal() else _NUMBER.match(_SPACED.sub("", _plain(cell)))
         if match and (marks := [char for char in match[1] if char in _OTHER]):
             if marks.count(marks[-1]) > 1:
                 return _OTHER[marks[-1]]
@@ -85,7 +91,7 @@ def _value(cell: str, mark: str | None, style: Style) -> float:
         if style.default is None:
             raise ValueError("the cell is empty")
         return style.default
-    match = _NUMBER.fullmatch(_SPACED.sub("", cell.replace("\N{MINUS SIGN}", "-")))
+    match = _NUMBER.fullmatch(_SPACED.sub("", _plain(cell)))
     if match is None or (match[3] and style.parse is None):
         raise ValueError(f"{cell!r:.40} is not a number")
     digits, exponent, unit = match[1], match[2], match[3] or style.unit
@@ -99,6 +105,11 @@ def _value(cell: str, mark: str | None, style: Style) -> float:
     if not unit or style.parse is None:
         return float(plain)
     return math.copysign(style.parse(plain.lstrip("+-") + unit), float(plain))
+
+
+def _plain(cell: str) -> str:
+    """With the usual minus, and without the full-width forms of East Asian keyboards."""
+    return cell.replace("\N{MINUS SIGN}", "-").translate(_NARROW)
 
 
 def _likely_mark(digits: str, counts: bool, semicolons: bool) -> str:

@@ -1,48 +1,48 @@
-"""Finds a table's header and rows. Columns are converted whole, which is what makes it fast."""
+"""Finds a table's rows. Columns are converted whole, which is what makes it fast."""
 
 import csv
 import io
 import itertools
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ringway.files import FileError, read_text
-from ringway.tables import dates, numbers
+from ringway.files import FileError, blaming, read_text
+from ringway.tables import dates, numbers, records
+from ringway.tables.header import (
+    Columns,
+    Header,
+    check_header,
+    find_header,
+    match_columns,
+    units_in,
+)
 from ringway.tables.numbers import CellError
 from ringway.units import MiB, parse_seconds
 
 LIMIT = 256 * MiB
-_DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50  # lines
-_UNIT = re.compile(r"(.*?)[(\[]\s*(?:in )?([^()\[\]]*?)\s*[)\]]\s*", re.DOTALL)
-
-Columns = Mapping[str, Sequence[str]]  # each name, with the others that it may have
-
-
-class _Header(NamedTuple):
-    line: int
-    delimiter: str
-    cells: list[str]
-    places: list[tuple[str, int]]  # of the columns that are asked for
+_CELL_ERROR = re.compile(r"#(?:[A-Z][A-Z/0]+[!?]|N/[AD]|NV|#+)")
+_TOTAL = re.compile(r"(?:grand )?(?:totals?|sum):?", re.IGNORECASE)
 
 
 class Table:
     """The columns that were asked for. Rows count from 0, and `lines` has the line of each."""
 
     def __init__(
-        self, path: str, header: _Header, lines: list[int], cells: dict[str, list[str]]
+        self, path: str, header: Header, lines: list[int], cells: dict[str, list[str]]
     ) -> None:
         self.path = path
         self.lines = lines
         taken = {place for _, place in header.places}
         self.ignored = [c for at, c in enumerate(header.cells) if c and at not in taken]
-        self._titles = {name: header.cells[place] for name, place in header.places}
+        self.titles = {name: header.cells[place] for name, place in header.places}
+        self.units = header.units
         self._delimiter = header.delimiter
         self._cells = cells
 
@@ -67,33 +67,40 @@ class Table:
         whole: bool = False,
         default: float | None = None,
         least: float = 0.0,
+        unit: str = "",
     ) -> NDArray[np.float64]:
         """Finite, and `least` or more. An empty cell is an error unless there is a `default`.
 
-        `parse` reads a number with a unit, which may stand in the header: "size (MB)". In a column
-        that counts `whole` things, "4,808" is thousands; without `parse`, a fraction is an error.
+        `parse` reads a number with a unit, which may stand in the header: "size (MB)". Where it
+        does not, `unit` holds. In a column that counts `whole` things, "4,808" is thousands;
+        without `parse`, a fraction is an error.
         """
         if default is not None and name not in self:
             return np.full(len(self), default, np.float64)
-        unit = _split_unit(self._titles[name])[1] if parse else ""
+        unit = self.units[name] or unit if parse else ""
         style = numbers.Style(parse, unit, whole, self._delimiter == ";", default)
         with self._blaming(name):
             return numbers.read(self._cells[name], style, least)
 
-    def moments(self, name: str, *, default: float | None = None) -> NDArray[np.float64]:
-        """Seconds: numbers and times such as "5ms" as they are, and dates from the earliest."""
+    def moments(
+        self, name: str, *, default: float | None = None, unit: str = ""
+    ) -> NDArray[np.float64]:
+        """Seconds: numbers and times such as "5ms" as they are, and dates from the earliest.
+
+        `unit` is that of plain numbers, unless the header has one.
+        """
         cells = self.texts(name)
         if dates.is_date(next(filter(None, cells), "")):
             with self._blaming(name):
                 return dates.read(cells)
-        return dates.from_unix(self.numbers(name, parse_seconds, default=default))
+        return dates.from_unix(self.numbers(name, parse_seconds, default=default, unit=unit))
 
     @contextmanager
     def _blaming(self, name: str) -> Iterator[None]:
         try:
             yield
         except CellError as error:
-            raise self.error(error.row, f"{self._titles[name]}: {error.cause}") from None
+            raise self.error(error.row, f"{self.titles[name]}: {error.cause}") from None
 
 
 def read_table(
@@ -102,14 +109,17 @@ def read_table(
     """The `columns` of a file of at most LIMIT bytes. Raises FileError.
 
     Case, spaces and punctuation in the header do not matter. Whatever is above it, blank rows,
-    comments after # and repeats of the header are skipped. There may be no rows.
+    comments after # and repeats of the header are skipped. There may be no rows. The file may
+    also hold a JSON object for each row.
     """
-    return parse_table(read_text(path, LIMIT), os.fspath(path), columns, optional)
+    text = read_text(path, LIMIT)
+    parse = parse_records if records.START.match(text) else parse_table
+    return parse(text, os.fspath(path), columns, optional)
 
 
 def parse_table(text: str, path: str, columns: Columns, optional: Collection[str] = ()) -> Table:
     source = io.StringIO(text if text.endswith("\n") else text + "\n")
-    header = _find_header(list(itertools.islice(source, _HEADER_WITHIN)), path, columns, optional)
+    header = find_header(list(itertools.islice(source, _HEADER_WITHIN)), path, columns, optional)
     source.seek(0)
     lines: list[int] = []
     cells: dict[str, list[str]] = {name: [] for name, _ in header.places}
@@ -125,10 +135,46 @@ def parse_table(text: str, path: str, columns: Columns, optional: Collection[str
         lines.append(line)
         for take, place in takers:
             take(row[place].strip())
+    everything: list[list[Any]] = [lines, *cells.values()]
+    if len(lines) > 1 and _is_total(row, [cells[name] for name in cells if name not in optional]):
+        for column in everything:
+            del column[-1]
+    if lines and (units := units_in({name: cells[name][0] for name in cells})) is not None:
+        header.units.update(units)
+        for column in everything:
+            del column[0]
     return Table(path, header, lines, cells)
 
 
-def _rows(source: Iterator[str], header: _Header, path: str) -> Iterator[tuple[int, list[str]]]:
+def _is_total(row: list[str], required: list[list[str]]) -> bool:
+    """Whether the last row sums up the others, and is not one that happens to be named "total"."""
+    if not _TOTAL.fullmatch(label := row[0].strip()):
+        return False
+    return any(
+        column[-2][:1].isdigit() if column[-1] == label else not column[-1] for column in required
+    )
+
+
+def parse_records(text: str, path: str, columns: Columns, optional: Collection[str] = ()) -> Table:
+    """A table from JSON objects, one after another or in one array. The first names the columns."""
+    with blaming(path):
+        objects = records.objects(text)
+        line, first = next(objects, (0, None))
+        if first is None:
+            raise FileError(path, "the file has no records")
+        header = match_columns(line, ",", list(first), columns)
+        check_header(header, path, (name for name in columns if name not in optional))
+        lines = []
+        cells: dict[str, list[str]] = {name: [] for name, _ in header.places}
+        takers = [(cells[name].append, header.cells[place]) for name, place in header.places]
+        for number, record in itertools.chain([(line, first)], objects):
+            lines.append(number)
+            for take, key in takers:
+                take("" if (value := record.get(key)) is None else str(value).strip())
+    return Table(path, header, lines, cells)
+
+
+def _rows(source: Iterator[str], header: Header, path: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(source, delimiter=header.delimiter, skipinitialspace=True)
     line = header.line + 1
     try:
@@ -136,7 +182,7 @@ def _rows(source: Iterator[str], header: _Header, path: str) -> Iterator[tuple[i
             first = row[0].strip() if row else ""
             if first == header.cells[0] and [c.strip() for c in row] == header.cells:
                 pass  # where two files were joined
-            elif not first.startswith("#") and (first or "".join(row).strip()):
+            elif not _is_comment(row) if first.startswith("#") else first or "".join(row).strip():
                 if header.line + reader.line_num > line and row[-1].endswith("\n"):
                     raise csv.Error("a quote is never closed")
                 yield line, row
@@ -146,42 +192,6 @@ def _rows(source: Iterator[str], header: _Header, path: str) -> Iterator[tuple[i
         raise FileError(path, f"{error}{hint}", line) from None
 
 
-def _find_header(
-    lines: list[str], path: str, columns: Columns, optional: Collection[str]
-) -> _Header:
-    """The first line that names the most columns, at whichever delimiter does that."""
-    names = {_key(other): name for name, others in columns.items() for other in (name, *others)}
-    required = [name for name in columns if name not in optional]
-    best = _Header(0, ",", [], [])
-    for (number, line), delimiter in itertools.product(enumerate(lines, 1), _DELIMITERS):
-        row = csv.reader(
-            [line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True
-        )
-        cells = [cell.strip() for cell in next(row, [])]
-        keys = [_key(_split_unit(cell)[0]) for cell in cells]
-        places = [(names[key], place) for place, key in enumerate(keys) if key in names]
-        if len(places) > len(best.places):
-            best = _Header(number, delimiter, cells, places)
-    if not any(line.strip() for line in lines):
-        raise FileError(path, "the file is empty")
-    if not best.places:
-        first = next(number for number, line in enumerate(lines, 1) if line.strip())
-        raise FileError(path, f"there is no header that names {', '.join(required)}", first)
-    found = dict(best.places)
-    for name, place in best.places:
-        if found[name] != place:
-            both = f"{best.cells[place]!r} and {best.cells[found[name]]!r}"
-            raise FileError(path, f"the columns {both} both mean {name}", best.line)
-    if missing := [name for name in required if name not in found]:
-        has = ", ".join(filter(None, best.cells))[:200]
-        raise FileError(path, f"there is no column {missing[0]}; the header has {has}", best.line)
-    return best
-
-
-def _split_unit(title: str) -> tuple[str, str]:
-    match = _UNIT.fullmatch(title) if len(title) < 100 else None
-    return (match[1], match[2]) if match else (title, "")
-
-
-def _key(title: str) -> str:
-    return "".join(filter(str.isalnum, title.casefold()))
+def _is_comment(row: list[str]) -> bool:
+    """For a row that starts with #, as one does whose first cell is a spreadsheet's error."""
+    return not (_CELL_ERROR.fullmatch(row[0].strip()) and "".join(row[1:]).strip())

@@ -11,8 +11,8 @@ from ringway.units import parse_size
 _COLUMNS = {
     "source": ("src", "from", "sender"),
     "destination": ("dst", "dest", "to", "target", "receiver"),
-    "size": ("bytes", "size_bytes", "nbytes"),
-    "start": ("start_time", "start_s", "start_seconds", "time", "timestamp", "arrival"),
+    "size": ("bytes", "nbytes"),
+    "start": ("start_time", "time", "timestamp", "arrival"),
     "name": ("id", "flow", "flow_id"),
     "after": ("depends_on",),
     "priority": (),
