@@ -110,3 +110,14 @@ def test_known_cases():
 def test_a_real_trace_of_start_times_has_no_waits_on_its_own_machine():
     workload = read_workload(DATA / "traces/nasa-ipsc-1993.swf")
     assert replay(workload).starts == [[job.submit] for job in workload.jobs]
+
+
+def test_a_trace_may_have_columns_of_its_own(tmp_path):
+    job = "1 0 0 30 4 -1 -1 4 -1 -1 1 1 1 1 -1 1 -1 -1"
+    (tmp_path / "a").write_text(f"; MaxNodes: 2\n{job} 7 short\n{job} 8 long ppn=4\n{job}\n")
+    workload = read_workload(tmp_path / "a")
+    assert [job.duration for job in workload.jobs] == [30] * 3
+    assert workload.workers == [({"cpus": 4}, "")]
+    (tmp_path / "a").write_text(f"{job}\n{job} {job}\n")
+    with pytest.raises(FileError, match=r"line 2: .* has 36 words"):
+        read_workload(tmp_path / "a")

@@ -15,14 +15,15 @@ _SIZE = re.compile(r";\s*(MaxProcs|MaxNodes)\s*:\s*(\d{1,9})(?!\S)", re.IGNORECA
 
 def parse_swf(text: str, path: str, workers: int | None, cpus: int | None) -> Workload:
     request = cache(lambda ranks: Request(({"cpus": 1},), ranks))
-    header, jobs, unknown = {}, [], 0
+    header, jobs, unknown, width = {}, [], 0, 0
     for number, line in enumerate(text.split("\n"), 1):
         if size := _SIZE.match(line.strip()):
             header[size[1].lower()] = int(size[2])
         if not (words := line.partition(";")[0].split()):
             continue
+        width = width or len(words)
         try:
-            fields = _fields(words)
+            fields = _fields(words, width)
         except ValueError as error:
             raise FileError(path, str(error), number) from None
         ranks = int(fields[_ALLOCATED] if fields[_ALLOCATED] > 0 else fields[_REQUESTED])
@@ -35,21 +36,28 @@ def parse_swf(text: str, path: str, workers: int | None, cpus: int | None) -> Wo
     if not jobs:
         raise FileError(path, "no job has a submit time, a run time and a number of processors")
     notes = [f"Jobs left out, for want of a time or a size: {unknown:,}."] if unknown else []
-    total = header.get("maxprocs") or header.get("maxnodes")
+    total = header.get("maxprocs")
     if cpus is None and not total:
-        total = max(job.request.ranks for job in jobs)
-        notes.append(f"The header has no MaxProcs, so it is taken from the widest job: {total:,}.")
-    return Workload(_workers(total, workers, cpus), jobs, notes=tuple(notes))
+        widest = max(job.request.ranks for job in jobs)
+        total = max(widest, header.get("maxnodes", 0))
+        source = "the widest job" if total == widest else "MaxNodes"
+        notes.append(f"The header has no MaxProcs, so it is taken from {source}: {total:,}.")
+    return Workload(
+        _workers(total or header.get("maxnodes"), workers, cpus), jobs, notes=tuple(notes)
+    )
 
 
-def _fields(words: list[str]) -> list[float]:
-    if len(words) != _FIELDS:
+def _fields(words: list[str], width: int) -> list[float]:
+    """The standard's fields. A site may add its own after them, as in the first line's `width`."""
+    # More numbers than the first line has mean that a number was split, or two lines were joined.
+    shifted = len(words) > width and words[width].lstrip("-").isdecimal()
+    if len(words) < _FIELDS or shifted:
         raise ValueError(
             f"a line of an SWF trace has {_FIELDS} numbers with spaces between them, and this one "
             f"has {len(words)} words; a case is JSON, and begins with {{"
         )
     fields = []
-    for index, word in enumerate(words):
+    for index, word in enumerate(words[:_FIELDS]):
         try:
             fields.append(float(word))
         except ValueError:
