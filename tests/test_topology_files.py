@@ -371,3 +371,31 @@ def test_damage_gives_a_topology_or_a_file_error(read, text):
         except FileError:
             refused += 1
     assert 50 < refused < 200
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "GPU0 GPU1\nGPU0 X NV2 the fast card, 0\nGPU1 NV2 X <- slow",
+        "GPU0 GPU1 NIC0 CPU Affinity NUMA Affinity\nGPU0 X NV2 PIX 0-3 0 first socket\n"
+        "GPU1 NV2 X SYS 4-7 1 # second\nNIC0 PIX SYS X storage, 100G\n",
+    ],
+)
+def test_remarks_after_rows_are_skipped(tmp_path, text):
+    (tmp_path / "a").write_text(text)
+    assert load(tmp_path / "a").nvlinks() == [(0, 1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('"#".' + "a." * 15_000 + "a = 1", "at most 5,000 characters"),
+        ("[network]\nlatency = 2", 'line 3: 2 seconds is too long to be meant; give a unit: "2us"'),
+        ("pcie =\xa04", "line 2: .*no-break space"),
+    ],
+    ids=range(3),
+)
+def test_a_cluster_file_that_cannot_be_meant(tmp_path, line, message):
+    (tmp_path / "a.toml").write_text(f"nodes = 2\n{line}\n" + "# A long comment.\n" * 1000)
+    with pytest.raises(FileError, match=message):
+        load(tmp_path / "a.toml")

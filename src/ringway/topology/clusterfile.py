@@ -13,6 +13,9 @@ from ringway.topology.clusters import cluster
 from ringway.topology.graph import Topology
 from ringway.units import parse_rate, parse_seconds
 
+# A real file has a dozen keys, and tomllib's memory grows with the square of a dotted key's length.
+_LONGEST = 5000
+
 
 class _Network(msgspec.Struct):
     shape: str | None = None
@@ -34,6 +37,10 @@ class ClusterFile(msgspec.Struct):
 
 
 def parse_cluster(text: str, path: str) -> ClusterFile:
+    lines = (line.strip() for line in text.split("\n"))
+    if sum(len(line) for line in lines if not line.startswith("#")) > _LONGEST:
+        cause = f"a cluster file has at most {_LONGEST:,} characters besides its lines of comment"
+        raise FileError(path, cause)
     with blaming(path):
         try:
             table = tomllib.loads(text)
@@ -41,6 +48,8 @@ def parse_cluster(text: str, path: str) -> ClusterFile:
             cause, _, where = str(error).partition(" (at ")
             line = re.match(r"line (\d+)", where)
             number = int(line[1]) if line else text.rstrip().count("\n") + 1
+            if "\N{NO-BREAK SPACE}" in "".join(text.split("\n")[number - 1 : number]):
+                cause += "; the line has a no-break space, so type its spaces again"
             raise FileError(path, f"this is not valid TOML: {cause.lower()}", number) from None
     _check_keys(table, ClusterFile, text, path)
     if isinstance(table.get("network"), dict):
@@ -69,6 +78,9 @@ def build_cluster(file: ClusterFile, host: Topology | None, text: str, path: str
     if bandwidth is not None and 0 < bandwidth < 1e4:
         cause = f'{bandwidth:g} bytes per second is too slow to be meant; give a unit: "100Gb/s"'
         raise key_error(text, path, "bandwidth", cause)
+    if latency is not None and 0.1 <= latency < 1e6 and not str(file.network.latency)[-1].isalpha():
+        cause = f'{latency:g} seconds is too long to be meant; give a unit: "{latency:g}us"'
+        raise key_error(text, path, "latency", cause)
     try:
         return cluster(
             host,

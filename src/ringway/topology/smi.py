@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from ringway.files import FileError
@@ -56,6 +57,7 @@ def read_smi(
     header = " ".join(lines[starts[0]].words)
     names, *columns = _AFFINITY_COLUMN.split(header)
     rows = _rows(lines[starts[0] :], names.replace(" ", ""), path)
+    rows = [_without_remark(row, len(rows), len(columns)) for row in rows]
     _check_labels(rows, path)
     _check_last_row(rows, path, ended=rows[-1].number <= text.count("\n"))
 
@@ -138,6 +140,16 @@ def _rows(lines: list[_Line], names: str, path: str) -> list[_Row]:
         cause = f"the table is cut off before the row for {_next_name(names)}"
         raise FileError(path, cause, lines[-1].number)
     return rows
+
+
+def _without_remark(row: _Row, count: int, columns: int) -> _Row:
+    """Drops what someone wrote after the row's `count` labels and its `columns` of affinity."""
+    extra = row.labels[count:]
+    has_affinity = columns and _GPU.fullmatch(row.name)
+    if extra and not has_affinity and not _LABEL.fullmatch(extra[0]):
+        return row._replace(labels=row.labels[:count], rest=[])
+    cells = takewhile(lambda cell: cell == "N/A" or cell[0].isalnum(), row.rest[:columns])
+    return row._replace(rest=list(cells))
 
 
 def _is_word(cell: str) -> bool:
