@@ -99,6 +99,64 @@ def test_a_bad_log_is_refused(saved, text, message):
         read_log(saved(text))
 
 
+def excerpt(*listed, name=None, ranks=16):
+    lines = run(name, ranks, factor=2 * (ranks - 1) / ranks).splitlines(keepends=True)
+    heads = [
+        f"#  Rank {n} Group 0 Pid 7 on box{n // 8} device {n % 8} [0x1b] Card\n" for n in listed
+    ]
+    return "".join(heads + [line for line in lines if "Rank" not in line])
+
+
+@pytest.mark.parametrize(
+    ("listed", "hosts"),
+    [(range(16), 2), ([15], 2), ([0, 1, 14, 15], 2), (range(8), None), ([], None)],
+)
+def test_an_excerpt_tells_its_ranks(saved, command, listed, hosts):
+    path = saved(excerpt(*listed))
+    log = read_log(path)
+    assert (log.operation, log.ranks, log.hosts) == ("allreduce", 16, hosts)
+    options = "--compare", path, "--topology=dgx-a100"
+    assert command(*options)[1].startswith("allreduce on 16 ranks of 2 x")
+    _, out, err = command(*options, "--nodes=4")
+    assert "the log's hosts are 2" in err if len(listed) == 16 else "16 ranks of 4 x" in out
+
+
+def test_ranks_that_the_digits_leave_open_are_not_guessed(saved):
+    assert read_log(saved(excerpt(0, 1, ranks=4096))).ranks is None
+
+
+def test_one_group_of_a_split_run_counts(saved):
+    line = "#  Rank {0} Group {1} Pid 7 on box{2} device {1} [0x1b] Card\n"
+    heads = "".join(line.format(n, n % 2, n // 2) for n in range(8))
+    log = read_log(saved(heads + excerpt(ranks=4)))
+    assert (log.ranks, log.hosts) == (4, 4)
+
+
+@pytest.mark.parametrize("root", ["", "-1", "0"])
+@pytest.mark.parametrize(
+    "figures",
+    [
+        "1000.0 1073.7 1073.7 0",
+        "100.00 10737 10737 0",
+        "10737 100.00 100.00 0e+00",
+        "1e+07 0.11 0.11",
+    ],
+)
+def test_figures_have_any_number_of_decimals(saved, root, figures):
+    text = f"# Collective test starting: reduce_perf\n{GiB} 1 float sum {root} {figures}\n"
+    assert read_log(saved(text)).seconds == {GiB: pytest.approx(float(figures.split()[0]) / 1e6)}
+
+
+@pytest.mark.skipif(not DATA.is_dir(), reason="the logs are not here")
+def test_a_real_excerpt():
+    log = read_log(DATA / "gb200-72-excerpt.log")
+    assert (log.operation, log.ranks, log.hosts) == ("allreduce", 72, 18)
+
+
+def test_a_grace_hopper_is_no_dgx(saved, command):
+    assert "say what hardware" in command("--compare", saved(run(gpu="NVIDIA GH200 480GB")))[2]
+
+
 def test_a_fit_finds_the_latency_and_bandwidth(saved):
     found = fit(read_log(saved(run())))
     assert (found.latency, found.bus_bandwidth) == pytest.approx((20e-6, 150e9), rel=1e-3)

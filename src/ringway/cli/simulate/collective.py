@@ -14,11 +14,11 @@ from ringway.simulate import collective as model
 from ringway.simulate.collective import Log
 from ringway.simulate.collective.operations import collective_named
 from ringway.simulate.collective.plot import save_plot
-from ringway.topology import discover
+from ringway.topology import Topology, discover
 from ringway.units import KiB, format_size, parse_rate, parse_size
 
 _USUAL_SIZES = [KiB * 4**power for power in range(11)]
-_PRESETS = {"V100.SXM": "dgx-v100", "A100.SXM": "dgx-a100", "H100.*HBM|H200(?! NVL)": "dgx-h100"}
+_PRESETS = {"V100.SXM": "dgx-v100", "A100.SXM": "dgx-a100", r"H100.*HBM|\bH200(?! NVL)": "dgx-h100"}
 
 
 def collective(
@@ -89,6 +89,7 @@ def collective(
       ringway simulate collective --compare all_reduce_perf.log --fit
     """
     saving.check_outputs(plot, trace, compare, topology)
+    notes: list[str] = []
     try:
         if fit and compare is None:
             raise ValueError("--fit needs a log: add --compare LOG")
@@ -103,10 +104,8 @@ def collective(
 
         if topology is not None:
             hardware = options.load_topology(topology, nodes, generation, pcie, nvswitch)
-            if log and log.hosts and log.hosts != len(hardware.hosts):
-                if nodes is not None:
-                    raise ValueError(f"--nodes is {nodes}, but the log's hosts are {log.hosts}")
-                hardware = options.load_topology(topology, log.hosts, generation, pcie, nvswitch)
+            if log and (hosts := _hosts(log, hardware, nodes, notes)) != len(hardware.hosts):
+                hardware = options.load_topology(topology, hosts, generation, pcie, nvswitch)
         elif log and log.engine:
             hardware = discover()
         elif log and fit and not (plot or trace):
@@ -138,12 +137,13 @@ def collective(
         refuse(printable(error))
 
     title = printable(f"{prediction.operation} on {prediction.ranks} ranks of {hardware.name}")
+    assumptions = (*notes, *hardware.assumptions)
     if json:
-        about = {"topology": hardware.name, "assumptions": hardware.assumptions}
+        about = {"topology": hardware.name, "assumptions": assumptions}
         print_json(report.document(prediction, comparison, fitted) | about)
     else:
         print(title)
-        report.show(prediction, comparison, fitted, hardware.assumptions, every=every)
+        report.show(prediction, comparison, fitted, assumptions, every=every)
     if plot:
         with saving.writing(plot):
             save_plot(prediction, log, title, plot)
@@ -162,6 +162,23 @@ def _read(path: str, operation: str | None, ranks: int | None, sizes: list[int])
         if size not in log.seconds:
             raise ValueError(f"the log has no time for {format_size(size)}")
     return replace(log, seconds={size: log.seconds[size] for size in sizes or log.seconds})
+
+
+def _hosts(log: Log, hardware: Topology, nodes: int | None, notes: list[str]) -> int:
+    """How many hosts the log ran on. `--nodes` holds unless the log lists every rank."""
+    own = len(hardware.hosts)
+    if log.hosts and not log.hosts_inferred:
+        if nodes is not None and log.hosts != own:
+            raise ValueError(f"--nodes is {nodes}, but the log's hosts are {log.hosts}")
+        return log.hosts
+    if nodes is not None or not hardware.gpus:
+        return own
+    if log.ranks is None:
+        notes.append("The log does not tell its ranks, so it is taken to use every GPU; see -n.")
+        return own
+    hosts = log.hosts or max(own, -(-log.ranks * own // len(hardware.gpus)))
+    notes.append(f"The log does not list every rank, so its hosts are taken to be {hosts}.")
+    return hosts
 
 
 def _preset_for(log: Log) -> str | None:

@@ -5,14 +5,15 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from decimal import Decimal
 from typing import Annotated
 
 import msgspec
 
 from ringway.files import FileError, read_text
-from ringway.plans import Collective
-from ringway.simulate.collective.operations import bus_factor, collective_named, name_of, spelled
+from ringway.simulate.collective.operations import collective_named, name_of, spelled
+from ringway.simulate.collective.runs import Place, Run
 from ringway.units import MiB
 
 _LIMIT = 64 * MiB
@@ -27,27 +28,22 @@ _DEBUG = re.compile(
 
 _NAME = re.compile(r"test starting:\s*(\w+)|\b([a-z_]+_perf(?:_mpi)?)\s+-", re.IGNORECASE)
 _RANK = re.compile(
-    r"\bRank\s+(\d{1,6})\s.*?\bon\s+(\S+)\s+device\s+\d+\s*(?:\[\S*\])?(.*)", re.IGNORECASE
+    r"\bRank\s+(?P<rank>\d{1,6})\s+(?:Group\s+(?P<group>\d+)\s)?.*?\bon\s+(?P<host>\S+)"
+    r"\s+device\s+(?P<device>\d{1,4})\s*(?:\[\S*\])?(?P<gpu>.*)",
+    re.IGNORECASE,
 )
 _ROW = re.compile(
     r"(?:^|\s)(?P<size>\d{1,18})\s+\d+\s+(?:u?int\d*|b?float\d*|half|double|char|f(?:p)?8\w*)\b"
     r"(?:\s+(?P<op>[a-z]+)\b)?(?P<rest>.*)",
     re.IGNORECASE,
 )
-_FIGURES = re.compile(
-    r"\s+(?:(?P<root>-?\d{1,6})\s+)?(?P<time>\d{1,12}(?:\.\d*)?(?:e\+?\d\d?)?)"
-    r"\s+(?P<algbw>\d+\.\d\d+)\s+(?P<busbw>\d+\.\d\d+)(?!\S)",
-    re.IGNORECASE,
-)
+# nccl-tests drops decimals as a figure grows, and in the end writes an exponent.
+_FIGURE = r"\d{1,12}(?:\.\d{0,12})?(?:e\+?\d\d?)?"
+_FIGURES = rf"\s+(?P<time>{_FIGURE})\s+(?P<algbw>{_FIGURE})\s+(?P<busbw>{_FIGURE})(?!\S)"
+_WITH_AND_WITHOUT_ROOT = [
+    re.compile(root + _FIGURES, re.IGNORECASE) for root in (r"\s+(?P<root>-?\d{1,6})", "(?P<root>)")
+]
 _ANY_FIGURE = re.compile(r"\d[.,]\d")
-
-# By whether a row has an operator and a root.
-_BY_COLUMNS = {
-    (True, False): (Collective.ALLREDUCE, Collective.REDUCE_SCATTER),
-    (True, True): (Collective.REDUCE,),
-    (False, False): (Collective.ALLGATHER, Collective.ALLTOALL),
-    (False, True): (Collective.BROADCAST, Collective.GATHER, Collective.SCATTER),
-}
 
 
 @dataclass(frozen=True)
@@ -58,28 +54,7 @@ class Log:
     gpu: str | None  # the model
     engine: bool  # whether it is from `ringway bench`
     seconds: dict[int, float]  # by ascending size: out of place, and the median of repeats
-
-
-@dataclass
-class _Run:
-    name: str | None = None
-    ranks: int | None = None
-    hosts: set[str] = field(default_factory=set)
-    gpu: str | None = None
-    times: list[tuple[int, float]] = field(default_factory=list)
-    columns: tuple[bool, bool] = (False, False)
-    bandwidths: tuple[float, float] = (0.0, 0.0)  # the highest algbw, and its busbw
-
-    def operations(self) -> list[str]:
-        """What it may be of. Old logs do not say, but their columns tell some apart."""
-        if self.name:
-            return [self.name]
-        possible = _BY_COLUMNS[self.columns]
-        algbw, busbw = self.bandwidths
-        if self.ranks and algbw >= 1:
-            errors = {each: abs(bus_factor(each, self.ranks) - busbw / algbw) for each in possible}
-            possible = tuple(each for each in possible if errors[each] < 0.03) or possible
-        return [name_of(each) for each in possible]
+    hosts_inferred: bool = False  # whether it lists only some of its ranks
 
 
 def read_log(
@@ -104,13 +79,17 @@ def read_log(
     if len(runs) > 1 and any(run.name for run in runs):
         runs = [run for run in runs if run.name]
 
+    for run in runs:
+        run.settle(wanted)
     counts = " and ".join(map(str, sorted({run.ranks for run in runs if run.ranks})))
     runs = [run for run in runs if ranks is None or run.ranks in (None, ranks)]
     if not runs:
         raise FileError(path, f"it has no run on {ranks} ranks, only on {counts}")
-    told = {(run.ranks, len(run.hosts)): run for run in runs if run.ranks}
+    told = {(run.ranks, run.hosts): run for run in runs if run.ranks}
     if len({count for count, _ in told}) > 1:
         raise FileError(path, f"it has runs on {counts} ranks; say which number to compare")
+    if len(told) > 1:
+        told = {key: run for key, run in told.items() if run.hosts}
     if len(told) > 1:
         raise FileError(path, "its runs are on different numbers of hosts; give each its own file")
 
@@ -120,12 +99,12 @@ def read_log(
             repeats[size].append(seconds)
     seconds_by_size = {size: statistics.median(repeats[size]) for size in sorted(repeats)}
     about = next(iter(told.values()), runs[0])
-    hosts = len(about.hosts) or None
-    return Log(wanted, about.ranks or ranks, hosts, about.gpu, engine, seconds_by_size)
+    ranks = about.ranks or ranks
+    return Log(wanted, ranks, about.hosts, about.gpu, engine, seconds_by_size, about.inferred)
 
 
-def _nccl_runs(text: str, path: str | os.PathLike[str]) -> Iterator[_Run]:
-    run = _Run()
+def _nccl_runs(text: str, path: str | os.PathLike[str]) -> Iterator[Run]:
+    run = Run()
     for number, line in _lines(text):
         if row := _ROW.search(line):
             if not line.lstrip().startswith("#"):
@@ -134,13 +113,12 @@ def _nccl_runs(text: str, path: str | os.PathLike[str]) -> Iterator[_Run]:
         name, rank = _NAME.search(line), _RANK.search(line)
         if run.times and (name or rank or "nthread" in line.lower()):
             yield run
-            run = _Run()
+            run = Run()
         if name:
             run.name = spelled(name[1] or name[2])
         elif rank:
-            run.ranks = max(run.ranks or 0, int(rank[1]) + 1)
-            run.hosts.add(rank[2])
-            run.gpu = rank[3].strip() or None
+            run.places[int(rank["rank"])] = Place(rank["host"], int(rank["device"]), rank["group"])
+            run.gpu = rank["gpu"].strip() or None
     if run.times:
         yield run
 
@@ -160,22 +138,34 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
         start = ""
 
 
-def _add_row(run: _Run, row: re.Match[str], path: str | os.PathLike[str], number: int) -> None:
-    figures = _FIGURES.match(row["rest"])
-    if figures is None:
+def _add_row(run: Run, row: re.Match[str], path: str | os.PathLike[str], number: int) -> None:
+    readings = [found for each in _WITH_AND_WITHOUT_ROOT if (found := each.match(row["rest"]))]
+    if not readings:
         if not _ANY_FIGURE.search(row["rest"]):
             return  # the run was stopped before it had timed this size
         raise FileError(path, "this row lacks its time, algbw and busbw, such as 12.34", number)
-    size, seconds = int(row["size"]), float(figures["time"]) * 1e-6
-    algbw = float(figures["algbw"])
-    if size == 0:
+    if not (size := int(row["size"])):
         return
-    if seconds == 0 or abs(size / seconds / 1e9 - algbw) > 0.02 + 0.1 * algbw:
-        cause = f"{size} bytes in {figures['time']} us do not make this row's {algbw} GB/s"
+    figures = next((each for each in readings if _add_up(size, each)), None)
+    if figures is None:
+        time, algbw = readings[0]["time"], readings[0]["algbw"]
+        cause = f"{size} bytes in {time} us do not make this row's {algbw} GB/s"
         raise FileError(path, cause, number)
-    run.times.append((size, seconds))
+    run.times.append((size, float(figures["time"]) * 1e-6))
     run.columns = (row["op"] or "none").lower() != "none", int(figures["root"] or -1) >= 0
-    run.bandwidths = max(run.bandwidths, (algbw, float(figures["busbw"])))
+    run.add_bandwidths(_bounds(figures["algbw"]), _bounds(figures["busbw"]))
+
+
+def _add_up(size: int, figures: re.Match[str]) -> bool:
+    """Whether the size over the time is the row's algbw."""
+    time, (low, high) = float(figures["time"]), _bounds(figures["algbw"])
+    return time > 0 and 0.9 * low - 0.015 <= size / time / 1e3 <= 1.1 * high + 0.015
+
+
+def _bounds(figure: str) -> tuple[float, float]:
+    """The least and the most that are rounded to this figure."""
+    half = 10.0 ** int(Decimal(figure).as_tuple().exponent) / 2
+    return float(figure) - half, float(figure) + half
 
 
 class _Timing(msgspec.Struct):
@@ -189,14 +179,14 @@ class _Bench(msgspec.Struct):
     results: list[_Timing]
 
 
-def _bench_runs(text: str, path: str | os.PathLike[str]) -> list[_Run]:
+def _bench_runs(text: str, path: str | os.PathLike[str]) -> list[Run]:
     try:
         bench = msgspec.json.decode(text, type=_Bench)
     except (msgspec.DecodeError, RecursionError) as error:
         raise FileError(path, f"this is not what `ringway bench --json` prints: {error}") from None
-    runs: dict[str, _Run] = {}
+    runs: dict[str, Run] = {}
     for timing in bench.results:
         name = spelled(timing.operation)
-        run = runs.setdefault(name, _Run(name, bench.ranks, {"localhost"}))
+        run = runs.setdefault(name, Run(name, bench.ranks, hosts=1))
         run.times.append((timing.bytes, timing.seconds))
     return list(runs.values())
