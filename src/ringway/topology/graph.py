@@ -69,6 +69,11 @@ class Topology:
             raise ValueError(f"there is no route from {source.name} to {target.name}")
         return Route(path)
 
+    def routes(self, source: str | Device, target: str | Device) -> list[Route]:
+        """Routes for equal parts of the traffic: `route`, and more if a GPU has several NICs."""
+        paths = self._router.paths(self.device(source), self.device(target))
+        return [Route(path) for path in paths] or [self.route(source, target)]
+
     def bandwidths(self, devices: Iterable[str | Device] | None = None) -> NDArray[np.float64]:
         """The bandwidth of the route from each of `devices`, by default the GPUs, to each.
 

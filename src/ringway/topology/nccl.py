@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
+from ringway.text import printable
 from ringway.topology import hardware
 from ringway.topology.builder import HostBuilder
 from ringway.topology.elements import Element, parse
@@ -17,6 +18,8 @@ _GPU_BY_DEVICE_ID = {"0x1d": "volta", "0x20": "ampere", "0x23": "hopper", "0x29"
 _GPU_VENDORS = ("", "0x10de", "0x1002")  # others of the display class are a server's console
 _NVLINK_TO_CPU = "0x068001"
 _MOST_ELEMENTS = 256  # of one kind
+# How Linux names an interface that has a cable, or a bond of such.
+_CABLED = re.compile(r"(?:eth|em|ib|hsn|bond|team)\d+|(?:en|ib)[opsxPX]\w+|p\d+p\d+")
 
 
 class _Card(NamedTuple):
@@ -51,6 +54,7 @@ class _Reader:
             for extra in list(system.below(tag))[_MOST_ELEMENTS:]:
                 raise extra.error(f"there are more than {_MOST_ELEMENTS} <{tag}> elements")
         stated = max(filter(None, map(_pcie_generation, system.below("pci"))), default=None)
+        self.portless = self._portless()
         self.family = self._generation(generation, stated or pcie)
         self.pcie = pcie or stated or self.family.pcie  # for the links that state none
         self.pcie_given = pcie is not None
@@ -83,6 +87,23 @@ class _Reader:
                 self.host.join(card.parent, card.device.name, LinkKind.PCIE, card.rate)
         self._add_nvlinks(gpus, nvswitch)
         return self.host
+
+    def _portless(self) -> set[Element]:
+        """The <net> elements that are no port of their own. If all are such, the first counts."""
+        nets = list(self.system.below("net"))
+        names = {net.get("name") for net in nets}
+        on_bus = {net for pci in self.system.below("pci") for net in pci.below("net")}
+        virtual = [net for net in nets if net not in on_bus and _is_virtual(net)]
+        if len(virtual) == len(nets):
+            del virtual[:1]
+        if virtual:
+            listed = ", ".join(dict.fromkeys(net.get("name") for net in virtual))
+            self.host.assumptions.append(
+                f"These interfaces are taken to be virtual, and left out: {printable(listed):.200}."
+            )
+        # NCCL may list a card's ports one by one, and again merged, as in "mlx5_0+mlx5_1".
+        merged = (net for net in nets if "+" in net.get("name"))
+        return {*virtual, *(net for net in merged if names >= set(net.get("name").split("+")))}
 
     def _generation(self, given: str | None, pcie: int | None) -> Generation:
         # On AMD's cards, which have `gcn`, `sm` is no compute capability.
@@ -145,7 +166,10 @@ class _Reader:
     def _add_nic(
         self, card: Element, parent: str, cpu: Device, bus_id: str | None, rate: float
     ) -> None:
-        ports = list({net.get("name") or net.line: net for net in card.below("net")}.values())
+        nets = list({net.get("name") or net.line: net for net in card.below("net")}.values())
+        ports = [net for net in nets if net not in self.portless]
+        if nets and not ports:
+            return
         if len(ports) > 1:  # they share the card's link
             above, parent = parent, self.host.add_switch(SwitchKind.PCIE)
             self.host.join(above, parent, LinkKind.PCIE, rate)
@@ -258,6 +282,12 @@ def _near(cpu: Device, kind: DeviceKind, bus_id: str | None) -> Device:
 def _is_gpu(pci: Element) -> bool:
     display = pci.get("class").startswith("0x03") and pci.get("vendor").lower() in _GPU_VENDORS
     return display or bool(pci.all("gpu"))
+
+
+def _is_virtual(net: Element) -> bool:
+    """For an interface with no place on the bus: a bridge, a tunnel, a VLAN or a container's."""
+    rdma = net.get("gdr") == "1" or bool(net.number("port"))
+    return bool(net.get("name")) and not rdma and not _CABLED.fullmatch(net.get("name"))
 
 
 def _bus_id(text: str) -> str | None:

@@ -6,6 +6,7 @@ through the target's NIC to the target. The outer parts depend on one device eac
 a switch and a NIC, so a million pairs need only some thousands of searches.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -49,7 +50,8 @@ class Router:
         }
         self._insides: dict[str, Paths] = {}
         self._accesses: dict[str, _Access | None] = {}
-        self._onwards: dict[tuple[str, str], Path | None] = {}
+        self._spares: dict[str, list[_Access]] = {}  # of GPUs that have more than one NIC
+        self._onwards: dict[tuple[str, str, int], Path | None] = {}
 
     def path(self, source: Device, target: Device) -> Path | None:
         if source.host == target.host:
@@ -59,6 +61,19 @@ class Router:
         access = self._access(source)
         onward = self._onward(access.first, target) if access else None
         return None if access is None or onward is None else access.out + onward
+
+    def paths(self, source: Device, target: Device) -> list[Path]:
+        """Paths for equal parts of the traffic, so that all NICs of both ends share it evenly."""
+        first = self.path(source, target)
+        if first is None or source.host == target.host:
+            return [] if first is None else [first]
+        outs, backs = self._all_accesses(source), self._all_accesses(target)
+        paths = [first]
+        for part in range(1, math.lcm(len(outs), len(backs))):
+            access = outs[part % len(outs)]
+            if onward := self._onward(access.first, target, part % len(backs)):
+                paths.append(access.out + onward)
+        return paths
 
     def bandwidths(self, devices: Sequence[Device]) -> NDArray[np.float64]:
         matrix = np.zeros((len(devices), len(devices)))
@@ -95,11 +110,11 @@ class Router:
             self._insides[host] = Paths(self._links[host], self._gpus) if host else self._network
         return self._insides[host]
 
-    def _onward(self, first: str, target: Device) -> Path | None:
+    def _onward(self, first: str, target: Device, nic: int = 0) -> Path | None:
         """From a switch to `target`. The target's port picks the uplink, as in a real fat tree."""
-        key = first, target.name
+        key = first, target.name, nic
         if key not in self._onwards:
-            access = self._access(target)
+            access = self._spares[target.name][nic - 1] if nic else self._access(target)
             middle = self._network.find(first, access.last, access.port) if access else None
             self._onwards[key] = None if access is None or middle is None else middle + access.back
         return self._onwards[key]
@@ -111,6 +126,10 @@ class Router:
             else:
                 self._accesses[device.name] = self._borrow_access(device)
         return self._accesses[device.name]
+
+    def _all_accesses(self, device: Device) -> list[_Access]:
+        first = self._access(device)
+        return [] if first is None else [first, *self._spares.get(device.name, ())]
 
     def _on_network(self, device: Device) -> bool:
         return bool(self._network.leaving[device.name] or self._network.entering[device.name])
@@ -127,26 +146,41 @@ class Router:
         """Through the fastest and nearest NIC. Devices of a kind share equal NICs out in turn."""
         members = self._members[device.host]
         nics = [each for each in members if self._on_network(each) and each.name not in self._gpus]
-        owns = {nic.name: self._own_access(nic) for nic in nics}
+        peers = (each for each in members if each.kind is device.kind)
+        offers = {
+            peer.name: self._offers(peer, nics) for peer in peers if not self._on_network(peer)
+        }
         users: Counter[str] = Counter()
-        for peer in members:
-            if peer.kind is not device.kind or self._on_network(peer):
-                continue
-            self._accesses[peer.name] = None
-            outs = [(nic, out) for nic in nics if (out := self._between(peer, nic, nic))]
-            rates = [_bandwidth(out + owns[nic.name].out) for nic, out in outs]
-            best = max(rates, default=0.0)
-            fastest = [offer for offer, rate in zip(outs, rates, strict=True) if rate == best]
-            fastest.sort(key=lambda offer: (self._distance(offer[1]), users[offer[0].name]))
-            for nic, out in fastest:
-                if back := self._between(nic, peer, nic):
-                    own = owns[nic.name]
-                    self._accesses[peer.name] = own._replace(
-                        out=out + own.out, back=own.back + back
-                    )
-                    users[nic.name] += 1
-                    break
+        for peer, offered in offers.items():
+            self._accesses[peer] = None
+            if offered:
+                nic = min(offered, key=users.__getitem__)
+                self._accesses[peer] = offered[nic]
+                users[nic] += 1
+        # As in NCCL, GPUs also use the NICs that are left over and as good as their own.
+        for spare in nics if device.kind is DeviceKind.GPU else ():
+            takers = [peer for peer, offered in offers.items() if spare.name in offered]
+            if takers and not users[spare.name]:
+                peer = min(takers, key=lambda name: len(self._spares.get(name, ())))
+                self._spares.setdefault(peer, []).append(offers[peer][spare.name])
         return self._accesses[device.name]
+
+    def _offers(self, device: Device, nics: list[Device]) -> dict[str, _Access]:
+        """The access through each of the fastest NICs that are nearest, by the NIC's name."""
+        ranked: dict[tuple[float, int], list[tuple[Device, Path, _Access]]] = defaultdict(list)
+        for nic in nics:
+            if out := self._between(device, nic, nic):
+                own = self._own_access(nic)
+                ranked[-_bandwidth(out + own.out), self._distance(out)].append((nic, out, own))
+        for merit in sorted(ranked):
+            offers = {
+                nic.name: own._replace(out=out + own.out, back=own.back + back)
+                for nic, out, own in ranked[merit]
+                if (back := self._between(nic, device, nic))
+            }
+            if offers:
+                return offers
+        return {}
 
     def _between(self, source: Device, target: Device, nic: Device) -> Path | None:
         """The path to or from `nic`. Without GPUDirect, a GPU's data stops in the CPU's memory."""

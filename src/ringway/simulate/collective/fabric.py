@@ -4,7 +4,7 @@ That is the topology's route, except where NCCL lets a GPU relay: between two GP
 NVLink but a common neighbour, and to the NIC on the receiver's rail.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -25,8 +25,8 @@ _IN_HOST = (LinkKind.NVLINK, LinkKind.PCIE, LinkKind.SHARED_MEMORY)
 class Exit(NamedTuple):
     """How a rank's data leaves its host."""
 
-    rail: str  # its NIC's name within the host
-    path: Path  # up to the first switch, or empty if there is none
+    rail: str  # its first NIC's name within the host
+    paths: tuple[Path, ...]  # through each NIC to the first switch, or none if there is no switch
 
 
 class Hops(NamedTuple):
@@ -78,7 +78,7 @@ class Fabric:
         self.members: list[list[int]] = [[] for _ in numbers]
         for rank, host in enumerate(self.hosts):
             self.members[host].append(rank)
-        self._routes: dict[tuple[int, int], Path] = {}
+        self._routes: dict[tuple[int, int], list[Path]] = {}
         self._insides: dict[tuple[int, int], Path] = {}
         self._hops: dict[int, tuple[int, float, float]] = {}
 
@@ -90,16 +90,24 @@ class Fabric:
         return self._rates.get(link.name, link.bandwidth)
 
     def path(self, source: int, target: int) -> Path:
+        return self.paths(source, target)[0]
+
+    def paths(self, source: int, target: int) -> list[Path]:
+        """The ways of equal parts of the data. There are several where a GPU has several NICs."""
         if self.hosts[source] == self.hosts[target]:
-            return self._inside(source, target)
+            return [self._inside(source, target)]
         relay = int(self.relays[source, self.rails[target]])
-        return (self._inside(source, relay) if relay != source else ()) + self.route(relay, target)
+        start = self._inside(source, relay) if relay != source else ()
+        return [start + route for route in self.routes(relay, target)]
 
     def route(self, source: int, target: int) -> Path:
+        return self.routes(source, target)[0]
+
+    def routes(self, source: int, target: int) -> list[Path]:
         """The topology's own."""
         if (source, target) not in self._routes:
             ends = self.devices[source], self.devices[target]
-            self._routes[source, target] = self.topology.route(*ends).links
+            self._routes[source, target] = [each.links for each in self.topology.routes(*ends)]
         return self._routes[source, target]
 
     def nvlink(self, source: int, target: int) -> Path:
@@ -133,12 +141,22 @@ class Fabric:
     def exits(self) -> list[Exit]:
         exits = []
         for rank, (device, host) in enumerate(zip(self.devices, self.hosts, strict=True)):
-            path = self.route(rank, self.members[host - 1][0])
-            places = [self.topology.device(link.target).host for link in path]
-            out = next(at for at, place in enumerate(places) if place != device.host)
-            rail = path[out].source.removeprefix(device.host)
-            exits.append(Exit(rail, () if places[out] else path[: out + 1]))
+            paths = self.routes(rank, self.members[host - 1][0])
+            rail = self._leaving(paths[0])[-1].source.removeprefix(device.host)
+            exits.append(Exit(rail, tuple(filter(None, map(self.to_switch, paths)))))
         return exits
+
+    def to_switch(self, route: Path) -> Path:
+        """A route between hosts up to its first switch, or nothing if it meets none."""
+        path = self._leaving(route)
+        return () if self.topology.device(path[-1].target).host else path
+
+    def _leaving(self, route: Path) -> Path:
+        """A route up to the link on which it leaves its host."""
+        device = self.topology.device
+        host = device(route[0].source).host
+        out = next(at for at, link in enumerate(route) if device(link.target).host != host)
+        return route[: out + 1]
 
     @cached_property
     def rails(self) -> Ranks:
@@ -147,9 +165,12 @@ class Fabric:
 
     @cached_property
     def entrances(self) -> Ranks:
-        """For each rank, the first that enters the network at the same switch."""
-        firsts: dict[str | int, int] = {}
-        switches = (each.path[-1].target if each.path else at for at, each in enumerate(self.exits))
+        """For each rank, the first that enters the network at the same switches."""
+        firsts: dict[tuple[str, ...] | int, int] = {}
+        switches = (
+            tuple(path[-1].target for path in each.paths) or at
+            for at, each in enumerate(self.exits)
+        )
         return np.array([firsts.setdefault(each, rank) for rank, each in enumerate(switches)])
 
     @cached_property
@@ -179,12 +200,16 @@ class Fabric:
         return Hops(kinds.astype(np.intp)[which], latencies[which], rates[which])
 
     def _hop(self, source: int, target: int) -> tuple[int, float, float]:
-        path = self.path(source, target)
+        path, *others = paths = self.paths(source, target)
         apart = self.hosts[source] != self.hosts[target]
         kind = NETWORK if apart else NVLINK if _all_nvlink(path) else INSIDE
         # NCCL's figures for a hop include the links inside a host.
         timed = (link for link in path if not self.gpus or link.kind not in _IN_HOST)
-        return kind, sum(link.latency for link in timed), min(map(self.rate, path))
+        rate = min(map(self.rate, path))
+        if others:
+            loads = Counter(link for each in paths for link in each)
+            rate = min(self.rate(link) * len(paths) / load for link, load in loads.items())
+        return kind, sum(link.latency for link in timed), rate
 
 
 def _all_nvlink(path: Path) -> bool:

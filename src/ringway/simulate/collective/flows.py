@@ -4,7 +4,7 @@ Segments are pipelined through all the rounds, so all the frames between two ran
 and all flows run at once. Times then grow in proportion to the size, and one run serves all sizes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +57,7 @@ def simulate(fabric: Fabric, traffic: Traffic) -> Outcome:
 
 def _whole(fabric: Fabric, traffic: Traffic) -> Iterator[tuple[Path, float]]:
     for source, target, share in _summed(*traffic):
-        yield fabric.path(source, target), share
+        yield from _divided(fabric.paths(source, target), share)
 
 
 def _legs(fabric: Fabric, traffic: Traffic) -> Iterator[tuple[Path, float]]:
@@ -78,13 +78,18 @@ def _legs(fabric: Fabric, traffic: Traffic) -> Iterator[tuple[Path, float]]:
     )
 
     for relay, share in enumerate(np.bincount(relays, shares).tolist()):
-        if share and fabric.exits[relay].path:
-            yield fabric.exits[relay].path, share
+        if share:
+            yield from _divided(fabric.exits[relay].paths, share)
     keys = fabric.entrances[relays] * len(hosts) + targets
     _, firsts, which = np.unique(keys, return_index=True, return_inverse=True)
     onward = relays[firsts].tolist(), targets[firsts].tolist(), np.bincount(which, shares).tolist()
     for relay, target, share in zip(*onward, strict=True):
-        yield fabric.route(relay, target)[len(fabric.exits[relay].path) :], share
+        routes = fabric.routes(relay, target)
+        yield from _divided([route[len(fabric.to_switch(route)) :] for route in routes], share)
+
+
+def _divided(paths: Sequence[Path], share: float) -> Iterator[tuple[Path, float]]:
+    return ((path, share / len(paths)) for path in paths)
 
 
 def _summed(sources: Ranks, targets: Ranks, shares: Floats) -> Iterator[tuple[int, int, float]]:

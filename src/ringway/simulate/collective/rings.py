@@ -1,7 +1,7 @@
 """The rings that run side by side, each with an equal part of the data.
 
 On one host there are as many as fit the NVLinks. Across hosts there is one for each NIC, which
-enters every host at that NIC and goes once round it.
+enters every host at that NIC and goes once round it. The NICs of one GPU share a ring.
 """
 
 from collections import Counter
