@@ -7,7 +7,7 @@ import pytest
 from commanding import call
 
 from ringway.files import FileError
-from ringway.simulate.serving import Model, read_model, read_trace
+from ringway.simulate.serving import Cache, Model, read_model, read_trace
 
 TRACES = sorted((Path(__file__).parents[2] / "shared/data/traces").glob("azure-*.csv"))
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -43,7 +43,7 @@ def serving(capsys):
         (DENSE | {"head_dim": 64, "torch_dtype": "float32"}, 2 * 32 * 32 * 64 * 4),
         (DENSE | {"dtype": "torch.float8_e4m3fn"}, 2 * 32 * 32 * 128),
         ({"text_config": DENSE, "hidden_size": 8, "dtype": "float32"}, 2 * 32 * 32 * 128 * 4),
-        ({"text_config": DENSE | {"model_type": "gemma3_text"}}, 2 * 32 * 32 * 256 * 2),
+        ({"text_config": DENSE | {"model_type": "gemma3_text"}}, 2 * 32 * 4 * 256 * 2),
         ({"n_layer": 12, "n_head": 12, "n_embd": 768}, 2 * 12 * 12 * 64 * 2),
         ({"n_layer": 60, "n_head": 128, "n_head_kv": 8, "hidden_size": 8192}, 2 * 60 * 8 * 64 * 2),
         (FALCON, 2 * 32 * 1 * 128 * 2),
@@ -64,8 +64,8 @@ def test_bytes_per_token(write, config, expected):
 def test_arguments_beat_a_config_and_fill_its_gaps(write):
     folder = write({"num_hidden_layers": 2, "head_dim": 16, "sliding_window": 8}).parent
     model = read_model(folder, kv_heads=3, head_dim=4, dtype="int4")
-    assert model == Model(2, 3, 4, "int4")
-    assert "sliding window" in model.assumptions[0]
+    assert model == Model(2, 3, 4, "int4", parts=(Cache(2, 3, 4, 4, window=8),))
+    assert model.assumptions == ("Every layer is taken to have the sliding window.",)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +115,72 @@ def test_spellings_of_a_trace(write, text):
 def test_wrong_traces(write, text, message):
     with pytest.raises(FileError, match=message):
         read_trace(write(text, "trace.csv"))
+
+
+def mooncake(*times):
+    rows = (
+        {"timestamp": at, "input_length": 9, "output_length": 2, "hash_ids": [0]} for at in times
+    )
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("text", "unit", "note"),
+    [
+        (mooncake(0, 250_000), None, "milliseconds"),
+        ("// Two requests\n" + mooncake(0) + "\n" + mooncake("250000"), None, "milliseconds"),
+        ("[" + mooncake(0) + "," + mooncake(250_000) + "]", None, "milliseconds"),
+        ("Timestamp,Input Length,Output Length\n0,9,2\n250000,9,2\n", None, "milliseconds"),
+        (mooncake(1_700_000_000, 1_700_000_250), None, None),
+        (mooncake(1_700_000_000_000, 1_700_000_250_000), None, None),
+        (mooncake("2024-02-01 09:00:00", "2024-02-01 09:04:10"), None, None),
+        (mooncake("0s", "250s"), None, None),
+        (mooncake(0, 250), "s", None),
+        (mooncake(0.5, 250_000.5), "ms", None),
+        (HEADER + "0,9,2\n250,9,2\n", None, "seconds"),
+        (HEADER + "0,9,2\n250000000,9,2\n", "us", None),
+        ("arrival_ms,input_tokens,output_tokens\n0,9,2\n250000,9,2\n", None, None),
+        ("timestamp (s),input_length,output_length\n0,9,2\n250,9,2\n", None, None),
+        (HEADER + "ms,tokens,tokens\n0,9,2\n250000,9,2\nTotal,18,4\n", None, None),
+    ],
+    ids=range(15),
+)
+def test_the_unit_of_a_traces_times(write, text, unit, note):
+    trace = read_trace(write(text, "trace"), time_unit=unit)
+    assert trace.arrivals[1] - trace.arrivals[0] == pytest.approx(250)
+    assert trace.prompt_tokens.tolist() == [9, 9]
+    said = [each.split()[5].strip(",;") for each in trace.assumptions]
+    assert said == [note] * bool(note)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (mooncake(0, 0.5), "line 2: these times could be seconds or milliseconds"),
+        (mooncake(0, 1)[:-9], "line 2: this is not JSON"),
+        (mooncake(0) + '\n{"timestamp": 5}', "line 3: input_length: the cell is empty"),
+        (mooncake(0) + "7", "line 2: this is not JSON: expecting an object"),
+        ("[" + mooncake(0), "the array is never closed"),
+        (HEADER + "0,1,1\n#DIV/0!,1,1\n", "line 3: TIMESTAMP"),
+    ],
+    ids=range(6),
+)
+def test_no_request_is_guessed_at_or_dropped(write, text, message):
+    with pytest.raises(FileError, match=message):
+        read_trace(write(text, "trace"))
+
+
+def test_the_time_unit_is_an_option(serving, write):
+    path = write(mooncake(0, 60), "trace.jsonl")
+    assert "2 requests in 1 min" in serving(path, "--time-unit=s")[1]
+    assert "milliseconds, as in Mooncake's" in serving(path)[1]
+    assert "must be one of s, ms" in serving(path, "--time-unit=weeks")[2]
+
+
+@pytest.mark.skipif(not TRACES, reason="the traces are not here")
+def test_a_real_trace_of_mooncake():
+    trace = read_trace(TRACES[0].with_name("mooncake-conversation.jsonl"))
+    assert (len(trace), round(trace.arrivals.max())) == (400, 141)
 
 
 def test_a_trace_is_enough(serving, trace):

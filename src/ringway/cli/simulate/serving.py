@@ -25,13 +25,17 @@ def serving(
         str,
         typer.Argument(
             metavar="TRACE",
-            help="A CSV of TIMESTAMP, ContextTokens and GeneratedTokens, or - for standard input.",
+            help="Requests as CSV or JSON Lines, in Azure's or Mooncake's columns, or - for"
+            " standard input.",
         ),
     ],
+    time_unit: Annotated[
+        str | None, optional("UNIT", "Of the trace's plain numbers: s, ms, us or ns.")
+    ] = None,
     model: Annotated[
         str | None, optional("FILE", "A Hugging Face config.json, or its folder.")
     ] = None,
-    layers: Annotated[int | None, optional("N", "The model's layers.")] = None,
+    layers: Annotated[int | None, optional("N", "The layers that keep a cache.")] = None,
     kv_heads: Annotated[int | None, optional("N", "Its key-value heads.")] = None,
     head_dim: Annotated[int | None, optional("N", "The size of a head.")] = None,
     latent_dim: Annotated[
@@ -97,7 +101,7 @@ def serving(
     try:
         with progress("requests") as advance:
             result = simulate(
-                read_trace(file),
+                read_trace(file, time_unit=time_unit),
                 _model(model, {name: value for name, value in shape.items() if value is not None}),
                 topology=network,
                 nodes=nodes,

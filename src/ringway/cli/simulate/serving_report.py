@@ -6,15 +6,18 @@ from collections.abc import Iterable
 import numpy as np
 
 from ringway.cli.output import print_table, printable, tell
+from ringway.simulate.serving import Cache, Model
 from ringway.simulate.serving.results import LABELS, STATISTICS, LinkUse, Result, distinct
 from ringway.units import format_rate, format_seconds
 
 _LINKS = 5  # in the table
+_PARTS = 4  # of a cache that are spelt out
 
 
 def document(result: Result) -> dict[str, object]:
     setup, each = result.setup, result.requests
     shape = {name: value for name, value in vars(setup.model).items() if name != "assumptions"}
+    shape["parts"] = [vars(part) for part in setup.model.caches]
     return {
         "requests": len(each.arrival),
         "transferred": int((each.decode_machine >= 0).sum()),
@@ -41,13 +44,9 @@ def headline(result: Result) -> str:
 
 
 def show(result: Result) -> None:
-    setup, model = result.setup, result.setup.model
-    heads = f"2 x {model.kv_heads} heads x {model.head_dim}"
+    setup = result.setup
     print(headline(result))
-    print(
-        f"Cache: {_size(model.token_bytes)} per token "
-        f"({model.layers} layers x {model.latent_dim or heads}, {printable(model.dtype)})\n"
-    )
+    _show_cache(setup.model)
     rows = [
         [LABELS[name], *(None if time is None else format_seconds(time) for time in row.values())]
         for name, row in result.percentiles().items()
@@ -62,6 +61,31 @@ def show(result: Result) -> None:
         print(f"{_requests(single)} had no second token to make, and moved no cache.")
     if result.assumptions:
         print("\nAssumed:", *map(printable, result.assumptions), sep="\n  ")
+
+
+def _show_cache(model: Model) -> None:
+    shapes = " + ".join(map(_shape, model.caches[:_PARTS])) + " + ..." * (
+        len(model.caches) > _PARTS
+    )
+    state = f", and {_size(model.state_bytes)} per request" if model.state_bytes else ""
+    print(
+        f"Cache: {_size(model.token_bytes)} per token ({shapes}, {printable(model.dtype)}){state}\n"
+    )
+
+
+def _shape(part: Cache) -> str:
+    if part.value_dim == part.key_dim:
+        entry = f"2 x {part.heads} heads x {part.key_dim}"
+    elif part.value_dim:
+        entry = f"{part.heads} heads x ({part.key_dim} + {part.value_dim})"
+    else:
+        entry = str(part.heads * part.key_dim)
+    return (
+        f"{part.layers} layers x {entry}"
+        + f" / {part.compression}" * (part.compression > 1)
+        + f" in {part.dtype}" * bool(part.dtype)
+        + (f" for the last {part.window:,} tokens" if part.window else "")
+    )
 
 
 def _show_links(links: Iterable[LinkUse]) -> None:
@@ -80,7 +104,7 @@ def warn(result: Result) -> None:
         tell(
             f"warning: {_requests(int(each.too_large.sum()))} can never fit in "
             f"{_size(result.setup.decode_memory)} of decode memory, and got no second token; "
-            f"the largest needs {_size(tokens * result.setup.model.token_bytes)}"
+            f"the largest needs {_size(float(result.setup.model.cache_bytes(tokens)))}"
         )
 
 

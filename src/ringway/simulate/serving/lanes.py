@@ -35,9 +35,10 @@ class Lanes:
         self._layout = layout
         self._simulation = simulation
         self._lanes: dict[Pair, list[Lane]] = {}
-        self.shards = math.lcm(*(len(machine.ends) for machine in layout.prefill + layout.decode))
+        self.shards: dict[Pair, int] = {}  # for the pairs that have been routed
+        self._ends = math.lcm(*(len(machine.ends) for machine in layout.prefill + layout.decode))
         sources, targets = range(len(layout.prefill)), range(len(layout.decode))
-        if len(sources) * len(targets) * self.shards <= MOST_ROUTES:
+        if len(sources) * len(targets) * self._ends <= MOST_ROUTES:
             self._merge(list(product(sources, targets)))
 
     def between(self, pair: Pair) -> list[Lane]:
@@ -46,15 +47,17 @@ class Lanes:
         return self._lanes[pair]
 
     def routes(self, pair: Pair) -> list[Route]:
-        """One for each shard: from the first GPU to the first, and so on."""
+        """One for each shard: from the first GPU to the first, and so on, through each NIC."""
         sources, targets = self._layout.prefill[pair[0]].ends, self._layout.decode[pair[1]].ends
-        return [
-            self._layout.topology.route(
-                sources[shard * len(sources) // self.shards],
-                targets[shard * len(targets) // self.shards],
+        choices = [
+            self._layout.topology.routes(
+                sources[end * len(sources) // self._ends], targets[end * len(targets) // self._ends]
             )
-            for shard in range(self.shards)
+            for end in range(self._ends)
         ]
+        each = math.lcm(*map(len, choices))
+        self.shards[pair] = self._ends * each
+        return [routes[shard % len(routes)] for routes in choices for shard in range(each)]
 
     def _merge(self, pairs: list[Pair]) -> None:
         shards = [(pair, route) for pair in pairs for route in self.routes(pair)]

@@ -1,6 +1,10 @@
 """The shape of a model, as far as it sets the size of the KV cache."""
 
+import math
 from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from ringway.simulate import checks
 
@@ -10,8 +14,40 @@ _BITS = {
     **dict.fromkeys(("float8", "fp8", "int8", "uint8"), 8),
     **dict.fromkeys(("float4", "fp4", "int4"), 4),
 }
-_MOST_LAYERS = 10_000
+MOST_LAYERS = 10_000
 _WIDEST = 1 << 20
+_LARGEST = 1 << 53
+
+
+@dataclass(frozen=True)
+class Cache:
+    """What each of some layers keeps: an entry of a key and a value for each head.
+
+    `value_dim` is 0 where one vector serves as both. Only the last `window` tokens are kept, and
+    `compression` tokens share an entry. `dtype` is None where it is the model's.
+    """
+
+    layers: int
+    heads: int
+    key_dim: int
+    value_dim: int = 0
+    window: int | None = None
+    compression: int = 1
+    dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        checks.whole(self.layers, "the number of layers", 1, MOST_LAYERS)
+        checks.whole(self.heads, "the number of KV heads", 1, _WIDEST)
+        checks.whole(self.key_dim, "the size of a head", 1, _WIDEST)
+        checks.whole(self.value_dim, "the size of a value", 0, _WIDEST)
+        checks.whole(self.compression, "the compression", 1, _WIDEST)
+        if self.window is not None:
+            checks.whole(self.window, "the window", 1, _LARGEST)
+
+    def entry_bytes(self, dtype: str) -> int:
+        """One entry in each of these layers, in a model whose cache has `dtype`."""
+        values = self.heads * (self.key_dim + self.value_dim)
+        return self.layers * size_of(values, self.dtype or dtype)
 
 
 @dataclass(frozen=True)
@@ -19,7 +55,8 @@ class Model:
     """By default, the shape of Llama 3 70B. `dtype` is the cache's.
 
     With latent attention, a layer keeps `latent_dim` values for a token, whatever its heads are.
-    `assumptions` says in sentences what its source left open.
+    `assumptions` says in sentences what its source left open. Where layers differ or have a window,
+    `parts` sets the size in place of the heads. A request of any length also has `state_bytes`.
     """
 
     layers: int = 80
@@ -28,20 +65,47 @@ class Model:
     dtype: str = "bfloat16"
     latent_dim: int | None = None
     assumptions: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    parts: tuple[Cache, ...] = ()
+    state_bytes: int = 0
 
     def __post_init__(self) -> None:
-        checks.whole(self.layers, "the number of layers", 1, _MOST_LAYERS)
+        checks.whole(self.layers, "the number of layers", 1, MOST_LAYERS)
         checks.whole(self.kv_heads, "the number of KV heads", 1, _WIDEST)
         checks.whole(self.head_dim, "the size of a head", 1, _WIDEST)
         if self.latent_dim is not None:
             checks.whole(self.latent_dim, "the size of the latent vector", 1, _WIDEST)
+        checks.whole(self.state_bytes, "the size of the state", 0, _LARGEST)
         _bits(self.dtype)
 
     @property
+    def caches(self) -> tuple[Cache, ...]:
+        """Its `parts`, or else the one part that its heads make."""
+        if self.parts:
+            return self.parts
+        if self.latent_dim:
+            return (Cache(self.layers, 1, self.latent_dim),)
+        return (Cache(self.layers, self.kv_heads, self.head_dim, self.head_dim),)
+
+    @property
     def token_bytes(self) -> int:
-        """What one token adds to the cache, in all layers."""
-        values = self.latent_dim or 2 * self.kv_heads * self.head_dim
-        return self.layers * -(-values * _bits(self.dtype) // 8)
+        """What one token adds to the cache, in all layers, while no window is full."""
+        return math.ceil(
+            sum(each.entry_bytes(self.dtype) / each.compression for each in self.caches)
+        )
+
+    def cache_bytes(self, tokens: ArrayLike) -> NDArray[np.float64]:
+        """All that is held for a request of so many tokens, or for each of several."""
+        counts = np.asarray(tokens, np.float64)
+        total = np.full(counts.shape, float(self.state_bytes))
+        for each in self.caches:
+            entries = np.minimum(counts, each.window or np.inf) // each.compression
+            total += entries * float(each.entry_bytes(self.dtype))
+        return total
+
+
+def size_of(values: int, dtype: str) -> int:
+    """The bytes that so many values take."""
+    return -(-values * _bits(dtype) // 8)
 
 
 def _bits(dtype: str) -> int:

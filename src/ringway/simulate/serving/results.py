@@ -67,7 +67,7 @@ class Requests:
     def of(cls, trace: Trace, setup: Setup) -> Self:
         """As they are before the run."""
         prompts, outputs = trace.prompt_tokens, trace.output_tokens
-        fitting = setup.decode_memory // setup.model.token_bytes
+        needs = setup.model.cache_bytes(prompts + outputs)
 
         def never() -> Times:
             return np.full(len(trace), np.nan)
@@ -75,7 +75,7 @@ class Requests:
         return cls(
             prompt_tokens=prompts,
             output_tokens=outputs,
-            too_large=(outputs > 1) & (prompts + outputs > float(fitting)),
+            too_large=(outputs > 1) & (needs > float(setup.decode_memory)),
             prefill_machine=np.full(len(trace), -1),
             decode_machine=np.full(len(trace), -1),
             arrival=(trace.arrivals - trace.arrivals.min()) / setup.rate_scale,
@@ -119,11 +119,10 @@ class Result:
         """When the bytes held on a decode machine, or on all, change, and what to."""
         each = self.requests
         there = each.decode_machine >= 0 if machine is None else each.decode_machine == machine
-        tokens = (each.prompt_tokens + each.output_tokens)[there]
+        sizes = self.setup.model.cache_bytes((each.prompt_tokens + each.output_tokens)[there])
         times = np.concatenate([each.last_token[there], each.memory_given[there]])
         order = np.argsort(times, kind="stable")
-        held = np.concatenate([-tokens, tokens])[order].cumsum()
-        return times[order], held * float(self.setup.model.token_bytes)
+        return times[order], np.concatenate([-sizes, sizes])[order].cumsum()
 
     def percentiles(self) -> dict[str, dict[str, float | None]]:
         """The mean, p50, p90, p99 and max of each of `times`, or None if it never happened."""

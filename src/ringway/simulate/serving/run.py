@@ -53,7 +53,7 @@ def simulate(
     notes: list[str] = []
     if model is None:
         model = Model(assumptions=("The model is taken to have the shape of Llama 3 70B.",))
-    notes += model.assumptions
+    notes += trace.assumptions + model.assumptions
     if prefill_rate is None:
         prefill_rate = _PREFILL_RATE
         notes.append(f"A machine is taken to prefill {prefill_rate:,g} tokens/s.")
@@ -63,7 +63,7 @@ def simulate(
     layout = lay_out(topology, nodes, bandwidth, latency, prefill_machines, decode_machines, notes)
     if decode_memory is None:
         decode_memory = usual_memory(layout.decode, notes)
-    if (1 if model.latent_dim else model.kv_heads) < (gpus := len(layout.decode[0].ends)):
+    if min(each.heads for each in model.caches) < (gpus := len(layout.decode[0].ends)):
         notes.append(
             f"A cache is taken to be spread over {gpus} GPUs with no copies, "
             "though it has fewer heads."
@@ -96,6 +96,8 @@ class _Service:
         self._simulation = Simulation()
         self._lanes = Lanes(layout, self._simulation)
         self._requests = Requests.of(trace, setup)
+        self._prompt_bytes = setup.model.cache_bytes(trace.prompt_tokens)
+        self._final_bytes = setup.model.cache_bytes(trace.prompt_tokens + trace.output_tokens)
         parts = setup.model.layers if setup.layer_by_layer else 1
         self._still_to_compute = np.arange(parts)[::-1] / parts  # when each part is ready
         self._waiting: deque[int] = deque()  # for memory
@@ -128,7 +130,7 @@ class _Service:
         for pair, size in sorted(self._sent.items()):
             for route in self._lanes.routes(pair):
                 for link in route.links:
-                    carried[link] = carried.get(link, 0.0) + size / self._lanes.shards
+                    carried[link] = carried.get(link, 0.0) + size / self._lanes.shards[pair]
         uses = (
             LinkUse(link.name, link.bandwidth, size, size / link.bandwidth / duration)
             for link, size in carried.items()
@@ -149,8 +151,7 @@ class _Service:
             requests.prefill_start[request], requests.first_token[request] = start, end
 
     def _need(self, request: int) -> int:
-        tokens = self._requests.prompt_tokens[request] + self._requests.output_tokens[request]
-        return int(tokens) * self._setup.model.token_bytes
+        return int(self._final_bytes[request])
 
     def _ask(self, request: int) -> None:
         self._waiting.append(request)
@@ -172,9 +173,10 @@ class _Service:
         requests.memory_given[request] = now
         requests.transfer_start[request] = max(now, ready[0])
         pair = int(requests.prefill_machine[request]), machine
-        size = int(requests.prompt_tokens[request]) * self._setup.model.token_bytes
+        size = int(self._prompt_bytes[request])
         self._sent[pair] += size
-        lanes, shard = self._lanes.between(pair), size / self._lanes.shards
+        lanes = self._lanes.between(pair)
+        shard = size / self._lanes.shards[pair]
         send(self._simulation, lanes, shard, ready, partial(self._decode, request))
 
     def _decode(self, request: int) -> None:
