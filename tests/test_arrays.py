@@ -203,7 +203,8 @@ def wrong_calls(world):
             *(np.array(["a"] * 4, "T"), on_gpu, SimpleNamespace(__cuda_array_interface__={})),
         ]
         wrong = [(TypeError, "x", value) for value in (None, *not_arrays)]
-        wrong += [(ValueError, "x", 2**63)]
+        if name in (*MOVING, "reduce_scatter"):  # the other reductions take larger integers
+            wrong += [(ValueError, "x", 2**63)]
         if "root" in right:
             wrong += [(ValueError, "root", value) for value in (-1, 2, 2**32, 2**70)]
             wrong += [(TypeError, "root", value) for value in (None, 0.0, "0")]

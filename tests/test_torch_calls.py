@@ -2,8 +2,10 @@
 
 import gc
 import itertools
+import os
 import threading
 import time
+from fractions import Fraction
 from functools import partial, reduce
 
 import pytest
@@ -16,6 +18,7 @@ from torching import on_ranks, same
 SIZE = 3
 RANKS = range(SIZE)
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.uint8)
+INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 OPS = {
     ReduceOp.SUM: torch.add,
     ReduceOp.PRODUCT: torch.mul,
@@ -112,6 +115,39 @@ def collectives(rank, device="cpu"):
 
 def test_collectives_in_every_dtype_layout_and_way_of_waiting():
     on_ranks(SIZE, collectives)
+
+
+def integer_means(rank):
+    for dtype, length in itertools.product(INTEGERS, (1, 3, 30_000)):
+        low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        for given in (
+            [high] * 3,
+            [low] * 3,
+            [high, high, high - 1],
+            [low, low, low + 1],
+            [0, 1, 1],
+        ):
+            mean = int(Fraction(sum(given), SIZE))  # towards zero
+            make = partial(torch.tensor, dtype=dtype)
+            dist.all_reduce(x := make([given[rank]] * length), ReduceOp.AVG)
+            assert x.tolist() == [mean] * length
+            by_wait(dist.reduce, x := make([given[rank]] * length), 1, ReduceOp.AVG)
+            assert x.tolist() == [mean if rank == 1 else given[rank]] * length
+            inputs = make([given[rank]] * length * SIZE)
+            dist.reduce_scatter_single(x, inputs, ReduceOp.AVG)
+            assert x.tolist() == [mean] * length
+
+
+def integer_means_by(rank, algorithm, file):
+    dist.destroy_process_group()
+    os.environ["RINGWAY_ALGORITHM"] = algorithm
+    dist.init_process_group("ringway", file.as_uri(), rank=rank, world_size=SIZE)
+    integer_means(rank)
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "ring", "recursive-halving"])
+def test_the_mean_of_integers_does_not_wrap(algorithm, tmp_path):
+    on_ranks(SIZE, integer_means_by, algorithm, tmp_path / "store")
 
 
 def test_the_hash_of_an_operator_is_its_number_as_the_backend_assumes():

@@ -13,6 +13,7 @@
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <system_error>
@@ -42,20 +43,30 @@ std::byte* memory(nb::handle given) {
 
 using Bounds = std::optional<std::vector<size_t>>;
 
+// The size by which a call's plan is chosen, which must be the same on all ranks.
+size_t planned_bytes(const Call& call, const Bounds& bounds) {
+  // A rank whose part is empty may not know the dtype, so all go by a typical one.
+  const bool may_be_untyped =
+      bounds && call.dtype != kOpaque && std::ranges::adjacent_find(*bounds) != bounds->end();
+  const bool typical = may_be_untyped && call.kind == Kind::kAllgather;
+  return call.count * (typical ? sizeof(double) : element_size(call.dtype));
+}
+
 std::unique_ptr<Operation> collective(Port& port, uint8_t kind, uint8_t dtype, uint64_t count,
                                       nb::handle input, nb::handle output, uint8_t op,
                                       uint32_t root, uint32_t digest, Bounds input_bounds,
                                       Bounds output_bounds) {
   const Call call{.count = count,
-                  .digest = digest,
+                  .digest = digest & 0x7fffffffU,
+                  .uneven = input_bounds.has_value(),
                   .root = root & 0xfffffU,
                   .kind = Kind{kind},
                   .op = Op{op},
-                  .dtype = Dtype{dtype},
-                  .uneven = input_bounds.has_value()};
+                  .dtype = Dtype{dtype}};
+  const Plan& plan = port.plan_for(call, planned_bytes(call, input_bounds));
   auto operation = std::make_unique<Operation>(
       std::in_place_type<Collective>, port, nb::make_tuple(nb::find(port), input, output),
-      call.uneven ? SIZE_MAX : count * element_size(call.dtype), port.plan_for(call), call);
+      call.uneven ? SIZE_MAX : count * element_size(call.dtype), plan, call);
   if (input_bounds && output_bounds) {
     operation->input_bounds = std::move(*input_bounds);
     operation->output_bounds = std::move(*output_bounds);
@@ -104,11 +115,22 @@ std::unique_ptr<Operation> receive(Port& port, uint8_t channel, int32_t tag, int
   return operation;
 }
 
+auto as_array(Bytes bytes, size_t size) {
+  std::byte* const data = bytes.release();
+  const nb::capsule owner(data, [](void* held) noexcept { std::free(held); });
+  return nb::ndarray<nb::numpy, uint8_t>(data, {size}, owner);
+}
+
 auto take_allocated(Operation& operation) {
   auto& request = operation.as<Receive>();
-  std::byte* const data = request.allocated.release();
-  const nb::capsule owner(data, [](void* bytes) noexcept { std::free(bytes); });
-  return nb::ndarray<nb::numpy, uint8_t>(data, {request.size}, owner);
+  return as_array(std::move(request.allocated), request.size);
+}
+
+auto take_adopted(Operation& operation) {
+  auto& request = operation.as<Collective>();
+  const size_t size = request.output.bound(request.plan.blocks) * request.element;
+  return std::pair(as_array(std::move(request.allocated), size),
+                   static_cast<int>(request.call.dtype));
 }
 
 // NumPy cannot import bfloat16 through DLPack, so this gives the same memory as uint16.
@@ -149,7 +171,7 @@ void add_faults(nb::module_& module) {
       .value("CLOSING", Request::Type::kClosing);
   nb::class_<Call>(module, "Call")
       .def_ro("count", &Call::count)
-      .def_ro("digest", &Call::digest)
+      .def_prop_ro("digest", [](const Call& call) { return uint32_t{call.digest}; })
       .def_prop_ro("root", [](const Call& call) { return uint32_t{call.root}; })
       .def_prop_ro("kind", [](const Call& call) { return static_cast<int>(call.kind); })
       .def_prop_ro("op", [](const Call& call) { return static_cast<int>(call.op); })
@@ -282,6 +304,7 @@ void add_engine(nb::module_& module) {
       .def("cancel", &Operation::cancel)
       .def("abandon", &Operation::abandon)
       .def("take_allocated", take_allocated)
+      .def("take_adopted", take_adopted)
       .def("status", [](Operation& operation) {
         const auto& request = operation.as<Receive>();
         return nb::make_tuple(request.from.rank, request.from.tag, request.size);
@@ -311,7 +334,7 @@ NB_MODULE(_engine, module) {
   add_flows(module);
   module.attr("KERNELS") = best_kernels().name;
   module.def("has_kernel", [](uint8_t dtype, uint8_t op) {
-    return dtype < kDtypes && op < kOps && best_kernels().find(Dtype{dtype}, Op{op}) != nullptr;
+    return op < kOps && find_kernel(best_kernels(), Dtype{dtype}, Op{op}) != nullptr;
   });
   module.def("can_read", shm::can_read);
   module.def("bfloat16_bits", bfloat16_bits);

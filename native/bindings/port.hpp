@@ -61,11 +61,13 @@ class Port {
   [[nodiscard]] Context& context() const { return *context_; }
 
   const Plan& plan_for(const Call& call) {
+    return plan_for(call, call.count * element_size(call.dtype));
+  }
+  const Plan& plan_for(const Call& call, size_t bytes) {
     const std::vector<Table>& by_root = tables_[static_cast<size_t>(call.kind)];
     if (call.root >= by_root.size() || by_root[call.root].empty()) [[unlikely]] {
       make_table(call);
     }
-    const size_t bytes = call.count * element_size(call.dtype);
     const Plan* plan = by_root[call.root].data();
     while (bytes > plan->up_to) ++plan;
     return *plan;

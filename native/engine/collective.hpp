@@ -49,9 +49,10 @@ struct Collective final : Request {
       : Request(Type::kCollective, context), plan(plan), call(call) {}
 
   const Plan& plan;
-  const Call call;
+  Call call;     // only an untyped call changes, when it takes the dtype of its first data
   Layout input;  // the caller gives `base` and `bounds`
   Layout output;
+  Bytes allocated;       // the output of a call that began untyped
   bool is_vote = false;  // it sums one int64, which its group keeps as the verdict
 
   uint32_t number = 0;

@@ -27,7 +27,7 @@ class Express {
   bool send(Collective& c) {
     Context& context = c.context;
     const size_t length = c.call.count * element_size(c.call.dtype);
-    if (!is_calm(context) || !fits_one_segment(context, length)) return false;
+    if (!is_calm(context) || !fits_one_segment(context, c.call)) return false;
     const Step& step = c.plan.rounds[0][0];
     for (const int rank : step.forward) {
       if (stream(context, rank).in_flight >= context.window) return false;
@@ -65,12 +65,13 @@ class Express {
     }
 
     if (c.call.count > 0) {
-      kernels_.find(c.call.dtype, c.call.op)({.sources = {operands_.data(), sources.size()},
-                                              .target = c.output.base,
-                                              .mirror = nullptr,
-                                              .count = c.call.count,
-                                              .partial = false,
-                                              .divisor = static_cast<uint32_t>(sources.size())});
+      const Kernel kernel = find_kernel(kernels_, c.call.dtype, c.call.op);
+      kernel({.sources = {operands_.data(), sources.size()},
+              .target = c.output.base,
+              .mirror = nullptr,
+              .count = c.call.count,
+              .partial = false,
+              .divisor = static_cast<uint32_t>(sources.size())});
     }
     const uint32_t cost = context.cost(c.call.count * element_size(c.call.dtype));
     for (const int rank : c.plan.rounds[0][0].forward) {
@@ -88,9 +89,9 @@ class Express {
            !context.doom && !context.fault;
   }
 
-  // Half precision counts double, and a segment is whole cache lines.
-  static bool fits_one_segment(const Context& context, size_t length) {
-    return 2 * length + 64 <= context.frame_limit;
+  // A segment has room for partial results, and is whole cache lines.
+  static bool fits_one_segment(const Context& context, const Call& call) {
+    return call.count * partial_size(call.dtype, call.op) + 64 <= context.frame_limit;
   }
 
   static bool belongs(const Header& header, const Collective& c) {

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/kernels.hpp"
+#include "engine/elements.hpp"
 
 namespace ringway {
 
@@ -31,11 +31,6 @@ enum class Kind : uint8_t {
 };
 inline constexpr size_t kCollectives = 11;
 
-// Elements that can be moved but not reduced. They are counted in bytes.
-inline constexpr auto kOpaque = static_cast<Dtype>(kDtypes);
-
-constexpr size_t element_size(Dtype dtype) { return dtype == kOpaque ? 1 : size_of(dtype); }
-
 constexpr bool reduces(Kind kind) {
   return (kind >= Kind::kAllreduce && kind <= Kind::kExscan) || kind == Kind::kReduceScatter;
 }
@@ -47,13 +42,13 @@ constexpr bool is_pairwise(Kind kind) {
 
 // The arguments of a collective on which its ranks must agree.
 struct Call {
-  uint64_t count;   // elements in all blocks; in a pairwise frame, in that pair's block
-  uint32_t digest;  // of the rest: uneven counts, an opaque dtype, or an internal purpose
+  uint64_t count;        // elements in all blocks; in a pairwise frame, in that pair's block
+  uint32_t digest : 31;  // of the rest: uneven counts, an opaque dtype, or an internal purpose
+  bool uneven : 1;       // whether counts were given; only for showing the call
   uint32_t root : 20;
   Kind kind : 4;
   Op op : 3;
-  Dtype dtype : 4;
-  bool uneven : 1;  // whether counts were given; only for showing the call
+  Dtype dtype : 5;
 };
 static_assert(sizeof(Call) == 16);
 
@@ -61,9 +56,20 @@ inline bool operator==(const Call& a, const Call& b) {
   return std::bit_cast<__uint128_t>(a) == std::bit_cast<__uint128_t>(b);
 }
 
+// An empty part agrees with any dtype. Where a rank's own part is empty in a pairwise call, the
+// frames that carry data are still compared, each with its own count.
+constexpr bool agree_on_elements(const Call& a, const Call& b) {
+  if (a.dtype == b.dtype && a.digest == b.digest) [[likely]] {
+    return true;
+  }
+  const bool empty = a.count == 0 || b.count == 0;
+  if (a.digest != b.digest) return empty && (a.dtype == kOpaque || b.dtype == kOpaque);
+  return empty || a.dtype == kUntyped || b.dtype == kUntyped;
+}
+
 constexpr bool agree(const Call& a, const Call& b) {
-  return a.kind == b.kind && a.op == b.op && a.dtype == b.dtype && a.root == b.root &&
-         a.digest == b.digest && (a.count == b.count || is_pairwise(a.kind));
+  return a.kind == b.kind && a.op == b.op && a.root == b.root &&
+         (a.count == b.count || is_pairwise(a.kind)) && agree_on_elements(a, b);
 }
 
 // Whether collective `a` comes before `b`. The numbers wrap.

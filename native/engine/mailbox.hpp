@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstdlib>
 #include <deque>
 #include <map>
 #include <memory>
@@ -38,11 +37,6 @@ struct Datatype {
     return dtype == kRawBytes || other.dtype == kRawBytes;
   }
 };
-
-struct Free {
-  void operator()(std::byte* bytes) const { std::free(bytes); }
-};
-using Bytes = std::unique_ptr<std::byte[], Free>;
 
 struct Send final : Request {
   Send(Context& context, Address to, const std::byte* data, size_t size, bool blocking)

@@ -339,7 +339,7 @@ bool Messages::accept(const ArrivalPtr& arrival, Receive& receive) {
 
 bool Messages::stash(Arrival& arrival) {
   const size_t size = arrival.envelope.size;
-  if (!arrival.stash) arrival.stash.reset(static_cast<std::byte*>(std::malloc(size + 1)));
+  if (!arrival.stash) arrival.stash = allocate(size);
   if (arrival.stash) return true;
   Context& context = *arrival.context;
   context.broken = make_fault({.cause = Cause::kNoMemory, .sizes = {size}}, {context.rank});

@@ -1,13 +1,24 @@
 // A call in progress. Its owner keeps it, and its buffers, alive and in place until it is done.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <cstdlib>
+#include <memory>
 
 #include "engine/fault.hpp"
 
 namespace ringway {
 
 struct Context;
+
+struct Free {
+  void operator()(std::byte* bytes) const { std::free(bytes); }
+};
+using Bytes = std::unique_ptr<std::byte[], Free>;
+
+// Null only if there is no memory, also for a size of zero.
+inline Bytes allocate(size_t size) { return Bytes(static_cast<std::byte*>(std::malloc(size + 1))); }
 
 struct Request {
   enum class Type : uint8_t { kCollective, kSend, kReceive, kClosing };

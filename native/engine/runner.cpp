@@ -91,37 +91,66 @@ Runner::Runner(Transport& transport, Outbox& outbox)
     : transport_(transport), outbox_(outbox), kernels_(best_kernels()) {}
 
 void Runner::begin(Collective& c) {
-  const Dtype dtype = c.call.dtype;
-  c.element = element_size(dtype);
-  c.kernel = dtype == kOpaque ? nullptr : kernels_.find(dtype, c.call.op);
-  c.wide_element = reduces(c.call.kind) && is_half(dtype) ? sizeof(float) : c.element;
-  c.divisor = contributions(c);
-  lay_out(c);
-
-  const size_t bytes = c.context.frame_limit / c.plan.width;
-  c.piece = (bytes >= kCacheLine ? bytes & ~(kCacheLine - 1) : bytes) / c.wide_element;
-  c.segments = count_segments(c);
-  c.lanes = static_cast<uint8_t>(std::min<size_t>(c.plan.lanes, c.segments));
-  // A reduction in place has just read what it overwrites, so that is in the cache already.
-  const bool just_read = c.input.base == c.output.base && c.call.kind != Kind::kBroadcast;
-  const size_t written = c.output.own_only ? c.output.length(static_cast<size_t>(c.context.rank))
-                                           : c.output.bound(c.plan.blocks);
-  c.past_cache = !just_read && written * c.element >= cache_limit();
-
   if (spare_workspaces_.empty()) {
     c.workspace = std::make_unique<Workspace>();
   } else {
     c.workspace = std::move(spare_workspaces_.back());
     spare_workspaces_.pop_back();
   }
-  const size_t scratch = c.lanes * size_t{c.plan.scratch_slots} * c.piece * c.wide_element;
-  if (c.workspace->scratch.size() < scratch) c.workspace->scratch.resize(scratch);
-  for (uint32_t index = 0; index < c.lanes; ++index) {
+  for (uint32_t index = 0; index < kLanes; ++index) {
     Lane& lane = c.workspace->lanes[index];
     lane.segment = index;
     lane.round = c.sent ? 1 : 0;
     lane.undone.clear();
   }
+  size_segments(c);
+}
+
+void Runner::size_segments(Collective& c) {
+  const Dtype dtype = c.call.dtype;
+  c.element = element_size(dtype);
+  c.kernel = find_kernel(kernels_, dtype, c.call.op);
+  c.wide_element = reduces(c.call.kind) ? partial_size(dtype, c.call.op) : c.element;
+  c.divisor = contributions(c);
+  lay_out(c);
+
+  const size_t bytes = c.context.frame_limit / c.plan.width;
+  c.piece = (bytes >= kCacheLine ? bytes & ~(kCacheLine - 1) : bytes) / c.wide_element;
+  c.piece = std::max<size_t>(c.piece, 1);  // for a Number, of which a call has only one
+  c.segments = dtype == kUntyped ? 1 : count_segments(c);
+  c.lanes = static_cast<uint8_t>(std::min<size_t>(c.plan.lanes, c.segments));
+  // A reduction in place has just read what it overwrites, so that is in the cache already.
+  const bool just_read = c.input.base == c.output.base && c.call.kind != Kind::kBroadcast;
+  const size_t written = c.output.own_only ? c.output.length(static_cast<size_t>(c.context.rank))
+                                           : c.output.bound(c.plan.blocks);
+  c.past_cache = !just_read && written * c.element >= cache_limit();
+  const size_t scratch = c.lanes * size_t{c.plan.scratch_slots} * c.piece * c.wide_element;
+  if (c.workspace->scratch.size() < scratch) c.workspace->scratch.resize(scratch);
+}
+
+// Gives an untyped call the dtype of the step's first frame that holds data, and an output of that
+// dtype. All its earlier steps were empty, and so do not depend on it. False if there is no memory.
+[[gnu::noinline]] bool Runner::adopt_dtype(const Task& task) {
+  Collective& c = task.collective;
+  for (const Source& source : task.step.sources) {
+    if (source.rank == Source::kLocal) continue;
+    const Frame* const frame = task.stream(source.rank).head.get();
+    if (frame == nullptr || frame->header.number != c.number || frame->payload.length == 0 ||
+        !agree(task.call(), frame->header.call)) {
+      continue;
+    }
+    const size_t size = c.output.bound(c.plan.blocks) * element_size(frame->header.call.dtype);
+    c.allocated = allocate(size);
+    if (!c.allocated) {
+      fault_ = make_fault({.cause = Cause::kNoMemory, .sizes = {size}}, {c.context.rank});
+      return false;
+    }
+    c.output.base = c.allocated.get();
+    c.call.dtype = frame->header.call.dtype;
+    size_segments(c);
+    break;
+  }
+  return true;
 }
 
 void Runner::retire(Collective& c) {
@@ -170,6 +199,7 @@ bool Runner::advance_lane(Collective& c, uint8_t index) {
 }
 
 bool Runner::run(const Task& task) {
+  if (task.collective.call.dtype == kUntyped && !adopt_dtype(task)) return false;
   const Step& step = task.step;
   const Piece piece = task.piece(step.blocks[0]);
   size_t count = piece.count;

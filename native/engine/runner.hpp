@@ -52,6 +52,8 @@ class Runner {
   };
 
   void begin(Collective& collective);
+  void size_segments(Collective& collective);
+  bool adopt_dtype(const Task& task);
   bool advance_lane(Collective& collective, uint8_t index);
   bool run(const Task& task);
   bool has_frames(const Task& task);

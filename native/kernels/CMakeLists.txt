@@ -1,4 +1,4 @@
-add_library(ringway_kernels STATIC supported.cpp)
+add_library(ringway_kernels STATIC exact.cpp supported.cpp)
 target_compile_features(ringway_kernels PUBLIC cxx_std_20)
 target_include_directories(ringway_kernels PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}/..")
 set_target_properties(ringway_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)

@@ -23,6 +23,8 @@ def is_number(x: object) -> bool:
 def view(x: Any, name: str) -> Array:
     """The argument `name` as a NumPy array over the same memory. A number gets new memory."""
     if isinstance(x, np.ndarray):
+        if type(x) is not np.ndarray:
+            _refuse_mask(x, name)
         array = np.asarray(x)
     elif is_number(x):
         array = _from_number(x, name)
@@ -45,6 +47,15 @@ def writable_view(x: Any, name: str) -> Array:
     if not array.flags.c_contiguous and _overlaps_itself(array):
         raise ValueError(f"{name} has elements that share their memory, and this call writes to it")
     return array
+
+
+def _refuse_mask(x: Array, name: str) -> None:
+    """A mask does not travel, so the values that it hides would pass for data."""
+    if np.ma.getmask(x) is not np.ma.nomask:
+        raise TypeError(
+            f"{name} is a masked array, and its mask cannot travel; use {name}.filled(value) and "
+            f"{name}.mask as arrays of their own, or the calls that end in _object"
+        )
 
 
 def _from_number(x: Any, name: str) -> Array:
@@ -144,11 +155,24 @@ def apart(source: Array, target: Array, *, unless_at: int | None = None) -> Arra
 
 
 def out_view(out: Any, dtype: np.dtype[Any]) -> Array:
-    """`out`, which must be able to take elements of that dtype."""
+    """`out`, which must be able to take elements of that dtype, unless it is empty."""
     array = writable_view(out, "out")
-    if native(array.dtype) != native(dtype):
+    if array.size and native(array.dtype) != native(dtype):
         raise TypeError(f"out has dtype {array.dtype}, but x has dtype {dtype}")
     return array
+
+
+def own_part(x: Any, out: Any, rows: int = 0) -> Array:
+    """The `x` of a call that joins the ranks' parts into `rows` rows, if that many are known.
+
+    An empty part has whatever dtype and row length `out` has, since `np.array([])` says neither.
+    """
+    array = view(x, "x")
+    if out is None or array.size:
+        return array
+    result = view(out, "out")
+    shape = (0, result.size // rows) if rows and array.shape == (0,) else array.shape
+    return np.empty(shape, result.dtype)
 
 
 class Target:
@@ -165,10 +189,6 @@ class Target:
             if keep or is_packed(array)
             else np.empty(array.shape, native(array.dtype))
         )
-
-    @classmethod
-    def in_place(cls, x: Any) -> "Target":
-        return cls(x, view(x, "x") if is_number(x) else writable_view(x, "x"), keep=True)
 
     @classmethod
     def of(

@@ -3,6 +3,7 @@
 Blocking and non-blocking calls both come here. Nothing is sent until the operation is started.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ringway import _engine
-from ringway.comm import arguments, arrays, dtypes
+from ringway.comm import arguments, arrays, dtypes, numbers
 from ringway.comm.arguments import Counts
 from ringway.comm.arrays import Array, Target
 from ringway.plans import Collective
@@ -29,6 +30,9 @@ class Purpose(IntEnum):
     SCATTER_OBJECT = 6
     REORDER = 7
     AGREE = 8
+
+
+_UNTYPED = dtypes.Element(dtypes.UNTYPED, 1, 0)
 
 
 class Prepared(NamedTuple):
@@ -70,17 +74,36 @@ class Collectives:
     def reduction(self, kind: Collective, x: Any, op: str, out: Any, root: int = 0) -> Prepared:
         """An allreduce, reduce or scan."""
         root = arguments.rank(root, "root", self.size)
+        if arrays.is_number(x):
+            return self._reduce_number(kind, x, op, out, root)
         array = arrays.view(x, "x")
         code = dtypes.op_code(op, array.dtype)
         if kind is Collective.REDUCE and self.rank != root:
             target, source = None, arrays.packed(array)
         elif out is None:
-            target = Target.in_place(x)
+            target = Target(x, arrays.writable_view(x, "x"), keep=True)
             source = target.memory
         else:
             target = Target.of(out, array.dtype, array.shape, same_shape=True)
             source = arrays.apart(arrays.packed(array), target.memory, unless_at=0)
         return self._prepare(kind, array, array.size, source, target, op=code, root=root)
+
+    def _reduce_number(self, kind: Collective, x: Any, op: str, out: Any, root: int) -> Prepared:
+        code, record = numbers.op_code(op, x), numbers.encode(x)
+        operation = self.port.collective(kind, dtypes.NUMBER, 1, record, record, code, root)
+        if kind is Collective.REDUCE and self.rank != root:
+            return Prepared(operation, nothing)
+        if out is None:
+            return Prepared(operation, lambda: numbers.decode(record, op, x))
+        array = arrays.out_view(out, numbers.dtype_of(x))
+        if array.shape != ():
+            raise ValueError(f"out has shape {array.shape}, but the result has shape ()")
+
+        def finish() -> Any:
+            numbers.store(numbers.decode(record, op, x), array)
+            return out
+
+        return Prepared(operation, finish)
 
     def broadcast(self, x: Any, root: int) -> Prepared:
         root = arguments.rank(root, "root", self.size)
@@ -96,22 +119,16 @@ class Collectives:
         return Prepared(operation, finish)
 
     def allgather(self, x: Any, out: Any, counts: Counts | None) -> Prepared:
-        source, target, bounds = self._collect(arrays.view(x, "x"), out, counts)
-        total = target.memory.size
-        return self._prepare(Collective.ALLGATHER, source, total, source, target, bounds=bounds)
+        return self._collect(Collective.ALLGATHER, x, out, counts)
 
     def gather(self, x: Any, root: int, out: Any, counts: Counts | None) -> Prepared:
         root = arguments.rank(root, "root", self.size)
-        array = arrays.view(x, "x")
         if self.rank == root:
-            source, target, bounds = self._collect(array, out, counts)
-        else:
-            if counts is not None:
-                self._own_counts(array, counts)
-            source, target, bounds = arrays.packed(array), None, None
-        return self._prepare(
-            Collective.GATHER, array, array.size, source, target, root=root, bounds=bounds
-        )
+            return self._collect(Collective.GATHER, x, out, counts, root)
+        source = arrays.packed(arrays.view(x, "x"))
+        if counts is not None:
+            self._own_counts(source, counts)
+        return self._prepare(Collective.GATHER, source, source.size, source, None, root=root)
 
     def scatter(self, x: Any, root: int, out: Any, counts: Counts | None) -> Prepared:
         root = arguments.rank(root, "root", self.size)
@@ -123,9 +140,9 @@ class Collectives:
             if counts is not None:
                 arguments.counts(counts, "counts", self.size)
             source, target, bounds = None, Target(out, arrays.writable_view(out, "out")), None
-        own = target.memory
+        like, count = target.memory if source is None else source, target.memory.size
         return self._prepare(
-            Collective.SCATTER, own, own.size, source, target, root=root, bounds=bounds
+            Collective.SCATTER, like, count, source, target, root=root, bounds=bounds
         )
 
     def reduce_scatter(self, x: Any, op: str, out: Any, counts: Counts | None) -> Prepared:
@@ -139,7 +156,7 @@ class Collectives:
     def alltoall(
         self, x: Any, out: Any, send_counts: Counts | None, recv_counts: Counts | None
     ) -> Prepared:
-        array = arrays.view(x, "x")
+        array = arrays.own_part(x, out)
         sent = arguments.division(array, send_counts, "send_counts", self.size)
         received = sent
         if recv_counts is not None:
@@ -158,49 +175,59 @@ class Collectives:
                 f"rank {self.rank} sends {sent[self.rank]} rows to itself by send_counts, "
                 f"but expects {received[self.rank]} by recv_counts"
             )
-        target = Target.of(out, array.dtype, (sum(received), *array.shape[1:]))
-        source = arrays.apart(arrays.packed(array), target.memory)
-        kind, count = Collective.ALLTOALL, array.size // self.size
+        array = arrays.own_part(array, out, sum(received))
+        kind, shape = Collective.ALLTOALL, (sum(received), *array.shape[1:])
+        bounds = self._bounds(sent, array), self._bounds(received, array)
+        if _lacks_dtype(array, out, shape):
+            return self._prepare_untyped(kind, 0, shape, 0, *bounds)
+        target = Target.of(out, array.dtype, shape)
+        source, count = arrays.apart(arrays.packed(array), target.memory), array.size // self.size
         if recv_counts is None:
             return self._prepare(kind, array, count, source, target)
-        bounds = self._bounds(sent, array), self._bounds(received, array)
         operation = self._operation(kind, array, count, source, target.memory, 0, 0, *bounds)
         return Prepared(operation, target.finish)
 
     def _collect(
-        self, x: Array, out: Any, counts: Counts | None
-    ) -> tuple[Array, Target, list[int] | None]:
-        """The buffers of a rank that gathers every rank's `x`."""
+        self, kind: Collective, x: Any, out: Any, counts: Counts | None, root: int = 0
+    ) -> Prepared:
+        """The call of a rank that gathers every rank's `x`."""
         if counts is None:
-            shape, bounds, before = (self.size, *x.shape), None, self.rank * x.nbytes
+            part = arrays.own_part(x, out)
+            shape, bounds, before = (self.size, *part.shape), None, self.rank * part.nbytes
         else:
-            numbers = self._own_counts(x, counts)
-            shape, bounds = (sum(numbers), *x.shape[1:]), self._bounds(numbers, x)
-            before = arguments.bounds(numbers, x, x.itemsize)[self.rank]
-        target = Target.of(out, x.dtype, shape)
-        return arrays.apart(arrays.packed(x), target.memory, unless_at=before), target, bounds
+            part = arrays.view(x, "x")
+            rows = self._own_counts(part, counts)
+            part = arrays.own_part(part, out, sum(rows))
+            shape, bounds = (sum(rows), *part.shape[1:]), self._bounds(rows, part)
+            before = arguments.bounds(rows, part, part.itemsize)[self.rank]
+        count = math.prod(shape) if kind is Collective.ALLGATHER else part.size
+        if _lacks_dtype(part, out, shape):
+            return self._prepare_untyped(kind, count, shape, root, bounds, bounds)
+        target = Target.of(out, part.dtype, shape)
+        source = arrays.apart(arrays.packed(part), target.memory, unless_at=before)
+        return self._prepare(kind, part, count, source, target, root=root, bounds=bounds)
 
     def _divide(
         self, x: Array, out: Any, counts: Counts | None
     ) -> tuple[Array, Target, list[int] | None]:
         """The buffers of a rank that has rows for every rank, and ends with its own."""
-        numbers = arguments.division(x, counts, "counts", self.size)
-        target = Target.of(out, x.dtype, (numbers[self.rank], *x.shape[1:]))
-        bounds = None if counts is None else self._bounds(numbers, x)
+        rows = arguments.division(x, counts, "counts", self.size)
+        target = Target.of(out, x.dtype, (rows[self.rank], *x.shape[1:]))
+        bounds = None if counts is None else self._bounds(rows, x)
         return arrays.apart(arrays.packed(x), target.memory), target, bounds
 
     def _own_counts(self, x: Array, counts: Counts) -> list[int]:
-        numbers = arguments.counts(counts, "counts", self.size)
-        if numbers[self.rank] != arguments.rows(x, "x"):
+        rows = arguments.counts(counts, "counts", self.size)
+        if rows[self.rank] != arguments.rows(x, "x"):
             raise ValueError(
-                f"counts[{self.rank}] is {numbers[self.rank]}, "
+                f"counts[{self.rank}] is {rows[self.rank]}, "
                 f"but axis 0 of x has length {len(x)} on rank {self.rank}"
             )
-        return numbers
+        return rows
 
     @staticmethod
-    def _bounds(numbers: list[int], x: Array) -> list[int]:
-        return arguments.bounds(numbers, x, dtypes.element_of(x.dtype).scale)
+    def _bounds(rows: list[int], x: Array) -> list[int]:
+        return arguments.bounds(rows, x, dtypes.element_of(x.dtype).scale)
 
     def _prepare(
         self,
@@ -218,10 +245,30 @@ class Collectives:
         operation = self._operation(kind, like, count, source, memory, op, root, bounds, bounds)
         return Prepared(operation, finish)
 
+    def _prepare_untyped(
+        self,
+        kind: Collective,
+        count: int,
+        shape: tuple[int, ...],
+        root: int,
+        source_bounds: list[int] | None,
+        target_bounds: list[int] | None,
+    ) -> Prepared:
+        """A call whose result the engine allocates, in the dtype that the other ranks send."""
+        operation = self._operation(
+            kind, None, count, None, None, 0, root, source_bounds, target_bounds
+        )
+
+        def finish() -> Array:
+            data, code = operation.take_adopted()
+            return data.view(dtypes.dtype_of(code)).reshape(shape)
+
+        return Prepared(operation, finish)
+
     def _operation(
         self,
         kind: Collective,
-        like: Array,
+        like: Array | None,
         count: int,
         source: Array | None,
         target: Array | None,
@@ -230,7 +277,7 @@ class Collectives:
         source_bounds: list[int] | None = None,
         target_bounds: list[int] | None = None,
     ) -> _engine.Operation:
-        code, scale, digest = dtypes.element_of(like.dtype)
+        code, scale, digest = _UNTYPED if like is None else dtypes.element_of(like.dtype)
         digest = digest or self._purpose
         if kind in (Collective.ALLGATHER, Collective.REDUCE_SCATTER):
             source_bounds, digest = shared_bounds(source_bounds, digest)
@@ -247,6 +294,15 @@ class Collectives:
             source_bounds,
             target_bounds,
         )
+
+
+def _lacks_dtype(part: Array, out: Any, shape: tuple[int, ...]) -> bool:
+    """Whether only other ranks know the dtype of a result: this one has no data and no `out`."""
+    return (
+        out is None
+        and part.size == 0 < math.prod(shape)
+        and dtypes.element_of(part.dtype).code != dtypes.OPAQUE  # which no call could name
+    )
 
 
 def shared_bounds(bounds: list[int] | None, digest: int) -> tuple[list[int] | None, int]:

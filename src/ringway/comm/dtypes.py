@@ -13,8 +13,12 @@ NAMES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
 )
+# As in native/engine/elements.hpp:
 OPAQUE = len(NAMES)  # any other dtype: it is moved as bytes, and cannot be reduced
-HASHED = 1 << 31  # set in a digest that is a hash, and not the number of a purpose
+NUMBER = OPAQUE + 1  # a scalar of any type in a reduction
+UNTYPED = OPAQUE + 2  # the call takes the dtype of the data that come
+
+HASHED = 1 << 30  # set in a digest that is a hash, and not the number of a purpose
 _LONGEST_NAME = 200  # characters of a dtype's name that travel with a message
 
 
@@ -67,8 +71,16 @@ def element_of(dtype: np.dtype[Any]) -> Element:
     return Element(code, 1, 0)
 
 
+@cache
+def dtype_of(code: int) -> np.dtype[Any]:
+    """The dtype that the engine knows by that number."""
+    if NAMES[code] == "bfloat16":
+        import ml_dtypes  # noqa: F401  (it adds the dtype to NumPy)
+    return np.dtype(NAMES[code])
+
+
 def digest(*values: object) -> int:
-    return zlib.crc32(repr(values).encode()) | HASHED
+    return zlib.crc32(repr(values).encode()) % HASHED | HASHED
 
 
 def op_code(op: str, dtype: np.dtype[Any]) -> int:
@@ -80,7 +92,8 @@ def op_code(op: str, dtype: np.dtype[Any]) -> int:
     element = element_of(dtype)
     if element.code == OPAQUE:
         raise TypeError(f"x has dtype {dtype}, which can be sent but not reduced")
-    if not _engine.has_kernel(element.code, code):
+    # Only PyTorch's AVG rounds a mean of integers.
+    if not _engine.has_kernel(element.code, code) or (op == "mean" and dtype.kind in "iu"):
         advice = "convert x to a float dtype" if op == "mean" else "it takes integers or bool"
         raise TypeError(f"op={op!r} is not defined for x of dtype {dtype.name}; {advice}")
     return code

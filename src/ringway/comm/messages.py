@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from ringway import _engine
-from ringway.comm import arguments, arrays, dtypes
+from ringway.comm import arguments, arrays
 from ringway.comm.arrays import Array
 from ringway.comm.collectives import Prepared, nothing
+from ringway.comm.dtypes import datatype_of
 from ringway.comm.requests import Status
 
 
@@ -38,18 +39,20 @@ class Messages:
 
     def send(self, x: Any, dest: int, tag: int, *, blocking: bool) -> Prepared:
         memory = arrays.packed(arrays.view(x, "x"))
-        where = self.destination(dest, tag)
-        contents = memory, memory.nbytes, blocking, dtypes.datatype_of(memory.dtype)
-        operation = self.port.send(Channel.ARRAYS, *where, *contents)
+        tag, dest = self.destination(dest, tag)
+        operation = self.port.send(
+            Channel.ARRAYS, tag, dest, memory, memory.nbytes, blocking, datatype_of(memory.dtype)
+        )
         return Prepared(operation, nothing)
 
     def receive(self, x: Any, source: int | None, tag: int | None, name: str = "x") -> Prepared:
         array = arrays.writable_view(x, name)
         # A message may be shorter than its buffer, whose other elements must then stay as they are.
         target = arrays.Target(x, array, keep=True)
-        where = self.origin(source, tag)
-        room = target.memory, array.nbytes, dtypes.datatype_of(array.dtype)
-        operation = self.port.receive(Channel.ARRAYS, *where, *room)
+        tag, source = self.origin(source, tag)
+        operation = self.port.receive(
+            Channel.ARRAYS, tag, source, target.memory, array.nbytes, datatype_of(array.dtype)
+        )
 
         def finish() -> Status:
             target.finish()

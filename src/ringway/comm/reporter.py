@@ -276,5 +276,8 @@ def _describe_array(kind: Collective, call: _engine.Call, size: int) -> str:
         count = call.count // size
     elif kind is Collective.ALLTOALL:
         count = call.count * size
-    dtype = "bytes" if call.dtype == dtypes.OPAQUE else dtypes.NAMES[call.dtype]
+    if call.dtype == dtypes.NUMBER:
+        return "a number"
+    special = {dtypes.OPAQUE: "bytes", dtypes.UNTYPED: "any dtype"}
+    dtype = special.get(call.dtype) or dtypes.NAMES[call.dtype]
     return f"{'out=' if kind is Collective.SCATTER else ''}{dtype}[{count}]"

@@ -54,13 +54,13 @@ class Calls:
         return Call(self.port.collective(Collective.BARRIER, 0, 0, None, None))
 
     def allreduce(self, tensors: Tensors, op: ReduceOp) -> Call:
-        reduction = Reduction(op, common_dtype(tensors), self.size)
+        reduction = Reduction(op, common_dtype(tensors))
         target = Target(tensors, keep=True)
         source = reduction.before(target.memory)
         return self._prepare(Collective.ALLREDUCE, source.numel(), source, target, reduction)
 
     def reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> Call:
-        reduction = Reduction(op, tensor.dtype, self.size)
+        reduction = Reduction(op, tensor.dtype)
         target = Target([tensor], keep=True) if self._is_root(root) else None
         source = reduction.before(target.memory if target else packed([tensor]))
         return self._prepare(Collective.REDUCE, source.numel(), source, target, reduction, root)
@@ -79,7 +79,7 @@ class Calls:
 
     def reduce_scatter(self, output: Tensor, inputs: Tensors, op: ReduceOp) -> Call:
         counts = self._shares(inputs, output, "input")
-        reduction = Reduction(op, output.dtype, self.size)
+        reduction = Reduction(op, output.dtype)
         target = Target([output])
         source = apart(reduction.before(packed(inputs)), target.memory)
         kind = Collective.REDUCE_SCATTER
@@ -131,10 +131,12 @@ class Calls:
         return Call(operation, source, target)
 
     def send(self, tensor: Tensor, dest: int, tag: int) -> Call:
-        where = arguments.tag(tag), arguments.rank(dest, "dst", self.size)
-        source = packed([tensor])
-        contents = source.data_ptr(), source.nbytes, False, datatype_of(source.dtype)
-        return Call(self.port.send(Channel.ARRAYS, *where, *contents), source)
+        tag, dest = arguments.tag(tag), arguments.rank(dest, "dst", self.size)
+        source, datatype = packed([tensor]), datatype_of(tensor.dtype)
+        operation = self.port.send(
+            Channel.ARRAYS, tag, dest, source.data_ptr(), source.nbytes, False, datatype
+        )
+        return Call(operation, source)
 
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Call:
         origin = arguments.ANY if source is None else arguments.rank(source, "src", self.size)
@@ -211,7 +213,7 @@ class Calls:
             bounds,
             bounds,
         )
-        return Call(operation, source, target, reduction.after if reduction else None)
+        return Call(operation, source, target)
 
 
 def _bounds(counts: list[int], scale: int) -> list[int]:

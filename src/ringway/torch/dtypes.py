@@ -47,16 +47,13 @@ def datatype_of(dtype: torch.dtype) -> Datatype:
 
 
 class Reduction:
-    """An operator on one dtype. Those that the engine lacks are a sum, with a step on one side."""
+    """An operator on one dtype. PREMUL_SUM is a sum of scaled copies."""
 
-    def __init__(self, op: ReduceOp, dtype: torch.dtype, ranks: int) -> None:
+    def __init__(self, op: ReduceOp, dtype: torch.dtype) -> None:
         kind = op.op  # type: ignore[attr-defined]
         self._factor = None
-        self._divisor = None
         if kind == ReduceOp.PREMUL_SUM and dtype.is_floating_point:
             kind, self._factor = ReduceOp.SUM, op.__getstate__()[1]  # type: ignore[index]
-        elif kind == ReduceOp.AVG and (dtype, kind) not in KERNELS and dtype != torch.bool:
-            kind, self._divisor = ReduceOp.SUM, ranks
         if (dtype, kind) not in KERNELS:
             name = op.op.name  # type: ignore[attr-defined]
             raise TypeError(f"ReduceOp.{name} is not defined for tensors of {dtype}")
@@ -67,7 +64,3 @@ class Reduction:
             return source
         factor = self._factor.item() if isinstance(self._factor, torch.Tensor) else self._factor
         return source.data.mul(factor)
-
-    def after(self, result: torch.Tensor) -> None:
-        if self._divisor is not None:
-            result.data.div_(self._divisor, rounding_mode="trunc")
