@@ -20,6 +20,7 @@ add_library(ringway_engine STATIC
   engine/messages.cpp
   engine/roster.cpp
   engine/runner.cpp
+  engine/unpacker.cpp
   engine/watch.cpp
   flows/sharing.cpp
   flows/timeline.cpp

@@ -12,8 +12,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from messaging import until
 from torch.distributed import ReduceOp
 from torching import on_ranks, same
+
+import ringway
 
 SIZE = 3
 RANKS = range(SIZE)
@@ -221,6 +224,74 @@ def rebinding(rank):
 
 def test_a_tensor_may_get_other_data_while_a_call_is_under_way():
     on_ranks(2, rebinding)
+
+
+def resizing(rank):
+    """Rank 0 tries to free the memory before rank 1 joins the call."""
+    signals, world = dist.new_group(), dist.group.WORLD._membership.group
+    message = partial(dist.isend, dst=0) if rank else partial(dist.irecv, src=1)
+    for call, total in [
+        (partial(dist.all_reduce, async_op=True), 3.0),
+        (message, 2.0),
+        (world.iallreduce, 3.0),
+    ]:
+        whole = torch.full((3, 1 << 20), rank + 1.0)
+        if rank == 1:
+            dist.barrier(signals)
+        works = [call(whole[0]), call(whole[1:, ::2])]
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="not resizable"):
+                whole.view(-1).resize_(9 << 20)
+            with pytest.raises(RuntimeError, match="not resizable"):
+                whole.untyped_storage().resize_(0)
+            dist.barrier(signals)
+        for work in works:
+            work.wait()
+        assert bool((whole[0] == total).all() and (whole[1:, ::2] == total).all())
+        assert bool((whole.resize_(9, 1 << 20)[0] == total).all())
+
+    x = torch.ones(rank + 1)
+    time.sleep(0.1 * rank)
+    with pytest.raises(ringway.MismatchError):
+        dist.all_reduce(x, async_op=True).wait()
+    x.untyped_storage().resize_(0)
+
+
+def test_a_tensor_cannot_be_resized_while_a_call_uses_its_memory():
+    on_ranks(2, resizing)
+
+
+def dropped_works(rank):
+    def later_calls():
+        for _ in range(3):
+            dist.all_reduce(torch.ones(1), async_op=True).wait()
+        dist.barrier()
+
+    time.sleep(0.05 * rank)
+    strided, parts = torch.ones(4, 2)[:, 0], [torch.zeros(2), torch.zeros(2)]
+    whole_numbers, sparse = torch.tensor([200], dtype=torch.uint8), torch.ones(2).to_sparse()
+    dist.all_reduce(strided, async_op=True)
+    dist.all_gather(parts, torch.full((2,), 2.0), async_op=True)
+    dist.all_reduce(whole_numbers, ReduceOp.AVG, async_op=True)
+    dist.all_reduce(sparse, async_op=True)
+    dist.all_reduce(torch.ones(1))  # collectives end in the order of their calls
+    results = [strided, *parts, sparse.values(), whole_numbers]
+    assert [result.unique().item() for result in results] == [2, 2, 2, 2, 200]
+    for result in results:
+        result.fill_(7)
+    later_calls()
+    assert [result.unique().item() for result in results] == [7] * 5
+
+    negated = torch.tensor([1j]).conj().imag  # as on a GPU, only PyTorch can write it
+    dist.all_reduce(negated, async_op=True)
+    until(lambda: negated.item() == -2)
+    negated.fill_(7)
+    later_calls()
+    assert negated.item() == 7
+
+
+def test_a_dropped_work_delivers_its_result_when_it_ends_and_not_later():
+    on_ranks(2, dropped_works)
 
 
 def coalescing(rank):

@@ -9,6 +9,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
@@ -32,7 +33,7 @@ namespace {
 
 using namespace nb::literals;
 
-// A contiguous NumPy array, an address, or None.
+// Where a NumPy array starts, or an address, or null for None.
 std::byte* memory(nb::handle given) {
   if (given.is_none()) return nullptr;
   if (PyArray_Check(given.ptr())) {
@@ -113,6 +114,23 @@ std::unique_ptr<Operation> receive(Port& port, uint8_t channel, int32_t tag, int
   request.datatype = read_datatype(datatype);
   request.exact = exact;
   return operation;
+}
+
+// `views` are ringway.comm.arrays.Layout.
+void unpack(Operation& operation, nb::handle source, const nb::list& views,
+            const nb::object& owner) {
+  using Fields = std::vector<std::tuple<size_t, size_t, size_t>>;
+  std::vector<View> read;
+  for (const nb::handle given : views) {
+    const auto [base, element, shape, strides, fields] = nb::cast<
+        std::tuple<nb::handle, size_t, std::vector<size_t>, std::vector<ptrdiff_t>, Fields>>(given);
+    View& view = read.emplace_back(View{.base = memory(base), .element = element});
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      view.axes.push_back({shape[axis], strides.at(axis)});
+    }
+    for (const auto& [offset, size, swap] : fields) view.fields.push_back({offset, size, swap});
+  }
+  operation.unpack(memory(source), std::move(read), owner);
 }
 
 auto as_array(Bytes bytes, size_t size) {
@@ -294,6 +312,7 @@ void add_engine(nb::module_& module) {
       .def("interrupt", [](Port& port) { port.engine().interrupt(port.context()); });
 
   nb::class_<Operation>(module, "Operation")
+      .def("unpack", unpack)
       .def("start", &Operation::start)
       .def("run", &Operation::run)
       .def("wait", &Operation::wait, "timeout"_a.none())

@@ -32,9 +32,14 @@ class Operation {
     return std::get<T>(request_);
   }
 
-  void start() {
-    if (begin()) port_.engine().start(request());
+  // Has the result copied on into these views, which `owner` keeps alive. Call it before `start`.
+  void unpack(const std::byte* source, std::vector<View> views, const nb::object& owner) {
+    owners_ = nb::make_tuple(owners_, owner);
+    request().unpacker = &unpacker_.emplace(source, std::move(views));
   }
+
+  // Says whether it is done already.
+  bool start() { return begin() ? port_.engine().start(request()) : poll(); }
   void run() {
     if (begin()) {
       port_.run(request(), bytes_);
@@ -72,6 +77,7 @@ class Operation {
   Port& port_;
   nb::object owners_;
   size_t bytes_;
+  std::optional<Unpacker> unpacker_;
   std::variant<Collective, Send, Receive, Closing> request_;
   bool started_ = false;
 };

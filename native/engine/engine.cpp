@@ -73,7 +73,7 @@ bool Engine::start(Request& request) {
 [[gnu::flatten]] bool Engine::run_express(Request& request) {
   if (request.type != Request::Type::kCollective) return false;
   auto& collective = static_cast<Collective&>(request);
-  if (!collective.plan.is_exchange || !driver_.idle() ||
+  if (!collective.plan.is_exchange || request.unpacker != nullptr || !driver_.idle() ||
       request.context.issued % kCallsPerPoll == 0 || !express_.send(collective)) {
     return false;
   }
@@ -280,6 +280,9 @@ bool Engine::advance_running(Context& context) {
   if (fault) {
     revoke(context, fault);
     return true;
+  }
+  if (collective->unpacker != nullptr && !collective->unpacker->step()) {
+    return collective->stirred = true;
   }
   context.running = collective->next;
   if (context.running == nullptr) context.newest = nullptr;

@@ -95,6 +95,11 @@ struct Arrival {
   [[nodiscard]] std::byte* destination() const {
     return (receive != nullptr ? receive->data : stash.get()) + received;
   }
+  // Counts so many more bytes as written to the destination.
+  void add(size_t bytes) {
+    received += bytes;
+    if (receive != nullptr && receive->unpacker != nullptr) receive->unpacker->copy_up_to(received);
+  }
 };
 using ArrivalPtr = std::shared_ptr<Arrival>;
 

@@ -271,7 +271,7 @@ void Messages::on_envelope(Context& context, Peer peer, const Header& header, Pa
     receive->from = from;
     receive->size = size;
     refund(peer, size);
-    return driver_.finish(*receive);
+    return deliver(*receive);
   }
 
   const auto arrival = std::make_shared<Arrival>(Arrival{.context = &context,
@@ -366,7 +366,7 @@ void Messages::on_chunk(Peer peer, uint64_t id, Payload payload) {
   const Kernels& kernels = best_kernels();
   const auto copy = arrival.envelope.size >= cache_limit() ? kernels.stream : kernels.copy;
   copy(arrival.destination(), payload.data, payload.length);
-  arrival.received += payload.length;
+  arrival.add(payload.length);
   arrival.context->moved = true;
   if (arrival.received < arrival.envelope.size) return;
   if (arrival.receive != nullptr) complete(arrival);
@@ -387,7 +387,7 @@ bool Messages::push_reads() {
     grant(arrival);
     return true;
   }
-  arrival->received += length;
+  arrival->add(length);
   arrival->context->moved = true;
   if (arrival->received < arrival->envelope.size) {
     reading_.push_back(arrival);
@@ -405,7 +405,12 @@ bool Messages::push_reads() {
 void Messages::complete(Arrival& arrival) {
   if (std::exchange(arrival.eager, false)) refund(arrival.peer, arrival.envelope.size);
   --arrival.context->receiving;
-  driver_.finish(*arrival.receive);
+  deliver(*arrival.receive);
+}
+
+void Messages::deliver(Receive& receive) {
+  if (receive.unpacker != nullptr) receive.unpacker->copy_all_touched(receive.size);
+  driver_.finish(receive);
 }
 
 void Messages::refund(Peer peer, size_t size) {

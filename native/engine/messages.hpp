@@ -79,6 +79,7 @@ class Messages {
   void grant(const ArrivalPtr& arrival);
   bool push_reads();
   void complete(Arrival& arrival);
+  void deliver(Receive& receive);
   void refund(Peer peer, size_t size);
 
   Transport& transport_;

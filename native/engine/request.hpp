@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "engine/fault.hpp"
+#include "engine/unpacker.hpp"
 
 namespace ringway {
 
@@ -32,7 +33,8 @@ struct Request {
   bool done = false;
   bool drowsy = false;  // the wait for it has got as far as sleeping
   int sleepers = 0;
-  int notify = -1;  // an eventfd to signal when it is done
+  int notify = -1;               // an eventfd to signal when it is done
+  Unpacker* unpacker = nullptr;  // if the output is only a copy of the caller's arrays
   FaultPtr fault;
 
  protected:

@@ -99,6 +99,11 @@ void Unpacker::copy_up_to(size_t bytes) {
   }
 }
 
+void Unpacker::copy_all_touched(size_t bytes) {
+  copy_up_to(bytes);
+  if (view_ < views_.size() && copied_ < bytes) copy_up_to(copied_ + views_[view_].element);
+}
+
 bool Unpacker::step() {
   if (view_ < views_.size()) copy_up_to(copied_ + std::max(kUnpackStep, views_[view_].element));
   return view_ == views_.size();

@@ -34,6 +34,8 @@ class Unpacker {
 
   // Copies the elements that lie within the first `bytes` of the source, and are not yet copied.
   void copy_up_to(size_t bytes);
+  // The same, and also an element of which those bytes cover only the start.
+  void copy_all_touched(size_t bytes);
   // Copies a bounded amount more, and says whether all is copied.
   bool step();
 

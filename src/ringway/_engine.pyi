@@ -237,7 +237,13 @@ class Port:
         """Revoke the group, because this rank has left a call half done."""
 
 class Operation:
-    def start(self) -> None: ...
+    def unpack(self, source: _Memory, views: list[Any], owner: object, /) -> None:
+        """Have the engine copy the result from `source` into the views before it is done.
+
+        The views are ringway.comm.arrays.Layout, and `owner` keeps their memory alive.
+        """
+    def start(self) -> bool:
+        """Start it, and say whether it is done already."""
     def run(self) -> None:
         """Start it if need be, and wait. If this raises, the operation is over."""
     def wait(self, timeout: float | None) -> None:

@@ -1,11 +1,13 @@
 """The one place where users' buffers are checked, and turned into memory that the engine can use.
 
 The engine takes contiguous memory in C order and native byte order. Any other array is copied to
-such memory, and results are copied back.
+such memory, and the engine copies the result back as the last part of the call.
 """
 
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -121,12 +123,31 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative and dtype.names is None else dtype.newbyteorder("=")
 
 
-def _bytes_in_fields(dtype: np.dtype[Any]) -> int:
-    if dtype.subdtype is not None:
-        return _bytes_in_fields(dtype.base) * math.prod(dtype.shape)
-    if dtype.names is None:
-        return dtype.itemsize
-    return sum(_bytes_in_fields(dtype[name]) for name in dtype.names)
+Field = tuple[int, int, int]  # offset, size, and the size of the groups whose bytes are reversed
+
+
+class Layout(NamedTuple):
+    """Where the elements of an array lie: a View in native/engine/unpacker.hpp."""
+
+    base: Array | int
+    itemsize: int
+    shape: Sequence[int]
+    strides: Sequence[int]  # in bytes
+    fields: Sequence[Field]
+
+
+@lru_cache(maxsize=1024)
+def _fields(dtype: np.dtype[Any], offset: int = 0) -> tuple[Field, ...]:
+    """The parts of an element that hold its values."""
+    if dtype.fields is not None and dtype.names is not None:
+        members = (dtype.fields[name][:2] for name in dtype.names)
+        return tuple(field for member, at in members for field in _fields(member, offset + at))
+    base = dtype.base  # which differs for a member that is an array itself
+    if base.names is not None:
+        starts = range(offset, offset + dtype.itemsize, base.itemsize or 1)
+        return tuple(field for start in starts for field in _fields(base, start))
+    number = {"c": base.itemsize // 2, "U": 4}.get(base.kind, base.itemsize)
+    return ((offset, dtype.itemsize, 1 if base.isnative else number),)
 
 
 def is_packed(array: Array) -> bool:
@@ -134,7 +155,7 @@ def is_packed(array: Array) -> bool:
     if dtype.names is None:
         return array.flags.c_contiguous and dtype.isnative
     # In a view of some fields, the gaps are the other fields, which must stay as they are.
-    gapless = _bytes_in_fields(dtype) == dtype.itemsize
+    gapless = sum(size for _, size, _ in _fields(dtype)) == dtype.itemsize
     return array.flags.c_contiguous and gapless and dtype == native(dtype)
 
 
@@ -176,7 +197,7 @@ def own_part(x: Any, out: Any, rows: int = 0) -> Array:
 
 
 class Target:
-    """Where a result goes. The engine writes to `memory`, and `finish` gives what to return."""
+    """Where a result goes. The engine writes to `memory`, which may be a temporary copy."""
 
     __slots__ = ("_array", "_given", "memory")
 
@@ -203,9 +224,15 @@ class Target:
             raise ValueError(f"out has shape {array.shape}, but the result has shape {shape}")
         return cls(out, array)
 
-    def finish(self) -> Any:
-        if self.memory is not self._array:
-            np.copyto(self._array, self.memory)
+    def attach(self, operation: _engine.Operation) -> Callable[[], Any]:
+        """Have the operation deliver its result here. Gives the function that then returns it."""
+        array = self._array
+        if self.memory is not array:
+            layout = Layout(array, array.itemsize, array.shape, array.strides, _fields(array.dtype))
+            operation.unpack(self.memory, [layout], array)
+        return self._result
+
+    def _result(self) -> Any:
         if isinstance(self._given, np.generic):
             return self._array[()]
         return self._array.item() if is_number(self._given) else self._given

@@ -107,16 +107,13 @@ class Collectives:
 
     def broadcast(self, x: Any, root: int) -> Prepared:
         root = arguments.rank(root, "root", self.size)
-        array = arrays.view(x, "x")
+        kind, array = Collective.BROADCAST, arrays.view(x, "x")
         if self.rank == root:
-            memory, finish = arrays.packed(array), lambda: x
-        else:
-            target = Target(x, array if arrays.is_number(x) else arrays.writable_view(x, "x"))
-            memory, finish = target.memory, target.finish
-        operation = self._operation(
-            Collective.BROADCAST, array, array.size, memory, memory, 0, root
-        )
-        return Prepared(operation, finish)
+            memory = arrays.packed(array)
+            operation = self._operation(kind, array, array.size, memory, memory, 0, root)
+            return Prepared(operation, lambda: x)
+        target = Target(x, array if arrays.is_number(x) else arrays.writable_view(x, "x"))
+        return self._prepare(kind, array, array.size, target.memory, target, root=root)
 
     def allgather(self, x: Any, out: Any, counts: Counts | None) -> Prepared:
         return self._collect(Collective.ALLGATHER, x, out, counts)
@@ -185,7 +182,7 @@ class Collectives:
         if recv_counts is None:
             return self._prepare(kind, array, count, source, target)
         operation = self._operation(kind, array, count, source, target.memory, 0, 0, *bounds)
-        return Prepared(operation, target.finish)
+        return Prepared(operation, target.attach(operation))
 
     def _collect(
         self, kind: Collective, x: Any, out: Any, counts: Counts | None, root: int = 0
@@ -241,9 +238,9 @@ class Collectives:
         root: int = 0,
         bounds: list[int] | None = None,
     ) -> Prepared:
-        memory, finish = (target.memory, target.finish) if target else (None, nothing)
+        memory = target.memory if target else None
         operation = self._operation(kind, like, count, source, memory, op, root, bounds, bounds)
-        return Prepared(operation, finish)
+        return Prepared(operation, target.attach(operation) if target else nothing)
 
     def _prepare_untyped(
         self,

@@ -209,50 +209,52 @@ class Group:
 
     @collective
     def ibarrier(self) -> Request[None]:
-        return self._outstanding.start(*self._collectives.barrier())
+        return self._outstanding.start(self._collectives.barrier())
 
     @collective
     def iallreduce(self, x: Any, op: str = "sum", *, out: Any = None) -> Request[Any]:
         prepared = self._collectives.reduction(Collective.ALLREDUCE, x, op, out)
-        return self._outstanding.start(*prepared)
+        return self._outstanding.start(prepared, (x, out))
 
     @collective
     def ireduce(self, x: Any, root: int = 0, op: str = "sum", *, out: Any = None) -> Request[Any]:
         prepared = self._collectives.reduction(Collective.REDUCE, x, op, out, root)
-        return self._outstanding.start(*prepared)
+        return self._outstanding.start(prepared, (x, out))
 
     @collective
     def iscan(
         self, x: Any, op: str = "sum", *, exclusive: bool = False, out: Any = None
     ) -> Request[Any]:
         kind = Collective.EXSCAN if exclusive else Collective.SCAN
-        return self._outstanding.start(*self._collectives.reduction(kind, x, op, out))
+        return self._outstanding.start(self._collectives.reduction(kind, x, op, out), (x, out))
 
     @collective
     def ibroadcast(self, x: Any, root: int = 0) -> Request[Any]:
-        return self._outstanding.start(*self._collectives.broadcast(x, root))
+        return self._outstanding.start(self._collectives.broadcast(x, root), (x,))
 
     @collective
     def iallgather(self, x: Any, *, out: Any = None, counts: Counts | None = None) -> Request[Any]:
-        return self._outstanding.start(*self._collectives.allgather(x, out, counts))
+        return self._outstanding.start(self._collectives.allgather(x, out, counts), (x, out))
 
     @collective
     def igather(
         self, x: Any, root: int = 0, *, out: Any = None, counts: Counts | None = None
     ) -> Request[Any]:
-        return self._outstanding.start(*self._collectives.gather(x, root, out, counts))
+        return self._outstanding.start(self._collectives.gather(x, root, out, counts), (x, out))
 
     @collective
     def iscatter(
         self, x: Any, root: int = 0, *, out: Any, counts: Counts | None = None
     ) -> Request[Any]:
-        return self._outstanding.start(*self._collectives.scatter(x, root, out, counts))
+        return self._outstanding.start(self._collectives.scatter(x, root, out, counts), (x, out))
 
     @collective
     def ireduce_scatter(
         self, x: Any, op: str = "sum", *, out: Any = None, counts: Counts | None = None
     ) -> Request[Any]:
-        return self._outstanding.start(*self._collectives.reduce_scatter(x, op, out, counts))
+        return self._outstanding.start(
+            self._collectives.reduce_scatter(x, op, out, counts), (x, out)
+        )
 
     @collective
     def ialltoall(
@@ -265,7 +267,7 @@ class Group:
     ) -> Request[Any]:
         """With `send_counts` alone, this waits while the ranks tell each other their counts."""
         prepared = self._collectives.alltoall(x, out, send_counts, recv_counts)
-        return self._outstanding.start(*prepared)
+        return self._outstanding.start(prepared, (x, out))
 
     # Messages
 
@@ -289,10 +291,10 @@ class Group:
         return self._messages.exchange(x, dest, out, source, tag)
 
     def isend(self, x: Any, dest: int, tag: int = 0) -> Request[None]:
-        return self._outstanding.start(*self._messages.send(x, dest, tag, blocking=False))
+        return self._outstanding.start(self._messages.send(x, dest, tag, blocking=False), (x,))
 
     def irecv(self, x: Any, source: int | None = None, tag: int | None = None) -> Request[Status]:
-        return self._outstanding.start(*self._messages.receive(x, source, tag), receive=True)
+        return self._outstanding.start(self._messages.receive(x, source, tag), (x,), receive=True)
 
     # Python objects
 

@@ -47,18 +47,14 @@ class Messages:
 
     def receive(self, x: Any, source: int | None, tag: int | None, name: str = "x") -> Prepared:
         array = arrays.writable_view(x, name)
-        # A message may be shorter than its buffer, whose other elements must then stay as they are.
+        # Raw bytes may end within an element, whose other bytes must then stay as they are.
         target = arrays.Target(x, array, keep=True)
         tag, source = self.origin(source, tag)
         operation = self.port.receive(
             Channel.ARRAYS, tag, source, target.memory, array.nbytes, datatype_of(array.dtype)
         )
-
-        def finish() -> Status:
-            target.finish()
-            return Status(*operation.status())
-
-        return Prepared(operation, finish)
+        target.attach(operation)
+        return Prepared(operation, lambda: Status(*operation.status()))
 
     def exchange(self, x: Any, dest: int, out: Any, source: int | None, tag: int) -> Status:
         outgoing: Array = arrays.view(x, "x")

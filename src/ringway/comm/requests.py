@@ -1,10 +1,12 @@
 """What non-blocking calls and receives give back."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ringway import _engine
+from ringway.comm import pinning
 
 T = TypeVar("T", covariant=True)
 
@@ -45,12 +47,17 @@ class Request(Generic[T]):
         self._owner = owner
         self._receive = receive
         self._lock = threading.RLock()
+        self._pin: pinning.Pin | None = None
 
     def wait(self, timeout: float | None = None) -> T:
         """The call's result, or its error. After a DeadlineError the call is still under way."""
         if timeout is not None:
             _check_timeout(timeout)
-        self._operation.wait(timeout)
+        try:
+            self._operation.wait(timeout)
+        finally:
+            if self._pin is not None:
+                self._is_over()
         with self._lock:
             if self._finish is not None:
                 self._result = self._finish()
@@ -60,17 +67,25 @@ class Request(Generic[T]):
 
     def done(self) -> bool:
         """Whether the call has ended, in success or not. Then `wait` returns or raises at once."""
-        if not self._operation.poll():
+        if not self._is_over():
             return False
         if self._finish is not None and self._operation.succeeded():
-            self.wait()
+            with contextlib.suppress(OverflowError, TypeError):  # `wait` raises these again
+                self.wait()
         return True
+
+    def _is_over(self) -> bool:
+        """Whether the engine has done with the call's arrays."""
+        over = self._operation.poll()
+        if over and self._pin is not None:
+            self._pin.release()
+        return over
 
     def cancel(self) -> bool:
         """Take back a receive that has no message yet, and say whether that worked."""
         if not self._receive:
             raise TypeError("only a receive can be cancelled")
-        return self._operation.cancel()
+        return self._operation.cancel() and self._is_over()
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self._operation.poll():
@@ -88,14 +103,24 @@ class Outstanding:
         self._started = 0  # since the last sweep
 
     def start(
-        self, operation: _engine.Operation, finish: Callable[[], T], *, receive: bool = False
+        self,
+        prepared: tuple[_engine.Operation, Callable[[], T]],
+        buffers: Iterable[object] = (),
+        *,
+        receive: bool = False,
     ) -> Request[T]:
+        """Start an operation that uses these buffers of the caller's.
+
+        Its function gives the result, and is called only if the program asks for that.
+        """
+        operation, finish = prepared
         self._started += 1
         if 2 * self._started >= len(self._requests):  # so a start costs two polls, on average
             self.sweep()
         request = Request(operation, finish, self, receive)
         self._requests.add(request)
-        operation.start()
+        if not operation.start():
+            request._pin = pinning.pin(buffers)
         return request
 
     def discard(self, request: Request[Any]) -> None:
@@ -104,7 +129,7 @@ class Outstanding:
     def sweep(self) -> int:
         """Let go of the requests that are done, and count the rest."""
         for request in list(self._requests):
-            if request.done():
+            if request._is_over():
                 self.discard(request)
         self._started = 0
         return len(self._requests)

@@ -1,6 +1,8 @@
 """A process group's life: its start, its names, how it launches calls, and its end."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -9,7 +11,8 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.distributed_c10d import _world
 
-from ringway.torch import NAME
+from ringway.comm.requests import Request
+from ringway.torch import NAME, watcher
 from ringway.torch.calls import Call, Calls
 from ringway.torch.membership import Membership
 from ringway.torch.nccl import Nccl
@@ -39,6 +42,7 @@ class GroupBase(dist.ProcessGroup):
         self._port = place.port
         self._calls = Calls(place.port, rank, size)
         self._batch: list[dist.Work] | None = None  # while coalescing
+        self._undelivered: set[Request[None]] = set()  # calls whose result PyTorch must copy
         self._nccl = None
         if dist.is_nccl_available():
             store = PrefixStore(f"nccl/{place.use}/", options.store)
@@ -76,12 +80,32 @@ class GroupBase(dist.ProcessGroup):
     def _start(
         self, calls: Sequence[Call], outputs: Sequence[Tensor], may_idle: bool = False
     ) -> Work:
-        start = self._membership.outstanding.start  # it keeps what the caller may drop
-        started = [Started(call.operation, start(call.operation, call.finish)) for call in calls]
-        work = Work(started, outputs, may_idle)
+        work = Work(list(map(self._start_call, calls)), outputs, may_idle)
         if self._batch is not None:
             self._batch.append(work)
         return work
+
+    def _start_call(self, call: Call) -> Started:
+        request = self._membership.outstanding.start((call.operation, call.finish), call.tensors())
+        started = Started(call.operation, request)
+        if call.target is not None and call.target.needs_finish:
+            # The caller may never wait, and the result must not come long after the call's end.
+            self._undelivered.add(request)
+            watcher.watch(partial(self._deliver, started))
+        return started
+
+    def _deliver(self, started: Started, eventfd: int) -> float | None:
+        if not started.operation.notify(eventfd):
+            return math.inf
+        started.request.done()
+        self._undelivered.discard(started.request)
+        return None
+
+    def _end_earlier_calls(self) -> None:
+        """After a barrier, as with Gloo, earlier calls have done with their tensors."""
+        for request in list(self._undelivered):
+            request.done()
+        self._membership.outstanding.sweep()
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._batch = []

@@ -10,13 +10,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ringway import _engine
+from ringway.comm.arrays import Layout
+
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's values are simply the bytes at its address."""
+    return _is_addressable(tensor) and tensor.is_contiguous()
+
+
+def _is_addressable(tensor: Tensor) -> bool:
+    """Whether the engine can find the tensor's values by its address and strides."""
     return (
         tensor.is_cpu
         and tensor.layout is torch.strided
-        and tensor.is_contiguous()
         and not (tensor.is_neg() or tensor.is_conj() or tensor.is_quantized)
         and tensor.data_ptr() != 0  # as in a subclass that wraps other tensors
     )
@@ -41,20 +48,36 @@ def apart(source: Tensor, target: Tensor, unless_at: int | None = None) -> Tenso
 
 
 class Target:
-    """Tensors that a call writes. The engine fills `memory`, and `finish` passes that on."""
+    """Tensors that a call writes. The engine fills `memory`, and passes that on where it can."""
 
     def __init__(self, tensors: Sequence[Tensor], *, keep: bool = False) -> None:
         """With `keep`, the memory starts with the tensors' values."""
+        self.unpacked: list[Tensor] = []  # the tensors, if the engine copies `memory` into them
+        self._copies: list[tuple[Tensor, Tensor, torch.cuda.Stream | None]] = []
         if len(tensors) == 1 and is_plain(tensors[0]):
-            self.memory, self._copies = tensors[0].data, []
+            self.memory = tensors[0].data
             return
         for tensor in tensors:
             _check_writable(tensor)
         self.memory = packed(tensors) if keep else _allocate(tensors)
+        if all(_is_addressable(tensor) or not tensor.numel() for tensor in tensors):
+            self.unpacked = [tensor.data for tensor in tensors if tensor.numel()]
+            return
         self._copies = [
             (part, tensor, torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None)
             for part, tensor in _parts(self.memory, tensors)
         ]
+
+    @property
+    def needs_finish(self) -> bool:
+        """Whether only PyTorch can write the tensors, as for those on a GPU."""
+        return bool(self._copies)
+
+    def attach(self, operation: _engine.Operation) -> None:
+        """Have the operation copy its result from `memory` into the tensors."""
+        if self.unpacked:
+            layouts = list(map(_layout, self.unpacked))
+            operation.unpack(self.memory.data_ptr(), layouts, self.unpacked)
 
     def finish(self) -> None:
         for part, tensor, stream in self._copies:
@@ -65,6 +88,12 @@ class Target:
             # blocks, so that every stream sees the result afterwards.
             with torch.cuda.stream(stream):
                 tensor.data.copy_(part)
+
+
+def _layout(tensor: Tensor) -> Layout:
+    size = tensor.itemsize
+    strides = [stride * size for stride in tensor.stride()]
+    return Layout(tensor.data_ptr(), size, tensor.shape, strides, [(0, size, 1)])
 
 
 def _allocate(tensors: Sequence[Tensor]) -> Tensor:

@@ -5,7 +5,7 @@ sent until the operation is started. A list of tensors stands for their values, 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -30,13 +30,21 @@ class Call:
     operation: _engine.Operation
     source: Tensor | None = None
     target: Target | None = None
-    after: Callable[[Tensor], None] | None = None  # works on the target's memory
+
+    def __post_init__(self) -> None:
+        if self.target is not None:
+            self.target.attach(self.operation)
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Those whose memory the engine reads or writes."""
+        if self.source is not None:
+            yield self.source
+        if self.target is not None:
+            yield from self.target.unpacked or [self.target.memory]
 
     def finish(self) -> None:
         """Deliver the result, once the operation has succeeded."""
         if self.target is not None:
-            if self.after is not None:
-                self.after(self.target.memory)
             self.target.finish()
 
     def run(self) -> None:

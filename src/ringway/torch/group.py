@@ -78,9 +78,8 @@ class ProcessGroupRingway(GroupBase):
                     raise
                 return None
         if tensor.is_sparse:
-            return self._launch(
-                [sparse.allreduce(self._calls, tensor, opts.reduceOp)], [tensor], opts
-            )
+            sparse.allreduce(self._calls, tensor, opts.reduceOp)
+            return self._launch([], [tensor], opts)
         return self._allreduce([tensor], opts)
 
     @or_nccl
@@ -185,7 +184,7 @@ class ProcessGroupRingway(GroupBase):
         if self._nccl:
             self._nccl.synchronize()
         work = self._launch([self._calls.barrier()], [], opts)
-        self._membership.outstanding.sweep()  # delivers what earlier calls left, as with Gloo
+        self._end_earlier_calls()
         return work
 
     # Older names, which libraries still call

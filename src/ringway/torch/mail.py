@@ -33,7 +33,7 @@ class Mail:
     def send(self, rank: int, letter: object) -> None:
         data = np.frombuffer(msgspec.msgpack.encode(letter), np.uint8)
         operation = self._port.send(Channel.MAIL, self._tag, rank, data, len(data), False)
-        self._outstanding.start(operation, lambda: None)
+        self._outstanding.start((operation, lambda: None))
 
     def receive(self, rank: int, seconds: float) -> bytes | None:
         """The oldest letter from that rank, or None if none comes in time."""

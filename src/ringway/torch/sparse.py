@@ -6,11 +6,11 @@ from torch.distributed import ReduceOp
 
 from ringway import errors
 from ringway.comm.dtypes import digest
-from ringway.torch.calls import Call, Calls
+from ringway.torch.calls import Calls
 
 
-def allreduce(calls: Calls, tensor: Tensor, op: ReduceOp) -> Call:
-    """This waits while the ranks tell each other how many entries they have."""
+def allreduce(calls: Calls, tensor: Tensor, op: ReduceOp) -> None:
+    """Reduce in place. It always waits, since the ranks must first exchange their sizes."""
     kind = op.op  # type: ignore[attr-defined]
     average = kind == ReduceOp.AVG and tensor.is_floating_point()
     if not (average or kind == ReduceOp.SUM):
@@ -28,26 +28,25 @@ def allreduce(calls: Calls, tensor: Tensor, op: ReduceOp) -> Call:
             f"but the tensor or the operator differs on {errors.name_ranks(others)}"
         )
 
-    def add_up(gathered: Tensor) -> None:
-        all_indices, all_values = [], []
-        for part, length in zip(gathered.split_with_sizes(sizes), lengths, strict=True):
-            border = len(indices) * length * indices.itemsize
-            all_indices.append(_read(part[:border], indices.dtype, (len(indices), length)))
-            all_values.append(_read(part[border:], values.dtype, (length, *values.shape[1:])))
-        total = torch.sparse_coo_tensor(
-            torch.cat(all_indices, 1), torch.cat(all_values), own.shape, check_invariants=False
-        ).coalesce()
-        # `.data` would not do: it has indices and values of its own.
-        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-            tensor.copy_(total / calls.size if average else total)
-
     try:
         parts = [entries.new_empty(size) for size in sizes]
         call = calls.allgather(parts, entries)
     except BaseException:
         calls.port.interrupt()  # the others have seen the start of this call
         raise
-    return Call(call.operation, call.source, call.target, add_up)
+    call.run()
+
+    all_indices, all_values = [], []
+    for part, length in zip(parts, lengths, strict=True):
+        border = len(indices) * length * indices.itemsize
+        all_indices.append(_read(part[:border], indices.dtype, (len(indices), length)))
+        all_values.append(_read(part[border:], values.dtype, (length, *values.shape[1:])))
+    total = torch.sparse_coo_tensor(
+        torch.cat(all_indices, 1), torch.cat(all_values), own.shape, check_invariants=False
+    ).coalesce()
+    # `.data` would not do: it has indices and values of its own.
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        tensor.copy_(total / calls.size if average else total)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ class Started(NamedTuple):
 
 
 class Work(dist.Work):
-    """Calls under way. The engine's thread advances them, and whoever waits delivers the result."""
+    """Calls under way, which the engine's thread advances."""
 
     def __init__(
         self, started: Sequence[Started], outputs: Sequence[Tensor], may_idle: bool = False
@@ -151,5 +151,6 @@ class Work(dist.Work):
     def _fail(self, error: Exception) -> None:
         advise(error)
         self._error = self._error or error
-        for operation, _ in self.started:
+        for operation, request in self.started:
             operation.abandon()  # so that nothing writes to the tensors after the error
+            request.done()  # which lets go of them
