@@ -48,6 +48,33 @@ def test_a_program_needs_only_the_name(lab, launcher):
     assert (done.returncode, done.stdout.count("sum 2.0")) == (0, 2), done.stderr
 
 
+@pytest.mark.parametrize("launcher", ["ringway", "spawn"])
+def test_a_mismatch_that_shows_only_when_the_group_is_destroyed_fails_the_job(lab, launcher):
+    script = lab.script("""
+        import torch
+        import torch.distributed as dist
+
+        def main(rank):
+            for turn, root in enumerate((rank, 0)):
+                store = f"file://{os.getcwd()}/store{turn}"
+                dist.init_process_group("ringway", store, rank=rank, world_size=2)
+                dist.barrier()
+                dist.broadcast(torch.ones(1), root)
+                dist.destroy_process_group()
+            print("started again\\n", end="")
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(main, nprocs=2) if "spawn" in sys.argv else main(rank)
+    """)
+    if launcher == "ringway":
+        done = lab.ringway("run", "-n", "2", script)
+    else:
+        done = lab.call([sys.executable, script, "spawn"], env={"RANK": "0"})
+    assert done.returncode == 1
+    assert "started again" in done.stdout
+    assert "rank 1 called broadcast(float32[1], root=1)" in done.stderr
+
+
 def test_the_launcher_chooses_a_free_port_unless_given_one(lab):
     show = """
         import socket

@@ -318,6 +318,7 @@ void add_engine(nb::module_& module) {
       .def("wait", &Operation::wait, "timeout"_a.none())
       .def("poll", &Operation::poll)
       .def("succeeded", &Operation::succeeded)
+      .def("mistake", &Operation::mistake)
       .def("complain", &Operation::complain)
       .def("notify", &Operation::notify)
       .def("cancel", &Operation::cancel)

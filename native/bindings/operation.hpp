@@ -52,6 +52,15 @@ class Operation {
   }
   double complain(double waited) { return port_.complain(request(), waited); }
   bool succeeded() { return poll() && !request().fault; }
+  // Why it has failed, if that is a mistake in the program that no other call would report.
+  std::optional<Cause> mistake() {
+    if (!poll() || !request().fault) return std::nullopt;
+    const Cause cause = request().fault->facts.cause;
+    const bool omitted = cause == Cause::kLeft && std::holds_alternative<Collective>(request_);
+    const bool unsuitable =
+        cause == Cause::kTooLong || cause == Cause::kTooShort || cause == Cause::kWrongDtype;
+    return omitted || unsuitable ? std::optional(cause) : std::nullopt;
+  }
   bool poll() { return port_.engine().poll(request()); }
   bool notify(int eventfd) { return port_.engine().notify(request(), eventfd); }
   bool cancel() { return port_.engine().cancel(as<Receive>()); }

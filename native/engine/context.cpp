@@ -59,9 +59,14 @@ FaultPtr Context::compare(int with, uint32_t number, const Call& theirs) const {
 FaultPtr Context::audit() {
   for (int other = 0; other < size(); ++other) {
     Member& them = member(other);
-    if (them.claim && before(them.claim->first, issued)) {
-      if (auto found = compare(other, them.claim->first, them.claim->second)) return found;
-      them.claim.reset();
+    for (auto claim = them.claims.begin(); claim != them.claims.end();) {
+      if (!before(claim->number, issued)) {
+        ++claim;
+      } else if (auto found = compare(other, claim->number, claim->call)) {
+        return found;
+      } else {
+        claim = them.claims.erase(claim);
+      }
     }
     for (const Stream& stream : them.streams) {
       if (!stream.head || !before(stream.head->header.number, issued)) continue;

@@ -4,9 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "engine/config.hpp"
@@ -22,6 +20,11 @@ struct Collective;
 
 inline constexpr uint32_t kLanes = 2;
 
+struct Claim {
+  uint32_t number = 0;
+  Call call{};
+};
+
 struct Member {
   Peer peer = 0;
   std::array<Stream, kLanes> streams;
@@ -29,8 +32,8 @@ struct Member {
   uint32_t finished = 0;  // and for how many it has sent all that it will
   bool left = false;      // it has said farewell, so `reached` is final
   bool asked = false;     // it has yet to answer an inquiry
-  // A call that it told us of before we had made ours of that number.
-  std::optional<std::pair<uint32_t, Call>> claim;
+  // The calls that it told us of before we had made ours of those numbers.
+  std::vector<Claim> claims;
   // The name of an opaque dtype travels only when it differs from the last one in that direction.
   std::string dtype_sent;
   std::string dtype_received;

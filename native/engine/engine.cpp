@@ -316,7 +316,9 @@ bool Engine::advance_closing(Context& context) {
                          context.stalled > kLingerSeconds ||
                          std::ranges::all_of(context.absent_from(context.issued - 1), left);
   if (!confirmed) return false;
-  if (const FaultPtr mismatch = context.audit()) {
+  FaultPtr mismatch = context.audit();
+  if (!mismatch && !context.doom) mismatch = Watch::compare_counts(context);
+  if (mismatch) {
     revoke(context, mismatch);
   } else {
     watch_.sign_off(context);

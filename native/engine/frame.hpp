@@ -28,6 +28,7 @@ enum class Kind : uint8_t {
   kAlltoall,
   kRefused,    // the call raised before it began, and still used up its number
   kForgotten,  // too long ago to be in the history
+  kOmitted,    // the rank closed the group without making the call
 };
 inline constexpr size_t kCollectives = 11;
 

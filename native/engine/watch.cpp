@@ -40,6 +40,28 @@ FaultPtr Watch::missing(Context& context, uint32_t number) {
   return ranks.empty() ? nullptr : make_fault({.cause = Cause::kLeft}, std::move(ranks));
 }
 
+FaultPtr Watch::compare_counts(Context& context) {
+  for (int rank = 0; rank < context.size(); ++rank) {
+    const Member& them = context.member(rank);
+    if (!them.left || them.reached == context.issued) continue;
+    Facts facts{.cause = Cause::kMismatch, .witness = context.rank};
+    if (before(them.reached, context.issued)) {
+      const Call* const ours = context.recall(them.reached);
+      facts.number = them.reached;
+      facts.calls[0] = ours != nullptr ? *ours : Call{.kind = Kind::kForgotten};
+      facts.calls[1].kind = Kind::kOmitted;
+    } else if (them.has_finished(them.reached - 1) && !them.claims.empty()) {
+      facts.number = them.claims.back().number;
+      facts.calls[0].kind = Kind::kOmitted;
+      facts.calls[1] = them.claims.back().call;
+    } else {
+      continue;  // that member still waits for this rank, and so raises an error itself
+    }
+    return make_fault(facts, {rank});
+  }
+  return nullptr;
+}
+
 FaultPtr Watch::examine(Context& context, double elapsed) {
   context.age();
   if (context.broken) return context.broken;
@@ -105,10 +127,23 @@ void Watch::sign_off(Context& context) {
 }
 
 void Watch::say_farewell(Context& context) {
+  // A refused call has sent no frame that a late member could compare with its own call.
+  const auto unconfirmed =
+      std::min<size_t>(context.issued - context.confirmed, context.history.size());
+  for (auto number = static_cast<uint32_t>(context.issued - unconfirmed); number != context.issued;
+       ++number) {
+    Header inquiry{.context = context.id, .number = number, .type = FrameType::kInquiry};
+    inquiry.call = *context.recall(number);
+    if (inquiry.call.kind == Kind::kRefused) tell_all(context, inquiry);
+  }
   Header farewell{.context = context.id, .number = context.issued, .type = FrameType::kFarewell};
   farewell.call = context.last_call();
+  tell_all(context, farewell);
+}
+
+void Watch::tell_all(Context& context, const Header& header) {
   for (const Member& member : context.members) {
-    if (member.peer != config_.self) outbox_.send(member.peer, farewell);
+    if (member.peer != config_.self) outbox_.send(member.peer, header);
   }
 }
 
@@ -123,7 +158,10 @@ FaultPtr Watch::on_frame(Context& context, int from, const Header& header) {
     return nullptr;
   }
 
-  if (header.call.kind != Kind::kForgotten) member.claim = {reached - 1, header.call};
+  const bool repeated = !member.claims.empty() && member.claims.back().number == reached - 1;
+  if (header.call.kind != Kind::kForgotten && !repeated) {
+    member.claims.push_back({reached - 1, header.call});
+  }
   if (FaultPtr mismatch = context.audit()) return mismatch;
   report(context, member.peer);
   if (inquiry) return nullptr;

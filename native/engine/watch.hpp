@@ -24,6 +24,9 @@ class Watch {
   FaultPtr on_frame(Context& context, int from, const Header& header);
   // Whether a member that has left, or failed, never called that collective.
   static FaultPtr missing(Context& context, uint32_t number);
+  // For a rank that closes the group: a mismatch if a member has closed it after fewer collectives,
+  // or after finishing more.
+  static FaultPtr compare_counts(Context& context);
   // Tells the members how many collectives this rank has called, and what the last one was.
   void say_farewell(Context& context);
   // Tells them that it has finished them all, before it stops answering.
@@ -31,6 +34,7 @@ class Watch {
 
  private:
   void report(Context& context, Peer to);
+  void tell_all(Context& context, const Header& header);
   void inquire(Context& context, uint32_t number);
 
   Transport& transport_;

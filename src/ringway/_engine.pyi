@@ -250,6 +250,8 @@ class Operation:
         """Wait. A timeout or a signal raises, and leaves the operation as it is."""
     def poll(self) -> bool: ...
     def succeeded(self) -> bool: ...
+    def mistake(self) -> Cause | None:
+        """Why it has failed, if that is a mistake in the program that no other call reports."""
     def complain(self, waited: float, /) -> float:
         """Warn or raise as `wait` would after so many seconds, and say when to ask again."""
     def notify(self, eventfd: int, /) -> bool:

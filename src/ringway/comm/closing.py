@@ -24,8 +24,11 @@ class Closing:
                 self._operation = self._port.closing()
                 self._operation.start()
 
-    def finish(self) -> None:
-        """After `start`, and once. It raises only what the program has not heard of yet."""
+    def finish(self, *, heals: bool) -> None:
+        """Wait until the group is closed, and raise what the program has not heard of yet.
+
+        Call it once, after `start`. In a job that `heals`, a member may leave calls unanswered.
+        """
         assert self._operation is not None
         reported = set(self._reporter.raised)
         try:
@@ -37,3 +40,13 @@ class Closing:
             pass  # a rank that has made its last call need not fail because another did
         finally:
             self._outstanding.sweep()
+        mistakes, self._outstanding.mistakes = self._outstanding.mistakes, {}
+        for cause, operation in mistakes.items():
+            if heals and cause is _engine.Cause.LEFT:
+                continue
+            try:
+                operation.wait(0)
+            except errors.Error as error:
+                if type(error) not in reported:
+                    error.add_note("The program did not wait for this call.")
+                    raise

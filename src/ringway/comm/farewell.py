@@ -57,6 +57,16 @@ class Farewell:
         return True
 
 
+def raise_at_exit(error: BaseException) -> None:
+    """Print an error that cannot be raised now when the process ends, and exit with code 1."""
+
+    def fail(_uncaught: BaseException | None) -> None:
+        hook.cancel()
+        raise error
+
+    hook = Farewell(fail)
+
+
 def _uncaught_exception() -> BaseException | None:
     """What is ending the process, if that is an exception."""
     # Prompts, debuggers and test runners also keep there the exceptions that they caught.

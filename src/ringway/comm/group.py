@@ -408,7 +408,8 @@ class Group:
     def close(self) -> None:
         """Leave the group, after finishing the sends and collectives that are under way.
 
-        Raises MismatchError if a call in which this rank only sent did not match the others'.
+        Raises MismatchError if the ranks' last collectives differ, in their arguments or in their
+        number, and the error of a mistaken call for which the program never waited.
         """
         self._resign()
         self._finish_closing()
@@ -420,7 +421,7 @@ class Group:
     def _finish_closing(self) -> None:
         if self in self._job.groups:
             self._job.groups.remove(self)
-            self._closing.finish()
+            self._closing.finish(heals=self._job.expects_failures)
 
     def __enter__(self) -> Self:
         return self

@@ -17,7 +17,12 @@ from ringway.plans.collective import REDUCING, ROOTED
 from ringway.settings import Settings
 from ringway.units import format_size
 
-_REFUSED = len(Collective)  # Kind::kRefused; the next is kForgotten
+# The kinds of call that follow the collectives in native/engine/frame.hpp.
+_NO_CALL = {
+    len(Collective): "made a call that raised an error before it began",
+    len(Collective) + 1: "made another call, too long ago to say which",
+    len(Collective) + 2: "exited, or closed the group, without calling it",
+}
 _PAIRWISE = (Collective.GATHER, Collective.SCATTER, Collective.ALLTOALL)
 _CAUSES = {
     Presence.LEFT: Cause.LEFT,
@@ -241,11 +246,7 @@ def _first(side: tuple[int, _engine.Call]) -> int:
 
 
 def _made(call: _engine.Call, size: int) -> str:
-    if call.kind == _REFUSED:
-        return "made a call that raised an error before it began"
-    if call.kind > _REFUSED:
-        return "made another call, too long ago to say which"
-    return f"called {describe_call(call, size)}"
+    return _NO_CALL.get(call.kind) or f"called {describe_call(call, size)}"
 
 
 def describe_call(call: _engine.Call, size: int) -> str:

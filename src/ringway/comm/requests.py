@@ -101,6 +101,8 @@ class Outstanding:
     def __init__(self) -> None:
         self._requests: set[Request[Any]] = set()
         self._started = 0  # since the last sweep
+        # The first call of each kind that has failed by a mistake, in case nobody waits for it.
+        self.mistakes: dict[_engine.Cause, _engine.Operation] = {}
 
     def start(
         self,
@@ -131,5 +133,7 @@ class Outstanding:
         for request in list(self._requests):
             if request._is_over():
                 self.discard(request)
+                if cause := request._operation.mistake():
+                    self.mistakes.setdefault(cause, request._operation)
         self._started = 0
         return len(self._requests)

@@ -13,6 +13,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.constants import default_pg_timeout
 
 from ringway import errors
+from ringway.comm.farewell import raise_at_exit
 from ringway.comm.group import Group
 from ringway.comm.job import join_through_store
 from ringway.comm.subgroups import group_id
@@ -99,6 +100,7 @@ class Membership:
         except errors.Error as error:
             # Raising would leave PyTorch with half its groups destroyed, unable to start again.
             warnings.warn(f"ringway: {error}", RuntimeWarning, stacklevel=4)
+            raise_at_exit(error)
 
     def abort(self) -> None:
         """Make all calls on the group fail, here and on the other ranks."""
