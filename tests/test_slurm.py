@@ -55,8 +55,16 @@ def test_the_manuals_batch_script_runs(cluster, tmp_path):
     assert lines == [f"[{rank}] node1 node1 node2 node2 None" for rank in range(4)]
 
 
-@pytest.mark.parametrize("prefix", ["", "exec "])
-def test_a_batch_job_that_slurm_signals_can_save(cluster, tmp_path, prefix):
+@pytest.mark.parametrize(
+    ("prefix", "warn", "end"),
+    [
+        ("", [], []),
+        ("exec ", ["--full"], ["--full", "--signal=TERM"]),
+        ("srun --nodes=1 --ntasks=1 ", [], ["--signal=TERM"]),
+    ],
+    ids=["under a shell", "as the script", "as a step"],
+)
+def test_a_batch_job_that_slurm_signals_can_save(cluster, tmp_path, prefix, warn, end):
     out = tmp_path / "out"
     with Lab(tmp_path) as lab:
         handler = '\n    signal.signal(signal.SIGUSR1, lambda *_: print("got"))'
@@ -65,16 +73,16 @@ def test_a_batch_job_that_slurm_signals_can_save(cluster, tmp_path, prefix):
         sbatch = ["sbatch", "--parsable", "--nodes=2", "--output=out", f"--wrap={run}"]
         job = lab.call([*cluster.enter, *sbatch], env=cluster.env).stdout.strip()
         wait_until(lambda: out.exists() and out.read_text().count("ready") == 2)
-        cluster.run("scancel", "--signal=USR1", *["--full"] * bool(prefix), job)
+        cluster.run("scancel", "--signal=USR1", *warn, job)
         wait_until(lambda: out.read_text().count("got") >= 2)
         time.sleep(0.5)  # in which a second copy would come
-        cluster.run("scancel", job)
+        cluster.run("scancel", *end, job)
         wait_until(lambda: "ringway: " in out.read_text())
         wait_until(lambda: cluster.idle() and not lab.processes())
     lines = sorted(line for line in out.read_text().splitlines() if line.startswith("["))
     said = ("got", "ready", "saved [15] 2")
     assert lines == [f"[{rank}] {line}" for rank in range(2) for line in said], out.read_text()
-    assert out.read_text().endswith("ringway: the job was ended by SIGTERM.\n")
+    assert "ringway: the job was ended by SIGTERM.\n" in out.read_text()
 
 
 def test_the_users_defaults_for_sbatch_apply(own):

@@ -173,6 +173,6 @@ def _run(courier: Courier) -> None:
 
 
 def main() -> None:
-    # Slurm may send SIGTERM to all descendants of a batch script, and srun would answer that by
+    # Slurm may send SIGTERM to all descendants of a job's task, and srun would answer that by
     # killing its tasks at once. So in an allocation, srun must not be such a descendant.
     serve(_run, as_orphan=bool(os.environ.get("SLURM_JOB_ID")))
