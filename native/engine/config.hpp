@@ -32,7 +32,7 @@ struct Config {
   // The most that a frame should carry. Over a network each costs system calls, so it is more.
   // Several are under way at once, and all must fit a share.
   [[nodiscard]] size_t frame_limit(bool near) const {
-    return std::min(near ? segment_size : 4 * segment_size, share() / 8);
+    return std::min({near ? segment_size : 4 * segment_size, share() / 8, kLargestFrame});
   }
 };
 

@@ -98,6 +98,9 @@ enum class FrameType : uint8_t {
   kNote,      // a piece of a note of the membership protocol; `number` is 1 if more follow
 };
 
+// Bytes in a payload. Every transport must carry this many.
+inline constexpr size_t kLargestFrame = size_t{8} << 20;
+
 struct Envelope {
   uint64_t size;
   uint64_t id;  // the sender's name for the message

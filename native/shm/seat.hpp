@@ -52,6 +52,7 @@ struct Label {
     kBox,     // from now on I write to your box number `place`
   };
 
+  static_assert(kLargestFrame < size_t{1} << 24);
   uint32_t length : 24;
   Type type : 7;
   uint32_t lap : 1;  // see BoxWriter

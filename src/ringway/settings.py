@@ -286,6 +286,14 @@ TABLE: dict[str, Setting[Any]] = {
 }
 
 
+def node_timeout(heartbeat_timeout: float) -> float:
+    """The seconds of silence after which a cluster's node counts as lost, from 3 to a day.
+
+    Ranks notice a silence sooner, and decide among themselves who goes on.
+    """
+    return min(max(3 * heartbeat_timeout, 3.0), 86_400.0)
+
+
 def variable(name: str) -> str:
     """The environment variable of a setting."""
     return f"RINGWAY_{name.upper()}"

@@ -24,7 +24,6 @@ from ringway.launch.variables import free_port, inherit
 ENGINES = ("local", "slurm", "ray")
 MAX_RESTARTS = 10_000
 
-_SILENCES = (3.0, 86_400.0)  # the fewest and the most seconds after which a node counts as lost
 _OUTPUT_GRACE = 1.0  # seconds that a job which a signal has ended waits for a slow reader
 
 
@@ -169,8 +168,7 @@ def _spread(engine: str, nodes: int | None, env: Mapping[str, str], heartbeat: f
     except OSError as error:
         raise LaunchError(f"cannot tell the working folder: {error.strerror}") from error
     umask = status.partition(b"Umask:")[2].partition(b"\n")[0]
-    # Ranks notice a silence first, and decide among themselves who goes on.
-    silence = min(max(3 * heartbeat, _SILENCES[0]), _SILENCES[1])
+    silence = settings.node_timeout(heartbeat)
     chosen = [os.fsencode(name) for name in env]
     return Spread(
         str(engine), nodes and int(nodes), folder, int(umask or b"-1", 8), chosen, silence

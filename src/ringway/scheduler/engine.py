@@ -48,7 +48,7 @@ def chosen(name: str, before: Engine) -> Engine:
     from ringway import settings
 
     try:
-        lease = 3 * max(settings.load({}).heartbeat_timeout, 1)
+        lease = settings.node_timeout(settings.load({}).heartbeat_timeout)
     except ValueError as error:
         raise QueueError(str(error)) from None
     return Engine(name, dict(os.environb), before.secret or os.urandom(32), lease, before.groups)

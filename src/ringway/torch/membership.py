@@ -20,6 +20,8 @@ from ringway.comm.subgroups import group_id
 from ringway.torch.mail import Mail, MailStore, meet
 from ringway.torch.replacements import refuse_lone_replacement
 
+_CENTURY = 3e9  # seconds; a longer timeout would overflow the nanoseconds of PyTorch's clocks
+
 # How often each world has been made the default group, so that no use gets another's mail.
 _uses: WeakKeyDictionary[Group, int] = WeakKeyDictionary()
 
@@ -41,7 +43,9 @@ class Membership:
     def timeout(self) -> timedelta:
         """The group's, or PyTorch's default if it has none."""
         seconds = self.port.timeout
-        return timedelta(seconds=seconds) if math.isfinite(seconds) else default_pg_timeout
+        return (
+            timedelta(seconds=min(seconds, _CENTURY)) if seconds < math.inf else default_pg_timeout
+        )
 
     @classmethod
     def in_new_job(cls, store: Store, rank: int, size: int, timeout: timedelta) -> "Membership":
