@@ -115,6 +115,7 @@ def test_two_processes_with_one_rank(ward):
     for rank in ward.finish(3, body):
         assert rank["init"].error == "MismatchError"
         assert "two processes claim to be rank 1" in rank["init"].text
+        assert rank["init"].text.count("\n  process ") == 2
 
 
 @pytest.mark.parametrize(

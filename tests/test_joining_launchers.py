@@ -80,6 +80,20 @@ def test_torchrun_restarts(site, host):
     assert (job.returncode, out.split()) == (0, [b"2"] * 2), err
 
 
+@pytest.mark.parametrize("launcher", [*MPIS, "torchrun"])
+def test_inside_ringway_run_and_with_an_early_child(site, host, launcher):
+    script = site.script("""
+        import subprocess
+        child = "import ringway; assert ringway.init().size == 1"
+        subprocess.run([sys.executable, "-c", child], check=True)
+        os.write(1, b"%d " % init().allreduce(1))
+    """)
+    inner = mpirun(launcher) if launcher in MPIS else torchrun(7000)
+    outer = [sys.executable, "-m", "ringway", "run", "-n", "1", "--no-tag", "--"]
+    out, err = site.popen([*host.enter, *outer, *inner, script]).communicate(timeout=120)
+    assert out.split() == [b"2"] * 2, err
+
+
 def test_ringway_run_wins_over_what_it_inherits(site):
     inherited = {
         "TORCHELASTIC_RUN_ID": "none",

@@ -3,9 +3,8 @@
 Public are the names here, and those in the `__all__` of the packages that the manual describes.
 """
 
-from typing import TYPE_CHECKING
-
 from ringway import lazy
+from ringway.comm import claims as _claims
 from ringway.errors import (
     DeadlineError,
     Error,
@@ -16,6 +15,8 @@ from ringway.errors import (
     RankFailedError,
     UnreachableError,
 )
+
+TYPE_CHECKING = False  # importing typing would take longer than all of this file
 
 if TYPE_CHECKING:
     from ringway import health as health
@@ -59,3 +60,5 @@ if TYPE_CHECKING:
     __version__: str
 else:
     __getattr__, __dir__ = lazy.exports(__name__, _HOMES, _SUBPACKAGES)
+
+_claims.stake()

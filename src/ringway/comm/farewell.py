@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 
 from ringway import _engine
-from ringway.comm.identity import worker_parent
+from ringway.comm.ancestry import worker_parent
 
 
 class Farewell:

@@ -24,6 +24,10 @@ _REFUSAL = bytes(_SIZE)
 Steps = Generator[int, bytes, None]
 
 
+class WrongSecret(ConnectionError):
+    """On rank 0: the caller has failed to prove the secret."""
+
+
 class Handshake:
     def __init__(self, connection: socket.socket, steps: Steps) -> None:
         self.socket = connection
@@ -54,7 +58,7 @@ def as_host(connection: socket.socket, secret: Secret) -> Steps:
     theirs = yield _SIZE
     if not hmac.compare_digest((yield _SIZE), secret.derive(b"guest", ours, theirs)):
         connection.sendall(_REFUSAL, socket.MSG_NOSIGNAL)
-        raise ConnectionError("the guest has another secret")
+        raise WrongSecret("a caller had another secret; give every rank the same RINGWAY_TOKEN")
     connection.sendall(secret.derive(b"host", ours, theirs), socket.MSG_NOSIGNAL)
 
 

@@ -1,18 +1,22 @@
 """Which rank of which job this process is, by its settings and its launcher's variables."""
 
 import os
-import sys
-from collections.abc import Collection
-from pathlib import Path
+import warnings
+from collections.abc import Collection, Mapping
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
-from ringway.comm import launchers, secret
+from ringway.comm import ancestry, children, claims, detection, secret
+from ringway.comm.detection import HOW_TO_RUN_ALONE, Launched
 from ringway.comm.keepers import ThroughKeepers
+from ringway.comm.launchers import RINGWAY, SRUN, TORCH_ENV, TORCHRUN, WITH_RENDEZVOUS
 from ringway.comm.venues import Approach, AtAddress, OnThisHost
-from ringway.settings import JOB_VARIABLE, JOINED_VARIABLE, NODE_VARIABLE, Settings, variable
+from ringway.settings import JOB_VARIABLE, NODE_VARIABLE, Settings
 
 if TYPE_CHECKING:
     from ringway.comm.store import Store
+
+_Numbers = tuple[int, int]  # a rank and a size
 
 
 class Identity(NamedTuple):
@@ -20,6 +24,7 @@ class Identity(NamedTuple):
     size: int
     venue: Approach | None = None  # where the ranks meet; a world of one needs none
     job: str = ""  # the name under which `ringway run` keeps the job
+    place: str = ""  # a name for this rank of this job, if its launcher has named the job
 
 
 ALONE = Identity(0, 1)
@@ -28,19 +33,19 @@ ALONE = Identity(0, 1)
 def identify(settings: Settings, arguments: Collection[str]) -> Identity:
     """`arguments` are the settings that were given to `init`, and so cannot be inherited."""
     job = os.environ.get(JOB_VARIABLE, "")
-    is_child = _has_joined_ancestor() or _is_worker()
-    # An address in the variables of a launched rank was meant for whatever started the launcher.
-    if settings.address and ("address" in arguments or is_child or not job):
-        return ALONE if _has_inherited(settings, arguments) else _by_address(settings)
-    if job:
-        if is_child or not (numbers := _numbers(settings)):
-            return ALONE
-        spans_nodes = NODE_VARIABLE in os.environ
-        venue = ThroughKeepers(job, settings) if spans_nodes else OnThisHost(job)
-        return Identity(*numbers, venue, job)
-    if launched := launchers.detect():
-        return ALONE if is_child else _by_launcher(launched, settings)
-    if (numbers := _numbers(settings)) and numbers[1] > 1:
+    if _asks_to_be_alone(settings, arguments, job):
+        return ALONE
+    launched = detection.detect()
+    if launched and launched.by is RINGWAY:
+        return _by_keeper(launched, job, settings, arguments)
+    # If `ringway run` has started another launcher, RINGWAY_RANK is that launcher's own rank.
+    is_outdated = launched and job and "rank" not in arguments
+    numbers = None if is_outdated else _numbers(settings)
+    if settings.address:
+        return _by_address(settings, arguments, numbers, launched)
+    if launched:
+        return _by_launcher(launched, settings, numbers)
+    if numbers and numbers[1] > 1:
         raise ValueError(
             f"size={settings.size} is set, but no launcher and no address; "
             "use `ringway run -n N`, or set address to a host:port of rank 0"
@@ -50,70 +55,9 @@ def identify(settings: Settings, arguments: Collection[str]) -> Identity:
 
 def keepers_job(rank: int, size: int) -> str:
     """The job's name, if `ringway run` started this process as that rank of that many."""
-    given = (os.environ.get(variable("rank")), os.environ.get(variable("size")))
-    is_child = _has_joined_ancestor() or _is_worker()
-    return (
-        os.environ.get(JOB_VARIABLE, "") if given == (str(rank), str(size)) and not is_child else ""
-    )
-
-
-def keep_children_out(settings: Settings) -> None:
-    """They inherit this rank's variables, and must not take its place."""
-    os.environ[JOINED_VARIABLE] = f"{os.getpid()} {settings.address}"
-
-
-def inherited_variables(pid: int | str) -> dict[str, str]:
-    """The environment with which a process was started, if it can be read."""
-    try:
-        entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
-    except OSError:
-        return {}
-    return dict(entry.partition("=")[::2] for entry in entries)
-
-
-def _numbers(settings: Settings) -> tuple[int, int] | None:
-    if settings.rank is None and settings.size is None:
-        return None
-    if settings.rank is None or settings.size is None:
-        raise ValueError("the settings rank and size go together, but only one of them is set")
-    if settings.rank >= settings.size:
-        raise ValueError(f"rank={settings.rank} is not below size={settings.size}")
-    return settings.rank, settings.size
-
-
-def _by_address(settings: Settings) -> Identity:
-    assert settings.address is not None
-    if numbers := _numbers(settings):
-        rank, size = numbers
-    elif launched := launchers.detect():
-        rank, size = launched.rank, launched.size
-    else:
-        raise ValueError(f"address={settings.address} is set, but not the settings rank and size")
-    if size == 1:
-        return ALONE
-    return Identity(rank, size, AtAddress(settings.address, secret.find(settings.token)))
-
-
-def _by_launcher(launched: launchers.Launched, settings: Settings) -> Identity:
-    rank, size = launched.rank, launched.size
-    if _numbers(settings) not in (None, (rank, size)):
-        raise ValueError(
-            f"{launched.by} started this process as rank {rank} of {size}, but the settings say "
-            f"rank={settings.rank} and size={settings.size}; unset them, or set address too"
-        )
-    if launched.by == "srun":
-        from ringway.comm import slurm, srun
-
-        if size == 1:
-            return ALONE
-        return Identity(rank, size, srun.InStep(slurm.read_step(os.environ), settings.token))
-    if launched.local_size == size:
-        return Identity(rank, size, OnThisHost(launched.job))
-    if launched.by == "torchrun":
-        return by_store(launchers.torchrun_store(), rank, size, settings)
-    raise ValueError(
-        f"{launched.by} has started this job on several hosts; set address to a host:port of rank 0"
-    )
+    job, launched = os.environ.get(JOB_VARIABLE, ""), detection.read(RINGWAY)
+    is_given = job and (launched.rank, launched.size) == (rank, size)
+    return job if is_given and not children.is_child({JOB_VARIABLE: job}) else ""
 
 
 def by_store(store: "Store", rank: int, size: int, settings: Settings) -> Identity:
@@ -126,37 +70,134 @@ def by_store(store: "Store", rank: int, size: int, settings: Settings) -> Identi
     return Identity(rank, size, arrange(store, rank, size, settings))
 
 
-def _has_inherited(settings: Settings, arguments: Collection[str]) -> bool:
-    """Whether the place at `settings.address` is not this process's, but an ancestor's."""
-    if _is_importing_main():
+def _asks_to_be_alone(settings: Settings, arguments: Collection[str], job: str) -> bool:
+    if settings.size != 1 or (settings.rank and ("rank" in arguments or not job)):
+        return False
+    # `ringway run -n 1` sets RINGWAY_SIZE=1 too, for a process that may be another launcher.
+    return not job or "size" in arguments or bool(settings.rank) or _keeper_has_several(job)
+
+
+def _keeper_has_several(job: str) -> bool:
+    """Whether `ringway run` has started more than one rank, by what it told the first process."""
+    local_size = "1"
+    for pid in chain([os.getpid()], ancestry.ancestors()):
+        if (variables := ancestry.inherited_variables(pid)).get(JOB_VARIABLE) != job:
+            break
+        local_size = variables.get("LOCAL_WORLD_SIZE", "1")
+    return local_size != "1" or NODE_VARIABLE in os.environ
+
+
+def _numbers(settings: Settings) -> _Numbers | None:
+    if settings.rank is None and settings.size is None:
+        return None
+    if settings.rank is None or settings.size is None:
+        raise ValueError("the settings rank and size go together, but only one of them is set")
+    if settings.rank >= settings.size:
+        raise ValueError(f"rank={settings.rank} is not below size={settings.size}")
+    return settings.rank, settings.size
+
+
+def _by_keeper(
+    launched: Launched, job: str, settings: Settings, arguments: Collection[str]
+) -> Identity:
+    numbers = _numbers(settings)
+    if "address" in arguments:
+        return _by_address(settings, arguments, numbers, launched)
+    place = {JOB_VARIABLE: job}  # whatever numbers a child has, it is no rank of that job
+    if not numbers or children.is_child(place):
+        if settings.address:
+            return _by_address(settings, arguments, numbers, launched)
+        if numbers and numbers[1] > 1:
+            children.stay_out(place)
+        return ALONE
+    # An address in the variables of a launched rank was meant for whatever started the launcher.
+    venue = ThroughKeepers(job, settings) if NODE_VARIABLE in os.environ else OnThisHost(job)
+    return Identity(*numbers, venue, job, f"{job} {numbers[0]}")
+
+
+def _by_address(
+    settings: Settings,
+    arguments: Collection[str],
+    numbers: _Numbers | None,
+    launched: Launched | None,
+) -> Identity:
+    assert settings.address is not None
+    rank_variable = launched.by.rank if launched and not numbers else RINGWAY.rank
+    size = numbers[1] if numbers else launched and launched.size
+    if size == 1 or _has_inherited(str(settings.address), rank_variable, arguments):
+        return ALONE
+    if numbers:
+        rank, size = numbers
+    elif launched:
+        rank, size = launched.numbers()
+    else:
+        raise ValueError(f"address={settings.address} is set, but not the settings rank and size")
+    return Identity(rank, size, AtAddress(settings.address, secret.find(settings.token)))
+
+
+def _has_inherited(address: str, rank_variable: str, arguments: Collection[str]) -> bool:
+    """Whether the place at that address is not this process's, but an ancestor's."""
+    if ancestry.is_importing_main():
         return True
     if "rank" in arguments and "address" in arguments:
         return False
-    if _has_joined_ancestor():
-        return os.environ[JOINED_VARIABLE].partition(" ")[2] == str(settings.address)
-    if "rank" in arguments or (parent := worker_parent()) is None:
+    if (claim := claims.ancestors_claim) and claim.joined:
+        return claim.covers({claims.ADDRESS: address})
+    if "rank" in arguments:
         return False
-    # A worker may have been started before its parent called init().
-    parents = inherited_variables(parent)
-    return parents.get(variable("rank")) == os.environ.get(variable("rank"))
+    names = [rank_variable] if "address" in arguments else [rank_variable, claims.ADDRESS]
+    return _stays_out({name: os.environ.get(name, "") for name in names})
 
 
-def _has_joined_ancestor() -> bool:
-    return os.environ.get(JOINED_VARIABLE, "").partition(" ")[0] not in ("", str(os.getpid()))
+def _stays_out(place: Mapping[str, str]) -> bool:
+    if is_child := children.is_child(place):
+        children.stay_out(place)
+    return is_child
 
 
-def _is_worker() -> bool:
-    """Whether multiprocessing started this process."""
-    return _is_importing_main() or worker_parent() is not None
+def _by_launcher(launched: Launched, settings: Settings, numbers: _Numbers | None) -> Identity:
+    is_single = launched.size == 1 and not launched.rank and not numbers
+    if is_single or _stays_out(launched.place()):
+        return ALONE
+    by = launched.by
+    if launched.may_be_alone() and by not in WITH_RENDEZVOUS and not numbers:
+        warnings.warn(
+            f"ringway: this process is a world of one, since the variables of {by.launcher} do not "
+            f"say how many it has started ({launched.variables()}). If there are several, set "
+            "RINGWAY_RANK, RINGWAY_SIZE and RINGWAY_ADDRESS. If not, set RINGWAY_SIZE=1",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+        return ALONE
+    rank, size = launched.numbers()
+    if numbers not in (None, (rank, size)):
+        raise ValueError(
+            f"{by.launcher} started this process as rank {rank} of {size}, but the settings say "
+            f"rank={settings.rank} and size={settings.size}; unset them, or set address too"
+        )
+    if by is SRUN:
+        from ringway.comm import slurm, srun
+
+        step = slurm.read_step(os.environ)
+        return Identity(rank, size, srun.InStep(step, settings.token), place=f"{step.name} {rank}")
+    if by in WITH_RENDEZVOUS and launched.local_size == size:
+        name = launched.job()
+        return Identity(rank, size, OnThisHost(name), place=f"{name} {rank}")
+    if by is TORCHRUN:
+        return by_store(_torchrun_store(), rank, size, settings)
+    if detection.read(TORCH_ENV)[1:3] == (rank, size):
+        from ringway.comm import master
+
+        return Identity(rank, size, master.find(rank, size, settings.token))
+    where = "on several hosts" if by in WITH_RENDEZVOUS else f"({launched.variables()})"
+    raise ValueError(
+        f"{by.launcher} has started this process as rank {rank} of {size} {where}; set address, "
+        f"or RINGWAY_ADDRESS, to a host:port of rank 0. {HOW_TO_RUN_ALONE}"
+    )
 
 
-def worker_parent() -> int | None:
-    """The id of the process that started this one through multiprocessing, once its work runs."""
-    multiprocessing = sys.modules.get("multiprocessing")
-    parent = multiprocessing.parent_process() if multiprocessing else None
-    return None if parent is None else parent.pid
+def _torchrun_store() -> "Store":
+    from torch.distributed.rendezvous import rendezvous
 
-
-def _is_importing_main() -> bool:
-    multiprocessing = sys.modules.get("multiprocessing")
-    return bool(multiprocessing and getattr(multiprocessing.current_process(), "_inheriting", 0))
+    store: Store = next(rendezvous("env://"))[0]
+    return store

@@ -8,19 +8,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ringway import errors, wire
-from ringway.comm import startup
+from ringway.comm import children, claims, startup
+from ringway.comm.ancestry import inherited_variables
 from ringway.comm.directory import Directory
 from ringway.comm.farewell import Farewell
 from ringway.comm.group import Group
-from ringway.comm.identity import (
-    ALONE,
-    Identity,
-    by_store,
-    identify,
-    inherited_variables,
-    keep_children_out,
-    keepers_job,
-)
+from ringway.comm.identity import ALONE, Identity, by_store, identify, keepers_job
 from ringway.comm.launcher import Launcher, Notice
 from ringway.comm.meeting import Meeting
 from ringway.comm.membership.calls import await_admission
@@ -125,7 +118,12 @@ class Job:
     def gpus(self) -> tuple[int, ...]:
         """The CUDA indices that `ringway run` gave, or else the one that torchrun's scripts use."""
         if given := os.environ.get(GPUS_VARIABLE):
-            return tuple(map(int, given.split(",")))
+            cards = tuple(map(int, given.split(",")))
+            if (
+                self.settings.size == 1 < self._identity.size
+            ):  # they were given to an inner launcher
+                return (cards[self.world.local_rank % len(cards)],)
+            return cards
         if JOB_VARIABLE in os.environ or self._identity is ALONE:
             return ()
         from ringway import nvml
@@ -260,9 +258,13 @@ def init(**settings: Any) -> Group:
         arguments = [name for name in settings if settings[name] is not None]
         if _job is None:
             identity = identify(chosen, arguments)
-            if identity.venue is not None:
-                keep_children_out(chosen)
-            _job = Job(identity, chosen, Launcher(identity.job, identity.rank, replaceable=True))
+            if identity.venue is None:
+                claims.withdraw()
+            else:
+                claims.confirm(str(chosen.address or ""))
+            launcher = Launcher(identity.job, identity.rank, replaceable=True)
+            with children.taking_place(identity.place, identity.rank):
+                _job = Job(identity, chosen, launcher)
         else:
             _check_unchanged(_job.settings, chosen, arguments)
         return _job.world
@@ -272,6 +274,8 @@ def join_through_store(store: "Store", rank: int, size: int, **settings: Any) ->
     """A new job of the `size` processes that call this with one store."""
     chosen = load(settings, _variables())
     launcher = Launcher(keepers_job(rank, size), rank, replaceable=False)
+    if size > 1 and not claims.has_joined:
+        claims.confirm(str(chosen.address or ""))
     return Job(by_store(store, rank, size, chosen), chosen, launcher)
 
 

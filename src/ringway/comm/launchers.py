@@ -1,75 +1,88 @@
-"""What the launchers of other libraries tell the processes that they start."""
+"""The table of launchers, and the variables in which each tells a process its rank.
 
-import contextlib
-import os
-from pathlib import PurePath
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from ringway.comm.store import Store
+`import ringway` loads this file, so it imports nothing. Variables that a batch script, a shell in
+an allocation or a task of an array also has are not listed: they do not say that it has peers.
+"""
 
 
-class Launched(NamedTuple):
-    by: str
-    rank: int
-    size: int
-    job: str  # a name that no other job on this host has, nor an earlier attempt of this one
-    local_size: int | None = None
+class Convention:
+    """The names of the variables that one launcher sets."""
+
+    def __init__(
+        self,
+        launcher: str,
+        rank: str,
+        size: str = "",
+        local_size: str = "",
+        *,
+        sign: str = "",
+        job: tuple[str, ...] = (),
+    ) -> None:
+        self.launcher = launcher
+        self.rank = rank
+        self.size = size
+        self.local_size = local_size
+        self.sign = sign or rank  # is set only if this launcher has started the process
+        # Two processes with equal values of these have been told to be the same rank of one job.
+        self.place = tuple(dict.fromkeys(filter(None, (rank, size, self.sign, *job))))
 
 
-def detect() -> Launched | None:
-    """The innermost: people start torchrun with mpirun, and both with srun."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        # The run id is often "none", but the port and the folder of an attempt are its own.
-        attempt = PurePath(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent
-        job = _values("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT")
-        return _read("torchrun", "RANK WORLD_SIZE LOCAL_WORLD_SIZE", f"{job} {attempt}")
-    if "OMPI_COMM_WORLD_RANK" in os.environ:
-        names = "OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE OMPI_COMM_WORLD_LOCAL_SIZE"
-        return _read("mpirun", names, _values("PMIX_NAMESPACE", "PMIX_SERVER_URI2"))
-    if "MPI_LOCALNRANKS" in os.environ and "PMI_RANK" in os.environ:
-        return _read("mpirun", "PMI_RANK PMI_SIZE MPI_LOCALNRANKS", _hydra_proxy())
-    if "SLURM_STEP_ID" in os.environ:
-        return _srun()
-    return None
+RINGWAY = Convention("ringway run", "RINGWAY_RANK", "RINGWAY_SIZE", sign="RINGWAY_JOB")
+TORCHRUN = Convention(
+    "torchrun",
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    sign="TORCHELASTIC_RUN_ID",
+    job=("TORCHELASTIC_ERROR_FILE",),
+)
+OPEN_MPI = Convention(
+    "mpirun",
+    "OMPI_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    job=("PMIX_NAMESPACE",),
+)
+HYDRA = Convention("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", sign="MPI_LOCALNRANKS")
+SRUN = Convention(
+    "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", sign="SLURM_STEP_ID", job=("SLURM_JOB_ID",)
+)
 
+# These launchers give the ranks a way to find each other.
+WITH_RENDEZVOUS = (RINGWAY, TORCHRUN, OPEN_MPI, HYDRA, SRUN)
 
-def torchrun_store() -> "Store":
-    from torch.distributed.rendezvous import rendezvous
+# PyTorch's env://, which Kubeflow, DeepSpeed, Lightning and many scripts follow.
+TORCH_ENV = Convention("the launcher", "RANK", "WORLD_SIZE", sign="WORLD_SIZE", job=("LOCAL_RANK",))
 
-    store: Store = next(rendezvous("env://"))[0]
-    return store
+# srun sets these too, where a site has configured it to.
+OF_MPI_LIBRARIES = (
+    Convention("a PMI launcher", "PMI_RANK", "PMI_SIZE", sign="PMI_SIZE"),
+    Convention("a PMI launcher", "PMI_RANK"),
+    Convention("Cray PALS", "PALS_RANKID", local_size="PALS_LOCAL_SIZE"),
+    Convention("aprun", "ALPS_APP_PE"),
+    Convention("a PMIx launcher", "PMIX_RANK"),
+)
 
+# These two hold JSON, from which the rank and the size are worked out.
+TENSORFLOW = Convention("a TensorFlow launcher", "TF_CONFIG")
+SAGEMAKER = Convention("SageMaker", "SM_CURRENT_HOST", "SM_HOSTS", sign="SM_HOSTS")
 
-def _srun() -> Launched | None:
-    from ringway.comm import slurm, srun
-
-    if not slurm.is_task(os.environ) or srun.is_bystander():
-        return None
-    return _read(
-        "srun", "SLURM_PROCID SLURM_STEP_NUM_TASKS", _values("SLURM_JOB_ID", "SLURM_STEP_ID")
-    )
-
-
-def _read(launcher: str, names: str, job: str) -> Launched:
-    with contextlib.suppress(KeyError, ValueError):
-        rank, size, *local_size = (int(os.environ[name]) for name in names.split())
-        if 0 <= rank < size:
-            return Launched(launcher, rank, size, f"{launcher} {job}", *local_size)
-    found = ", ".join(f"{name}={os.environ.get(name)!r}" for name in names.split())
-    raise ValueError(f"the variables of {launcher} do not name a rank and a size: {found}")
-
-
-def _values(*names: str) -> str:
-    return " ".join(os.environ.get(name, "") for name in names)
-
-
-def _hydra_proxy() -> str:
-    """MPICH puts no name of the job in the environment, but one process starts all its ranks."""
-    import psutil
-
-    for ancestor in psutil.Process().parents():
-        with contextlib.suppress(psutil.Error):
-            if ancestor.name().startswith("hydra_") or "PMI_RANK" not in ancestor.environ():
-                return str(ancestor.pid)
-    return str(os.getppid())
+# Of conventions that one launcher has set at once, the earliest counts.
+CONVENTIONS = (
+    *WITH_RENDEZVOUS,
+    TORCH_ENV,
+    Convention("mpirun_rsh", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    Convention("Flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE"),
+    Convention("jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
+    Convention("Horovod", "HOROVOD_RANK", "HOROVOD_SIZE"),
+    *OF_MPI_LIBRARIES,
+    Convention("a PaddlePaddle launcher", "PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
+    Convention("a JAX launcher", "JAX_PROCESS_ID", "JAX_NUM_PROCESSES"),
+    TENSORFLOW,
+    # These start one process on each node.
+    Convention("Kubeflow", "PROCESS_ID", "NUM_PROCESSES", sign="COORDINATOR_PORT"),
+    Convention("Kubeflow", "PET_NODE_RANK", "PET_NNODES", sign="PET_NNODES"),
+    SAGEMAKER,
+    Convention("AWS Batch", "AWS_BATCH_JOB_NODE_INDEX", "AWS_BATCH_JOB_NUM_NODES"),
+    Convention("SkyPilot", "SKYPILOT_NODE_RANK", "SKYPILOT_NUM_NODES"),
+)

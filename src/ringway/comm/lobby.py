@@ -27,6 +27,7 @@ class Lobby:
         self._waiting: list[Handshake] = []  # the oldest first
         self._dialled = 0.0
         self._obstacle = "no answer"
+        self.refusal = ""  # on rank 0: why a caller, which may have been a rank, was turned away
 
     def listen(self) -> None:
         assert isinstance(self._venue, Venue)
@@ -69,6 +70,8 @@ class Lobby:
                 return None
         except OSError as error:
             self._obstacle = error.strerror or str(error)
+            if isinstance(error, handshake.WrongSecret):
+                self.refusal = str(error)
             self._release(ready).close()
             return None
         return _watch_for_silence(self._release(ready), self._silence)

@@ -5,6 +5,7 @@ told of who is still absent, so that every rank can name them, and passes on wha
 """
 
 import contextlib
+import os
 import selectors
 import socket
 from collections.abc import Callable, Iterable
@@ -13,7 +14,7 @@ from typing import Any, Self
 import msgspec
 
 from ringway import errors, wire
-from ringway.comm import records
+from ringway.comm import ancestry, records
 from ringway.comm.identity import Identity
 from ringway.comm.keepers import ThroughKeepers
 from ringway.comm.launcher import keeper_address
@@ -29,6 +30,7 @@ class Word(wire.Message, frozen=True):
     size: int
     host: records.Name
     body: bytes
+    process: str = ""  # its description, in a rank's first word
 
 
 class Words(wire.Message, frozen=True):
@@ -111,7 +113,8 @@ class Meeting:
 
     def exchange(self, body: bytes) -> list[bytes]:
         """Every rank's `body`."""
-        word = Word(self.rank, self._identity.size, socket.gethostname(), body)
+        process = "" if self._hosts else ancestry.describe(os.getpid())
+        word = Word(self.rank, self._identity.size, socket.gethostname(), body, process)
         words = self._collect(word) if self.rank == 0 else self._submit(word)
         if not len(words.hosts) == len(words.bodies) == word.size:
             raise records.malformed(self.name(0), "it does not list every rank")
@@ -136,7 +139,7 @@ class Meeting:
         told: list[int] = []
         while absent := [rank for rank in range(own.size) if rank not in self._heard]:
             self._absent = absent
-            quiet = not self._wait(_TICK / 5)
+            quiet = not self._wait(_TICK / 5, self._lobby.refusal)
             if quiet and absent != told:
                 self._tell_all(Absent(told := absent))
         heard = [self._heard.pop(rank) for rank in range(own.size)]
@@ -229,6 +232,8 @@ class Meeting:
             problem = f"a process on {word.host} claims to be rank {word.rank} of {word.size}"
         elif word.rank == 0 or self._links.setdefault(word.rank, link) is not link:
             problem = f"two processes claim to be rank {word.rank} of this job"
+            for claimant in filter(None, (self._heard.get(word.rank), word)):
+                problem += f"\n  {claimant.process or 'a process'} on {claimant.host}"
         if problem is not None:
             raise errors.MismatchError(problem)
         self._heard[word.rank] = word

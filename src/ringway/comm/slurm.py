@@ -1,17 +1,15 @@
 """What Slurm tells the tasks of a step, and how it writes lists of nodes."""
 
-import hashlib
 import itertools
 import math
-import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ringway.comm import ports
+
 _MOST_NODES = 1 << 20
 _SPECIAL_STEPS = 0xFFFFFFF0  # and up: the batch script, the shell of salloc
-_PORTS = range(20000, 32768)  # below those that Linux gives to outgoing connections
-_CANDIDATES = 8
 
 _NAME = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
 _BRACKETS = re.compile(r"\[([^\[\]]*)\]")
@@ -58,11 +56,9 @@ class Step(NamedTuple):
     reserved_ports: Sequence[int] = ()
 
     def ports(self) -> list[int]:
-        """Where its rank 0 may listen, in order. They are scattered, as others take runs."""
-        digest = hashlib.shake_128(os.fsencode(self.name)).digest(4 * _CANDIDATES)
-        draws = (int.from_bytes(digest[at : at + 4]) for at in range(0, len(digest), 4))
-        drawn = [_PORTS[draw % len(_PORTS)] for draw in draws]
-        return list(dict.fromkeys([*self.reserved_ports[:_CANDIDATES], *drawn]))
+        """Where its rank 0 may listen, in order."""
+        reserved = self.reserved_ports[: ports.CANDIDATES]
+        return list(dict.fromkeys([*reserved, *ports.draw(self.name)]))
 
 
 def is_task(environ: Mapping[str, str]) -> bool:

@@ -1,30 +1,21 @@
-"""How the tasks of a Slurm step find rank 0, with no store and no port of their own.
-
-Rank 0 listens at the first free one of a few ports that follow from the step's name, and begins
-each connection with a label of the step. The others call all of these ports, and say nothing until
-they have seen the label. So they pass over other steps and other programs, while a rank 0 that has
-another key is still known to be theirs, and reported.
-"""
+"""How the tasks of a Slurm step find rank 0, with no store and no port of their own."""
 
 import contextlib
-import errno
 import os
 import re
-import selectors
 import socket
 import subprocess
 import threading
 import time
-from typing import Any, cast
 
 import psutil
 
 from ringway import errors, wire
-from ringway.comm import handshake, secret, slurm, venues
+from ringway.comm import handshake, ports, secret, slurm, venues
 from ringway.comm.secret import Secret
-from ringway.comm.venues import OnThisHost, Target
+from ringway.comm.venues import OnThisHost
 
-_ANSWER = 1.0  # seconds that a call waits for the label
+_ANSWER = 1.0  # seconds that a call waits for an answer
 _LOOK = 0.5  # seconds between two looks at the other tasks of this node
 
 
@@ -32,9 +23,8 @@ class InStep:
     """Ranks on rank 0's node use its Unix socket, so a step on one node needs no port or key."""
 
     def __init__(self, step: slurm.Step, token: str | None) -> None:
-        self._step = step
         self._near = OnThisHost(f"srun {step.name}")
-        self._label = self._near.secret.derive(b"label")[:16]
+        self._ports = ports.Labelled(f"srun {step.name}", step.ports())
         self._host = ""
         self._looked = time.monotonic()
         self.secret, self.place, self.pause = self._near.secret, "", self._near.pause
@@ -47,7 +37,7 @@ class InStep:
         with contextlib.ExitStack() as on_failure:
             listeners = [on_failure.enter_context(one) for one in self._near.listen()]
             if self.place:
-                listeners.append(self._take_port())
+                listeners.append(self._ports.listen(self.place))
             on_failure.pop_all()
         self._watch_neighbours(listeners[0])
         return listeners
@@ -62,30 +52,11 @@ class InStep:
             self._watch_neighbours(connections[0])
         return connections
 
-    def _take_port(self) -> socket.socket:
-        for port in (ports := self._step.ports()):
-            try:
-                listener = _Labelling(fileno=venues.listen_everywhere(port).detach())
-            except OSError as error:
-                if error.errno not in (errno.EADDRINUSE, errno.EACCES):
-                    raise
-            else:
-                listener.label = self._label
-                return listener
-        raise errors.Error(
-            f"rank 0 cannot listen on {self.place}: the ports {_join(ports)} are all taken. "
-            "Set address to a host:port of rank 0."
-        )
-
     def _call(self) -> list[socket.socket]:
         if (connections := self._near.dial()) or not self.place:
             return connections
         self._host = self._host or _address_of(self.place)
-        hosts, ports = venues.resolve(self._host), self._step.ports()
-        calls = venues.dial_all([Target(host, port) for port in ports for host in hosts])
-        if answer := _pick(calls, self._label):
-            return [answer]
-        raise ConnectionError(f"step {self._step.id} answers at none of the ports {_join(ports)}")
+        return [self._ports.dial(self._host)]
 
     def _watch_neighbours(self, meeting: socket.socket) -> None:
         """srun lets tasks outlive a failed one. So while that socket is open, act as a keeper."""
@@ -112,40 +83,6 @@ class InStep:
                 wire.Channel(connection, wire.RankEnded).send(wire.RankEnded(rank, "ended"))
                 while connection.recv(4096):  # closing first could reset the connection
                     pass
-
-
-class _Labelling(socket.socket):
-    """A listener that sends its label to whoever calls."""
-
-    label: bytes
-
-    def accept(self) -> tuple[socket.socket, Any]:
-        connection, address = super().accept()
-        with contextlib.suppress(OSError):  # the handshake will notice
-            connection.send(self.label, socket.MSG_NOSIGNAL)
-        return connection, address
-
-
-def _pick(calls: list[socket.socket], label: bytes) -> socket.socket | None:
-    """The call that is answered with that label. The others are closed."""
-    deadline = time.monotonic() + _ANSWER
-    answer: socket.socket | None = None
-    try:
-        with selectors.PollSelector() as selector:
-            for call in calls:
-                selector.register(call, selectors.EVENT_READ, call)
-            while selector.get_map() and (ready := selector.select(deadline - time.monotonic())):
-                for key, _ in ready:
-                    selector.unregister(key.data)
-                    with contextlib.suppress(OSError):
-                        if key.data.recv(len(label)) == label:
-                            answer = cast(socket.socket, key.data)
-                            return answer
-        return None
-    finally:
-        for call in calls:
-            if call is not answer:
-                call.close()
 
 
 def _node_of_rank_0(step: slurm.Step) -> str:
@@ -206,7 +143,3 @@ def _ended_neighbours() -> set[int]:
             if int(os.environ["SLURM_PROCID"]) in alive:
                 return expected - alive
     return set()
-
-
-def _join(ports: list[int]) -> str:
-    return ", ".join(map(str, ports))

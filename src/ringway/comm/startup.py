@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from ringway import _engine, errors, wire
-from ringway.comm import arrays, neighbours, records
+from ringway.comm import arrays, children, neighbours, records
 from ringway.comm.identity import Identity
 from ringway.comm.launcher import Launcher
 from ringway.comm.meeting import Meeting
@@ -41,6 +41,7 @@ class Hello(Version):
     probe: tuple[_Pid, _Unsigned, _Unsigned]  # a process, an address in it, and the value there
     door: records.Name
     nonce: bytes
+    program: children.Program
 
 
 class Terms(msgspec.Struct):
@@ -77,7 +78,7 @@ def start_alone(settings: Settings) -> tuple[_engine.Engine, Terms]:
 def start_together(
     meeting: Meeting, identity: Identity, settings: Settings, launcher: Launcher
 ) -> tuple[_engine.Engine, Terms]:
-    rank, size, venue, _ = identity
+    rank, size, venue, *_ = identity
     assert venue is not None
     bait = np.frombuffer(os.urandom(8), np.uint64)
     with ExitStack() as cleanup:
@@ -170,6 +171,7 @@ def await_watch(engine: _engine.Engine, terms: Terms, rank: int) -> None:
 def _greet(
     meeting: Meeting, settings: Settings, door: neighbours.Door, bait: arrays.Array
 ) -> list[Hello]:
+    lineage = children.Lineage()
     own = Hello(
         protocol=PROTOCOL,
         settings=settings.shared(),
@@ -178,6 +180,7 @@ def _greet(
         probe=(os.getpid(), arrays.address(bait), int(bait[0])),
         door=door.name,
         nonce=os.urandom(16),
+        program=lineage.program,
     )
     hellos = []
     for rank, body in enumerate(meeting.exchange(msgspec.msgpack.encode(own))):
@@ -185,6 +188,8 @@ def _greet(
         _check_protocol(body, sender, meeting.name(meeting.rank))
         hellos.append(records.decode(body, Hello, sender))
     _check_agreement({f"rank {rank}": hello.settings for rank, hello in enumerate(hellos)})
+    members = {hello.probe[0] for hello in hellos}
+    lineage.check(meeting.rank, [hello.program for hello in hellos], members)
     return hellos
 
 

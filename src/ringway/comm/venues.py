@@ -8,6 +8,7 @@ import socket
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from ringway import errors, wire
+from ringway.comm import ancestry, children
 from ringway.comm.secret import Secret
 from ringway.settings import Address
 
@@ -44,7 +45,7 @@ class OnThisHost:
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
-            raise errors.MismatchError("two processes claim to be rank 0 of this job") from None
+            raise children.rivalry(0, ancestry.listening_at(self._address)) from None
 
     def dial(self) -> list[socket.socket]:
         return [hub] if (hub := wire.connect(self._address)) else []

@@ -1,0 +1,44 @@
+"""Registers ringway's backend with torch.distributed. Every `import torch` runs this.
+
+It lies outside the package, because a process that imports ringway claims the rank in its
+variables, and a wrapper script that only imports PyTorch must not.
+"""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+NAME = "ringway"
+
+
+def register() -> None:
+    """Make the backend known to PyTorch, which calls this itself unless autoloading is off."""
+    import torch.distributed as dist
+
+    if dist.is_available():
+        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+        if os.environ.get("RINGWAY_RESTART_COUNT", "0") != "0":
+            _guard_rendezvous()
+
+
+def _create(options: Any, backend_options: object) -> object:
+    from ringway.torch.group import ProcessGroupRingway
+
+    return ProcessGroupRingway(options, backend_options)
+
+
+def _guard_rendezvous() -> None:
+    """PyTorch waits for its store before it calls any backend, so a backend would be too late."""
+    from torch.distributed.rendezvous import _rendezvous_handlers
+
+    for scheme in ("env", "tcp", "file"):
+        if handler := _rendezvous_handlers.get(scheme):
+            _rendezvous_handlers[scheme] = partial(_guarded, handler)
+
+
+def _guarded(handler: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    from ringway.torch.replacements import refuse_lone_replacement
+
+    refuse_lone_replacement()
+    return handler(*arguments, **named)
