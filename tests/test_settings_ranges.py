@@ -90,13 +90,13 @@ def test_the_lease_of_a_cluster_queue_is_finite(monkeypatch):
     assert engine.chosen("slurm", engine.Engine()).lease == 86_400
 
 
-@pytest.mark.parametrize("end", [0, 2], ids=["lowest", "highest"])
-def test_health_settings(site, end):
+@pytest.mark.parametrize(("end", "state"), [(0, "failed"), (2, "critical")], ids=["low", "high"])
+def test_health_settings(site, end, state):
     names = [name for name in TABLE if name.startswith(("health_", "warning_", "critical_"))]
     variables = {f"RINGWAY_{n.upper()}": TABLE[n].values.allowed.split()[end] for n in names}
     variables["RINGWAY_HEALTH_DEADLINE"] = "3600"  # no driver starts within the lowest
     done = site.ringway("health", "--json", env=Standin(site.folder, 2).env | variables)
     assert done.stderr == ""
     *cards, _host = json.loads(done.stdout)["devices"]
-    # At one end every card is too hot, and at the other it has too little memory free.
-    assert [card["state"] for card in cards] == ["critical"] * 2
+    # At the low end a card fails at once for its heat. At the high end its memory is too full.
+    assert [card["state"] for card in cards] == [state] * 2

@@ -116,15 +116,15 @@ std::unique_ptr<Operation> receive(Port& port, uint8_t channel, int32_t tag, int
   return operation;
 }
 
-// `views` are ringway.comm.arrays.Layout.
+// `views` are ringway.comm.arrays.StridedView.
 void unpack(Operation& operation, nb::handle source, const nb::list& views,
             const nb::object& owner) {
   using Fields = std::vector<std::tuple<size_t, size_t, size_t>>;
-  std::vector<View> read;
+  std::vector<StridedView> read;
   for (const nb::handle given : views) {
     const auto [base, element, shape, strides, fields] = nb::cast<
         std::tuple<nb::handle, size_t, std::vector<size_t>, std::vector<ptrdiff_t>, Fields>>(given);
-    View& view = read.emplace_back(View{.base = memory(base), .element = element});
+    StridedView& view = read.emplace_back(StridedView{.base = memory(base), .element = element});
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       view.axes.push_back({shape[axis], strides.at(axis)});
     }

@@ -33,7 +33,7 @@ class Operation {
   }
 
   // Has the result copied on into these views, which `owner` keeps alive. Call it before `start`.
-  void unpack(const std::byte* source, std::vector<View> views, const nb::object& owner) {
+  void unpack(const std::byte* source, std::vector<StridedView> views, const nb::object& owner) {
     owners_ = nb::make_tuple(owners_, owner);
     request().unpacker = &unpacker_.emplace(source, std::move(views));
   }

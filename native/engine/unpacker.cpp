@@ -10,18 +10,18 @@ namespace {
 // The engine sends no heartbeats while it copies, so a large result is copied in steps.
 constexpr size_t kUnpackStep = size_t{1} << 20;
 
-size_t count_elements(const View& view) {
+size_t count_elements(const StridedView& view) {
   size_t count = 1;
-  for (const View::Axis& axis : view.axes) count *= axis.length;
+  for (const StridedView::Axis& axis : view.axes) count *= axis.length;
   return count;
 }
 
 // Makes the rows as long as possible, and leaves at least one axis.
-void merge_axes(View& view) {
-  std::vector<View::Axis> merged{{1, 0}};
-  for (const View::Axis& axis : view.axes) {
+void merge_axes(StridedView& view) {
+  std::vector<StridedView::Axis> merged{{1, 0}};
+  for (const StridedView::Axis& axis : view.axes) {
     if (axis.length == 1) continue;
-    View::Axis& outer = merged.back();
+    StridedView::Axis& outer = merged.back();
     if (outer.length == 1 || outer.stride == axis.stride * static_cast<ptrdiff_t>(axis.length)) {
       outer = {outer.length * axis.length, axis.stride};
     } else {
@@ -52,7 +52,7 @@ struct Strip {
   }
 };
 
-void copy_field(const Strip& strip, const View::Field& field) {
+void copy_field(const Strip& strip, const StridedView::Field& field) {
   if (field.swap > 1) {
     return strip.for_each([&](std::byte* to, const std::byte* from) {
       for (size_t at = 0; at < field.size; at += field.swap) {
@@ -81,15 +81,16 @@ void copy_field(const Strip& strip, const View::Field& field) {
 
 }  // namespace
 
-Unpacker::Unpacker(const std::byte* source, std::vector<View> views)
+Unpacker::Unpacker(const std::byte* source, std::vector<StridedView> views)
     : source_(source), views_(std::move(views)) {
-  std::erase_if(views_, [](const View& view) { return view.element * count_elements(view) == 0; });
-  for (View& view : views_) merge_axes(view);
+  std::erase_if(views_,
+                [](const StridedView& view) { return view.element * count_elements(view) == 0; });
+  for (StridedView& view : views_) merge_axes(view);
 }
 
 void Unpacker::copy_up_to(size_t bytes) {
   while (view_ < views_.size() && copied_ + views_[view_].element <= bytes) {
-    const View& view = views_[view_];
+    const StridedView& view = views_[view_];
     const size_t row = view.axes.back().length;
     copy_from_row(view, std::min(row - element_ % row, (bytes - copied_) / view.element));
     if (element_ == count_elements(view)) {
@@ -109,14 +110,14 @@ bool Unpacker::step() {
   return view_ == views_.size();
 }
 
-void Unpacker::copy_from_row(const View& view, size_t count) {
+void Unpacker::copy_from_row(const StridedView& view, size_t count) {
   std::byte* first = view.base;
   size_t index = element_;
   for (auto axis = view.axes.rbegin(); axis != view.axes.rend(); ++axis) {
     first += static_cast<ptrdiff_t>(index % axis->length) * axis->stride;
     index /= axis->length;
   }
-  for (const View::Field& field : view.fields) {
+  for (const StridedView::Field& field : view.fields) {
     copy_field({.target = first + field.offset,
                 .target_stride = view.axes.back().stride,
                 .source = source_ + copied_ + field.offset,

@@ -9,7 +9,7 @@
 namespace ringway {
 
 // An array of any layout. Its elements count in C order.
-struct View {
+struct StridedView {
   struct Axis {
     size_t length;
     ptrdiff_t stride;  // bytes
@@ -30,7 +30,7 @@ struct View {
 class Unpacker {
  public:
   // `source` holds the elements of the views, one view after another.
-  Unpacker(const std::byte* source, std::vector<View> views);
+  Unpacker(const std::byte* source, std::vector<StridedView> views);
 
   // Copies the elements that lie within the first `bytes` of the source, and are not yet copied.
   void copy_up_to(size_t bytes);
@@ -40,10 +40,10 @@ class Unpacker {
   bool step();
 
  private:
-  void copy_from_row(const View& view, size_t count);
+  void copy_from_row(const StridedView& view, size_t count);
 
   const std::byte* source_;
-  std::vector<View> views_;
+  std::vector<StridedView> views_;
   size_t copied_ = 0;   // bytes of the source
   size_t view_ = 0;     // the one that comes next,
   size_t element_ = 0;  // and the element in it

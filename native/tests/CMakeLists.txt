@@ -11,8 +11,8 @@ target_compile_definitions(suites PRIVATE _GLIBCXX_ASSERTIONS)
 target_include_directories(suites PRIVATE "${PROJECT_SOURCE_DIR}")
 target_link_libraries(suites PRIVATE Threads::Threads)
 if(RINGWAY_SANITIZE STREQUAL "thread")
-  target_sources(suites PRIVATE one_mapping.cpp plain_kernels.cpp)
-  set_source_files_properties(one_mapping.cpp plain_kernels.cpp
+  target_sources(suites PRIVATE ../kernels/exact.cpp one_mapping.cpp plain_kernels.cpp)
+  set_source_files_properties(../kernels/exact.cpp one_mapping.cpp plain_kernels.cpp
     PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_compile_options(suites PRIVATE -Og)  # under ASan this costs more than the run gains
   target_link_options(suites PRIVATE LINKER:--wrap=mmap,--wrap=munmap)

@@ -299,6 +299,64 @@ void allgather() {
   });
 }
 
+void an_empty_rank_adopts_the_dtype() {
+  Job(usual(3)).run([](Rank& rank) {
+    const Plan plan = direct_allgather(rank);
+    for (const size_t count : {1U, 300'001U}) {
+      const std::array<size_t, 4> bounds{0, 0, count, 2 * count};
+      Words input = contribution(rank.self, rank.self == 0 ? 0 : count);
+      Words output(2 * count);
+      Call call = call_of(Kind::kAllgather, output.size());
+      if (rank.self == 0) call.dtype = kUntyped;
+      Collective request(rank.group(), plan, call);
+      request.input = {.base = bytes(input), .bounds = bounds};
+      request.output = {.base = rank.self == 0 ? nullptr : bytes(output), .bounds = bounds};
+      CHECK(!rank.run(request) && request.call.dtype == Dtype::kUint64);
+      const auto* const got = reinterpret_cast<const uint64_t*>(request.output.base);
+      CHECK(Words(got, got + count) == contribution(1, count));
+      CHECK(Words(got + count, got + 2 * count) == contribution(2, count));
+    }
+  });
+}
+
+// The request's result, which it also writes backwards into an array of the same size.
+struct Reversed {
+  Reversed(Request& request, const std::byte* result, size_t count)
+      : words(count),
+        unpacker(result, {{.base = reinterpret_cast<std::byte*>(&words.back()),
+                           .element = 8,
+                           .axes = {{count, -8}},
+                           .fields = {{0, 8, 1}}}}) {
+    request.unpacker = &unpacker;
+  }
+
+  [[nodiscard]] bool mirrors(const std::byte* result) const {
+    const Words forwards(words.rbegin(), words.rend());
+    return std::memcmp(forwards.data(), result, 8 * forwards.size()) == 0;
+  }
+
+  Words words;
+  Unpacker unpacker;
+};
+
+void results_are_unpacked_before_they_are_done() {
+  Job(usual(2)).run([](Rank& rank) {
+    const Plan plan = one_shot(rank);
+    for (const size_t count : {1U, 5000U, 300'001U}) {
+      Allreduce sum(rank.group(), plan, count);
+      const Reversed summed(sum.request, bytes(sum.output), count);
+      Incoming in(rank.group(), rank.next(), 0, 8 * count);
+      const Reversed received(in.request, in.data.data(), count);
+      Outgoing out(rank.group(), rank.next(), 0, 8 * count);
+      rank.engine.start(out.request);
+      rank.engine.start(in.request);
+      CHECK(!rank.run(sum.request) && sum.right() && summed.mirrors(bytes(sum.output)));
+      CHECK(!rank.wait(in.request) && in.right(0, 8 * count) && received.mirrors(in.data.data()));
+      CHECK(!rank.wait(out.request));
+    }
+  });
+}
+
 // Each rank starts the groups in another order, so frames for one pile up while it is at the next.
 void groups_share_a_small_budget() {
   Job(cramped(3)).run([](Rank& rank) {
@@ -671,6 +729,8 @@ void run_all(std::string_view filter) {
                     TEST(allreduces),
                     TEST(the_express_and_the_runner_mix),
                     TEST(allgather),
+                    TEST(an_empty_rank_adopts_the_dtype),
+                    TEST(results_are_unpacked_before_they_are_done),
                     TEST(groups_share_a_small_budget),
                     TEST(messages_of_every_size),
                     TEST(a_flood_keeps_its_order),

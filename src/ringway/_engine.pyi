@@ -240,7 +240,7 @@ class Operation:
     def unpack(self, source: _Memory, views: list[Any], owner: object, /) -> None:
         """Have the engine copy the result from `source` into the views before it is done.
 
-        The views are ringway.comm.arrays.Layout, and `owner` keeps their memory alive.
+        The views are ringway.comm.arrays.StridedView, and `owner` keeps their memory alive.
         """
     def start(self) -> bool:
         """Start it, and say whether it is done already."""

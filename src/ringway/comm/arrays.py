@@ -126,8 +126,8 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
 Field = tuple[int, int, int]  # offset, size, and the size of the groups whose bytes are reversed
 
 
-class Layout(NamedTuple):
-    """Where the elements of an array lie: a View in native/engine/unpacker.hpp."""
+class StridedView(NamedTuple):
+    """Where the elements of an array lie, as in native/engine/unpacker.hpp."""
 
     base: Array | int
     itemsize: int
@@ -228,7 +228,9 @@ class Target:
         """Have the operation deliver its result here. Gives the function that then returns it."""
         array = self._array
         if self.memory is not array:
-            layout = Layout(array, array.itemsize, array.shape, array.strides, _fields(array.dtype))
+            layout = StridedView(
+                array, array.itemsize, array.shape, array.strides, _fields(array.dtype)
+            )
             operation.unpack(self.memory, [layout], array)
         return self._result
 

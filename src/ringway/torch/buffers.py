@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ringway import _engine
-from ringway.comm.arrays import Layout
+from ringway.comm.arrays import StridedView
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -90,10 +90,10 @@ class Target:
                 tensor.data.copy_(part)
 
 
-def _layout(tensor: Tensor) -> Layout:
+def _layout(tensor: Tensor) -> StridedView:
     size = tensor.itemsize
     strides = [stride * size for stride in tensor.stride()]
-    return Layout(tensor.data_ptr(), size, tensor.shape, strides, [(0, size, 1)])
+    return StridedView(tensor.data_ptr(), size, tensor.shape, strides, [(0, size, 1)])
 
 
 def _allocate(tensors: Sequence[Tensor]) -> Tensor:
