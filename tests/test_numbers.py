@@ -41,6 +41,7 @@ def every_mix_of_types(world):
 
 def flags_are_counted(world):
     check(world.allreduce(True), world.size)
+    check(world.allreduce(np.float64(1) > 0), world.size)
     check(world.iallreduce(world.rank > 0).wait(), world.size - 1)
     check(world.reduce(True, 0), None if world.rank else world.size)
     check(world.scan(True), world.rank + 1)
@@ -111,7 +112,7 @@ def out_takes_only_what_it_can_hold(world):
 def numpy_scalars_of_one_type_behave_like_arrays(world):
     for dtype in DTYPES:
         x = np.array(125 + world.rank).astype(dtype)[()]
-        for op in ops_of(dtype):
+        for op in ORDER | BITWISE if dtype.kind == "b" else ops_of(dtype):
             for call in (world.allreduce, functools.partial(world.scan, exclusive=True)):
                 got = call(x, op=op)
                 assert type(got) is dtype.type

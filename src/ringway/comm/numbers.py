@@ -22,7 +22,7 @@ _BITS = 128
 
 # The result keeps a type that all ranks gave, if that is bool or one of NumPy's.
 _ANY_TYPE, _BOOL, _FIRST_NUMPY_TYPE = range(3)
-_OPS_THAT_KEEP_BOOL = ("min", "max", "and", "or", "xor")
+_ARITHMETIC = ("sum", "mean", "prod")
 
 
 def op_code(op: str, x: Any) -> int:
@@ -65,14 +65,14 @@ def decode(record: Array, op: str, x: Any) -> Any:
         value = complex(real, imag) if kind == _COMPLEX else real
     if common_type >= _FIRST_NUMPY_TYPE:
         dtype = dtypes.dtype_of(common_type - _FIRST_NUMPY_TYPE)
-        if op != "mean" or dtype.kind not in "biu":
+        if _keeps_type(dtype, op):
             return _as_numpy(value, dtype)
     if overflowed:
         raise OverflowError(
             f'op="{op}" met an integer of more than {_BITS} bits; use floats, or combine the list '
             "from allgather_object"
         )
-    return bool(value) if common_type == _BOOL and op in _OPS_THAT_KEEP_BOOL else value
+    return bool(value) if common_type == _BOOL and op not in _ARITHMETIC else value
 
 
 def store(value: Any, out: Array) -> None:
@@ -87,6 +87,11 @@ def dtype_of(x: Any) -> np.dtype[Any]:
     if isinstance(x, np.generic):
         return x.dtype
     return np.dtype(next(kind for kind in (bool, int, float, complex) if isinstance(x, kind)))
+
+
+def _keeps_type(dtype: np.dtype[Any], op: str) -> bool:
+    """Whether the result has the type of the operands. Flags are counted, and a mean is a float."""
+    return op not in _ARITHMETIC if dtype.kind == "b" else op != "mean" or dtype.kind not in "iu"
 
 
 def _as_numpy(value: Any, dtype: np.dtype[Any]) -> Any:
@@ -110,6 +115,6 @@ def _identity(op: str, x: Any) -> Any:
         high = complex(math.inf, math.inf) if dtype.kind == "c" else math.inf
         low = -high
     value = _as_numpy({"prod": 1, "min": high, "max": low, "and": -1}.get(op, 0), dtype)
-    if isinstance(x, np.generic):
-        return value
-    return int(value) if dtype.kind == "b" and op not in _OPS_THAT_KEEP_BOOL else value.item()
+    if not _keeps_type(dtype, op):
+        return float(value) if op == "mean" else int(value)
+    return value if isinstance(x, np.generic) else value.item()
