@@ -1,7 +1,8 @@
 """A job of real councils on a model of the engine, in virtual time. A seed decides everything.
 
-The model keeps the three promises in council.py, and no others. A group is known by its epoch
-alone, as in the engine, so two sides that heal differently give their groups the same name.
+The model gives each rank the news that an engine and a launcher would, false alarms included, and
+the real `evidence` judges it. A group is known by its epoch alone, as in the engine, so two sides
+that heal differently give their groups the same name.
 """
 
 import heapq
@@ -11,7 +12,9 @@ import random
 from collections import defaultdict, deque
 from typing import NamedTuple
 
+from ringway._engine import Presence
 from ringway.comm.membership import admission, council
+from ringway.comm.membership.evidence import Evidence
 from ringway.comm.membership.notes import (
     Agreed,
     Fate,
@@ -24,7 +27,7 @@ from ringway.comm.membership.notes import (
     Urge,
     Welcome,
 )
-from ringway.wire import Badge
+from ringway.wire import Badge, Died
 
 SILENT, LEFT, DEAD = (Loss(fate, fate.name) for fate in Fate)
 HEAL = math.inf  # in place of a round
@@ -38,9 +41,16 @@ class Ruling(NamedTuple):
     losses: dict
 
 
+class Obituary(NamedTuple):
+    """The engine's proof of a peer's end, from the peer itself or from one on its host."""
+
+    peer: int
+    presence: Presence
+
+
 class Council(council.Council):
     def __init__(self, process, epoch, members):
-        super().__init__(process.peer, members, process.suspects)
+        super().__init__(process.peer, members, process.suspects, process.awaited)
         self.rulings, self.epoch = process.job.rulings, epoch
         self.limit = math.inf  # the first plain vote that a member is known to skip
         self.issued = 0  # plain votes
@@ -58,9 +68,13 @@ class Process:
     def __init__(self, job, badge, host):
         self.job, self.badge, self.peer, self.host = job, badge, badge.peer, host
         self.running, self.evicted = True, False
-        self.suspects, self.suspected, self.cut, self.losses = set(), set(), set(), {}
+        self.suspects, self.suspected, self.cut = set(), set(), set()
+        self.who = badge.rank, badge.life
+        self.evidence, self.awaited, self.doubted = Evidence(self.who), set(), set()
+        self.losses = self.evidence.losses
+        self.estranged = set()  # as its keeper and its neighbours have been told
         self.councils, self.early, self.welcomes = {}, defaultdict(list), {}
-        self.met = set()
+        self.met, self.mourned = set(), set()
         self.group = None  # the council of the group that its program uses
         self.round = 0
         self.call = None  # "plain", "agree" or "heal"
@@ -139,7 +153,7 @@ class Process:
                 self.send(peer, epoch, note)
         self.councils, self.closed = {}, True
         if self.job.chance(0.7):
-            self.job.later(self, self.end, LEFT)
+            self.job.later(self, self.end, Presence.LEFT)
 
     # The secretary
 
@@ -172,8 +186,28 @@ class Process:
         else:
             one.receive(sender, note)
 
+    def hear_engine(self, peer, presence, certain):
+        fate = "LEFT" if presence is Presence.LEFT else "DEAD" if certain else "SILENT"
+        self.evidence.note_departure(peer, presence, certain, fate)
+        if self.losses[peer].fate is Fate.SILENT:
+            self.estranged.add(self.job.processes[peer].who)
+            self.await_proof(peer)
+        self.lose(peer, self.losses[peer])
+
+    def hear_launcher(self, peer, death):
+        self.evidence.note_death(peer, death)
+        if peer in self.losses:
+            self.lose(peer, self.losses[peer])
+        else:
+            self.job.later(self, self.give_up_on, peer, slowly=True)
+
+    def await_proof(self, peer):
+        if peer not in self.doubted:
+            self.doubted.add(peer)
+            self.awaited.add(peer)
+            self.job.at(self.job.now + self.job.patience, self, self.awaited.remove, peer)
+
     def lose(self, peer, loss):
-        self.losses[peer] = loss
         for one in self.councils.values():
             one.lose(peer, loss)
             if peer in one.members and (loss != LEFT or one.limit == math.inf):
@@ -191,8 +225,11 @@ class Process:
     def try_to_join(self):
         found = admission.admission(self.welcomes, self.early, self.losses)
         if isinstance(found, NoQuorum):
-            self.evicted = True
-            self.crash()
+            for peer in found.silent:
+                self.await_proof(peer)
+            if not council.is_premature(found, self.awaited):
+                self.evicted = True
+                self.crash()
         elif found:
             epoch, healed = found
             self.outcomes[epoch - 1, HEAL] = healed
@@ -244,16 +281,31 @@ class Process:
     def hear(self, sender, item):
         if sender in self.cut:
             return
-        if isinstance(item, Loss):
-            self.cut.add(sender)
-            self.lose(sender, item)
+        if isinstance(item, Obituary):
+            self.mourn(item)
+            return
+        if item is Presence.VANISHED:
+            self.give_up_on(sender, item)
             return
         epoch, note = item
         if isinstance(note, Report) and note.urge is Urge.HURRY:
             self.read(sender, epoch, "revoke")
         self.read(sender, epoch, note)
 
-    def give_up_on(self, peer):
+    def mourn(self, obituary):
+        dead = self.job.processes[obituary.peer]
+        if obituary in self.mourned:
+            return
+        self.mourned.add(obituary)
+        self.cut.add(dead.peer)
+        self.hear_engine(*obituary, True)
+        if obituary.presence is Presence.CRASHED and dead.host == self.host:
+            for other in self.job.processes:
+                hears = other.peer not in self.cut and other.who not in dead.estranged
+                if hears and other.host != self.host:
+                    self.job.post(self.peer, other.peer, obituary)
+
+    def give_up_on(self, peer, presence=Presence.FENCED):
         other = self.job.processes[peer]
         if peer in self.cut:
             return
@@ -263,30 +315,38 @@ class Process:
             return
         self.cut.add(peer)
         self.job.lose_some(self.peer, peer)
-        self.job.later(self, self.lose, peer, SILENT)  # after the grace
+        self.job.later(self, self.hear_engine, peer, presence, False)
         self.job.later(other, other.give_up_on, self.peer, slowly=True)
 
     def crash(self, unseen=0):
         if self.running:
             for other in self.job.processes:
                 self.job.lose_some(self.peer, other.peer)  # so it may die between two sends
-            self.end(DEAD, unseen)
+            self.end(Presence.CRASHED, unseen)
             self.job.replace(self)
 
-    def end(self, loss, unseen=0):
-        """From another host, a share `unseen` of deaths looks like silence."""
-        self.running = False
-        for other in self.job.processes:
-            hidden = other.peer in (self.losses if loss == DEAD else self.cut)
-            if other.host != self.host and (hidden or self.job.chance(unseen)):
-                self.job.later(other, other.give_up_on, self.peer, slowly=True)
+    def end(self, presence, unseen=0):
+        """From another host a crash shows as a refusal, or in a share `unseen` as silence."""
+        job, self.running = self.job, False
+        for other in job.processes:
+            near = other.host == self.host
+            if not near and (other.peer in self.cut or job.chance(unseen)):
+                job.later(other, other.give_up_on, self.peer, slowly=True)
+            elif not near and presence is Presence.CRASHED:
+                job.post(self.peer, other.peer, Presence.VANISHED)
             elif other is not self:
-                self.job.post(self.peer, other.peer, loss)
+                job.post(self.peer, other.peer, Obituary(self.peer, presence))
+        if job.keepers:
+            job.announce(self, Died(*self.who, "DEAD", True, tuple(self.estranged)))
 
 
 class Job:
-    def __init__(self, seed, hosts, spares=0, quitting=0):
-        """`hosts` has the host of each rank. Each spare can replace a rank on its own host."""
+    def __init__(self, seed, hosts, spares=0, quitting=0, keepers=True, patience=1e6):
+        """`hosts` has the host of each rank. Each spare can replace a rank on its own host.
+
+        `keepers` tell all ranks of each death, across any split. `patience` is the wait for that.
+        """
+        self.keepers, self.patience, self.deaths = keepers, patience, []
         self.random = random.Random(seed)
         self.epochs, self.rounds = self.random.randint(1, 3), self.random.randint(1, 2)
         self.quitting, self.impatience = quitting, self.random.choice([0, 0, 0.2])
@@ -337,17 +397,38 @@ class Job:
         new = Process(self, Badge(dead.badge.rank, peer, peer), dead.host)
         for other in self.processes:
             if not other.running:
-                self.later(new, new.lose, other.peer, DEAD if other.host == new.host else SILENT)
+                how = Presence.CRASHED if other.host == new.host else Presence.UNREACHABLE
+                self.later(new, new.hear_engine, other.peer, how, other.host == new.host)
+        for other, death in self.deaths:
+            if other.host != new.host:
+                self.later(new, new.hear_launcher, other.peer, death)
         self.processes.append(new)
         self.waiting[new.host].append(new.badge)
 
-    def block(self, senders, receivers, duration):
-        """Hold what these hosts send to those, for a time or for ever."""
+    def announce(self, dead, death):
+        self.deaths.append((dead, death))
+        for other in self.processes:
+            if other.host != dead.host:
+                self.later(other, other.hear_launcher, dead.peer, death, slowly=self.chance(0.3))
+
+    def give_up_host(self, host):
+        """As Slurm or Ray may, while its ranks are still running."""
+        for process in self.processes:
+            if process.host == host:
+                self.announce(process, Died(*process.who, "DEAD"))
+
+    def block(self, senders, receivers, duration, resets=False):
+        """Hold what these hosts send to those, for a time or for ever.
+
+        With `resets`, a firewall also refuses the senders' connections, as a dead rank's host does.
+        """
         for one, other in itertools.product(self.processes, repeat=2):
             if one.host in senders and other.host in receivers:
                 link = (one.peer, other.peer)
                 self.blocked.add(link)
                 self.later(other, self.notice_silence, *link, slowly=True)
+                if resets:
+                    self.later(one, one.give_up_on, other.peer, Presence.VANISHED)
                 if duration < math.inf:
                     self.at(self.now + duration, other, self.mend, *link)
 

@@ -118,9 +118,17 @@ class Card:
 
     def drop(self, longer_than=0):
         """Silently lose the packets that arrive, or only the long ones."""
+        self._filter(f'iifname "{self.name}" meta length > {longer_than} drop;')
+
+    def reject(self, answer="tcp reset", ports=("0-65535",)):
+        """Answer the TCP packets that arrive from or for those ports, as a firewall does."""
+        match = f'iifname "{self.name}" tcp flags & rst == 0 tcp'
+        rest = f"{{ {', '.join(ports)} }} reject with {answer};"
+        self._filter(f"{match} sport {rest} {match} dport {rest}")
+
+    def _filter(self, rules):
         chain = "chain input { type filter hook input priority 0;"
-        rule = f'iifname "{self.name}" meta length > {longer_than} drop;'
-        self.host.run("nft", f"table inet {self.name} {{ {chain} {rule} }}; }}")
+        self.host.run("nft", f"table inet {self.name} {{ {chain} {rules} }}; }}")
 
     def stop_dropping(self):
         self.host.run("nft", f"add table inet {self.name}; delete table inet {self.name}")

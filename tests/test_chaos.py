@@ -83,7 +83,7 @@ class Chaos:
     """One job, and the harm that is done to it."""
 
     def __init__(self, lab, transport, rounds, dice, tally):
-        self.lab, self.transport, self.dice, self.tally = lab, transport, dice, tally
+        self.lab, self.dice, self.tally = lab, dice, tally
         self.board = np.memmap(lab.folder / "board", np.int64, "w+", shape=1 + RANKS)
         self.spared = dice.randrange(1, RANKS)
         self.frozen = set()  # in this round
@@ -159,8 +159,7 @@ class Chaos:
         return [first, second], []
 
     def freeze(self, others):
-        # Over TCP a frozen rank is only silent, and the rest need a majority of the living.
-        count = 1 if self.transport == "tcp" else self.dice.randint(1, 2)
+        count = self.dice.randint(1, 2)
         sleepers, killed = others[:count], others[count : count + self.dice.randint(0, 1)]
         for sleeper in sleepers:
             self.stop(sleeper)

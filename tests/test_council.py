@@ -3,12 +3,14 @@
 import itertools
 import math
 import random
+import re
 import sys
 
 import pytest
 from exploring import DEAD, LEFT, SILENT, Job
 
-from ringway.comm.membership import admission, council
+from ringway._engine import Presence
+from ringway.comm.membership import admission, council, evidence
 from ringway.comm.membership.council import Council, has_quorum
 from ringway.comm.membership.notes import Agreed, Fate, Healed, Report, Resigned
 
@@ -62,11 +64,24 @@ def crash_someone(job, unseen):
 
 
 def crashes(seed):
-    """Deaths that all can see cost nobody else their place, down to one survivor."""
+    """Deaths that keepers vouch for cost nobody else their place, down to one survivor."""
     dice = random.Random(seed)
     job = Job(seed, layout(dice), spares=dice.randint(0, 3), quitting=dice.choice([0, 0.1]))
     for _ in range(dice.randint(0, len(job.processes))):
         job.at(moment(job), None, crash_someone, job, 0)
+    check(job)
+    assert not evicted(job), "evicted without cause"
+
+
+def neighbours(seed):
+    """Without keepers, the same holds as long as a rank is left on the host of the dead."""
+    dice = random.Random(seed)
+    hosts = layout(dice)
+    job = Job(seed, hosts, keepers=False)
+    job.epochs = 1
+    for rank, host in enumerate(hosts):
+        if host in hosts[rank + 1 :] and dice.random() < 0.8:
+            job.at(0, None, job.processes[rank].crash)
     check(job)
     assert not evicted(job), "evicted without cause"
 
@@ -87,19 +102,46 @@ def leavers(seed):
     check(job)
 
 
-def split(seed):
-    """The majority goes on, and of equal sides the one with rank 0."""
+def parted(seed, resets=(False, False)):
+    """A job whose hosts fall into two sides, the time of that, and the side with a quorum."""
     dice = random.Random(seed)
     hosts = layout(dice, least=2)
     some = set(dice.sample(sorted(set(hosts)), dice.randint(1, max(hosts))))
     sides = some, set(hosts) - some
     job = Job(seed, hosts)
     when = moment(job)
-    job.at(when, None, job.block, *sides, math.inf)
-    job.at(when, None, job.block, *reversed(sides), math.inf)
-    check(job)
+    job.at(when, None, job.block, *sides, math.inf, resets[0])
+    job.at(when, None, job.block, *reversed(sides), math.inf, resets[1])
     winner = max(sides, key=lambda side: (sum(host in side for host in hosts), hosts[0] in side))
-    assert all(hosts[peer] not in winner for peer in evicted(job)), "evicted without cause"
+    return job, when, [process for process in job.processes if process.host in winner]
+
+
+def split(seed, resets=(False, False)):
+    """The majority goes on, and of equal sides the one with rank 0."""
+    job, _, winners = parted(seed, resets)
+    check(job)
+    assert not any(process.evicted for process in winners), "evicted without cause"
+
+
+def firewall(seed):
+    """The same if connections are refused, to one side or to both."""
+    split(seed, resets=(True, seed % 2 == 0))
+
+
+def given_up(seed):
+    """The launcher is on the losing side, and hears that the other side's nodes are gone."""
+    job, when, winners = parted(seed)
+    for host in {process.host for process in winners}:
+        job.at(when + moment(job), None, job.give_up_host, host)
+    check(job)
+
+
+def last_votes(seed):
+    """Ranks die soon after they have made a majority, and their keepers reach the other side."""
+    job, when, winners = parted(seed, resets=(seed % 2 == 0,) * 2)
+    for process in winners:
+        job.at(when + 3 * moment(job), None, process.crash)
+    check(job)
 
 
 def triangle(seed):
@@ -115,7 +157,14 @@ def storm(seed):
     """Anything goes: deaths, fencing, false alarms, and links that fail one way or for a while."""
     dice = random.Random(seed)
     hosts = layout(dice, least=2)
-    job = Job(seed, hosts, spares=dice.randint(0, 3), quitting=dice.choice([0, 0, 0.1]))
+    job = Job(
+        seed,
+        hosts,
+        spares=dice.randint(0, 3),
+        quitting=dice.choice([0, 0, 0.1]),
+        keepers=dice.random() < 0.7,
+        patience=dice.choice([0, 10, 1e6]),
+    )
 
     def suspect():
         one, other = dice.sample(job.processes, 2)
@@ -125,8 +174,10 @@ def storm(seed):
         when, kind = moment(job), dice.random()
         if kind < 0.4:
             job.at(when, None, crash_someone, job, dice.choice([0, 0, 0.5, 1]))
-        elif kind < 0.6:
+        elif kind < 0.55:
             job.at(when, None, suspect)
+        elif kind < 0.6:
+            job.at(when, None, job.give_up_host, dice.choice(hosts))
         else:
             order, cut = (
                 dice.sample(sorted(set(hosts)), max(hosts) + 1),
@@ -134,9 +185,9 @@ def storm(seed):
             )
             sides = order[:cut], order[cut : dice.randint(cut + 1, len(order))]
             duration = dice.choice([math.inf, moment(job)])
-            job.at(when, None, job.block, *sides, duration)
+            job.at(when, None, job.block, *sides, duration, dice.random() < 0.4)
             if dice.random() < 0.7:
-                job.at(when, None, job.block, *reversed(sides), duration)
+                job.at(when, None, job.block, *reversed(sides), duration, dice.random() < 0.4)
     check(job)
 
 
@@ -163,7 +214,18 @@ def newcomers(seed):
     check(job)
 
 
-SCHEDULES = {crashes: 600, leavers: 400, split: 300, triangle: 400, storm: 1200, newcomers: 300}
+SCHEDULES = {
+    crashes: 600,
+    neighbours: 200,
+    leavers: 400,
+    split: 300,
+    firewall: 200,
+    given_up: 200,
+    last_votes: 300,
+    triangle: 400,
+    storm: 1200,
+    newcomers: 300,
+}
 
 
 def explore(scenario, seeds):
@@ -227,7 +289,23 @@ def count_the_dead(members, losses):
     return has_quorum(members, dict.fromkeys(losses, SILENT))
 
 
+def take_refusals_for_crashes(presence, certain, fate_of=evidence.fate_of):
+    return fate_of(presence, certain or presence is Presence.VANISHED)
+
+
+def believe_the_cluster_engine(death, me):
+    return me not in death.estranged
+
+
+def count_out_the_estranged(death, me):
+    return death.witnessed
+
+
 MUTANTS = {
+    "refusals prove": (evidence, "fate_of", take_refusals_for_crashes, firewall, "two sides"),
+    "engines prove": (evidence, "proves", believe_the_cluster_engine, given_up, "two sides"),
+    "last votes": (evidence, "proves", count_out_the_estranged, last_votes, "two sides"),
+    "no wait for proof": (council, "is_premature", lambda *_: False, crashes, "without cause"),
     "no quorum": (council, "has_quorum", lambda *_: True, split, "two sides"),
     "no tie-break": (council, "has_quorum", let_both_halves_win, split, "two sides"),
     "the dead count": (council, "has_quorum", count_the_dead, crashes, "without cause"),
@@ -241,12 +319,19 @@ MUTANTS = {
 }
 
 
+def violation(scenario, seed):
+    try:
+        scenario(seed)
+    except AssertionError as error:
+        return str(error).splitlines()[0]
+    return ""
+
+
 @pytest.mark.parametrize("mutant", MUTANTS)
 def test_the_explorer_catches_a_mutant(mutant, monkeypatch):
     *change, scenario, complaint = MUTANTS[mutant]
     monkeypatch.setattr(*change)
-    with pytest.raises(AssertionError, match=complaint):
-        explore(scenario, range(3000))
+    assert any(re.search(complaint, violation(scenario, seed)) for seed in range(3000))
 
 
 if __name__ == "__main__":

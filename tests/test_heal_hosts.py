@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from hosts import Card
 from networking import site as site
 from networking import succeed
 
@@ -35,9 +36,9 @@ TRAINING = """
 """
 
 
-def start_training(site, hosts, layout, heartbeat_timeout=1):
+def start_training(site, hosts, layout, heartbeat_timeout=1, **settings):
     places = [hosts[int(number)] for number in layout]
-    ranks = site.across(places, TRAINING, heartbeat_timeout=heartbeat_timeout)
+    ranks = site.across(places, TRAINING, heartbeat_timeout=heartbeat_timeout, **settings)
     for rank in ranks:
         rank["training"]
     return ranks
@@ -57,12 +58,12 @@ def assert_evicted(rank, why=""):
 
 
 @pytest.mark.parametrize(
-    ("layout", "victims"),
-    [("0011", [0]), ("011", [0]), ("0001", [0, 1, 2])],
-    ids=["rank 0 beside another", "rank 0 alone", "the host of the majority"],
+    ("layout", "victims", "transport"),
+    [("011", [0], "auto"), ("00001", [0, 1, 2], "auto"), ("0000", [0, 1, 2], "tcp")],
+    ids=["a majority is left", "a neighbour is left", "one host over TCP"],
 )
-def test_killed_ranks_need_no_vote(site, layout, victims):
-    ranks = start_training(site, site.cluster.pair(None)[:2], layout, heartbeat_timeout=600)
+def test_the_rest_go_on_at_once_without_killed_ranks(site, layout, victims, transport):
+    ranks = start_training(site, site.cluster.pair(None)[:2], layout, 600, transport=transport)
     for number in victims:
         ranks[number].process.send_signal(signal.SIGSTOP)  # so that none heals without another
     for number in victims:
@@ -71,6 +72,63 @@ def test_killed_ranks_need_no_vote(site, layout, victims):
     assert_go_on(ranks, survivors)
     site.touch("stop")
     succeed([ranks[number] for number in survivors])
+
+
+def test_a_neighbour_outside_the_group_vouches_for_a_killed_rank(site):
+    body = """
+        world = init()
+        pair = world.split(0 if rank != 1 else None)
+        meet("split")
+        if rank == 0:
+            die()
+        if rank == 2:
+            attempt("sum", pair.allreduce, 1)
+            attempt("heal", lambda: pair.heal().members)
+        wait_for_file("stop")
+    """
+    one, two, _ = site.cluster.pair(None)
+    *_, left = site.across([one, one, two], body, heartbeat_timeout=600)
+    assert (left["sum"].error, left["heal"].value) == ("RankFailedError", [2])
+
+
+def test_a_minority_cannot_go_on_without_a_witness_of_the_kill(site):
+    killed, left = start_training(site, site.cluster.pair(None)[:2], "01", 600)
+    killed.process.kill()
+    assert_evicted(left, "A rank counts as dead only if its own host says so")
+
+
+def test_ranks_that_raise_need_no_witness(site):
+    body = """
+        world = init()
+        world.agree(True)
+        meet("agreed")
+        assert rank == 2
+        attempt("heal", lambda: world.heal().members)
+    """
+    one, two, _ = site.cluster.pair(None)
+    *_, left = site.across([one, one, two], body, heartbeat_timeout=600)
+    assert left["heal"].value == [2]
+
+
+@pytest.mark.parametrize(
+    ("answer", "rejecting"),
+    [("tcp reset", "01"), ("tcp reset", "0"), ("tcp reset", "1"), ("icmpx port-unreachable", "01")],
+)
+def test_one_side_goes_on_when_a_firewall_rejects(site, answer, rejecting):
+    *hosts, (cable,) = site.cluster.pair(None)
+    ranks = start_training(site, hosts, "011", heartbeat_timeout=2)
+    for end in rejecting:
+        cable.ends[int(end)].reject(answer)
+    assert_go_on(ranks, [1, 2])
+    assert_evicted(ranks[0], "has no majority")
+
+
+def test_a_firewall_within_a_host_leaves_one_side_at_most(site):
+    host = site.cluster.pair(None)[0]
+    ranks = start_training(site, [host], "00", transport="tcp")
+    Card(host, "lo").reject()
+    errors = {rank["steps"].error for rank in ranks}
+    assert errors - {None} == {"EvictedError"}
 
 
 @pytest.mark.parametrize(

@@ -247,18 +247,81 @@ def test_replacements_start_on_their_ranks_hosts_until_none_is_left(apart):
     ]
 
 
-@OWNER_ON_B
-def test_a_node_that_the_engine_reports_as_ended_needs_no_majority(apart):
-    job = apart.start(3, TRAINING, "--survive", env={"RINGWAY_HEARTBEAT_TIMEOUT": "600"})
+PATIENT = {"RINGWAY_HEARTBEAT_TIMEOUT": "600"}
+SHELL = """
+    if not sys.argv[1:]:
+        os.execlp("sh", "sh", "-c", '"$@" wrapped; exit', "sh", sys.executable, sys.argv[0])
+"""
+PID = """
+    with open(f"pid{rank}", "w") as file:
+        file.write(str(os.getpid()))
+"""
+
+
+@pytest.mark.parametrize("wrapper", ["", SHELL], ids=["plain", "behind a shell"])
+def test_a_keeper_vouches_for_the_killed_majority(apart, wrapper):
+    job = apart.start(3, wrapper + PID + TRAINING, "--survive", env=PATIENT)
     await_output(job, "members 0 1 2", 3)
-    apart.cable.cut(silently=True)
-    apart.far.kill_processes()
-    apart.engine.leave("a")
+    victims = [int((apart.folder / f"pid{rank}").read_text()) for rank in (0, 1)]
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # so that neither sees the other's end
+        for victim in victims:
+            os.kill(victim, number)
     await_output(job, "[2] members 2\n")
     apart.stop()
     code, _, err = finish(job)
     assert code == 0, err
-    assert err == "ringway: a has left the cluster; the job goes on without ranks 0, 1.\n"
+
+
+def test_a_keeper_does_not_vouch_to_those_whom_its_rank_had_left_behind(apart):
+    body = """
+        import psutil, ringway
+        world = ringway.init()
+        world.agree(True)
+        sockets = psutil.Process().net_connections("tcp")
+        print("port", next(one.laddr.port for one in sockets if one.status == "LISTEN"), "ready")
+        wait_for_file("cut" if rank < 2 else "dead")
+        print("members", *world.heal().members)
+        time.sleep(600)
+    """
+    job = apart.start(3, body, "--survive", env=PATIENT)
+    ports = re.findall(r"port (\d+)", await_output(job, "ready", 3))
+    for end in apart.cable.ends:
+        end.reject(ports=ports)  # so the launcher still reaches both nodes
+    (apart.folder / "cut").touch()
+    await_output(job, "members 0 1\n", 2)
+    for rank in "01":
+        apart.find("job.py", RANK=rank).kill()
+    read_until(job.stderr.fileno(), b"was killed by SIGKILL", 2)
+    (apart.folder / "dead").touch()
+    assert finish(job)[:2] == (137, "")
+
+
+def test_the_majority_goes_on_at_once_when_the_engine_gives_a_node_up(apart):
+    job = apart.start(3, TRAINING, "--survive", env=PATIENT)
+    await_output(job, "members 0 1 2", 3)
+    apart.cable.cut(silently=True)
+    apart.far.kill_processes()
+    apart.engine.leave("b")
+    await_output(job, "members 0 1\n", 2)
+    apart.stop()
+    code, _, err = finish(job)
+    assert code == 0, err
+    assert err == (
+        "ringway: b has left the cluster; the job goes on without rank 2 "
+        "if the rest are a majority.\n"
+    )
+
+
+@OWNER_ON_B
+def test_a_minority_does_not_go_on_when_the_engine_gives_up_a_node_that_still_runs(apart):
+    job = apart.start(3, TRAINING, "--survive", env=PATIENT)
+    await_output(job, "members 0 1 2", 3)
+    apart.cable.cut(silently=True)
+    apart.engine.leave("a")
+    code, out, err = finish(job)
+    apart.far.kill_processes()
+    assert (code, out) == (1, "")
+    assert "has no majority" in err
 
 
 def test_a_silent_node_ends_its_ranks_and_the_majority_goes_on(apart):

@@ -53,8 +53,7 @@ void add_membership(nb::module_& module, nb::class_<Session>& engine, nb::class_
       .def_ro("presence", &News::presence)
       .def_prop_ro("text",
                    [](const News& news) { return nb::bytes(news.text.data(), news.text.size()); })
-      .def_ro("certain", &News::certain)
-      .def_ro("grace", &News::grace);
+      .def_ro("certain", &News::certain);
 
   engine.def("subscribe", forward(&Engine::subscribe))
       .def("take_news", forward(&Engine::take_news))

@@ -169,6 +169,7 @@ void add_faults(nb::module_& module) {
   nb::enum_<Cause>(module, "Cause")
       .value("MISMATCH", Cause::kMismatch)
       .value("CRASHED", Cause::kCrashed)
+      .value("VANISHED", Cause::kVanished)
       .value("RAISED", Cause::kRaised)
       .value("SILENT", Cause::kSilent)
       .value("LEFT", Cause::kLeft)
@@ -228,7 +229,8 @@ void add_faults(nb::module_& module) {
 
 tcp::Setup read_setup(nb::handle network) {
   tcp::Setup setup{.listeners = field<std::vector<int>>(network, "listeners"),
-                   .first_sequence = field<std::optional<uint32_t>>(network, "first_sequence")};
+                   .first_sequence = field<std::optional<uint32_t>>(network, "first_sequence"),
+                   .only_tcp = field<bool>(network, "only_tcp")};
   const auto key = field<nb::bytes>(network, "key");
   if (key.size() != sizeof setup.key) throw nb::value_error("the key must have 16 bytes");
   std::memcpy(setup.key.data(), key.data(), key.size());

@@ -17,7 +17,8 @@ namespace ringway {
 enum class Cause : uint8_t {
   kMismatch,     // `witness` and `ranks[0]` made different `calls`
   kCrashed,      // `ranks` ended without a word,
-  kRaised,       //   or with an exception,
+  kVanished,     //   or refuse connections,
+  kRaised,       //   or ended with an exception,
   kSilent,       //   or stopped beating,
   kLeft,         //   or exited or closed the group while they were still needed,
   kInterrupted,  //   or left a call half done

@@ -22,8 +22,7 @@ struct News {
   Peer peer = 0;
   Presence presence = Presence::kHere;  // then it is a note
   std::string text;                     // the note, or last words
-  bool certain = false;                 // it is not just out of reach
-  double grace = 0;                     // see Transport::grace
+  bool certain = false;                 // it or its host says so; otherwise that may yet follow
 };
 
 class Newsdesk {

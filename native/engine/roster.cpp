@@ -12,13 +12,17 @@ constexpr size_t kMostLastWords = 8192;
 
 // A group is told of one cause, the first here: a rank that raised may only have heard of a crash.
 constexpr std::array<std::pair<Presence, Cause>, 6> kCauses = {{
+    {Presence::kVanished, Cause::kVanished},
     {Presence::kCrashed, Cause::kCrashed},
-    {Presence::kVanished, Cause::kCrashed},
     {Presence::kFenced, Cause::kSilent},
     {Presence::kUnreachable, Cause::kUnreachable},
     {Presence::kRaised, Cause::kRaised},
     {Presence::kLeft, Cause::kLeft},
 }};
+
+constexpr bool is_death(Cause cause) {
+  return cause == Cause::kCrashed || cause == Cause::kVanished;
+}
 
 }  // namespace
 
@@ -36,7 +40,12 @@ Roster::Roster(Transport& transport, Outbox& outbox, const Config& config)
 
 std::vector<Peer> Roster::look(double elapsed) {
   elapsed = std::min(elapsed, config_.heartbeat_timeout / 4);
-  std::vector<Peer> gone;
+  std::erase_if(withheld_, [&](Peer peer) {
+    if (!may_vouch_for(peer)) return false;
+    announce(peer, true);
+    return true;
+  });
+  std::vector<Peer> gone = std::exchange(newly_proven_, {});
   bool has_next = leaving;
   for (Peer step = 1; step < config_.peers; ++step) {
     const Peer peer = (config_.self + step) % config_.peers;
@@ -47,7 +56,6 @@ std::vector<Peer> Roster::look(double elapsed) {
       transport_.touch(peer);
     }
   }
-  for (const Peer peer : gone) announce(peer);
   return gone;
 }
 
@@ -57,28 +65,37 @@ bool Roster::has_gone(Peer peer, double elapsed) {
   // With no pulse yet it is still starting, or not connected.
   its.silence = pulse == its.pulse && pulse != 0 ? its.silence + elapsed : 0;
   its.pulse = pulse;
-  if (its.silence > config_.heartbeat_timeout || its.rumour == Presence::kFenced) {
-    transport_.fence(peer);
-  }
-  its.presence = transport_.presence(peer);
-  if (its.presence != Presence::kHere) {
-    if (its.rumour == Presence::kHere) its.last_words = transport_.last_words(peer);
-    its.last_words.resize(std::min(its.last_words.size(), kMostLastWords));
-  }
+  const bool accused = its.silence > config_.heartbeat_timeout || its.rumour == Presence::kFenced ||
+                       (its.rumour == Presence::kVanished && transport_.is_near(peer));
+  if (accused && transport_.presence(peer) == Presence::kHere) transport_.fence(peer);
+
+  const Presence seen = transport_.presence(peer);
+  const bool ended =
+      seen == Presence::kLeft || seen == Presence::kRaised || seen == Presence::kCrashed;
   // Of a far peer, one who was nearer to it knows best.
-  if (its.rumour != Presence::kHere && its.presence != Presence::kLeft &&
-      !transport_.is_near(peer)) {
-    its.presence = its.rumour;
-  }
-  return its.presence != Presence::kHere;
+  const bool by_rumour = its.rumour != Presence::kHere && !ended && !transport_.is_near(peer);
+  its.presence = by_rumour ? its.rumour : seen;
+  if (its.presence == Presence::kHere) return false;
+  if (!by_rumour) its.last_words = transport_.last_words(peer).substr(0, kMostLastWords);
+  if (transport_.shares_memory(peer)) transport_.fence(peer);  // in case only its link has failed
+  its.proven |= ended || transport_.shares_memory(peer);
+  return true;
 }
 
-void Roster::announce(Peer peer) {
-  const Vitals& its = vitals(peer);
-  if (leaving || its.presence == Presence::kLeft || its.presence == Presence::kUnreachable) return;
+bool Roster::may_vouch_for(Peer peer) {
+  return std::ranges::all_of(vitals(peer).estranged, [&](Peer other) {
+    return vitals(other).announced || vitals(other).vacant;
+  });
+}
+
+void Roster::announce(Peer peer, bool with_proof) {
+  Vitals& its = vitals(peer);
+  its.announced = true;
+  if (leaving || its.presence == Presence::kLeft) return;
+  const unsigned how = static_cast<unsigned>(its.presence) | (with_proof ? kProven : 0U);
   const Header obituary{.number = static_cast<uint32_t>(peer),
                         .type = FrameType::kObituary,
-                        .lane = static_cast<uint8_t>(its.presence)};
+                        .lane = static_cast<uint8_t>(how)};
   for (Peer other = 0; other < config_.peers; ++other) {
     const bool sees_it = transport_.is_near(other) && transport_.is_near(peer);
     if (other != config_.self && !sees_it && vitals(other).watched() &&
@@ -89,10 +106,24 @@ void Roster::announce(Peer peer) {
 }
 
 void Roster::on_obituary(Peer from, const Header& header, Payload payload) {
-  Vitals& its = vitals_.at(header.number);
-  if (its.presence != Presence::kHere) return;
-  const auto how = static_cast<Presence>(header.lane);
-  if (how == Presence::kFenced && !credible(from)) return;
+  const auto peer = static_cast<Peer>(header.number);
+  const auto how = static_cast<Presence>(header.lane & ~kProven);
+  const bool proven = (header.lane & kProven) != 0;
+  Vitals& its = vitals(peer);
+  Vitals& source = vitals(from);
+  if (!proven) source.estranged.insert(peer);
+  if (its.proven) return;
+  const bool gone = its.presence != Presence::kHere;
+  if (proven) {
+    its.proven = true;
+    its.estranged.insert(source.estranged.begin(), source.estranged.end());
+    if (gone) {
+      its.presence = how;
+      newly_proven_.push_back(peer);
+    }
+  } else if (gone || how == Presence::kUnreachable || (is_accusation(how) && !credible(from))) {
+    return;
+  }
   its.rumour = how;
   its.last_words.assign(reinterpret_cast<const char*>(payload.data), payload.length);
 }
@@ -104,16 +135,19 @@ void Roster::drop(Peer peer) {
 
 News Roster::departure(Peer peer) {
   const Vitals& its = vitals(peer);
-  const bool marked = its.presence == Presence::kFenced && transport_.is_near(peer);
-  const bool ended = its.presence == Presence::kLeft || its.presence == Presence::kRaised ||
-                     its.presence == Presence::kCrashed;
-  return {peer, its.presence, its.last_words, marked || ended, transport_.grace(peer)};
+  const bool vouches = its.proven && may_vouch_for(peer);
+  if (its.proven && !vouches) withheld_.push_back(peer);
+  announce(peer, vouches);
+  return {peer, its.presence, its.last_words, its.proven};
 }
 
 void Roster::note_departures(Context& context) const {
   const auto of = [&](int rank) -> const Vitals& {
     return vitals_[static_cast<size_t>(context.member(rank).peer)];
   };
+  // Ranks that die together are seen one by one, and a call that waits for any of them must fail at
+  // once. So the doom names all that have crashed or vanished so far.
+  if (context.doom && is_death(context.doom->facts.cause)) context.doom = nullptr;
   for (const auto& [how, cause] : kCauses) {
     std::vector<int32_t> ranks;
     for (int rank = 0; rank < context.size(); ++rank) {
@@ -121,6 +155,10 @@ void Roster::note_departures(Context& context) const {
       if (of(rank).presence == how && !in_order) ranks.push_back(rank);
     }
     if (context.doom || ranks.empty()) continue;
+    for (int rank = 0; how == Presence::kVanished && rank < context.size(); ++rank) {
+      if (of(rank).presence == Presence::kCrashed) ranks.push_back(rank);
+    }
+    std::ranges::sort(ranks);
     context.doom =
         make_fault({.cause = cause, .witness = context.rank}, ranks, of(ranks[0]).last_words);
   }

@@ -47,10 +47,10 @@ enum class Presence : uint8_t {
   kHere,
   kLeft,         // exited in good order
   kRaised,       // exited with an error, which its last words give
-  kCrashed,      // ended without a word
+  kCrashed,      // ended without a word, as shared memory shows
   kFenced,       // dropped by a peer for its silence
   kUnreachable,  // no path to it works, and its last words say why
-  kVanished,     // crashed, but so long after its last sign that it may have dropped us first
+  kVanished,     // its port refuses connections, as after a crash or behind a firewall
 };
 
 // One way of reaching a peer, for people to read.
@@ -70,6 +70,9 @@ class Transport {
 
   // Whether frames to that peer stay within this host.
   [[nodiscard]] virtual bool is_near(Peer /*peer*/) const { return true; }
+  // Whether shared memory shows that peer's crash, and `fence` stops it for certain. This holds
+  // for every near peer, and also for one of this host whose frames go over TCP.
+  [[nodiscard]] virtual bool shares_memory(Peer /*peer*/) const { return true; }
   // Far peers are connected on first use, or by `touch`. Until then nothing is known of them.
   [[nodiscard]] virtual bool in_touch(Peer /*peer*/) const { return true; }
   virtual void touch(Peer /*peer*/) {}
@@ -126,9 +129,6 @@ class Transport {
   virtual std::string last_words(Peer peer) = 0;
   virtual void fence(Peer peer) = 0;
   [[nodiscard]] virtual bool fenced() const = 0;
-  // Seconds for which a far peer that we drop now might still take our end for a crash, and so
-  // not count us. Going on without it sooner could leave two sides, each with a majority.
-  [[nodiscard]] virtual double grace(Peer /*peer*/) const { return 0; }
   // Takes back what a departed peer held. Frames to it vanish from now on.
   virtual void forget(Peer peer) = 0;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <system_error>
 #include <utility>
 
@@ -22,11 +23,6 @@ constexpr double kHeadStart = 0.5;
 constexpr double kFirstRest = 0.1;
 constexpr double kLongestRest = 30;
 constexpr double kUnreachableAfter = 8;
-// A refusal proves a crash only this soon after the peer's last bytes. Later, the peer may have
-// dropped us and voted with others before it crashed.
-constexpr double kFreshFor = 1.0;
-// Those bytes may have been under way for as long as a silent rail is kept.
-constexpr double kGrace = kFreshFor + kCutAfter + 0.25;
 
 // Smaller frames are not worth a system call on each rail.
 constexpr uint32_t kSpreadFrom = 16U << 10U;
@@ -46,7 +42,6 @@ Link::Link(Commons& commons, Peer peer)
     : peer(peer),
       commons_(commons),
       outgoing_(commons.setup.first_sequence.value_or(static_cast<uint32_t>(random_bits()[0]))) {
-  ticks_.fill(heard_after_ = std::chrono::steady_clock::now());
   const Endpoint& endpoint = commons.setup.endpoints[static_cast<size_t>(peer)];
   for (const Candidate& candidate : commons.setup.routes[endpoint.route]) {
     tracks_.push_back({.candidate = candidate, .next_rest = kFirstRest});
@@ -178,8 +173,6 @@ void Link::acknowledge_if_due() {
 void Link::tick(double elapsed) {
   if (closed_) return;
   age_ += elapsed;
-  if (unheard_ == 0) heard_after_ = ticks_[0];
-  ticks_ = {ticks_[1], std::chrono::steady_clock::now()};
   unheard_ += elapsed;
   if (incoming_ && unheard_ < kReconnectSlack) ++pulse;
 
@@ -278,14 +271,14 @@ void Link::advance(size_t index, std::unique_ptr<Handshake>& handshake) {
 void Link::give_up(size_t index, std::unique_ptr<Handshake>& handshake) {
   Track& track = tracks_[index];
   commons_.evicted |= handshake->evicted();
-  // Its host answers where it used to listen, and no rail says otherwise.
+  // This is how a crash looks, but a firewall's resets and ICMP errors look the same.
   if (handshake->socket->error() == ECONNREFUSED && track.worked && up_.empty() &&
       presence == Presence::kHere) {
-    const std::chrono::duration<double> since = std::chrono::steady_clock::now() - heard_after_;
-    presence = since.count() < kFreshFor ? Presence::kCrashed : Presence::kVanished;
+    presence = Presence::kVanished;
   }
   track.why = handshake->why();
-  track.rest = track.next_rest;
+  // A dying peer's listener may outlive its rails by a moment. The next try is then refused.
+  track.rest = track.worked && handshake->socket->error() == ECONNRESET ? 0 : track.next_rest;
   // What has never worked is tried ever more rarely, as long as we can do without it.
   const bool needed = track.worked || up_.empty();
   track.next_rest = needed ? kFirstRest : std::min(2 * track.next_rest, kLongestRest);
@@ -340,11 +333,6 @@ void Link::close() {
     track.dialled.reset();
     track.accepted.reset();
   }
-}
-
-double Link::grace() const {
-  const double without_rails = std::max(unheard_ - kCutAfter, 0.0);
-  return incoming_ ? std::max(kGrace - without_rails, 0.0) : 0;
 }
 
 std::vector<Path> Link::paths() const {

@@ -2,8 +2,6 @@
 // and spreads frames over them.
 #pragma once
 
-#include <array>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -53,7 +51,6 @@ class Link {
   [[nodiscard]] bool has_queue() const;
   [[nodiscard]] bool shaking_hands() const;
   [[nodiscard]] std::vector<Path> paths() const;
-  [[nodiscard]] double grace() const;  // see Transport::grace
 
   const Peer peer;
   Presence presence = Presence::kHere;
@@ -97,10 +94,6 @@ class Link {
   size_t unacknowledged_ = 0;         // bytes that we have taken since we last told the peer
   double age_ = 0;
   double unheard_ = 0;
-  // By the wall, which goes on while this process is stopped: the last two ticks, and a time
-  // before which the peer's last bytes cannot have come.
-  std::array<std::chrono::steady_clock::time_point, 2> ticks_;
-  std::chrono::steady_clock::time_point heard_after_;
   bool closed_ = false;
 };
 

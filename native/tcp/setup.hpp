@@ -34,6 +34,7 @@ struct Setup {
   std::vector<std::vector<Candidate>> routes;
   std::vector<Endpoint> endpoints;         // by peer
   std::optional<uint32_t> first_sequence;  // random, unless a test sets it
+  bool only_tcp = false;                   // frames within this host go over rails too
 };
 
 }  // namespace ringway::tcp

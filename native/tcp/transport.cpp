@@ -37,7 +37,9 @@ class FromSeats final : public Sink {
 
 Network::Network(const Config& config, Setup setup, const std::vector<Peer>& neighbours,
                  int shared_memory)
-    : neighbours_(neighbours),
+    : self_(config.self),
+      only_tcp_(setup.only_tcp),
+      neighbours_(neighbours),
       seats_(seats_of(neighbours, config)),
       near_(shared_memory, among(config, seat(config.self), neighbours.size())),
       far_(config, std::move(setup)) {
@@ -137,7 +139,9 @@ void Network::leave(Presence how, std::string_view last_words) {
 }
 
 Presence Network::presence(Peer peer) {
-  if (is_near(peer)) return near_.presence(seat(peer));
+  const Presence seated = shares_memory(peer) ? near_.presence(seat(peer)) : Presence::kHere;
+  // One that leaves in good order says so on its link, after its last frames.
+  if (is_near(peer) || seated == Presence::kCrashed || seated == Presence::kFenced) return seated;
   return in_touch(peer) ? far_.link(peer).presence : Presence::kHere;
 }
 
@@ -151,14 +155,10 @@ std::string Network::last_words(Peer peer) {
 }
 
 void Network::fence(Peer peer) {
-  if (is_near(peer)) return near_.fence(seat(peer));
+  if (shares_memory(peer)) near_.fence(seat(peer));
+  if (is_near(peer)) return;
   Presence& presence = far_.link(peer).presence;
   if (presence == Presence::kHere) presence = Presence::kFenced;
-}
-
-double Network::grace(Peer peer) const {
-  const Link* const link = far_.find(peer);
-  return link != nullptr ? link->grace() : 0;
 }
 
 void Network::forget(Peer peer) {

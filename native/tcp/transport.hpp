@@ -18,7 +18,10 @@ class Network final : public Transport {
   Network(const Config& config, Setup setup, const std::vector<Peer>& neighbours,
           int shared_memory);
 
-  [[nodiscard]] bool is_near(Peer peer) const override { return seat(peer) >= 0; }
+  [[nodiscard]] bool is_near(Peer peer) const override {
+    return only_tcp_ ? peer == self_ : shares_memory(peer);
+  }
+  [[nodiscard]] bool shares_memory(Peer peer) const override { return seat(peer) >= 0; }
   [[nodiscard]] bool in_touch(Peer peer) const override;
   void touch(Peer peer) override;
   void introduce(Peer peer, uint16_t port) override { far_.introduce(peer, port); }
@@ -48,12 +51,13 @@ class Network final : public Transport {
   std::string last_words(Peer peer) override;
   void fence(Peer peer) override;
   [[nodiscard]] bool fenced() const override { return near_.fenced() || far_.evicted(); }
-  [[nodiscard]] double grace(Peer peer) const override;
   void forget(Peer peer) override;
 
  private:
   [[nodiscard]] Peer seat(Peer peer) const { return seats_[static_cast<size_t>(peer)]; }
 
+  const Peer self_;
+  const bool only_tcp_;
   const std::vector<Peer> neighbours_;  // by seat
   const std::vector<Peer> seats_;       // by peer; -1 for one on another host
   shm::SharedMemory near_;

@@ -3,7 +3,9 @@
 
 #include <array>
 #include <numeric>
+#include <optional>
 
+#include "engine/roster.hpp"
 #include "tcp/parser.hpp"
 #include "tcp/shares.hpp"
 #include "tcp/siphash.hpp"
@@ -245,13 +247,44 @@ void another_secret_is_unreachable() {
   CHECK(pair.ends[0]->last_words(1).find("second rail: ") != std::string::npos);
 }
 
-void a_crash_is_seen() {
+void a_closed_port_is_not_taken_for_a_crash() {
   Pair pair;
   pair.send(8);
   pair.until([&] { return pair.got == 1; });
   pair.ends[1].reset();
   pair.until([&] { return pair.ends[0]->presence(1) != Presence::kHere; });
-  CHECK(pair.ends[0]->presence(1) == Presence::kCrashed);
+  CHECK(pair.ends[0]->presence(1) == Presence::kVanished);
+}
+
+// Whether peer 0 vouches to peer 2 for the end of its neighbour, peer 1.
+bool vouches(bool neighbour_has_lost_touch) {
+  struct Obituaries final : Sink {
+    void on_frame(Peer /*from*/, const Header& header, Payload /*payload*/) override {
+      proven = (header.lane & Roster::kProven) != 0;
+    }
+    std::optional<bool> proven;
+  } heard;
+  const Config config = usual(3);
+  const Transports ends = over_network(config, 2);
+  Outbox outbox(*ends[0]);
+  Roster roster(*ends[0], outbox, config);
+  const Header lost_touch{.number = 2, .lane = static_cast<uint8_t>(Presence::kUnreachable)};
+  if (neighbour_has_lost_touch) roster.on_obituary(1, lost_touch, {});
+  ends[1]->leave(Presence::kRaised, "");
+  CHECK(roster.look(0) == std::vector<Peer>{1});
+  CHECK(roster.departure(1).certain);
+  while (!heard.proven) {
+    for (Transport* const end : {ends[0].get(), ends[2].get()}) {
+      end->flush();
+      end->poll(heard);
+    }
+  }
+  return *heard.proven;
+}
+
+void a_proof_is_withheld_from_those_that_the_dead_had_given_up_on() {
+  CHECK(vouches(false));
+  CHECK(!vouches(true));
 }
 
 void the_last_words_follow_the_last_frame() {
@@ -284,7 +317,8 @@ void run_all(std::string_view filter) {
                   TEST(rails_that_keep_breaking_lose_nothing),
                   TEST(strangers_are_dropped),
                   TEST(another_secret_is_unreachable),
-                  TEST(a_crash_is_seen),
+                  TEST(a_closed_port_is_not_taken_for_a_crash),
+                  TEST(a_proof_is_withheld_from_those_that_the_dead_had_given_up_on),
                   TEST(the_last_words_follow_the_last_frame),
                   TEST(a_fenced_peer_is_told),
               });

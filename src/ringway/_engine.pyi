@@ -35,6 +35,7 @@ def fail_at_exit() -> None:
 class Cause(Enum):
     MISMATCH = ...
     CRASHED = ...
+    VANISHED = ...
     RAISED = ...
     SILENT = ...
     LEFT = ...
@@ -104,7 +105,6 @@ class News:
     presence: Presence
     text: bytes
     certain: bool
-    grace: float
 
 class Config:
     seat_size: int  # bytes of shared memory per rank
@@ -144,20 +144,22 @@ class Candidate(Protocol):
     def label(self) -> str: ...
 
 class Network(Protocol):
-    """How to reach the peers that share no memory with this one."""
+    """How to reach the peers that get no frames through shared memory."""
 
     @property
     def key(self) -> bytes: ...  # 16, derived from the job's secret
     @property
     def listeners(self) -> Sequence[int]: ...  # descriptors, which the engine duplicates
     @property
-    def neighbours(self) -> Sequence[int]: ...  # the peers that do, this one included, by seat
+    def neighbours(self) -> Sequence[int]: ...  # those of this host, this one included, by seat
     @property
     def routes(self) -> Sequence[Sequence[Candidate]]: ...
     @property
     def endpoints(self) -> Sequence[tuple[int, int]]: ...  # by peer: its route, and its port
     @property
     def first_sequence(self) -> int | None: ...  # None for a random one
+    @property
+    def only_tcp(self) -> bool: ...  # neighbours get theirs over rails too
 
 class Engine:
     def __init__(self, config: Config, shared_memory: int, network: Network | None = None) -> None:

@@ -104,6 +104,16 @@ class Dropped(Message, frozen=True):
     reason: str  # completes "rank 3 ..."
 
 
+class LostTouch(Message, frozen=True):
+    """The subscriber has given up on that process with no proof of its end.
+
+    It says so before it casts any ballot without that process.
+    """
+
+    rank: int
+    life: int
+
+
 class Regrouped(Message, frozen=True):
     """This rank has healed a group, and so is past the failures that it has blamed."""
 
@@ -129,11 +139,13 @@ class Unfit(Message, frozen=True):
 
 
 class Died(Message, frozen=True):
-    """That process has failed, and nothing of its group is left. `how` completes "rank 3 ..."."""
+    """That process has ended, or its node has been given up. `how` completes "rank 3 ..."."""
 
     rank: int
     life: int
     how: str
+    witnessed: bool = False  # by its own keeper; otherwise it may still be running
+    estranged: tuple[Who, ...] = ()  # all of whom it had said `LostTouch`
 
 
 class ProtocolError(ConnectionError):
@@ -283,7 +295,13 @@ def connect(address: bytes) -> socket.socket | None:
     return connection
 
 
+def credentials(connection: socket.socket) -> tuple[int, int]:
+    """The process id and the user id of the other end of a local connection."""
+    pid, uid, _ = struct.unpack(
+        "iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    )
+    return pid, uid
+
+
 def _is_ours(connection: socket.socket) -> bool:
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    _, uid, _ = struct.unpack("iII", credentials)
-    return bool(uid == os.geteuid())
+    return credentials(connection)[1] == os.geteuid()

@@ -3,9 +3,9 @@
 The engine knows a process by its peer number. That is its rank, unless it replaces one.
 """
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 
-from ringway.wire import Badge, Who
+from ringway.wire import Badge, Died, Who
 
 
 class Directory:
@@ -13,8 +13,9 @@ class Directory:
         self.waiting: tuple[Badge, ...] = ()  # replacements that are ready
         self._size = size
         self._newcomers: dict[int, Badge] = {}  # by peer
-        self._words: dict[Who, str] = {}  # each completes "rank 3 ..."
-        self._deaths: dict[Who, str] = {}  # that are yet to be taken
+        self._words: dict[Who, str] = {}  # each completes "rank 3 ...", as in the next
+        self._endings: dict[Who, str] = {}
+        self._deaths: list[Died] = []  # that are yet to be taken
 
     def badge(self, peer: int) -> Badge:
         return self._newcomers.get(peer) or Badge(peer, 0, peer)
@@ -28,6 +29,11 @@ class Directory:
         badge = self.badge(peer)
         return self._words.get((badge.rank, badge.life), "")
 
+    def ending_of(self, peer: int) -> str:
+        """How the launcher has seen it end, if it has."""
+        badge = self.badge(peer)
+        return self._endings.get((badge.rank, badge.life), "")
+
     def enter(self, badge: Badge) -> None:
         if badge.life:
             self._newcomers[badge.peer] = badge
@@ -39,19 +45,16 @@ class Directory:
     def note_eviction(self, who: Who, word: str) -> None:
         self._words[who] = word
 
-    def note_death(self, who: Who, how: str) -> None:
-        self._deaths[who] = how
+    def note_death(self, death: Died) -> None:
+        self._endings.setdefault((death.rank, death.life), death.how)
+        self._deaths.append(death)
 
-    def take_deaths(self, known: Container[int]) -> list[int]:
-        """The peers whose end the launcher has seen, but for the `known` ones."""
+    def take_deaths(self) -> list[tuple[int, Died]]:
+        """Each with its peer. That of a replacement stays here until it has been entered."""
         if not self._deaths:
             return []
         peers = {(rank, 0): rank for rank in range(self._size)}
         peers |= {(badge.rank, badge.life): peer for peer, badge in self._newcomers.items()}
-        dead = []
-        for who in self._deaths.keys() & peers.keys():  # the others may yet be entered
-            how = self._deaths.pop(who)
-            if peers[who] not in known:
-                self._words.setdefault(who, how)
-                dead.append(peers[who])
-        return dead
+        found = [(peers.get((death.rank, death.life)), death) for death in self._deaths]
+        self._deaths = [death for peer, death in found if peer is None]
+        return [(peer, death) for peer, death in found if peer is not None]

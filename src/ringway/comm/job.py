@@ -165,11 +165,9 @@ class Job:
                 self.directory.note_eviction((rank, life), word)
                 if (rank, life) == (self.rank, self.launcher.life):
                     self.give_up(word)
-            # Shared memory shows every death, but a rail that was never up shows none.
-            case wire.Died(rank, life, how) if self.launcher.replaceable and (
-                self.settings.transport == "tcp" or self.host_of[rank] != self._terms.here
-            ):
-                self.directory.note_death((rank, life), how)
+            # On this host, shared memory shows every death.
+            case wire.Died(rank) if self.host_of[rank] != self._terms.here:
+                self.directory.note_death(notice)
 
     # Leaving
 

@@ -22,7 +22,6 @@ class Launcher:
         """
         self._address = keeper_address(job) if job else None
         self._rank = rank
-        self.replaceable = replaceable
         survives = bool(job) and SPARES_VARIABLE in os.environ
         self.spares = int(os.environ[SPARES_VARIABLE]) if survives and replaceable else 0
         self.life = int(os.environ.get(LIFE_VARIABLE, 0)) if survives else 0
@@ -85,6 +84,12 @@ class Launcher:
         if self.listening and badge not in self._dropped:
             self._dropped.add(badge)
             self.tell(wire.Dropped(badge.rank, badge.life, reason))
+
+    def report_lost_touch(self, badge: wire.Badge) -> None:
+        """On the subscription, which the keeper reads to its end before it vouches for a death."""
+        if self._channel is not None:
+            with contextlib.suppress(ConnectionError):  # then there is no keeper to vouch
+                self._channel.send(wire.LostTouch(badge.rank, badge.life))
 
     def report_healed(self, newcomers: Iterable[wire.Badge]) -> None:
         if self.listening:

@@ -45,6 +45,7 @@ class Network:
     neighbours: list[int]
     routes: list[list[Candidate]]  # by host
     endpoints: list[tuple[int, int]]
+    only_tcp: bool
     first_sequence: int | None = None
 
 

@@ -28,7 +28,7 @@ _CAUSES = {
     Presence.LEFT: Cause.LEFT,
     Presence.RAISED: Cause.RAISED,
     Presence.CRASHED: Cause.CRASHED,
-    Presence.VANISHED: Cause.CRASHED,
+    Presence.VANISHED: Cause.VANISHED,
     Presence.FENCED: Cause.SILENT,
     Presence.UNREACHABLE: Cause.UNREACHABLE,
 }
@@ -201,9 +201,14 @@ def _reason(job: Witness, peer: int, cause: Cause, last_words: str) -> str:
     """Completes "rank 3 ..."."""
     if word := job.directory.launchers_word_on(peer):
         return word
+    unexplained = cause in (Cause.CRASHED, Cause.VANISHED, Cause.SILENT, Cause.UNREACHABLE)
+    if unexplained and (ending := job.directory.ending_of(peer)):
+        return ending
     match cause:
         case Cause.CRASHED:
             return "died: killed, crashed, or ended without Python's clean-up"
+        case Cause.VANISHED:
+            return "died, or a firewall has cut it off: its port refuses connections"
         case Cause.RAISED:
             return last_words or "raised an exception"
         case Cause.SILENT:

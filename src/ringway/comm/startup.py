@@ -59,11 +59,14 @@ class Terms(msgspec.Struct):
     key: bytes = b""
     ports: tuple[int, ...] = ()  # by rank
 
-    def neighbours(self, peer: int) -> list[int]:
-        """The peers that share memory with that one, which is of this host."""
-        if self.settings["transport"] == "tcp":
-            return [peer]
-        return [other for other, host in enumerate(self.host_of) if host == self.here]
+    @property
+    def neighbours(self) -> list[int]:
+        """The peers of this host. They share memory, if only to see each other's crashes."""
+        return [peer for peer, host in enumerate(self.host_of) if host == self.here]
+
+    @property
+    def only_tcp(self) -> bool:
+        return self.settings["transport"] == "tcp"
 
     def decode_sites(self) -> "list[Site]":
         from ringway.comm.network import Site
@@ -96,13 +99,13 @@ def start_together(
                 crowded=tuple(_is_crowded([hellos[peer] for peer in ranks]) for ranks in hosts),
                 here=host_of[rank],
             )
-            seats = terms.neighbours(rank)
+            seats = terms.neighbours
             memory, terms.single_copy = _share_memory(
                 meeting, door, seats, hellos, settings, cleanup
             )
 
         listeners: list[int] = []
-        if len(seats) < len(terms.host_of):
+        if terms.only_tcp or len(hosts) > 1:
             from ringway.comm import network
 
             sites = network.exchange_sites(meeting, [ranks[0] for ranks in hosts], settings)
@@ -151,14 +154,16 @@ def _start_engine(
     speaks = peer == terms.host_of.index(terms.here)
     routes = network.routes(terms.decode_sites(), terms.here, speaks)
     endpoints = list(zip(terms.host_of, terms.ports + (0,) * spares, strict=True))
-    rails = network.Network(terms.key, listeners, terms.neighbours(peer), routes, endpoints)
+    rails = network.Network(
+        terms.key, listeners, terms.neighbours, routes, endpoints, terms.only_tcp
+    )
     return _engine.Engine(config, memory, rails)
 
 
 def await_watch(engine: _engine.Engine, terms: Terms, rank: int) -> None:
     """Each rank watches the next on another host. Until a rail to it has been up, its death would
-    look like a firewall. If none comes up soon, the first call says why."""
-    near = set(terms.neighbours(rank))
+    look like a wrong set-up. If none comes up soon, the first call says why."""
+    near = {rank} if terms.only_tcp else set(terms.neighbours)
     following = (step % terms.size for step in range(rank, rank + terms.size))
     watched = next((peer for peer in following if peer not in near), rank)
     deadline = time.monotonic() + _WATCH_PATIENCE
@@ -245,7 +250,8 @@ def _share_memory(
         door.hand_out(memory)
     # Around a ring, every rank is tried once as the reader and once as the one that is read.
     probe = hellos[near[(seat + 1) % len(near)]].probe
-    can_read = meeting.share(settings.single_copy_limit > 0 and _engine.can_read(*probe), bool)
+    wanted = settings.single_copy_limit > 0 and settings.transport != "tcp"
+    can_read = meeting.share(wanted and _engine.can_read(*probe), bool)
     if seat != 0:
         memory = door.take()
         cleanup.callback(os.close, memory)

@@ -104,7 +104,10 @@ def _why_out(job: "Job", decision: Decision | None, name: str) -> BaseException:
         side = errors.name_ranks(map(job.directory.rank_of, decision.side))
         return errors.EvictedError(
             f"rank {job.rank} cannot go on in {name}: it has lost touch with {silent}, and its "
-            f"own side, {side}, has no majority. The others may be going on without it."
+            f"own side, {side}, has no majority. The others may be going on without it.\n"
+            "  A rank counts as dead only if its own host says so: another rank there, or "
+            "`ringway run --survive`.\n"
+            "  Silence or a refused connection may also be a split of the network."
         )
     if job.evicted():
         return evict(job)

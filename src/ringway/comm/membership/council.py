@@ -9,14 +9,14 @@ an earlier chair, answers with that instead, and it is adopted.
 
 So a new decision needs the word of every remaining member that it holds no other, and will accept
 none from outside. Only two sides that have lost each other can differ, and at most one of them
-has a quorum.
+has a quorum. A side without one first waits a moment, in case its lost members are proven dead.
 
-It takes three things from the engine. Notes arrive in order, and before word of their sender's
-end. A member that is called DEAD acts no more. And none is called DEAD by a member that it has
-voted to go on without.
+It takes three things from the engine and from `evidence`. Notes arrive in order, and before word of
+their sender's end. A member that is called DEAD acts no more. And none is called DEAD by a member
+that it has voted to go on without.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 
 from ringway.comm.membership.notes import (
     Agreed,
@@ -46,10 +46,13 @@ _RESIGNED = Loss(Fate.LEFT, "exited, or closed the group, while still needed")
 class Council:
     """Tell it what happens, then call `step` and send what that returns."""
 
-    def __init__(self, me: int, members: Sequence[int], suspects: set[int]) -> None:
+    def __init__(
+        self, me: int, members: Sequence[int], suspects: set[int], awaited: Container[int]
+    ) -> None:
         """It adds to `suspects` those who are silent to others: cut them off, then call `lose`.
 
         A rank's councils share that set, or each might believe another side of a quarrel.
+        The owner keeps in `awaited` the silent peers of whose end a proof may still come.
         """
         self.me = me
         self.members = tuple(members)
@@ -57,12 +60,14 @@ class Council:
         self.ending: Healed | NoQuorum | None = None  # after which there are no more rounds
         self.losses: dict[int, Loss] = {}
         self.suspects = suspects
+        self._awaited = awaited
+        self._revision = 0  # of `losses`
         self._last: Decided | None = None
         self._untaken: dict[int, Decision] = {}
         self._ballot: Ballot | None = None
         self._healing: Heal | None = None  # the ballot of every round from now on
         self._reports: dict[int, Report] = {}  # the latest of each member
-        self._reported: tuple[int, int] | None = None  # the round, and how many losses
+        self._reported: tuple[int, int] | None = None  # the round, and the revision
         self._outgoing: Outgoing = []
 
     @property
@@ -104,6 +109,7 @@ class Council:
         known = self.losses.get(peer)
         if peer != self.me and peer in self.members and (not known or known.fate < loss.fate):
             self.losses[peer] = loss
+            self._revision += 1
             self._reports.pop(peer, None)
 
     def receive(self, sender: int, note: Note) -> None:
@@ -137,8 +143,8 @@ class Council:
         self._adopt_losses()
         while self._ballot is not None:
             chair = self.remaining[0]
-            if self._reported != (self.round, len(self.losses)):
-                self._reported = (self.round, len(self.losses))
+            if self._reported != (self.round, self._revision):
+                self._reported = (self.round, self._revision)
                 self._report_to(self._others() if chair == self.me else [chair])
             if chair != self.me or not self._decide(self._ballot):
                 break
@@ -176,7 +182,10 @@ class Council:
                 ballots[peer] = report.ballot
         if len(ballots) < len(self.members) - len(self.losses):
             return False
-        self.conclude(self.round, decide(self.members, ballots, self.losses))
+        decision = decide(self.members, ballots, self.losses)
+        if is_premature(decision, self._awaited):
+            return False
+        self.conclude(self.round, decision)
         return True
 
     def _answer_laggards(self) -> None:
@@ -207,6 +216,11 @@ def decide(
     if late := [peer for peer in side if isinstance(ballots[peer], Late)]:
         return Overdue(tuple(late))
     return Agreed(sum(ballot.tally for ballot in ballots.values() if isinstance(ballot, Vote)))
+
+
+def is_premature(decision: Decision, awaited: Container[int]) -> bool:
+    """Whether a side would give up for want of members that may yet be proven dead."""
+    return isinstance(decision, NoQuorum) and any(peer in awaited for peer in decision.silent)
 
 
 def has_quorum(members: Sequence[int], losses: Mapping[int, Loss]) -> bool:

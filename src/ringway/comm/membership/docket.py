@@ -9,7 +9,8 @@ import msgspec
 from ringway._engine import News, Presence
 from ringway.comm import records
 from ringway.comm.membership.admission import admission
-from ringway.comm.membership.council import Council, Outgoing
+from ringway.comm.membership.council import Council, Outgoing, is_premature
+from ringway.comm.membership.evidence import Evidence
 from ringway.comm.membership.notes import (
     Agreed,
     Decision,
@@ -17,7 +18,6 @@ from ringway.comm.membership.notes import (
     Heal,
     Healed,
     Letter,
-    Loss,
     NoQuorum,
     Note,
     Report,
@@ -32,6 +32,9 @@ if TYPE_CHECKING:
     from ringway.comm.job import Job
 
 _ANY_GROUP = 0  # to the engine's `expect`
+# In seconds:
+_LAST_NOTES = 0.2  # to read what a peer sent, after the launcher has seen it end
+_PROOF_PATIENCE = 2.0  # for a silent peer's host to say that it has ended
 
 
 class Plea(msgspec.Struct, eq=False):
@@ -61,17 +64,18 @@ class Docket:
         self._groups: dict[int, Group] = {}  # by identity, as are the next two
         self._cases: dict[int, _Case] = {}
         self._early: dict[int, list[tuple[int, Note]]] = {}  # for groups that are not open yet
-        self._losses: dict[int, Loss] = {}
+        self._evidence = Evidence((job.rank, job.launcher.life))
         self._suspects: set[int] = set()
-        self._graces: list[tuple[float, int, Loss]] = []  # losses that count from that time on
-        self._dead: set[int] = set()  # by the launcher's word, though the engine is not certain
+        self._drops: dict[int, float] = {}  # by peer: when the engine is to give up on it
+        self._awaited: dict[int, float] = {}  # by peer: until when a proof of its end may come
+        self._doubted: set[int] = set()  # all that have ever been awaited
         self._arrival: Plea | None = None  # of a replacement, until it has joined
         self._welcomes: dict[int, tuple[int, Healed]] = {}
 
     @property
     def due(self) -> float | None:
         """When `advance` will have work without any news."""
-        return min((at for at, _, _ in self._graces), default=None)
+        return min((*self._drops.values(), *self._awaited.values()), default=None)
 
     def register(self, group: "Group") -> None:
         """Unlike the rest, this is safe on any thread."""
@@ -122,13 +126,12 @@ class Docket:
     def advance(self, news: list[News]) -> None:
         if self.over:
             return
+        self._heed_deaths()
         for item in news:
             self._hear(item)
-        now = time.monotonic()
-        for entry in [entry for entry in self._graces if entry[0] <= now]:
-            self._graces.remove(entry)
-            _, peer, loss = entry
-            self._lose(peer, Loss(Fate.DEAD, loss.reason) if peer in self._dead else loss)
+        for peer in _take_due(self._drops):
+            self._engine.drop(peer)
+        _take_due(self._awaited)
         if self._arrival is not None:
             self._try_to_join(self._arrival)
 
@@ -136,14 +139,15 @@ class Docket:
         while unstepped := self._cases.keys() - stepped:  # healing may add one
             stepped.add(identity := unstepped.pop())
             self._step(self._cases[identity])
-        self._heed_deaths()  # last, since a step may have welcomed a dead replacement
+        self._heed_deaths()  # again, since a step may have welcomed a dead replacement
         self._engine.heed(bool(self._arrival) or any(case.pleas for case in self._cases.values()))
 
     def dismiss(self) -> None:
         """End this rank's part, and every wait."""
         self.over = True
         self._engine.heed(False)
-        self._graces.clear()
+        self._drops.clear()
+        self._awaited.clear()
         if self._arrival is not None:
             self._arrival.done.set()
         for case in self._cases.values():
@@ -161,10 +165,10 @@ class Docket:
 
     def _case(self, identity: int) -> _Case | None:
         if identity not in self._cases and (group := self._groups.get(identity)):
-            council = Council(self._job.peer, group._peers, self._suspects)
+            council = Council(self._job.peer, group._peers, self._suspects, self._awaited)
             case = self._cases[identity] = _Case(group, council)
             self._catch_up(case)
-            for peer, loss in self._losses.items():
+            for peer, loss in self._evidence.losses.items():
                 case.council.lose(peer, loss)
         return self._cases.get(identity)
 
@@ -178,27 +182,24 @@ class Docket:
             letter = records.decode(news.text, Letter, f"rank {self._directory.rank_of(news.peer)}")
             self._read(news.peer, letter.group, letter.note)
             return
-        reason = departure_reason(self._job, news)
-        if not news.certain:
-            grace = 0 if news.peer in self._dead else news.grace
-            self._graces.append((time.monotonic() + grace, news.peer, Loss(Fate.SILENT, reason)))
-        elif news.presence is Presence.LEFT:
-            self._lose(news.peer, Loss(Fate.LEFT, reason))
-        else:
-            self._lose(news.peer, Loss(Fate.DEAD, reason))
-            if news.presence is Presence.FENCED:  # nothing else would make the launcher notice
-                self._job.launcher.report_dropped(self._directory.badge(news.peer), reason)
+        peer, reason = news.peer, departure_reason(self._job, news)
+        self._evidence.note_departure(peer, news.presence, news.certain, reason)
+        if self._evidence.losses[peer].fate is Fate.SILENT:
+            self._job.launcher.report_lost_touch(self._directory.badge(peer))
+            self._await_proof(peer)
+        elif news.certain and news.presence is Presence.FENCED:
+            # Nothing else would make the launcher notice.
+            self._job.launcher.report_dropped(self._directory.badge(peer), reason)
+        self._lose(peer)
 
     def _heed_deaths(self) -> None:
-        """Cut them off. As with suspects, they are lost only once the engine says that it has."""
-        silent = {peer: loss for peer, loss in self._losses.items() if loss.fate is Fate.SILENT}
-        silent |= {peer: loss for _, peer, loss in self._graces}
-        known = (self._losses.keys() - silent.keys()) | {self._job.peer}
-        for peer in self._directory.take_deaths(known):
-            self._dead.add(peer)
-            self._engine.drop(peer)
-            if peer in silent:
-                self._graces.append((0, peer, silent[peer]))
+        """As with suspects, a peer is lost only once the engine says that it has cut it off."""
+        for peer, death in self._directory.take_deaths():
+            self._evidence.note_death(peer, death)
+            if peer in self._evidence.losses:
+                self._lose(peer)
+            elif peer != self._job.peer:
+                self._drops[peer] = time.monotonic() + _LAST_NOTES
 
     def _read(self, sender: int, identity: int, note: Note | Welcome) -> None:
         if isinstance(note, Welcome):
@@ -213,15 +214,19 @@ class Docket:
         elif isinstance(note, Report):
             self._tell(sender, identity, Resigned())
 
-    def _lose(self, peer: int, loss: Loss) -> None:
-        self._losses[peer] = loss
+    def _lose(self, peer: int) -> None:
         for case in self._cases.values():
-            case.council.lose(peer, loss)
+            case.council.lose(peer, self._evidence.losses[peer])
+
+    def _await_proof(self, peer: int) -> None:
+        if peer not in self._doubted:
+            self._doubted.add(peer)
+            self._awaited[peer] = time.monotonic() + _PROOF_PATIENCE
 
     def _step(self, case: _Case) -> None:
         council = case.council
         self._send(case.group, council.step())
-        for peer in self._suspects - self._losses.keys():
+        for peer in self._suspects - self._evidence.losses.keys():
             self._engine.drop(peer)
         if council.ending and not case.closed:
             case.closed = True
@@ -253,7 +258,12 @@ class Docket:
             self._engine.expect(old._next_identity, False)
 
     def _try_to_join(self, arrival: Plea) -> None:
-        found = admission(self._welcomes, self._early, self._losses)
+        found = admission(self._welcomes, self._early, self._evidence.losses)
+        if isinstance(found, NoQuorum):
+            for peer in found.silent:
+                self._await_proof(peer)
+            if is_premature(found, self._awaited):
+                return
         if found is None:
             return
         self._arrival = None
@@ -286,3 +296,11 @@ class Docket:
     ) -> None:
         letter = msgspec.msgpack.encode(Letter(identity, note))
         self._engine.tell(peer, letter, about._port if about else None)
+
+
+def _take_due(deadlines: dict[int, float]) -> list[int]:
+    now = time.monotonic()
+    due = [peer for peer, at in deadlines.items() if at <= now]
+    for peer in due:
+        del deadlines[peer]
+    return due

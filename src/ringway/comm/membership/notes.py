@@ -8,9 +8,9 @@ from ringway.wire import Badge, Message
 class Fate(IntEnum):
     """Of a lost member. Where accounts differ, the higher one holds."""
 
-    SILENT = 0  # out of reach, and perhaps going on with others
+    SILENT = 0  # out of reach or refusing connections, and perhaps going on with others
     LEFT = 1  # exited or closed the group, in good order
-    DEAD = 2  # crashed, or fenced on its own host: it will never vote again
+    DEAD = 2  # crashed or fenced, by the word of its own host: it will never vote again
 
 
 class Loss(Message, frozen=True):

@@ -91,9 +91,9 @@ class Landed(Message, frozen=True):
 class Gone(Message, frozen=True):
     """The program on that node is lost for good. Its stream ends, after all that has arrived.
 
-    With `ended`, the engine or the node itself says so. Otherwise the node has only fallen silent,
-    and a second `Gone` follows if the engine gives it up. Every node ends this way, also one whose
-    program has done its work and exited.
+    With `ended`, the engine or the node says so, or its connection has closed, which is no proof
+    that its processes are gone. Otherwise the node has only fallen silent, and a second `Gone`
+    follows if the engine gives it up. Every node ends this way, also one whose program has exited.
     """
 
     id: int

@@ -297,8 +297,8 @@ class Foreman:
     def _lose(self, post: _Post, how: str, *, ended: bool = False) -> None:
         """`how` completes "node2 ...".
 
-        A node that was lost in silence is never called dead, even if it ends later. Its ranks may
-        have helped another side to a majority by then, and to count them out would make a second.
+        If the node seems to have `ended`, the other ranks stop waiting for its ranks. They still
+        need a quorum, since an engine or a broken connection may say so of a node that is running.
         """
         if post.settled:
             return
@@ -319,6 +319,6 @@ class Foreman:
             words = f"the job goes on without {ranks}"
             if not others.members:
                 words = "no other rank is running"
-            elif others.called_init and not ended:
+            elif others.called_init:
                 words += " if the rest are a majority"
             self._relay.say(f"ringway: {post.node.name} {how}; {words}.")

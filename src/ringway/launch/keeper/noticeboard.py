@@ -21,6 +21,7 @@ Request = (
     | wire.Ready
     | wire.Joined
     | wire.Dropped
+    | wire.LostTouch
     | wire.Regrouped
 )
 Visitor = Line[Request]
@@ -62,9 +63,15 @@ class Noticeboard:
         """Tell all who are connected, and all who connect later."""
         self._spread(notice)
 
-    def post_loss(self, notice: wire.Unfit | wire.Died) -> None:
+    def post_loss(self, notice: wire.Unfit) -> None:
         """Tell all subscribers, and all who subscribe later."""
         self._spread(notice)
+
+    def post_death(self, life: Life) -> None:
+        """Vouch to all subscribers, also later ones, that none of that rank's engines is left."""
+        self.catch_up()
+        how = life.ending().how
+        self._spread(wire.Died(life.rank, life.number, how, True, tuple(life.estranged)))
 
     def post_waiting(self) -> None:
         """If that has changed."""
@@ -121,10 +128,8 @@ class Noticeboard:
         return wire.Waiting(tuple(badge for some in self._waiting.values() for badge in some))
 
     def _publish(self, notice: wire.Message) -> None:
-        for subscriber, life in self._subscribers.items():
-            # Word of the others' deaths could give a dropped rank a quorum.
-            if not (life.dropped and isinstance(notice, wire.Died)):
-                subscriber.send(notice)
+        for subscriber in self._subscribers:
+            subscriber.send(notice)
 
     def _admit(self) -> None:
         # Until nobody is waiting, or descriptors run out; then the rest wait for the next turn.
@@ -168,9 +173,12 @@ class Noticeboard:
                     life.blames |= {(other, numbers.get(other, 0)) for other in culprits}
             case wire.Subscribe(rank, number) if life := lives.get((rank, number)):
                 life.subscribed = True
+                life.engines.add(wire.credentials(visitor.channel.socket)[0])
                 self._subscribers[visitor] = life
                 for notice in (*self._losses, self._all_waiting()):
                     visitor.send(notice)
+            case wire.LostTouch(rank, number) if life := self._subscribers.get(visitor):
+                life.estranged.add((rank, number))
             case wire.Kit() if self._kit is None:
                 self._kit, visitor.channel.descriptors = (request, visitor.channel.descriptors), []
             case wire.WantKit():

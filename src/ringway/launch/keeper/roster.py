@@ -25,6 +25,8 @@ class Life(msgspec.Struct, eq=False):
     unfit: str = ""  # why its GPU has failed
     mourned: bool = False  # its loss has been told, and a replacement considered
     blames: set[wire.Who] = set()
+    engines: set[int] = set()  # the processes that have subscribed: itself, or those that it runs
+    estranged: set[wire.Who] = set()  # those with whom it has lost touch
 
     @property
     def running(self) -> bool:

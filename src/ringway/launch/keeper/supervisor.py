@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 # In seconds:
 _CARD_RETRY = 0.05
 _HINT_AFTER = 3.0  # from Ctrl-C until the user is told what the job waits for
-_LAST_WORDS = 0.2  # for a dead rank's peers to read what it sent, before they cut it off
+_ORPHAN_RETRY = 0.02
 
 
 class Company(NamedTuple):
@@ -235,15 +235,18 @@ class Supervisor:
         self._noticeboard.post_waiting()
         if self._roster.stillborn:
             self._replacer.close()
+        self._vouch(life)
         if ending.failed or life.dropped:
-            self._ender.sweep_group(life, then=lambda: self._on_swept(life))
+            self._ender.sweep_group(life, then=lambda: self._replacer.release(life))
         if ending.failed:
             self._replacer.mourn(life, ending.how)
 
-    def _on_swept(self, life: Life) -> None:
-        self._replacer.release(life)
-        death = wire.Died(life.rank, life.number, life.ending().how)
-        self._timers.after(_LAST_WORDS, lambda: self._noticeboard.post_loss(death))
+    def _vouch(self, life: Life) -> None:
+        """Tell the job of a rank's end. If it was a wrapper, the program must have ended too."""
+        if processes.send(life.engines, 0):
+            self._timers.after(_ORPHAN_RETRY, lambda: self._vouch(life))
+        elif life.engines:
+            self._noticeboard.post_death(life)
 
     def _on_dropped(self, life: Life, reason: str) -> None:
         if self._start.survive and not life.dropped:
