@@ -101,3 +101,19 @@ def test_healing_after_different_numbers_of_calls_is_no_failure(ward):
         note("sum", world.heal().allreduce(1))
     """
     assert [rank["sum"].value for rank in ward.finish(2, body)] == [2, 2]
+
+
+@pytest.mark.parametrize("carry_on", ["world.heal()", "attempt('lost', world.barrier)"])
+def test_a_rank_that_the_program_went_on_without_has_omitted_no_call(ward, carry_on):
+    body = f"""
+        world = init()
+        everyone = world.split(0)
+        if rank == 0:
+            everyone.broadcast(np.ones(4))
+            meet("sent")
+            {carry_on}
+        else:
+            meet("sent")
+    """
+    survivor, _ = ward.ranks(2, body)
+    assert survivor.wait() == 0, survivor.output()

@@ -107,6 +107,12 @@ def out_takes_only_what_it_can_hold(world):
         world.allreduce(2**62, out=out)
     with pytest.raises(TypeError, match="cannot hold the result 3"):
         world.allreduce(True, out=np.zeros((), bool))
+    with pytest.raises(TypeError, match="cannot hold the result 3j"):
+        world.allreduce(1j, out=np.zeros(()))
+    assert world.allreduce(0.25 if world.rank else sum([]), out=np.zeros(())) == 0.5
+    alone = world.split(world.rank)
+    with pytest.raises(TypeError, match=r"wait\(\) returns the result"):
+        alone.iallreduce(1, out=out)
 
 
 def numpy_scalars_of_one_type_behave_like_arrays(world):

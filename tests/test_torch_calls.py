@@ -250,6 +250,17 @@ def resizing(rank):
         assert bool((whole[0] == total).all() and (whole[1:, ::2] == total).all())
         assert bool((whole.resize_(9, 1 << 20)[0] == total).all())
 
+    x = torch.ones(4)
+    if rank == 0:
+        work = dist.all_reduce(x, async_op=True)
+        x.share_memory_()
+        dist.barrier(signals)
+        with pytest.raises(BufferError, match="share_memory_"):
+            work.wait()
+    else:
+        dist.barrier(signals)
+        dist.all_reduce(x)
+
     x = torch.ones(rank + 1)
     time.sleep(0.1 * rank)
     with pytest.raises(ringway.MismatchError):

@@ -95,9 +95,10 @@ class Collectives:
             return Prepared(operation, nothing)
         if out is None:
             return Prepared(operation, lambda: numbers.decode(record, op, x))
-        array = arrays.out_view(out, numbers.dtype_of(x))
+        array = arrays.writable_view(out, "out")
         if array.shape != ():
             raise ValueError(f"out has shape {array.shape}, but the result has shape ()")
+        dtypes.op_code(op, array.dtype)  # refuses a dtype that could not hold such a result
 
         def finish() -> Any:
             numbers.store(numbers.decode(record, op, x), array)

@@ -11,6 +11,7 @@ from ringway.wire import Badge, Died, Who
 class Directory:
     def __init__(self, size: int) -> None:
         self.waiting: tuple[Badge, ...] = ()  # replacements that are ready
+        self.lost: set[int] = set()  # the peers whose failure or exit the program has been told of
         self._size = size
         self._newcomers: dict[int, Badge] = {}  # by peer
         self._words: dict[Who, str] = {}  # each completes "rank 3 ...", as in the next

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 from ringway import _engine, errors
 from ringway._engine import collective, message
 from ringway.comm.arguments import Counts
+from ringway.comm.arrays import is_number
 from ringway.comm.closing import Closing
 from ringway.comm.collectives import Collectives, Purpose
 from ringway.comm.membership import calls as membership
@@ -213,20 +214,27 @@ class Group:
 
     @collective
     def iallreduce(self, x: Any, op: str = "sum", *, out: Any = None) -> Request[Any]:
-        prepared = self._collectives.reduction(Collective.ALLREDUCE, x, op, out)
-        return self._outstanding.start(prepared, (x, out))
+        return self._start_reduction(Collective.ALLREDUCE, x, op, out)
 
     @collective
     def ireduce(self, x: Any, root: int = 0, op: str = "sum", *, out: Any = None) -> Request[Any]:
-        prepared = self._collectives.reduction(Collective.REDUCE, x, op, out, root)
-        return self._outstanding.start(prepared, (x, out))
+        return self._start_reduction(Collective.REDUCE, x, op, out, root)
 
     @collective
     def iscan(
         self, x: Any, op: str = "sum", *, exclusive: bool = False, out: Any = None
     ) -> Request[Any]:
         kind = Collective.EXSCAN if exclusive else Collective.SCAN
-        return self._outstanding.start(self._collectives.reduction(kind, x, op, out), (x, out))
+        return self._start_reduction(kind, x, op, out)
+
+    def _start_reduction(
+        self, kind: Collective, x: Any, op: str, out: Any, root: int = 0
+    ) -> Request[Any]:
+        if out is not None and is_number(x):
+            raise TypeError("x is a number, so wait() returns the result; leave out `out`")
+        return self._outstanding.start(
+            self._collectives.reduction(kind, x, op, out, root), (x, out)
+        )
 
     @collective
     def ibroadcast(self, x: Any, root: int = 0) -> Request[Any]:
@@ -373,6 +381,7 @@ class Group:
         return group_id(self._identity, "healed")
 
     def _succeed(self, peers: tuple[int, ...], joined: Sequence[int]) -> None:
+        self._job.directory.lost |= set(self._peers) - set(peers)
         if self._is_world:
             successor = self._job.open_world(peers, self._next_identity, joined)
         else:

@@ -77,7 +77,8 @@ def decode(record: Array, op: str, x: Any) -> Any:
 
 def store(value: Any, out: Array) -> None:
     """Write a result to the 0-dimensional `out`, or raise if that would change its value."""
-    if out.dtype.kind in "biu" and np.array(value, out.dtype) != value:
+    loses_part = np.iscomplexobj(value) and out.dtype.kind != "c"
+    if loses_part or (out.dtype.kind in "biu" and np.array(value, out.dtype) != value):
         raise TypeError(f"out has dtype {out.dtype}, which cannot hold the result {value!r}")
     out[()] = value
 

@@ -32,18 +32,23 @@ class _PinnedStorage:
             )
             storage._swap_data_ptr_(self.owner)
 
+    @property
+    def moved(self) -> bool:
+        """Whether `share_memory_` has given the storage other memory, which it then keeps."""
+        return self.owner is not None and self.storage.data_ptr() != self.owner.data_ptr()
+
     def restore(self) -> None:
-        # A storage that `share_memory_` has moved meanwhile keeps its new memory.
-        if self.owner is not None and self.storage.data_ptr() == self.owner.data_ptr():
+        if self.owner is not None and not self.moved:
             self.storage._swap_data_ptr_(self.owner)
 
 
 class Pin:
     """Until it is released, `resize_` of its tensors raises in place of freeing their memory."""
 
-    __slots__ = ("_storages",)
+    __slots__ = ("_storages", "moved")
 
     def __init__(self, torch: Any, tensors: Iterable[Any]) -> None:
+        self.moved = False  # whether, by the time of the release, a tensor had left its memory
         self._storages = [tensor.untyped_storage() for tensor in tensors]
         with _lock:
             for storage in self._storages:
@@ -55,6 +60,7 @@ class Pin:
         with _lock:
             while self._storages:
                 key = self._storages.pop()._cdata
+                self.moved |= _pinned[key].moved
                 _pinned[key].users -= 1
                 if not _pinned[key].users:
                     _pinned.pop(key).restore()

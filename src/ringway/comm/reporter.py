@@ -18,10 +18,11 @@ from ringway.settings import Settings
 from ringway.units import format_size
 
 # The kinds of call that follow the collectives in native/engine/frame.hpp.
+_REFUSED, _FORGOTTEN, _OMITTED = range(len(Collective), len(Collective) + 3)
 _NO_CALL = {
-    len(Collective): "made a call that raised an error before it began",
-    len(Collective) + 1: "made another call, too long ago to say which",
-    len(Collective) + 2: "exited, or closed the group, without calling it",
+    _REFUSED: "made a call that raised an error before it began",
+    _FORGOTTEN: "made another call, too long ago to say which",
+    _OMITTED: "exited, or closed the group, without calling it",
 }
 _PAIRWISE = (Collective.GATHER, Collective.SCATTER, Collective.ALLTOALL)
 _CAUSES = {
@@ -73,6 +74,9 @@ class Reporter:
     def _word(self, subject: _engine.Subject, fault: _engine.Fault, waited: float) -> BaseException:
         what = self._describe(subject)
         match fault.cause:
+            case Cause.MISMATCH if self._omitted_by_lost_rank(fault):
+                reason = _reason(self._job, self._peers[fault.ranks[0]], Cause.LEFT, "")
+                return self.failure(what, fault.ranks, reason)
             case Cause.MISMATCH:
                 return self._mismatch(fault)
             case Cause.DEADLINE:
@@ -106,6 +110,11 @@ class Reporter:
             case _:
                 return self.failure(what, fault.ranks, self._reason(fault))
 
+    def _omitted_by_lost_rank(self, fault: _engine.Fault) -> bool:
+        """Whether the missing call is that of a rank which the program has gone on without."""
+        lost = self._peers[fault.ranks[0]] in self._job.directory.lost
+        return lost and fault.calls[1].kind == _OMITTED
+
     def _unsuitable_message(self, receive: _engine.Subject, fault: _engine.Fault) -> errors.Error:
         message = f"the message from {self.name_ranks(fault.ranks)} with tag {fault.number}"
         size, capacity = fault.sizes
@@ -126,7 +135,9 @@ class Reporter:
         )
 
     def failure(self, what: str, ranks: list[int], reason: str) -> errors.RankFailedError:
-        self._job.blame(self._peers[rank] for rank in ranks)
+        peers = [self._peers[rank] for rank in ranks]
+        self._job.directory.lost.update(peers)
+        self._job.blame(peers)
         text = f"{self.name_ranks(ranks)} {reason}\n  so rank {self._rank} cannot finish {what}"
         return errors.RankFailedError(text, ranks, reason)
 

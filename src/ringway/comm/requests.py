@@ -58,6 +58,8 @@ class Request(Generic[T]):
         finally:
             if self._pin is not None:
                 self._is_over()
+        if self._pin is not None and self._pin.moved:
+            raise BufferError("a tensor was moved, as by share_memory_(), while a call used it")
         with self._lock:
             if self._finish is not None:
                 self._result = self._finish()
@@ -70,7 +72,7 @@ class Request(Generic[T]):
         if not self._is_over():
             return False
         if self._finish is not None and self._operation.succeeded():
-            with contextlib.suppress(OverflowError, TypeError):  # `wait` raises these again
+            with contextlib.suppress(BufferError, OverflowError, TypeError):  # `wait` raises again
                 self.wait()
         return True
 
