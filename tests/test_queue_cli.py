@@ -161,7 +161,7 @@ def test_wrong_usage_gets_one_message_and_queues_nothing(cli, queue):
     assert cli("jobs") == (0, "no jobs\n", "")
 
 
-def test_why_priority_and_cancel(cli, submit):
+def test_why_priority_and_cancel(queue, cli, submit):
     first = submit("-- sh -c 'setsid sleep 600 & echo $! > draft; mv draft pid; wait'")
     early, urgent = (submit(f"-- sh -c 'echo {name} >> order'") for name in ("early", "urgent"))
     heir = submit(f"--after {first} -- true")
@@ -182,6 +182,8 @@ def test_why_priority_and_cancel(cli, submit):
     assert cli(f"prune {first}")[1] == "pruned 1 job\n"
     assert "pruned" in cli(f"logs {first}")[2]
     assert json.loads(cli("prune --all --json")[1]) == {"pruned": 3}
+    ended(queue, submit("-- true"))
+    assert cli("prune --older-than 0")[1] == "pruned 1 job\n"
 
 
 def ended(queue, job):

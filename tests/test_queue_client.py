@@ -194,7 +194,8 @@ def test_listing_and_pruning(client):
     assert [job.id for job in client.jobs(states=[State.RUNNING])] == [running]
     with pytest.raises(RefusedError, match="has not ended"):
         client.prune(running)
-    assert client.prune(older_than="1d") == 0
+    assert client.prune(older_than="1d", all=True) == 0
+    assert client.prune(*[], older_than=0) == 0
     assert client.prune(ids[0]) == 1
     client.cancel(running)
     client.wait(running)

@@ -26,7 +26,7 @@ def prune(
     if everything == (bool(ids) or older_than is not None):
         refuse("say which jobs to forget: either --all, or their ids or --older-than")
     with connected() as client:
-        jobs = client.prune(*split(ids), older_than=older_than, all=everything)
+        jobs = client.prune(*split(ids), older_than=older_than, all=not ids)
     if json:
         print_json({"pruned": jobs})
     else:

@@ -223,15 +223,15 @@ class Client:
     def prune(self, *ids: Id, older_than: float | str | None = None, all: bool = False) -> int:
         """Forget ended jobs and delete their logs. Returns how many.
 
-        It takes the jobs named, those that ended longer ago than `older_than` (seconds, or like
-        "7d"), those that are both, or `all`. With none of these, it takes no job.
+        It takes the jobs named, or `all`. `older_than` (seconds, or like "7d") narrows these to
+        those that ended longer ago. With no ids and without `all`, it takes no job.
         """
         from ringway.launch.queue import logs
 
         refs = _named(ids, all)
-        if not refs and not all and older_than is None:
-            return 0
         age = arguments.seconds("older_than", 0 if older_than is None else older_than)
+        if not refs and not all:
+            return 0
         for job, task in refs:
             if task is not None:
                 raise RefusedError(f"an array is pruned as a whole; name the array, {job}")
