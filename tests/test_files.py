@@ -33,6 +33,24 @@ def test_a_stray_byte_does_not_spoil_a_file(tmp_path):
     assert read_text(tmp_path / "a", 100).split() == ["one\x81", "two"]
 
 
+@pytest.mark.parametrize(
+    ("data", "line", "encoding"),
+    [
+        ("Müller\nx".encode() + b"\xff\n", 2, "UTF-8"),
+        (b"\x81\n" + "日本\n".encode(), 1, "UTF-8"),
+        ("a\rMüller\r\n€".encode()[:-1], 3, "UTF-8"),
+        ("Müller\n".encode() + "Möller\n".encode("cp1252"), 2, "UTF-8"),
+        ("a\n".encode("utf-8-sig") + "Möller\n".encode("cp1252"), 2, "UTF-8"),
+        ("a\nb\nü".encode("utf-16")[:-1], 3, "UTF-16"),
+        ("a\nü".encode("utf-32")[:-1], 2, "UTF-32"),
+    ],
+)
+def test_damaged_unicode_is_refused_with_its_line(tmp_path, data, line, encoding):
+    (tmp_path / "a").write_bytes(data)
+    with pytest.raises(FileError, match=f"a, line {line}: the byte 0x.. is not {encoding}"):
+        read_text(tmp_path / "a", 100)
+
+
 def test_the_decoder_is_imported_on_use():
     code = "import sys, ringway.files, ringway.cli; print('charset_normalizer' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

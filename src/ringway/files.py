@@ -1,5 +1,6 @@
 """Reading the files that users hand us, and where we keep our own."""
 
+import codecs
 import math
 import os
 import re
@@ -14,6 +15,11 @@ from ringway.units import format_size
 _LONGEST_CAUSE = 500  # characters
 _FENCE = re.compile(r"\s*```[\w-]* *\n")
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
+_MARKS = {  # UTF-32 comes first, since its little-endian mark begins with that of UTF-16
+    "UTF-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "UTF-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "UTF-8": (codecs.BOM_UTF8,),
+}
 
 
 class FileError(ValueError):
@@ -55,9 +61,36 @@ def read_text(path: str | os.PathLike[str], limit: int) -> str:
         cp_isolation=_ENCODINGS,
         preemptive_behaviour=False,
     ).best()
+    if match is None or not match.encoding.startswith("utf"):
+        _refuse_damaged_unicode(path, data)
     if match is None or "\0" in (text := str(match)):
         raise FileError(path, "this is not a text file; unpack it, or save it as UTF-8")
-    return _without_fence(text.replace("\r\n", "\n").replace("\r", "\n"))
+    return _without_fence(_with_newlines(text))
+
+
+def _refuse_damaged_unicode(path: str | os.PathLike[str], data: bytes) -> None:
+    """Raise if reading it by a code page would garble it, though it is not valid Unicode either.
+
+    That holds if it has a byte order mark, or at least as many UTF-8 letters as faults.
+    """
+    marked = next((name for name, marks in _MARKS.items() if data.startswith(marks)), None)
+    encoding = marked or "UTF-8"
+    try:
+        data.decode(encoding)
+    except UnicodeDecodeError as error:
+        text = data.decode(encoding, "replace")
+        not_ascii = len(text) - len(text.encode("ascii", "ignore"))
+        if marked or ("\0" not in text and 2 * text.count("\ufffd") <= not_ascii):
+            line = _with_newlines(data[: error.start].decode(encoding)).count("\n") + 1
+            cause = (
+                f"the byte {data[error.start]:#04x} is not {encoding}, unlike other text in the "
+                "file; correct it, and save the file as UTF-8"
+            )
+            raise FileError(path, cause, line) from None
+
+
+def _with_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _without_fence(text: str) -> str:
