@@ -71,7 +71,8 @@ def test_workers_are_worlds_of_one_before_and_after_init(ward, method):
     """
     _, rank = ward.finish(2, body)
     assert (rank["before"].value, rank["after"].value, rank["sum"].value) == ([1, 5], [1, 5], 2)
-    assert rank.output() == ""
+    assert rank.output().count("this process is a world of one") == 1
+    assert "Traceback" not in rank.output()
 
 
 def test_a_program_that_a_rank_runs_is_a_world_of_one(ward):

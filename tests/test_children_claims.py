@@ -63,6 +63,13 @@ def start(site, launcher, body, before=(), ranks=(0, 1)):
     ]
 
 
+def warnings_in(error):
+    """How many children have said that they are alone. Nothing else may have been said."""
+    lines = [line for line in error.splitlines() if not line.startswith(" ")]
+    assert all("RuntimeWarning: ringway: this process is a world of one" in one for one in lines)
+    return len(lines)
+
+
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_children_before_and_after_init_are_worlds_of_one(site, launcher):
     body = """
@@ -78,7 +85,9 @@ def test_children_before_and_after_init_are_worlds_of_one(site, launcher):
             number and run_children()
             add(1)
     """
-    assert start(site, launcher, body) == [(0, [2, 2], ""), (0, [100, 200, 300, 400, 2] * 2, "")]
+    first, (code, sums, error) = start(site, launcher, body)
+    assert (first, code, sums) == ((0, [2, 2], ""), 0, [100, 200, 300, 400, 2] * 2)
+    assert warnings_in(error) == 4  # from those before `init`
 
 
 PYTHON_WRAPPER = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))"
@@ -101,7 +110,8 @@ def test_importing_pytorch_claims_nothing_but_importing_ringway_after_it_does(si
         number and run_program(100).wait()
         add(5)
     """
-    assert start(site, "kubeflow", body) == [(0, [2, 10], ""), (0, [2, 100, 10], "")]
+    first, (code, sums, error) = start(site, "kubeflow", body)
+    assert (first, code, sums, warnings_in(error)) == ((0, [2, 10], ""), 0, [2, 100, 10], 1)
 
 
 def test_a_child_of_a_rank_that_has_yet_to_import_ringway_gets_no_sum(site):
@@ -121,13 +131,47 @@ def test_a_fork_from_before_the_import_says_that_it_is_alone(site):
     assert "this process is a world of one: it was forked from process" in error
 
 
-def test_a_wrapper_that_imports_ringway_fails_and_is_told_what_to_do(site):
-    ((code, _, error),) = start(site, "ringway", "import ringway; run_program(1).wait()", ranks=[0])
-    assert code == 1
-    for shown in ("-c import os, ringway", "job.py), had claimed", "remove RINGWAY_JOINED"):
-        assert shown in error
-    body = 'import ringway; del os.environ["RINGWAY_JOINED"]; run_program(1).wait()'
-    assert start(site, "ringway", body) == [(0, [2], "")] * 2
+WORKERS = [f"run_worker({method!r}, add, 1).join()" for method in ("fork", "spawn", "forkserver")]
+CHILDREN = ["run_program(1).wait()", "run_fork(1)", *WORKERS]
+MAIN = "if __name__ == '__main__':"
+
+
+@pytest.mark.parametrize("launcher", ["ringway", "kubeflow"])
+@pytest.mark.parametrize("child", CHILDREN)
+def test_a_wrapper_that_imports_ringway_fails_and_is_told_what_to_do(site, launcher, child):
+    body = f"import ringway\n{MAIN} {child}; print('child done', file=sys.stderr)"
+    ((code, _, error),) = start(site, launcher, body, ranks=[0])
+    at_once, _, at_exit = error.partition("child done\n")
+    assert (code, warnings_in(at_once)) == (1, 1)
+    assert "remove RINGWAY_JOINED" in at_once
+    for shown in ("ran as a world of one", "job.py), had claimed", "remove RINGWAY_JOINED"):
+        assert shown in at_exit
+    assert ("-c import os, ringway" in at_exit) == ("run_program" in child)
+    body = f"import ringway\n{MAIN} del os.environ['RINGWAY_JOINED']; {child}"
+    assert start(site, launcher, body) == [(0, [2], "")] * 2
+
+
+def test_a_wrapper_fails_though_it_leaves_its_worker_to_be_joined_at_exit(site):
+    body = "import multiprocessing.util, ringway; run_worker('fork', add, 1)"
+    ((code, _, error),) = start(site, "ringway", body, ranks=[0])
+    assert (code, "never called init()" in error) == (1, True)
+
+
+@pytest.mark.parametrize("launcher", ["ringway", "mpirun"])
+@pytest.mark.parametrize("worker", WORKERS)
+def test_a_worker_that_is_the_first_to_import_ringway_is_the_rank(site, launcher, worker):
+    assert start(site, launcher, f"{MAIN} {worker}") == [(0, [2], "")] * 2
+
+
+def test_a_worker_of_a_rank_that_has_yet_to_import_ringway_gets_no_sum(site):
+    for _, sums, error in start(site, "ringway", f"{WORKERS[0]} if number else add(1)"):
+        assert sums == []
+        assert "two processes could be rank 1 of this job" in error
+
+
+def test_a_child_that_asks_to_be_alone_is_not_warned(site):
+    body = "import ringway; run_worker('fork', lambda: [ringway.init(size=1), add(7)]).join()"
+    assert start(site, "ringway", body) == [(0, [7], "")] * 2
 
 
 @pytest.mark.parametrize("launcher", ["ringway", "mpirun", "srun"])
@@ -191,7 +235,8 @@ def test_workers_that_set_their_own_rank_join_and_theirs_do_not(site, launcher, 
             for worker in [run_worker({method!r}, work, rank) for rank in range(2)]:
                 worker.join()
     """
-    assert start(site, launcher, body, ranks=[0]) == [(0, [100, 2, 2], "")]
+    ((code, sums, error),) = start(site, launcher, body, ranks=[0])
+    assert (code, sums, warnings_in(error)) == (0, [100, 2, 2], 1)
 
 
 def test_a_program_may_be_rank_0_and_start_the_others(site):

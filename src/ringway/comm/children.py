@@ -29,26 +29,39 @@ def is_child(place: Mapping[str, str]) -> bool:
     claim = _claim_on(place)
     if claim and claim.joined:
         return True
-    if (parent := ancestry.worker_parent()) is not None:
-        return _has_parents_rank(parent, place)
-    return bool(claim) or (ancestry.is_fork() and _started_with(os.getppid(), place))
+    if ancestry.worker_parent() is not None:
+        return _has_parents_rank(place)
+    return bool(claim) or (
+        claims.importer == os.getpid() and ancestry.is_fork() and _started_with(os.getppid(), place)
+    )
 
 
 def stay_out(place: Mapping[str, str]) -> None:
     """Call it in a child that becomes a world of one, since its ancestor may be a mere wrapper."""
-    claim = _claim_on(place)
-    if (claim and claim.joined) or ancestry.worker_parent() or ancestry.is_importing_main():
+    claim = _claim_on(place) or _claim_on(dict(islice(place.items(), 1)))
+    if claim and claim.joined:
         return
-    if claim:
-        _leave_rank_to(claim)
-    else:
-        warnings.warn(
-            "ringway: this process is a world of one: it was forked from "
-            f"{ancestry.describe(os.getppid())} before that imported ringway, and the rank is "
-            "taken to be that process's",
-            RuntimeWarning,
-            stacklevel=5,
+    # The parent of a nested worker may have chosen a rank, and then the claimant need never join.
+    if claim and not ancestry.is_nested_worker():
+        if not _leave_rank_to(claim) and ancestry.worker_parent():
+            return  # a pool or a fork server has the variables from before the claimant's `init`
+        why = (
+            f"its ancestor, {ancestry.describe(int(claim.pid))}, has claimed the rank by importing "
+            f"ringway. For this process to be the rank, remove {JOINED_VARIABLE} from the "
+            "variables before starting it"
         )
+    else:
+        parent = ancestry.describe(ancestry.worker_parent() or os.getppid())
+        why = (
+            f"it was {'forked from' if ancestry.is_fork() else 'started by'} {parent} before that "
+            "called init(), and the rank is taken to be that process's"
+        )
+    warnings.warn(
+        f"ringway: this process is a world of one: {why}. If it is meant to run alone, start it "
+        "after init(), or call init(size=1) in it.",
+        RuntimeWarning,
+        stacklevel=5,
+    )
 
 
 def _claim_on(place: Mapping[str, str]) -> claims.Claim | None:
@@ -56,18 +69,14 @@ def _claim_on(place: Mapping[str, str]) -> claims.Claim | None:
     return claim if claim and claim.covers(place) else None
 
 
-def _has_parents_rank(parent: int, place: Mapping[str, str]) -> bool:
-    """For a worker, which is a rank only if it, or the main process, has just set that rank."""
+def _has_parents_rank(place: Mapping[str, str]) -> bool:
+    """For a worker, which is a rank only if it has set that rank, or no ancestor has claimed it."""
     name, value = next(iter(place.items()))
-    if name not in claims.ASSIGNABLE or ancestry.is_data_loader():
+    if ancestry.is_data_loader():
         return True
-    if not value or has_chosen_rank(name):
+    if name in claims.ASSIGNABLE and (not value or has_chosen_rank(name)):
         return False
-    return (
-        bool(_claim_on({name: value}))
-        or _started_with(parent, {name: value})
-        or ancestry.is_nested_worker()
-    )
+    return bool(_claim_on({name: value})) or ancestry.is_nested_worker()
 
 
 def _started_with(pid: int, place: Mapping[str, str]) -> bool:
@@ -75,7 +84,7 @@ def _started_with(pid: int, place: Mapping[str, str]) -> bool:
     return all(variables.get(name, "") == value for name, value in place.items())
 
 
-def _leave_rank_to(claim: claims.Claim) -> None:
+def _leave_rank_to(claim: claims.Claim) -> bool:
     this = ancestry.describe(os.getpid())
     if not ancestry.command(claim.pid):
         raise errors.Error(
@@ -83,7 +92,7 @@ def _leave_rank_to(claim: claims.Claim) -> None:
             f"{claim.pid}, claimed the rank by importing ringway, and is gone. Unset "
             f"{JOINED_VARIABLE} to join the job, or set RINGWAY_SIZE=1 to run alone."
         )
-    claim.defer(this)
+    return claim.defer(this)
 
 
 def rivalry(rank: int, other: int | None) -> errors.MismatchError:

@@ -34,16 +34,21 @@ class Claim:
         had = dict(word.partition("=")[::2] for word in self._variables)
         return all(had.get(name, "") == _word(value) for name, value in place.items())
 
-    def defer(self, process: str) -> None:
-        """Tell the claimant that the process with this description has left the rank to it."""
-        import contextlib
+    def defer(self, process: str) -> bool:
+        """Tell the claimant that the process with this description has left the rank to it.
+
+        Returns False if the claimant no longer listens, as after its `init`.
+        """
         import socket
 
-        # The claimant may have joined by now, or have heard from another child.
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
-            connection.setblocking(False)
-            connection.connect(f"\0{self._state}")
-            connection.send(os.fsencode(process))
+        try:
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.setblocking(False)
+                connection.connect(f"\0{self._state}")
+                connection.send(os.fsencode(process))
+        except OSError as error:  # or it has heard from other children
+            return not isinstance(error, ConnectionRefusedError)
+        return True
 
 
 class _Watch:
@@ -68,6 +73,8 @@ class _Watch:
 
         if self._listener.fileno() < 0:
             return
+        if workers := sys.modules.get("multiprocessing.util"):
+            workers._exit_function()  # waits for them; its own turn at exit may come after ours
         waiting = select.poll()
         waiting.register(self._listener, select.POLLIN)
         if [event for _, event in waiting.poll(0)] == [select.POLLIN]:
@@ -103,6 +110,7 @@ _values: dict[bytes, bytes] = os.environb._data  # type: ignore[attr-defined]
 _watch: _Watch | None = None
 ancestors_claim: Claim | None = None
 has_joined = False
+importer = os.getpid()  # a fork's ancestor, if that had imported ringway
 
 
 def stake() -> None:
