@@ -145,6 +145,71 @@ def test_the_survivors_of_a_failure_can_save(start):
     assert "rank 2 exited with code 7" in err
 
 
+FAIL_WITH_A_THREAD = """
+    import ringway, threading
+    world = ringway.init()
+    world.barrier()
+    print("ready")
+    if rank == 1:
+        os._exit(7)
+    threading.Thread(target=time.sleep, args=[999]).start()
+    try:
+        world.recv_object(1)
+    except ringway.RankFailedError:
+        {handler}
+        raise
+"""
+
+
+@BOTH
+def test_a_thread_does_not_keep_a_rank_that_has_not_caught_the_failure(start):
+    code, _, err = finish(start(2, FAIL_WITH_A_THREAD.format(handler=""), *FOREVER))
+    assert (code, "rank 1 exited with code 7" in err, "waiting" in err) == (7, True, False)
+
+
+def test_the_launcher_names_a_rank_that_handles_a_failure_and_ends_it_afterwards(lab, start):
+    handler = "wait_for_file('stop'); print('saved')"
+    job = start(2, FAIL_WITH_A_THREAD.format(handler=handler), *FOREVER)
+    read_until(job.stderr.fileno(), b"the job has failed; waiting up to 997 s for rank 0 to end")
+    (lab.folder / "stop").touch()
+    assert finish(job)[:2] == (7, "[0] saved\n")
+
+
+def test_a_ranks_children_can_trap_user_signals(lab):
+    body = """
+        import ringway, subprocess
+        ringway.init()
+        for name in ("USR1", "USR2"):
+            os.system(f"trap 'echo {name}' {name}; kill -{name} $$")
+            print(subprocess.call(["sh", "-c", f"kill -{name} $$"]))
+    """
+    assert finish(lab.start(1, body)) == (0, "[0] USR1\n[0] -10\n[0] USR2\n[0] -12\n", "")
+
+
+def test_a_user_signal_after_init_waits_for_the_handler(lab, start):
+    body = """
+        import ringway
+        ringway.init()
+        print("ready")
+        wait_for_file("handle")
+        def handle(*arguments):
+            os.write(1, b"got\\n")
+            callable(before) and before(*arguments)
+        before = signal.getsignal(signal.SIGUSR1)
+        signal.signal(signal.SIGUSR1, handle)
+        wait_for_file("stop")
+    """
+    job = start(2, body)
+    job.send_signal(signal.SIGUSR1)
+    signal_all(lab, signal.SIGUSR2)
+    time.sleep(0.6)  # in which both arrive
+    (lab.folder / "handle").touch()
+    assert read_until(job.stdout.fileno(), b"got\n", 2).count(b"got") == 2
+    time.sleep(0.6)  # in which a second copy would come
+    (lab.folder / "stop").touch()
+    assert finish(job) == (0, "", "")
+
+
 @BOTH
 def test_user_signals_reach_each_rank_once_and_end_none(lab, start):
     job = start(3, COUNT_SIGNALS)

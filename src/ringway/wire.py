@@ -54,6 +54,13 @@ class Badge(Message, frozen=True, array_like=True):
 # From a rank to its keeper:
 
 
+class GaveUp(Message, frozen=True):
+    """An uncaught exception is ending this rank, so it no longer handles the failure it blamed."""
+
+    rank: int
+    life: int
+
+
 class Subscribe(Message, frozen=True):
     """Send `Waiting`, `Unfit` and `Died` on this connection, those that hold now first."""
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ringway import errors, wire
-from ringway.comm import children, claims, startup
+from ringway.comm import children, claims, startup, user_signals
 from ringway.comm.ancestry import inherited_variables
 from ringway.comm.directory import Directory
 from ringway.comm.farewell import Farewell
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 class Job:
     def __init__(self, identity: Identity, chosen: Settings, launcher: Launcher) -> None:
         _check_interfaces(chosen)
+        if JOB_VARIABLE in os.environ:
+            user_signals.hold_instead_of_ignoring()
         self.settings = chosen
         self.launcher = launcher
         self.rank = self.peer = identity.rank

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 
 from ringway import errors, wire
+from ringway.comm.farewell import Farewell
 from ringway.settings import GPUS_VARIABLE, LIFE_VARIABLE, NODE_VARIABLE, SPARES_VARIABLE
 
 Notice = wire.RankEnded | wire.Waiting | wire.Unfit | wire.Died | wire.Kit
@@ -28,6 +29,7 @@ class Launcher:
         self._has_news = survives or GPUS_VARIABLE in os.environ
         self._channel: wire.Channel[Notice] | None = None
         self._dropped: set[wire.Badge] = set()
+        self._farewell: Farewell | None = None
 
     @property
     def listening(self) -> bool:
@@ -79,6 +81,12 @@ class Launcher:
             self.tell(
                 wire.Blame(self._rank, tuple(lives), (*lives.items(), (self._rank, self.life)))
             )
+            if self._address and self._farewell is None:
+                self._farewell = Farewell(self._report_exit)
+
+    def _report_exit(self, error: BaseException | None) -> None:
+        if error is not None:
+            self.tell(wire.GaveUp(self._rank, self.life))
 
     def report_dropped(self, badge: wire.Badge, reason: str) -> None:
         if self.listening and badge not in self._dropped:

@@ -8,6 +8,7 @@ what a rank left behind: a pause -> SIGTERM -> SIGKILL, but not within the grace
 import os
 import signal
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from ringway.launch import processes
 from ringway.launch.keeper.loop import Callback
@@ -56,11 +57,20 @@ class Ender:
     def end_after_failure(self, grace: float) -> None:
         """Begin the grace period of a failed job.
 
-        A rank that has raised RankFailedError gets no SIGTERM, which could end it while it saves.
+        A rank that handles RankFailedError gets no SIGTERM, which could end it while it saves.
         """
+
+        def unexcused() -> list[Life]:
+            running, blame = self._roster.running, self._roster.blame
+            return [life for life in running if life.gave_up or life.rank not in blame]
+
+        def end(lives: list[Life]) -> None:
+            self.ask(lives, signal.SIGTERM)
+            if self._in_grace and self._roster.running:  # a handler may yet raise
+                self._timers.after(NOTICE_GRACE, partial(end, unexcused()))
+
         self.begin_grace(grace)
-        running, blame = self._roster.running, self._roster.blame
-        self.ask([life for life in running if life.rank not in blame], signal.SIGTERM)
+        end(unexcused())
 
     def force(
         self, lives: Iterable[Life], number: int = signal.SIGTERM, grace: float = TERM_GRACE

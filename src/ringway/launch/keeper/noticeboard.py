@@ -13,6 +13,7 @@ from ringway.launch.shares import Bulletin, NodeWaiting
 
 Request = (
     wire.Blame
+    | wire.GaveUp
     | wire.Subscribe
     | wire.Kit
     | wire.WantKit
@@ -171,6 +172,8 @@ class Noticeboard:
                 self._roster.blame[rank] = culprits
                 if life := lives.get((rank, numbers.get(rank, 0))):
                     life.blames |= {(other, numbers.get(other, 0)) for other in culprits}
+            case wire.GaveUp(rank, number) if life := lives.get((rank, number)):
+                life.gave_up = True
             case wire.Subscribe(rank, number) if life := lives.get((rank, number)):
                 life.subscribed = True
                 life.engines.add(wire.credentials(visitor.channel.socket)[0])

@@ -69,7 +69,8 @@ def protect_ranks(command: Sequence[bytes]) -> None:
     """Have ranks that are Python programs ignore both signals until they set a handler.
 
     A cluster may signal the ranks directly while they still import. Other programs are left as
-    they are, since a shell cannot trap a signal that was ignored when it started.
+    they are, since a shell cannot trap a signal that was ignored when it started. For the same
+    reason, `init` replaces this with a handler.
     """
 
     def ignore() -> None:

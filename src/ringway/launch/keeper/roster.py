@@ -24,6 +24,7 @@ class Life(msgspec.Struct, eq=False):
     dropped: bool = False
     unfit: str = ""  # why its GPU has failed
     mourned: bool = False  # its loss has been told, and a replacement considered
+    gave_up: bool = False  # an uncaught exception has ended its main thread
     blames: set[wire.Who] = set()
     engines: set[int] = set()  # the processes that have subscribed: itself, or those that it runs
     estranged: set[wire.Who] = set()  # those with whom it has lost touch

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from ringway import wire
+from ringway.errors import name_ranks
 from ringway.launch import processes
 from ringway.launch.keeper.broadcasts import Broadcasts
 from ringway.launch.keeper.children import Children
@@ -44,7 +45,7 @@ if TYPE_CHECKING:
 
 # In seconds:
 _CARD_RETRY = 0.05
-_HINT_AFTER = 3.0  # from Ctrl-C until the user is told what the job waits for
+_HINT_AFTER = 3.0  # from Ctrl-C or a failure's SIGTERM until the user hears what the job waits for
 _ORPHAN_RETRY = 0.02
 
 
@@ -280,6 +281,17 @@ class Supervisor:
         if not self._forced:
             self._start_no_more()
             self._ender.end_after_failure(self._start.grace)
+            if self._start.grace > _HINT_AFTER:
+                self._timers.after(_HINT_AFTER, self._name_awaited)
+
+    def _name_awaited(self) -> None:
+        ranks = [life.rank for life in self._roster.running]
+        if ranks or self._children.of_job():
+            whom = name_ranks(ranks) if ranks else "the processes that the ranks started"
+            self._relay.say(
+                f"ringway: {self._where}the job has failed; waiting up to "
+                f"{self._start.grace - _HINT_AFTER:g} s for {whom} to end (--grace)."
+            )
 
     def _force(self) -> None:
         """End ranks that have no work to save."""
