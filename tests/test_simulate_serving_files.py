@@ -41,7 +41,7 @@ def serving(capsys):
         (DENSE, 2 * 32 * 32 * 128 * 2),
         (DENSE | {"num_key_value_heads": 8, "head_dim": None}, 2 * 32 * 8 * 128 * 2),
         (DENSE | {"head_dim": 64, "torch_dtype": "float32"}, 2 * 32 * 32 * 64 * 4),
-        (DENSE | {"dtype": "torch.float8_e4m3fn"}, 2 * 32 * 32 * 128),
+        (DENSE | {"dtype": "torch.float8_e4m3fn"}, 2 * 32 * 32 * 128 * 2),
         ({"text_config": DENSE, "hidden_size": 8, "dtype": "float32"}, 2 * 32 * 32 * 128 * 4),
         ({"text_config": DENSE | {"model_type": "gemma3_text"}}, 2 * 32 * 4 * 256 * 2),
         ({"n_layer": 12, "n_head": 12, "n_embd": 768}, 2 * 12 * 12 * 64 * 2),
@@ -131,8 +131,15 @@ def mooncake(*times):
         ("// Two requests\n" + mooncake(0) + "\n" + mooncake("250000"), None, "milliseconds"),
         ("[" + mooncake(0) + "," + mooncake(250_000) + "]", None, "milliseconds"),
         ("Timestamp,Input Length,Output Length\n0,9,2\n250000,9,2\n", None, "milliseconds"),
-        (mooncake(1_700_000_000, 1_700_000_250), None, None),
-        (mooncake(1_700_000_000_000, 1_700_000_250_000), None, None),
+        (mooncake(1_700_000_000, 1_700_000_250), "s", None),
+        (mooncake(1_700_000_000_000, 1_700_000_250_000), None, "Unix"),
+        (mooncake(1_209_600_000, 1_209_850_000), "ms", None),
+        (mooncake(20_000_000_000, 20_000_250_000), None, "milliseconds"),
+        (HEADER + "1700000000,9,2\n1700000250,9,2\n", None, "Unix"),
+        (HEADER + "1700000000000000,9,2\n1700000250000000,9,2\n", None, "Unix"),
+        (HEADER + "1700000000000000,9,2\n1700000000250000,9,2\n", "ms", None),
+        (HEADER + "20231116235959,9,2\n20231117000409,9,2\n", None, None),
+        ("time,prompt_tokens (count),output_tokens\n23:59:59,9,2\n00:04:09,9,2\n", None, None),
         (mooncake("2024-02-01 09:00:00", "2024-02-01 09:04:10"), None, None),
         (mooncake("0s", "250s"), None, None),
         (mooncake(0, 250), "s", None),
@@ -143,7 +150,7 @@ def mooncake(*times):
         ("timestamp (s),input_length,output_length\n0,9,2\n250,9,2\n", None, None),
         (HEADER + "ms,tokens,tokens\n0,9,2\n250000,9,2\nTotal,18,4\n", None, None),
     ],
-    ids=range(15),
+    ids=range(22),
 )
 def test_the_unit_of_a_traces_times(write, text, unit, note):
     trace = read_trace(write(text, "trace"), time_unit=unit)
@@ -162,12 +169,40 @@ def test_the_unit_of_a_traces_times(write, text, unit, note):
         (mooncake(0) + "7", "line 2: this is not JSON: expecting an object"),
         ("[" + mooncake(0), "the array is never closed"),
         (HEADER + "0,1,1\n#DIV/0!,1,1\n", "line 3: TIMESTAMP"),
+        (mooncake(1_209_600_000, 1_209_850_000), "Unix times in s, or milliseconds"),
+        (HEADER + "1800000000,1,1\n1800500000,1,1\n", "in s, 2 requests would take 6 days"),
+        (HEADER + "0,1,1\n" * 500 + "40000000,1,1\n", "as seconds, 501 requests would take 463"),
+        (HEADER + "231116181546,1,1\n231116181600,1,1\n", "is centuries; give --time-unit"),
+        ("time,prompt_tokens (k),output_tokens\n0,4,1\n", "the unit 'k' is not understood"),
     ],
-    ids=range(6),
+    ids=range(11),
 )
 def test_no_request_is_guessed_at_or_dropped(write, text, message):
     with pytest.raises(FileError, match=message):
         read_trace(write(text, "trace"))
+
+
+def test_rows_that_start_with_a_hash_are_read_or_named(write):
+    text = "id," + HEADER + "#1,0,100,1\n# a, b, c, d\n#2,1,200,1\n"
+    ids = read_trace(write(text, "trace"))
+    assert (ids.prompt_tokens.tolist(), ids.assumptions) == ([100, 200], ())
+    mixed = read_trace(write(text + "3,2,300,1\n", "trace"))
+    assert mixed.prompt_tokens.tolist() == [300]
+    assert "comments: 2 of them, from line 2" in mixed.assumptions[0]
+
+
+def test_the_heads_of_latent_attention_have_their_own_size(write):
+    latent = DENSE | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    path = write(latent | {"qk_nope_head_dim": 128, "head_dim": 64})
+    assert read_model(path, kv_heads=8).token_bytes == 32 * 8 * (192 + 128) * 2
+    with pytest.raises(FileError, match="give --head-dim"):
+        read_model(write(latent), kv_heads=8)
+
+
+def test_quantised_weights_do_not_quantise_the_cache(write):
+    path = write(DENSE | {"dtype": "fp8"})
+    assert "fp8 is the dtype of the weights" in read_model(path).assumptions[0]
+    assert read_model(path, dtype="fp8").token_bytes == 2 * 32 * 32 * 128
 
 
 def test_the_time_unit_is_an_option(serving, write):

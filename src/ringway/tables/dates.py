@@ -19,27 +19,42 @@ _CLOCK = re.compile(
     re.IGNORECASE,
 )
 _ISO = re.compile(r"(?:19|20)\d\d-\d\d-\d\d")
+_COMPACT = re.compile(
+    r"((?:19|20)\d\d)(0[1-9]|1[0-2])([0-3]\d)[T_ -]?([01]\d|2[0-3])([0-5]\d)([0-5]\d)"
+    r"(?:(?:[.,]|(?=(?:\d{3})+$))(\d+))?(Z|[+-]\d\d:?\d\d)?"
+)
 _TOKEN = re.compile(r"(\d+)(?:st|nd|rd|th)?|([^\W\d]+)")
 _MONTHS = "january february march april may june july august september october november december"
 _WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday"
 _MONTH = {m[:n]: at for at, m in enumerate(_MONTHS.split(), 1) for n in (3, 4, None)}
 _FILLERS = {day[:n] for day in _WEEKDAYS.split() for n in (3, None)} | {"at", "of", "t"}
 _DAY = 86400
+_HOUR = 3600
+
+UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}  # in a second
 
 
-def is_date(cell: str) -> bool:
-    return bool(":" in cell or any(_days(cell)))
+def are_dates(cells: list[str]) -> bool:
+    first = next(filter(None, cells), "")
+    return bool(first) and (":" in first or any(_days(first)) or _are_compact(cells))
 
 
-def from_unix(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Seconds stay. Unix times in milli-, micro- or nanoseconds count from the earliest."""
-    for scale in (1e3, 1e6, 1e9):
+def _are_compact(cells: list[str]) -> bool:
+    """Whether they are like 20231116181546. A number may be so by chance, so all must be."""
+    return all(map(_COMPACT.fullmatch, filter(None, cells)))
+
+
+def unix_unit(values: NDArray[np.float64]) -> str | None:
+    """The unit in which all of them are Unix times after 2001, if there is one."""
+    for unit, scale in UNITS.items():
         if values.size and 1e9 * scale <= values.min() <= values.max() < 1e10 * scale:
-            return (values - float(values.min())) / scale
-    return values
+            return unit
+    return None
 
 
 def read(cells: list[str]) -> NDArray[np.float64]:
+    if _are_compact(cells):
+        cells = [_COMPACT.sub(r"\1-\2-\3 \4:\5:\6.\g<7>0\8", cell) for cell in cells]
     if all(map(_ISO.match, cells)):
         with suppress(ValueError, Warning), warnings.catch_warnings(action="error"):  # of a zone
             stamps = np.array(cells, "datetime64[ns]").astype(np.int64)
@@ -53,7 +68,22 @@ def read(cells: list[str]) -> NDArray[np.float64]:
     days = np.zeros(len(cells))
     days[list(first_rows.values())] = _settle(first_rows, cells)
     seconds = days[date_rows] * _DAY + clocks
+    if list(first_rows) == [""]:
+        seconds = _across_midnight(seconds, cells)
     return np.round(seconds - seconds.min(), 9)  # type: ignore[no-any-return]
+
+
+def _across_midnight(clocks: NDArray[np.float64], cells: list[str]) -> NDArray[np.float64]:
+    """Times with no date pass midnight where that puts neighbouring rows within an hour."""
+    steps = np.diff(clocks, prepend=clocks[0])
+    jumps = abs(steps) > _DAY / 2
+    seconds: NDArray[np.float64] = clocks - _DAY * np.cumsum(np.sign(steps) * jumps)
+    doubtful = jumps & ((abs(steps) < _DAY - _HOUR) | (np.ptp(seconds) >= _DAY))
+    if doubtful.any():
+        row = int(doubtful.argmax())
+        cause = f"{cells[row]!r} could be on the day of the row above, or across midnight"
+        raise CellError(row, f"{cause}; write the dates too, like 2024-02-01 18:17:03.98")
+    return seconds
 
 
 def _split(cell: str) -> tuple[str, float]:

@@ -32,7 +32,10 @@ _TOTAL = re.compile(r"(?:grand )?(?:totals?|sum):?", re.IGNORECASE)
 
 
 class Table:
-    """The columns that were asked for. Rows count from 0, and `lines` has the line of each."""
+    """The columns that were asked for. Rows count from 0, and `lines` has the line of each.
+
+    `notes` says in sentences what was assumed in reading them, for the caller to show.
+    """
 
     def __init__(
         self, path: str, header: Header, lines: list[int], cells: dict[str, list[str]]
@@ -43,6 +46,7 @@ class Table:
         self.ignored = [c for at, c in enumerate(header.cells) if c and at not in taken]
         self.titles = {name: header.cells[place] for name, place in header.places}
         self.units = header.units
+        self.notes: list[str] = []
         self._delimiter = header.delimiter
         self._cells = cells
 
@@ -87,13 +91,29 @@ class Table:
     ) -> NDArray[np.float64]:
         """Seconds: numbers and times such as "5ms" as they are, and dates from the earliest.
 
-        `unit` is that of plain numbers, unless the header has one.
+        `unit` is that of plain numbers, unless the header has one. With neither, numbers of the
+        size of Unix times are read as such, with a note.
         """
-        cells = self.texts(name)
-        if dates.is_date(next(filter(None, cells), "")):
+        if dates.are_dates(cells := self.texts(name)):
             with self._blaming(name):
                 return dates.read(cells)
-        return dates.from_unix(self.numbers(name, parse_seconds, default=default, unit=unit))
+        values = None if unit else self.bare_times(name, default=default)
+        if values is None:
+            return self.numbers(name, parse_seconds, default=default, unit=unit)
+        if guess := dates.unix_unit(values):
+            scale, earliest = dates.UNITS[guess], float(values.min())
+            day = np.datetime64(int(earliest / scale), "s").astype("datetime64[D]")
+            self.notes.append(f"Times are taken to be Unix times in {guess}, from {day}.")
+            return values if guess == "s" else (values - earliest) / scale
+        return values
+
+    def bare_times(self, name: str, *, default: float | None = None) -> NDArray[np.float64] | None:
+        """The numbers as they stand, or None for dates and for times that have a unit."""
+        cells = self.texts(name)
+        if name not in self or not cells or self.units[name] or dates.are_dates(cells):
+            return None
+        values = self.numbers(name, parse_seconds, default=default)
+        return None if cells[int(values.argmax())][-1:].isalpha() else values
 
     @contextmanager
     def _blaming(self, name: str) -> Iterator[None]:
@@ -125,7 +145,8 @@ def parse_table(text: str, path: str, columns: Columns, optional: Collection[str
     cells: dict[str, list[str]] = {name: [] for name, _ in header.places}
     takers = [(cells[name].append, place) for name, place in header.places]
     width = len(header.cells)
-    for line, row in _rows(itertools.islice(source, header.line, None), header, path):
+    commented: list[tuple[int, list[str]]] = []
+    for line, row in _rows(itertools.islice(source, header.line, None), header, path, commented):
         if len(row) != width:
             if any(map(str.strip, row[width:])):
                 cause = f"the row has {len(row)} cells and the header {width}"
@@ -143,7 +164,13 @@ def parse_table(text: str, path: str, columns: Columns, optional: Collection[str
         header.units.update(units)
         for column in everything:
             del column[0]
-    return Table(path, header, lines, cells)
+    table = Table(path, header, lines, cells)
+    if commented:
+        table.notes.append(
+            f"Full rows that start with # are taken to be comments: {len(commented):,} of them,"
+            f" from line {commented[0][0]}. Remove the # if they are data."
+        )
+    return table
 
 
 def _is_total(row: list[str], required: list[list[str]]) -> bool:
@@ -174,9 +201,12 @@ def parse_records(text: str, path: str, columns: Columns, optional: Collection[s
     return Table(path, header, lines, cells)
 
 
-def _rows(source: Iterator[str], header: Header, path: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(
+    source: Iterator[str], header: Header, path: str, commented: list[tuple[int, list[str]]]
+) -> Iterator[tuple[int, list[str]]]:
+    """Full rows that start with # go to `commented`. If all rows do, the # is part of an id."""
     reader = csv.reader(source, delimiter=header.delimiter, skipinitialspace=True)
-    line = header.line + 1
+    line, found = header.line + 1, False
     try:
         for row in reader:
             first = row[0].strip() if row else ""
@@ -185,11 +215,17 @@ def _rows(source: Iterator[str], header: Header, path: str) -> Iterator[tuple[in
             elif not _is_comment(row) if first.startswith("#") else first or "".join(row).strip():
                 if header.line + reader.line_num > line and row[-1].endswith("\n"):
                     raise csv.Error("a quote is never closed")
+                found = True
                 yield line, row
+            elif len(row) >= len(header.cells) and any(cell[:1].isdigit() for cell in row):
+                commented.append((line, row))
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         hint = "; is a quote never closed?" if "limit" in str(error) else ""
         raise FileError(path, f"{error}{hint}", line) from None
+    if not found:
+        yield from commented
+        commented.clear()
 
 
 def _is_comment(row: list[str]) -> bool:

@@ -25,6 +25,8 @@ def parse_csv(text: str, path: str) -> Scenario:
         warnings.warn(f"these columns are not used: {table.ignored!a:.200}", stacklevel=4)
     sizes = table.numbers("size", parse_size, whole=True).tolist()
     starts = table.moments("start", default=0).tolist()
+    for note in table.notes:
+        warnings.warn(note, stacklevel=4)
     ends = table.texts("source"), table.texts("destination")
     flows = list(map(FlowSpec, sizes, *ends, starts))
     if "name" in table or "after" in table or "priority" in table:

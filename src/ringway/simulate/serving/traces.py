@@ -1,6 +1,7 @@
 """Requests to a language model: when each came, and its tokens in and out."""
 
 import os
+import re
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -8,8 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from ringway.files import FileError
 from ringway.simulate import checks
 from ringway.tables import Table, read_table
-from ringway.tables.dates import is_date
-from ringway.units import parse_seconds
+from ringway.tables.dates import UNITS, unix_unit
 
 _MOST_TOKENS = 10**9
 _COLUMNS = {
@@ -29,10 +29,11 @@ _COLUMNS = {
         "num_decode_tokens",
     ),
 }
-_UNITS = ("s", "ms", "us", "ns")
+_TOKENS = re.compile(r"|tok(en)?s?|count|total|int(eger)?|n|#", re.IGNORECASE)  # as a unit
 _MOONCAKE = ["timestamp", "inputlength", "outputlength"]
 _SURELY_SECONDS = 100  # No trace is over within so many milliseconds.
-_UNIX = 1e9  # Unix time in seconds has been above this since 2001.
+_MOST_SECONDS = 1e10  # No clock shows more, not even Unix time.
+_DAY = 86400
 
 
 class Trace:
@@ -67,43 +68,62 @@ def read_trace(path: str | os.PathLike[str], *, time_unit: str | None = None) ->
 
     `time_unit` is that of times for which the file names none: "s", "ms", "us" or "ns".
     """
-    if time_unit not in (None, *_UNITS):
-        raise ValueError(f"the time unit must be one of {', '.join(_UNITS)}, not {time_unit!r}")
+    if time_unit not in (None, *UNITS):
+        raise ValueError(f"the time unit must be one of {', '.join(UNITS)}, not {time_unit!r}")
     table = read_table(path, _COLUMNS)
     if not len(table):
         raise FileError(path, "there are no requests below the header")
     arrivals, notes = _arrivals(table, time_unit)
-    counts = [table.numbers(name, whole=True) for name in ("ContextTokens", "GeneratedTokens")]
+    counts = [_counts(table, name) for name in ("ContextTokens", "GeneratedTokens")]
     if (excess := np.maximum(*counts) > _MOST_TOKENS).any():
         raise table.error(int(excess.argmax()), f"a request has at most {_MOST_TOKENS:,} tokens")
-    return Trace(arrivals, counts[0], counts[1], notes)
+    return Trace(arrivals, counts[0], counts[1], (*table.notes, *notes))
+
+
+def _counts(table: Table, name: str) -> NDArray[np.float64]:
+    if not _TOKENS.fullmatch(unit := table.units[name]):  # Even "k" may be 1,000 or 1,024.
+        cause = f"{table.titles[name]}: the unit {unit!r} is not understood"
+        raise FileError(table.path, f"{cause}; count single tokens, and take it out of the header")
+    return table.numbers(name, whole=True)
 
 
 def _arrivals(table: Table, unit: str | None) -> tuple[NDArray[np.float64], tuple[str, ...]]:
     """In seconds, with a note if nothing but the names of the columns gives their unit."""
-    times = table.moments("TIMESTAMP", unit=unit or "")
-    if unit or table.units["TIMESTAMP"] or not _are_bare(table, times):
-        return times, ()
-    if ["".join(filter(str.isalnum, table.titles[name].lower())) for name in _COLUMNS] != _MOONCAKE:
-        unclear = bool(times.max() >= _SURELY_SECONDS)
-        return times, ("Times are taken to be seconds; --time-unit says otherwise.",) * unclear
-    if (fractions := times % 1 > 0).any():
+    bare = None if unit else table.bare_times("TIMESTAMP")
+    if bare is None or not bare.any():
+        return table.moments("TIMESTAMP", unit=unit or ""), ()
+    titles = ["".join(filter(str.isalnum, table.titles[name].lower())) for name in _COLUMNS]
+    unix, note = unix_unit(bare), ""
+    if titles == _MOONCAKE and unix not in (None, "ms"):
+        cause = (
+            f"these times could be Unix times in {unix}, or milliseconds as in Mooncake's traces"
+        )
+        raise table.error(0, f"{cause}; give --time-unit {unix} or ms")
+    if unix:
+        times = table.moments("TIMESTAMP")
+    elif titles != _MOONCAKE:
+        times, note = bare, "seconds" if bare.max() >= _SURELY_SECONDS else ""
+    elif (fractions := bare % 1 > 0).any():
         # Tools that make traces like Mooncake's write fractions of seconds, or of milliseconds.
         cause = "these times could be seconds or milliseconds; give --time-unit s or ms"
         raise table.error(int(fractions.argmax()), cause)
-    note = (
-        "Times are taken to be milliseconds, as in Mooncake's traces; --time-unit says otherwise."
-    )
-    return times / 1e3, (note,)
+    else:
+        times, note = bare / 1e3, "milliseconds, as in Mooncake's traces"
+    _check_plausible(table, times, note or f"Unix times in {unix}")
+    return times, (f"Times are taken to be {note}; --time-unit says otherwise.",) * bool(note)
 
 
-def _are_bare(table: Table, times: NDArray[np.float64]) -> bool:
-    """Whether the times are numbers that tell no unit, as dates and Unix times do."""
-    cells = table.texts("TIMESTAMP")
-    latest = cells[int(times.argmax())]
-    if not times.any() or is_date(cells[0]) or latest[-1].isalpha():
-        return False
-    return bool(table.numbers("TIMESTAMP", parse_seconds).min() < _UNIX)
+def _check_plausible(table: Table, times: NDArray[np.float64], guess: str) -> None:
+    """A guess is not trusted to spread requests over a year, or to less than one in a day."""
+    days = np.ptp(times) / _DAY
+    if days > min(len(times), 365):
+        fault = f"{len(times):,} requests would take {days:,.0f} days"
+    elif times.max() >= _MOST_SECONDS:
+        fault = f"{table.texts('TIMESTAMP')[int(times.argmax())]!r:.40} is centuries"
+    else:
+        return
+    remedy = "give --time-unit s, ms, us or ns, or write dates like 2024-02-01 18:17:03.98"
+    raise FileError(table.path, f"{table.titles['TIMESTAMP']}: as {guess}, {fault}; {remedy}")
 
 
 def _tokens(values: ArrayLike, name: str, count: int) -> NDArray[np.int64]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from ringway.simulate.serving.model import Model
 from ringway.units import MiB
 
 _LIMIT = 16 * MiB
+_QUANTISED = re.compile(r"(float|fp|int|nf)[48]", re.IGNORECASE)
 
 
 def read_model(
@@ -40,10 +42,14 @@ def read_model(
 def _model(config: Config, given: dict[str, Any]) -> Model:
     notes = config.notes
     own_dtype = config.dtype()
+    reason = "The config has no dtype"
+    if own_dtype and _QUANTISED.search(own_dtype):
+        reason = f"The config's {own_dtype[:40]} is the dtype of the weights"
+        own_dtype = None
     dtype = given.get("dtype") or config.cache_dtype() or own_dtype
     if dtype is None:
         dtype = Model.dtype
-        notes.append("The config has no dtype, so a value is taken to have 16 bits.")
+        notes.append(f"{reason}, so a value is taken to have 16 bits.")
 
     layers = kinds.of_layers(config, given.get("layers"))
     attending = {at: kind for at, kind in enumerate(layers) if kind.attends}

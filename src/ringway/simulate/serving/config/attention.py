@@ -121,6 +121,10 @@ def _kv_heads(config: Config) -> int:
 def _head_dim(config: Config) -> int:
     if config.family.startswith("zamba"):  # Its attention sees the embedding beside the state.
         return 2 * config.needed(HIDDEN, "--head-dim") // config.needed(HEADS, "--head-dim")
+    if plain := config.count("qk_nope_head_dim"):  # Here head_dim may be the rotary part alone.
+        return plain + (config.count("qk_rope_head_dim") or 0)
     if stated := config.count(*_HEAD_DIM):
         return stated
+    if config.count("kv_lora_rank"):  # Latent attention's heads do not divide the hidden size.
+        raise ValueError("there is no qk_nope_head_dim; give --head-dim")
     return config.needed(HIDDEN, "--head-dim") // config.needed(HEADS, "--head-dim")
