@@ -271,3 +271,30 @@ def test_run_job_passes_a_user_signal_on_and_calls_the_callers_handler(capsys):
 def test_a_bad_grace_is_refused(grace):
     with pytest.raises(ValueError, match=r"grace=.* is not valid; it takes 0 to 86400 seconds"):
         run_job(["true"], 1, grace=grace)
+
+
+@pytest.mark.parametrize("shell", ["", "{} | cat", "trap : TERM; {} | cat"])
+def test_a_program_that_saves_keeps_its_helpers_until_it_ends(lab, tmp_path, shell):
+    (tmp_path / "saver.py").write_text(
+        "import signal, subprocess, time\n"
+        "helper, asked = subprocess.Popen(['sleep', '1000'], stdout=subprocess.DEVNULL), []\n"
+        "signal.signal(signal.SIGTERM, lambda *_: asked.append(1))\n"
+        "print('ready', flush=True)\n"
+        "while not asked: time.sleep(0.02)\n"
+        "time.sleep(0.6)\n"
+        "print('saved', helper.poll(), len(asked))\n"
+    )
+    command = [sys.executable, str(tmp_path / "saver.py")]
+    if shell:
+        command = ["bash", "-c", shell.format(" ".join(command))]
+    job = lab.popen([*RINGWAY, "run", "-n", "1", "--no-tag", *FOREVER, "--", *command])
+    read_until(job.stdout.fileno(), b"ready", 1)
+    job.terminate()
+    assert finish(job) == (143, "saved None 1\n", "ringway: the job was ended by SIGTERM.\n")
+
+
+def test_ranks_that_outlast_the_grace_period_are_named(start):
+    body = 'rank and signal.signal(signal.SIGTERM, signal.SIG_IGN); print("ready"); time.sleep(99)'
+    job = start(2, body, "--grace", "0.5")
+    job.terminate()
+    assert "killing rank 1 after the grace period of 0.5 s (--grace)." in finish(job)[2]

@@ -19,6 +19,7 @@ class Process(NamedTuple):
     group: int
     ignored: int  # a bit for each signal
     caught: int
+    name: bytes  # of its program
 
     def ignores(self, number: int) -> bool:
         return bool(self.ignored >> (number - 1) & 1)
@@ -92,12 +93,14 @@ def families(is_head: Callable[[Process], bool]) -> set[int]:
 def all_processes() -> Iterable[Process]:
     for folder in _PROC.iterdir():
         # The name, in brackets, may hold anything. A process that has just gone has no fields.
-        if folder.name.isdigit() and (fields := _read(folder / "stat").rpartition(b")")[2].split()):
+        head, _, rest = (_read(folder / "stat") if folder.name.isdigit() else b"").rpartition(b")")
+        if fields := rest.split():
+            pid, name = int(folder.name), head.partition(b"(")[2]
             state, parent, session, threads = fields[0], fields[1], fields[3], fields[17]
             # A process also shows as a zombie if only its main thread has ended.
             dead = state in (b"Z", b"X") and int(threads) <= 1
             group, ignored, caught = int(fields[2]), int(fields[30]), int(fields[31])
-            yield Process(int(folder.name), int(parent), int(session), dead, group, ignored, caught)
+            yield Process(pid, int(parent), int(session), dead, group, ignored, caught, name)
 
 
 def environment(pid: int) -> list[bytes]:

@@ -7,7 +7,7 @@ what a rank left behind: a pause -> SIGTERM -> SIGKILL, but not within the grace
 
 import os
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from ringway.launch import processes
@@ -22,6 +22,9 @@ LEFTOVER_PAUSE = 0.1  # for helpers such as `tee` to finish after their rank
 LEFTOVER_GRACE = 0.5  # from their SIGTERM to SIGKILL
 _SAVING = 0.25  # between looks at those that may be saving their work
 _DYING = 0.01  # between looks at those that have been killed
+
+_SHELLS = {b"sh", b"bash", b"dash", b"ksh", b"zsh", b"csh", b"tcsh", b"fish"}
+_Group = dict[int, processes.Process]  # a rank's process group, by process id
 
 
 class Ender:
@@ -46,13 +49,41 @@ class Ender:
 
     def ask(self, lives: Iterable[Life], number: int, *, delivered: bool = False) -> None:
         """Signal the ranks that have had no signal yet. If it is `delivered`, only note that."""
+        lives = [life for life in lives if life.pid not in self._told]
+        in_stages = lives and number == signal.SIGTERM and not delivered
+        table = list(processes.all_processes()) if in_stages else []
         for life in lives:
-            if life.pid not in self._told and (life.running or delivered):
+            if life.running or delivered:
                 self._told[life.pid] = number
-                if life.running:
-                    life.forced = True
+            if life.running:
+                life.forced = True
+                group = {one.pid: one for one in table if one.group == life.pid and not one.dead}
+                if programs := _handling_programs(group, life.engines):
+                    self._terminate_in_stages(life, group, programs)
+                else:
                     target = -life.pid if os.getpgid(life.pid) == life.pid else life.pid
                     _urge([target], 0 if delivered else number)
+
+    def _terminate_in_stages(self, life: Life, group: _Group, programs: set[int]) -> None:
+        """Send SIGTERM to the programs and their wrappers now, and to the rest after their end.
+
+        A program needs its helpers, such as a DataLoader's workers or `tee`, while it saves.
+        """
+        first = programs.union(*(_ancestors(group, pid) for pid in programs))
+        _urge(first, signal.SIGTERM)
+
+        def signal_helpers() -> None:
+            members = {
+                one.pid
+                for one in processes.all_processes()
+                if one.group == life.pid and not one.dead
+            }
+            if members & programs:
+                self._timers.after(_SAVING, signal_helpers)
+            else:
+                _urge(members - first, signal.SIGTERM)
+
+        self._timers.after(_SAVING, signal_helpers)
 
     def end_after_failure(self, grace: float) -> None:
         """Begin the grace period of a failed job.
@@ -143,6 +174,23 @@ class Ender:
     def _may_be_saving(self, process: processes.Process) -> bool:
         """Only a daemon that ignores SIGTERM is not worth the wait."""
         return process.group in self._told or not process.ignores(signal.SIGTERM)
+
+
+def _handling_programs(group: _Group, engines: set[int]) -> set[int]:
+    """The processes that handle SIGTERM for their descendants, and those that run an engine.
+
+    A shell does not count, since it runs a trap only after its foreground command has ended.
+    """
+    handlers = {
+        pid for pid, one in group.items() if one.catches(signal.SIGTERM) and one.name not in _SHELLS
+    }
+    programs = {pid for pid in handlers if handlers.isdisjoint(_ancestors(group, pid))}
+    return programs and programs | (engines & group.keys())
+
+
+def _ancestors(group: _Group, pid: int) -> Iterator[int]:
+    while (pid := group[pid].parent) in group:
+        yield pid
 
 
 def _urge(pids: Iterable[int], number: int) -> set[int]:

@@ -185,11 +185,19 @@ class Supervisor:
     def _pass_on(self, number: int, was_broadcast: bool) -> None:
         self._signalling = False
         self._ender.ask(self._roster.lives.values(), number, delivered=was_broadcast)
+        self._timers.after(self._start.grace, self._name_overdue)
         self._ender.begin_grace(self._start.grace)
         if number == signal.SIGINT and self._start.grace > _HINT_AFTER:
             hint = f"the ranks have {self._start.grace:g} s to end; Ctrl-C again kills them now."
             self._timers.after(
                 _HINT_AFTER, lambda: self._relay.say(f"ringway: {self._where}{hint}")
+            )
+
+    def _name_overdue(self) -> None:
+        if self._start.grace and (ranks := [life.rank for life in self._roster.running]):
+            self._relay.say(
+                f"ringway: {self._where}killing {name_ranks(ranks)} after the grace period of "
+                f"{self._start.grace:g} s (--grace)."
             )
 
     # Starting
