@@ -57,7 +57,7 @@ class Ender:
                 self._told[life.pid] = number
             if life.running:
                 life.forced = True
-                group = {one.pid: one for one in table if one.group == life.pid and not one.dead}
+                group = _group_of(life, table)
                 if programs := _handling_programs(group, life.engines):
                     self._terminate_in_stages(life, group, programs)
                 else:
@@ -73,11 +73,7 @@ class Ender:
         _urge(first, signal.SIGTERM)
 
         def signal_helpers() -> None:
-            members = {
-                one.pid
-                for one in processes.all_processes()
-                if one.group == life.pid and not one.dead
-            }
+            members = set(_group_of(life, processes.all_processes()))
             if members & programs:
                 self._timers.after(_SAVING, signal_helpers)
             else:
@@ -174,6 +170,10 @@ class Ender:
     def _may_be_saving(self, process: processes.Process) -> bool:
         """Only a daemon that ignores SIGTERM is not worth the wait."""
         return process.group in self._told or not process.ignores(signal.SIGTERM)
+
+
+def _group_of(life: Life, table: Iterable[processes.Process]) -> _Group:
+    return {one.pid: one for one in table if one.group == life.pid and not one.dead}
 
 
 def _handling_programs(group: _Group, engines: set[int]) -> set[int]:
