@@ -1,13 +1,12 @@
 """What it costs to start a job: under each engine, and as the ranks grow in number."""
 
-import sys
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from benchmarks import ROOT, BenchmarkError, jobs, rounds
+from benchmarks import BenchmarkError, jobs, rounds
 from benchmarks.libraries import Library
 from benchmarks.results import Result, Row, Verdict
 
@@ -43,11 +42,10 @@ def engines(options: "Options") -> Result:
 
 
 def _clusters(stack: ExitStack) -> dict[str, Any]:
-    sys.path.append(str(ROOT / "tests"))  # they import each other as the tests do
     try:
         import pytest
-        import ray_cluster
-        import slurm_cluster
+
+        from tests.support import ray_cluster, slurm_cluster
     except ImportError as error:
         raise BenchmarkError(f"the test clusters need {error.name}") from None
     try:

@@ -14,7 +14,7 @@ from benchmarks import BenchmarkError, jobs, rounds
 from benchmarks.libraries import RANKS, Library
 from benchmarks.results import Result, Row, Verdict
 from benchmarks.worker.protocol import Turn
-from tests import hosts
+from tests.support import hosts
 
 if TYPE_CHECKING:
     from benchmarks.suites import Options

@@ -11,7 +11,7 @@ from benchmarks.libraries import Library
 from benchmarks.results import Result, at_least
 from benchmarks.worker.protocol import Turn
 from ringway.units import MiB, format_size
-from tests import hosts
+from tests.support import hosts
 
 if TYPE_CHECKING:
     from benchmarks.suites import Options

@@ -18,7 +18,7 @@ from benchmarks import ROOT, BenchmarkError, rounds
 from benchmarks.install import environment
 from benchmarks.results import Result, Row, Verdict, at_least
 from ringway.scheduler import Client, QueueError, State
-from tests import hosts
+from tests.support import hosts
 
 HYPERQUEUE = "hyperqueue==0.27.0"
 PATIENCE = 120  # seconds for a turn

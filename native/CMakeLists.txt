@@ -1,5 +1,5 @@
 # Everything but the bindings builds without Python. Configured by itself, this folder builds the
-# native tests; see tests/test_native.py.
+# native tests; see tests/native/test_sanitizers.py.
 cmake_minimum_required(VERSION 3.20)
 project(ringway_native LANGUAGES CXX)
 

@@ -9,6 +9,8 @@ import os
 
 import pytest
 
+pytest.register_assert_rewrite("tests.support", "tests.oracles")
+
 # These start first, so that none of them is left to run alone at the end. Those that compute take
 # turns with those that mostly sleep.
 LONGEST = [
@@ -46,7 +48,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "forked_ranks: ranks come from tests/nursery.py")
+    config.addinivalue_line("markers", "forked_ranks: ranks come from tests/support/forkserver.py")
     # Or each rank of each test would compile all that it imports from src and tests.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 

@@ -1,4 +1,4 @@
-# The native tests. tests/test_native.py builds and runs them, once for each set of sanitizers.
+# The native tests. tests/native/test_sanitizers.py builds and runs them, once for each set of sanitizers.
 set(RINGWAY_SANITIZE "" CACHE STRING "What -fsanitize= gets: thread, or address,undefined")
 
 # The engine and its suites in one translation unit, which instantiates each template once.

@@ -4,7 +4,7 @@ Public are the names here, and those in the `__all__` of the packages that the m
 """
 
 from ringway import lazy
-from ringway.comm import claims as _claims
+from ringway.comm.bootstrap import claims as _claims
 from ringway.errors import (
     DeadlineError,
     Error,
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from ringway.comm.group import Group
     from ringway.comm.job import init
     from ringway.comm.requests import Request, Status
-    from ringway.launch.spawning import spawn
+    from ringway.launch.spawn_caller import spawn
 
 __all__ = [
     "DeadlineError",
@@ -52,7 +52,7 @@ _HOMES = {
     "Status": "comm.requests",
     "__version__": "version",
     "init": "comm.job",
-    "spawn": "launch.spawning",
+    "spawn": "launch.spawn_caller",
 }
 _SUBPACKAGES = ("health", "scheduler", "simulate", "topology", "torch")
 

@@ -8,8 +8,8 @@ import typer
 
 import ringway
 from ringway.cli.output import aligned, complain, print_json, printable, refuse
-from ringway.comm.diagnosis import Offer, Path, Report, examine_host, examine_job
-from ringway.comm.interfaces import Interface
+from ringway.comm.doctor import Offer, Path, Report, examine_host, examine_job
+from ringway.comm.net.interfaces import Interface
 from ringway.settings import load
 
 

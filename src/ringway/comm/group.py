@@ -15,12 +15,12 @@ from ringway import _engine, errors
 from ringway._engine import collective, message
 from ringway.comm.arguments import Counts
 from ringway.comm.arrays import is_number
-from ringway.comm.closing import Closing
 from ringway.comm.collectives import Collectives, Purpose
+from ringway.comm.error_messages import Reporter
+from ringway.comm.lifecycle import Closing
 from ringway.comm.membership import calls as membership
-from ringway.comm.messages import Messages
 from ringway.comm.objects import Objects
-from ringway.comm.reporter import Reporter
+from ringway.comm.p2p import Messages
 from ringway.comm.requests import Outstanding, Request, Status
 from ringway.comm.subgroups import group_id, split
 from ringway.plans import Collective

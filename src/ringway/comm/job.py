@@ -7,24 +7,26 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ringway import errors, wire
-from ringway.comm import children, claims, startup, user_signals
-from ringway.comm.ancestry import inherited_variables
-from ringway.comm.directory import Directory
-from ringway.comm.farewell import Farewell
+from ringway import errors
+from ringway.comm import user_signals
+from ringway.comm.agent_client import Launcher, Notice
+from ringway.comm.bootstrap import children, claims, startup
+from ringway.comm.bootstrap.ancestry import inherited_variables
+from ringway.comm.bootstrap.identity import ALONE, Identity, by_store, identify, keepers_job
+from ringway.comm.bootstrap.rendezvous import Meeting
+from ringway.comm.exit_hooks import Farewell
 from ringway.comm.group import Group
-from ringway.comm.identity import ALONE, Identity, by_store, identify, keepers_job
-from ringway.comm.launcher import Launcher, Notice
-from ringway.comm.meeting import Meeting
 from ringway.comm.membership.calls import await_admission
-from ringway.comm.membership.secretary import Secretary
+from ringway.comm.membership.peers import Directory
+from ringway.comm.membership.thread import Secretary
 from ringway.comm.planner import Planner
 from ringway.comm.subgroups import group_id
+from ringway.control import messages
 from ringway.plans import Placement
 from ringway.settings import GPUS_VARIABLE, JOB_VARIABLE, TABLE, Settings, load, variable
 
 if TYPE_CHECKING:
-    from ringway.comm.store import Store
+    from ringway.comm.bootstrap.store import Store
 
 
 class Job:
@@ -78,9 +80,9 @@ class Job:
             with self._starting():
                 arrival = self.secretary.await_welcome()
                 self.secretary.start()
-                self.launcher.tell(wire.Ready(badge))
+                self.launcher.tell(messages.Ready(badge))
                 await_admission(self, arrival)
-                self.launcher.tell(wire.Joined(badge))
+                self.launcher.tell(messages.Joined(badge))
 
     @contextlib.contextmanager
     def _starting(self) -> Iterator[None]:
@@ -103,7 +105,7 @@ class Job:
         self.world = Group(self, peers, identity, "the world group", joined=joined, is_world=True)
         return self.world
 
-    def welcome(self, badges: Iterable[wire.Badge]) -> None:
+    def welcome(self, badges: Iterable[messages.Badge]) -> None:
         """Have the engine reach and watch these processes, if it does not yet."""
         for badge in badges:
             self.directory.enter(badge)
@@ -160,15 +162,15 @@ class Job:
 
     def heed(self, notice: Notice) -> None:
         match notice:
-            case wire.Waiting(badges):
+            case messages.Waiting(badges):
                 self.directory.note_waiting(badges)
-            case wire.Unfit(rank, life, reason):
+            case messages.Unfit(rank, life, reason):
                 word = f"was evicted: {reason}"
                 self.directory.note_eviction((rank, life), word)
                 if (rank, life) == (self.rank, self.launcher.life):
                     self.give_up(word)
             # On this host, shared memory shows every death.
-            case wire.Died(rank) if self.host_of[rank] != self._terms.here:
+            case messages.Died(rank) if self.host_of[rank] != self._terms.here:
                 self.directory.note_death(notice)
 
     # Leaving
@@ -218,7 +220,7 @@ class Job:
 def _check_interfaces(chosen: Settings) -> None:
     """Also on one host, so that a mistake does not wait for the first large job."""
     if chosen.interfaces:
-        from ringway.comm import interfaces
+        from ringway.comm.net import interfaces
 
         interfaces.parse_selection(chosen.interfaces)
 

@@ -15,7 +15,7 @@ import numpy as np
 from ringway.comm import arguments
 from ringway.comm.arrays import Array
 from ringway.comm.collectives import Collectives, Purpose
-from ringway.comm.messages import Channel, Messages
+from ringway.comm.p2p import Channel, Messages
 from ringway.comm.requests import Status
 from ringway.units import KiB
 

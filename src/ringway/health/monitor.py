@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Self
 
 from ringway import nvml
 from ringway.health.host import read_host
-from ringway.health.orders import Order, read_orders, write_order
+from ringway.health.overrides import Order, read_orders, write_order
 from ringway.health.rules import Finding, Verdict, change, judge
 from ringway.health.status import Event, Readings, State, Status
 from ringway.settings import Settings, load

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ringway.boot import Booted, boot
+from ringway.control.process import Booted, boot
 from ringway.launch.masks import USER_SIGNALS, blocked
 
-_KEEPER = "ringway.launch.keeper.main"
+_KEEPER = "ringway.launch.agent.main"
 
 _spare: list[Booted] = []
 

@@ -12,14 +12,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from ringway import settings
+from ringway.launch.agent_handle import WAKE_INTERVAL, KeeperHandle
+from ringway.launch.environment import free_port, inherit
 from ringway.launch.grace import GRACE, grace_seconds
-from ringway.launch.handle import WAKE_INTERVAL, KeeperHandle
 from ringway.launch.messages import GpuWish, Report, Spread, Start
 from ringway.launch.outcome import LaunchError, Outcome, judge, keeper_lost
-from ringway.launch.printer import Printer
+from ringway.launch.output import Printer
 from ringway.launch.signals import SignalForwarder, UserSignalForwarder
 from ringway.launch.stdin import rank_stdin
-from ringway.launch.variables import free_port, inherit
 
 ENGINES = ("local", "slurm", "ray")
 MAX_RESTARTS = 10_000

@@ -5,9 +5,10 @@
 
 import signal
 
+from ringway.control.framing import Message
+from ringway.control.messages import Who
 from ringway.launch.grace import GRACE
 from ringway.launch.shares import Share
-from ringway.wire import Message, Who
 
 STDOUT, STDERR = 1, 2
 KEEPER = -1  # in place of a rank, for the keeper's own lines

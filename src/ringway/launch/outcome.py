@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ringway.errors import Error
 from ringway.launch.cause import cause_despite_survival, describe, first_cause
 from ringway.launch.messages import Ending, Report, signal_name
-from ringway.launch.printer import Printer
+from ringway.launch.output import Printer
 
 
 class LaunchError(Error):

@@ -9,10 +9,10 @@ a `Noticeboard` with that share's `node`. What one noticeboard tells, the owner 
 from collections.abc import Sequence
 from itertools import accumulate
 
-from ringway import wire
+from ringway.control import framing, messages
 
 
-class Share(wire.Message, frozen=True):
+class Share(framing.Message, frozen=True):
     """A run of ranks. Rank 0 is on node 0."""
 
     node: int
@@ -31,20 +31,20 @@ def deal(counts: Sequence[int]) -> list[Share]:
     ]
 
 
-class NodeWaiting(wire.Message, frozen=True):
+class NodeWaiting(framing.Message, frozen=True):
     """All the replacements of that node that are ready and have not joined."""
 
     node: int
-    badges: tuple[wire.Badge, ...]
+    badges: tuple[messages.Badge, ...]
 
 
 # What the noticeboards of a job tell each other.
 Bulletin = (
-    wire.Directions
-    | wire.RankEnded
-    | wire.Unfit
-    | wire.Died
-    | wire.Dropped
-    | wire.Regrouped
+    messages.Directions
+    | messages.RankEnded
+    | messages.Unfit
+    | messages.Died
+    | messages.Dropped
+    | messages.Regrouped
     | NodeWaiting
 )

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Self
 
-from ringway.launch.handle import KeeperHandle
+from ringway.launch.agent_handle import KeeperHandle
 from ringway.launch.masks import USER_SIGNALS
 from ringway.launch.messages import Notify, Resume, Suspend
 

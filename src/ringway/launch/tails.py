@@ -1,7 +1,7 @@
 """Remembers the end of each rank's stderr, to show it again if it turns out to matter."""
 
+from ringway.control.messages import Who
 from ringway.launch.messages import STDERR, Output
-from ringway.wire import Who
 
 MAX_LINES = 30
 _MAX_BYTES = 8192

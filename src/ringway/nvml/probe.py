@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ringway import boot
+from ringway.control.process import start
 
 Step = tuple[Any, ...]  # a public method of the worker's Driver, and its arguments
 
@@ -103,9 +103,7 @@ class Probe:
         script = Path(__file__).with_name("worker.py")
         command = [sys.executable, "-S", "-P", str(script), str(os.getpid()), str(bindings)]
         # The library prints warnings of its own.
-        self._process, self._socket = boot.start(
-            command, env=self._environ, stderr=subprocess.DEVNULL
-        )
+        self._process, self._socket = start(command, env=self._environ, stderr=subprocess.DEVNULL)
         self._socket.setblocking(False)
 
     def _note(self, name: str, value: Any) -> None:

@@ -2,7 +2,7 @@
 
 Its standard input is a socket to its parent. A request is a line of JSON. Each finding goes back at
 once as a line `[name, value]`, so that a call that hangs or crashes loses none of those before it.
-"done" ends an answer. Loading `ringway.wire` would make each card's start half as long again.
+"done" ends an answer. Loading `control.framing` would make each card's start half as long again.
 """
 
 import ctypes

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ringway import lazy
 
 if TYPE_CHECKING:
-    from ringway.scheduler.client import Client
+    from ringway.scheduler.client.api import Client
     from ringway.scheduler.records import (
         Job,
         Output,
@@ -31,7 +31,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that the simulator gets the policy without the client.
-_HOMES = {name: "client" if name == "Client" else "records" for name in __all__}
+_HOMES = {name: "client.api" if name == "Client" else "records" for name in __all__}
 
 if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy.exports(__name__, _HOMES)

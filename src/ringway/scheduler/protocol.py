@@ -9,8 +9,8 @@ from typing import Annotated, Self
 from msgspec import Meta, field, msgpack
 from msgspec.structs import astuple
 
+from ringway.control.framing import Message
 from ringway.scheduler.records import Amounts, RefusedError, ServerStatus
-from ringway.wire import Message
 
 MAX_AMOUNT = 1e15
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ringway._engine import Timeline
 from ringway.simulate import checks
-from ringway.simulate.gate import Gate, WhenFull
+from ringway.simulate.admission import Gate, WhenFull
 from ringway.simulate.parts import AT_GATE, FINISHED, Flow, Link, Memory, Path
 from ringway.simulate.stuck import stuck
 from ringway.topology import LinkKind, Topology

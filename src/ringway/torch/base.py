@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.distributed_c10d import _world
 
 from ringway.comm.requests import Request
-from ringway.torch import NAME, watcher
+from ringway.torch import NAME, future_thread
 from ringway.torch.calls import Call, Calls
 from ringway.torch.membership import Membership
 from ringway.torch.nccl import Nccl
@@ -91,7 +91,7 @@ class GroupBase(dist.ProcessGroup):
         if call.target is not None and call.target.needs_finish:
             # The caller may never wait, and the result must not come long after the call's end.
             self._undelivered.add(request)
-            watcher.watch(partial(self._deliver, started))
+            future_thread.watch(partial(self._deliver, started))
         return started
 
     def _deliver(self, started: Started, eventfd: int) -> float | None:

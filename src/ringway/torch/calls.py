@@ -15,7 +15,7 @@ from torch.distributed import ReduceOp
 from ringway import _engine
 from ringway.comm import arguments
 from ringway.comm.collectives import shared_bounds
-from ringway.comm.messages import Channel
+from ringway.comm.p2p import Channel
 from ringway.plans import Collective
 from ringway.torch.buffers import Target, apart, common_dtype, packed
 from ringway.torch.dtypes import Reduction, datatype_of, element_of

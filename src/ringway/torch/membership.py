@@ -13,11 +13,11 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.constants import default_pg_timeout
 
 from ringway import errors
-from ringway.comm.farewell import raise_at_exit
+from ringway.comm.exit_hooks import raise_at_exit
 from ringway.comm.group import Group
 from ringway.comm.job import join_through_store
 from ringway.comm.subgroups import group_id
-from ringway.torch.mail import Mail, MailStore, meet
+from ringway.torch.message_store import Mail, MailStore, meet
 from ringway.torch.replacements import refuse_lone_replacement
 
 _CENTURY = 3e9  # seconds; a longer timeout would overflow the nanoseconds of PyTorch's clocks

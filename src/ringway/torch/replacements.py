@@ -3,7 +3,7 @@
 import os
 
 from ringway import errors
-from ringway.comm import claims
+from ringway.comm.bootstrap import claims
 from ringway.settings import LIFE_VARIABLE, SPARES_VARIABLE, variable
 
 
@@ -12,7 +12,7 @@ def refuse_lone_replacement() -> None:
     is_replacement = SPARES_VARIABLE in os.environ and os.environ.get(LIFE_VARIABLE, "0") != "0"
     if not is_replacement or claims.has_joined:
         return
-    from ringway.comm.identity import keepers_job
+    from ringway.comm.bootstrap.identity import keepers_job
 
     rank, size = (int(os.environ.get(variable(name), -1)) for name in ("rank", "size"))
     if keepers_job(rank, size):  # and not a worker that has inherited the variables

@@ -13,7 +13,7 @@ from torch.futures import Future
 
 from ringway import _engine, errors
 from ringway.comm.requests import Request
-from ringway.torch import ddp, watcher
+from ringway.torch import ddp, future_thread
 
 
 def advise(error: Exception) -> None:
@@ -102,10 +102,10 @@ class Work(dist.Work):
         if ddp.is_reducing(sys._getframe().f_back):
             ddp.raise_from_backward(self._future, lambda: self._error)
         # A callback may wait for this future, as PowerSGD's do, on the thread that would keep it.
-        if self.is_completed() or watcher.is_this_thread():
+        if self.is_completed() or future_thread.is_this_thread():
             self._conclude()
         else:
-            watcher.watch(self._attend)
+            future_thread.watch(self._attend)
         return self._future
 
     def _attend(self, eventfd: int) -> float | None:

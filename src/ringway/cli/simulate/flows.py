@@ -11,9 +11,9 @@ from ringway.cli import options, saving
 from ringway.cli.output import complain, print_table, refuse
 from ringway.cli.progress import progress
 from ringway.simulate import FlowsReport, StuckError, run_flows
+from ringway.simulate.admission import WhenFull
 from ringway.simulate.flows.plot import save_plot
 from ringway.simulate.flows.running import FlowResult
-from ringway.simulate.gate import WhenFull
 from ringway.units import format_rate, format_seconds, parse_seconds
 
 _FLOWS = 40  # in the table

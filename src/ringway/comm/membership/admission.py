@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ringway.comm.membership.notes import Fate, Healed, Loss, NoQuorum, Note, Report
+from ringway.comm.membership.messages import Fate, Healed, Loss, NoQuorum, Note, Report
 
 
 def admission(

@@ -4,8 +4,9 @@ import contextlib
 from typing import TYPE_CHECKING
 
 from ringway import errors
-from ringway.comm.membership.docket import Plea
-from ringway.comm.membership.notes import (
+from ringway.comm.error_messages import evict, warn_still_waiting
+from ringway.comm.membership.manager import Plea
+from ringway.comm.membership.messages import (
     Agreed,
     Decision,
     Failed,
@@ -14,7 +15,6 @@ from ringway.comm.membership.notes import (
     Overdue,
     Urge,
 )
-from ringway.comm.reporter import evict, warn_still_waiting
 
 if TYPE_CHECKING:
     from ringway.comm.group import Group

@@ -6,8 +6,8 @@ split, with the peer at work on the other side.
 """
 
 from ringway._engine import Presence
-from ringway.comm.membership.notes import Fate, Loss
-from ringway.wire import Died, Who
+from ringway.comm.membership.messages import Fate, Loss
+from ringway.control.messages import Died, Who
 
 
 class Evidence:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ringway.scheduler.policy.cards import UNIT, Cards
+from ringway.scheduler.policy.gpus import UNIT, Cards
 
 GPUS = "gpus"
 MANY = 10**9  # more of one thing than ever start at once

@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 
 from ringway.scheduler.policy.amounts import GPUS, NO_ROOM, Need, Room
-from ringway.scheduler.policy.cards import UNIT, Cards
+from ringway.scheduler.policy.gpus import UNIT, Cards
 from ringway.scheduler.policy.shapes import Mode, Shape
 from ringway.scheduler.policy.workers import Worker
 

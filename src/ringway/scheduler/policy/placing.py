@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 
-from ringway.scheduler.policy.cards import lay
+from ringway.scheduler.policy.gpus import lay
 from ringway.scheduler.policy.request import Place
 from ringway.scheduler.policy.rule import Load, Plan, Run
 from ringway.scheduler.policy.shapes import Form, Mode

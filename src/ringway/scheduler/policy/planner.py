@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from ringway.scheduler.policy.greedy import greedy, shortfall
-from ringway.scheduler.policy.programme import Programme, TooLarge
+from ringway.scheduler.policy.milp import Programme, TooLarge
 from ringway.scheduler.policy.rule import Plan, Problem
 from ringway.scheduler.policy.search import TOLERANCE, search
 from ringway.scheduler.policy.shapes import Mode

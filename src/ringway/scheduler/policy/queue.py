@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterator, Mapping
 
 from ringway.scheduler.policy import gaps, placing, reasons
 from ringway.scheduler.policy.amounts import GPUS, NO_ROOM, Need, fixed
-from ringway.scheduler.policy.crowded import in_strict_order
-from ringway.scheduler.policy.lines import Ageing, Line, Waiting
+from ringway.scheduler.policy.fallback import in_strict_order
 from ringway.scheduler.policy.planner import plan_round
 from ringway.scheduler.policy.request import Place, Request, Start
 from ringway.scheduler.policy.rule import Plan, Problem, jobs_held_for
 from ringway.scheduler.policy.shapes import Catalogue, Form, Kind, Mode, Shape
 from ringway.scheduler.policy.solver import Solver
+from ringway.scheduler.policy.waitlist import Ageing, Line, Waiting
 from ringway.scheduler.policy.workers import Worker
 
 AGEING = 3600.0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from ringway.scheduler.policy.amounts import GPUS, MANY, Need, Room, number, spell, spell_need
-from ringway.scheduler.policy.cards import UNIT
+from ringway.scheduler.policy.gpus import UNIT
 from ringway.scheduler.policy.greedy import shortfall
 from ringway.scheduler.policy.rule import fit
 from ringway.scheduler.policy.shapes import Form, Kind, Mode, Shape

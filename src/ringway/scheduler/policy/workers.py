@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ringway.scheduler.policy.amounts import GPUS, NO_ROOM, Need, Room
-from ringway.scheduler.policy.cards import UNIT, Cards
+from ringway.scheduler.policy.gpus import UNIT, Cards
 from ringway.scheduler.policy.request import Place, Start
 from ringway.scheduler.policy.shapes import Form, Kind
 

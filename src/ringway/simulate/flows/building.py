@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from ringway.simulate.flows.document import nearest
+from ringway.simulate.flows.from_json import nearest
 from ringway.simulate.flows.scenario import FlowSpec, LinkSpec, Scenario
 from ringway.simulate.parts import Flow, Link
 from ringway.simulate.simulation import Simulation

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from ringway.files import read_text
 from ringway.simulate.flows.building import build
-from ringway.simulate.flows.document import from_document, parse_json
+from ringway.simulate.flows.from_csv import parse_csv
+from ringway.simulate.flows.from_json import from_document, parse_json
 from ringway.simulate.flows.scenario import Scenario
-from ringway.simulate.flows.sheet import parse_csv
 from ringway.simulate.parts import State
 from ringway.simulate.simulation import Simulation
 from ringway.simulate.trace import Span, write_trace

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from ringway.files import blaming
 from ringway.scheduler.policy import Place, Request, Start
 from ringway.scheduler.policy.amounts import GPUS, Need, Room, fixed
-from ringway.scheduler.policy.cards import lay
+from ringway.scheduler.policy.gpus import lay
 from ringway.simulate.queue.workload import LONGEST, MOST_TASKS, MOST_WORKERS, Job, Workload
 from ringway.units import parse_size
 

@@ -1,0 +1,114 @@
+"""A rank's line to the keeper that started it. With no keeper, nothing here does anything."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+
+from ringway import errors
+from ringway.comm.exit_hooks import Farewell
+from ringway.control import framing, messages, unix
+from ringway.settings import GPUS_VARIABLE, LIFE_VARIABLE, NODE_VARIABLE, SPARES_VARIABLE
+
+Notice = messages.RankEnded | messages.Waiting | messages.Unfit | messages.Died | messages.Kit
+
+
+def keeper_address(job: str) -> bytes:
+    return unix.keeper_address(job, int(os.environ.get(NODE_VARIABLE, 0)))
+
+
+class Launcher:
+    def __init__(self, job: str, rank: int, *, replaceable: bool) -> None:
+        """`job` is empty if no keeper started this process as that rank.
+
+        A process may be in several jobs, and replacements join only the `replaceable` one.
+        """
+        self._address = keeper_address(job) if job else None
+        self._rank = rank
+        survives = bool(job) and SPARES_VARIABLE in os.environ
+        self.spares = int(os.environ[SPARES_VARIABLE]) if survives and replaceable else 0
+        self.life = int(os.environ.get(LIFE_VARIABLE, 0)) if survives else 0
+        self._has_news = survives or GPUS_VARIABLE in os.environ
+        self._channel: framing.Channel[Notice] | None = None
+        self._dropped: set[messages.Badge] = set()
+        self._farewell: Farewell | None = None
+
+    @property
+    def listening(self) -> bool:
+        return self._channel is not None
+
+    def listen(self) -> None:
+        """Stay connected, if the keeper may have something to say."""
+        if self._has_news and self._address and (connection := unix.connect(self._address)):
+            self._channel = framing.Channel(connection, Notice)
+            with contextlib.suppress(ConnectionError):  # reading will show it
+                self._channel.send(messages.Subscribe(self._rank, self.life))
+
+    def fileno(self) -> int:
+        assert self._channel is not None
+        return self._channel.fileno()
+
+    def notices(self) -> list[Notice]:
+        """Call it when the line is readable."""
+        assert self._channel is not None
+        try:
+            return self._channel.receive_ready()
+        except (EOFError, OSError):
+            self.close()
+            return []
+
+    def close(self) -> None:
+        if self._channel is not None:
+            self._channel.close()
+        self._channel = None
+
+    def leave_kit(self, terms: bytes, memory: int) -> None:
+        self.tell(messages.Kit(terms), [memory] if memory >= 0 else [])
+
+    def fetch_kit(self) -> tuple[bytes, int]:
+        """What a replacement needs to join: the job's terms, and its memory or -1."""
+        connection = unix.connect(self._address) if self._address else None
+        with contextlib.suppress(EOFError, ConnectionError):
+            if connection is not None:
+                with framing.Channel[Notice](connection, Notice) as channel:
+                    channel.send(messages.WantKit())
+                    while not isinstance(kit := channel.receive(), messages.Kit):
+                        pass
+                    return kit.terms, channel.descriptors[0] if channel.descriptors else -1
+        raise errors.Error(f"the replacement of rank {self._rank} has found no job to join")
+
+    def blame(self, badges: Iterable[messages.Badge]) -> None:
+        """Say that, should this rank now fail, it is not the first cause."""
+        if lives := {badge.rank: badge.life for badge in badges if badge.rank != self._rank}:
+            self.tell(
+                messages.Blame(self._rank, tuple(lives), (*lives.items(), (self._rank, self.life)))
+            )
+            if self._address and self._farewell is None:
+                self._farewell = Farewell(self._report_exit)
+
+    def _report_exit(self, error: BaseException | None) -> None:
+        if error is not None:
+            self.tell(messages.GaveUp(self._rank, self.life))
+
+    def report_dropped(self, badge: messages.Badge, reason: str) -> None:
+        if self.listening and badge not in self._dropped:
+            self._dropped.add(badge)
+            self.tell(messages.Dropped(badge.rank, badge.life, reason))
+
+    def report_lost_touch(self, badge: messages.Badge) -> None:
+        """On the subscription, which the keeper reads to its end before it vouches for a death."""
+        if self._channel is not None:
+            with contextlib.suppress(ConnectionError):  # then there is no keeper to vouch
+                self._channel.send(messages.LostTouch(badge.rank, badge.life))
+
+    def report_healed(self, newcomers: Iterable[messages.Badge]) -> None:
+        if self.listening:
+            self.tell(
+                messages.Regrouped(self._rank, tuple((new.rank, new.life) for new in newcomers))
+            )
+
+    def tell(self, message: framing.Message, descriptors: Iterable[int] = ()) -> None:
+        """On a connection of its own, so that any thread may."""
+        with contextlib.suppress(OSError):
+            if self._address and (connection := unix.connect(self._address)):
+                with framing.Channel[None](connection, None) as channel:
+                    channel.send(message, list(descriptors))

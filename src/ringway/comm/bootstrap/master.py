@@ -1,0 +1,96 @@
+"""How ranks meet that have PyTorch's variables: RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.
+
+MASTER_PORT itself stays free for PyTorch's store, which the program may open before or after
+`init`. Rank 0 listens at a port that follows from it.
+"""
+
+import contextlib
+import ipaddress
+import os
+import socket
+
+from ringway import errors
+from ringway.comm.bootstrap import children, ports, secret
+from ringway.comm.bootstrap.detection import HOW_TO_RUN_ALONE
+from ringway.comm.bootstrap.endpoints import OnThisHost
+
+_USUAL_PORT = "29500"  # PyTorch's default
+_OWN_NAMES = ("localhost", "0.0.0.0", "::")
+
+
+class AtMaster:
+    """With a loopback address, the ranks use a Unix socket, and need no port or key."""
+
+    def __init__(self, host: str, port: int, token: str | None) -> None:
+        # The host is not part of the name, since ranks may know it by different ones.
+        name = f"MASTER_PORT {port}"
+        self._host, self._port = host, port
+        self._near = OnThisHost(name)
+        self._ports = ports.Labelled(name, ports.draw(name))
+        self._is_near = _is_loopback(host)
+        # Older Kubeflow operators tell rank 0 "localhost", and the other pods its real name.
+        self._opens_port = not self._is_near or (host in _OWN_NAMES and token is not None)
+        self.secret = secret.find(token) if self._opens_port else self._near.secret
+        self.place = f"MASTER_ADDR={host}"
+        self.pause = self._near.pause if self._is_near else 0.25
+
+    def listen(self) -> list[socket.socket]:
+        with contextlib.ExitStack() as on_failure:
+            try:  # also if no rank uses it, since two jobs with one name must not both listen
+                listeners = [on_failure.enter_context(one) for one in self._near.listen()]
+            except errors.MismatchError as error:
+                raise errors.MismatchError(
+                    f"{error}\nIf they belong to two jobs, give one of those another MASTER_PORT "
+                    f"than {self._port}."
+                ) from None
+            if self._opens_port:
+                listeners.append(self._ports.listen(self._host))
+            on_failure.pop_all()
+        return listeners
+
+    def dial(self) -> list[socket.socket]:
+        # A rank 0 on this host may be another job's, unless MASTER_ADDR says that it is ours.
+        return self._near.dial() if self._is_near else [self._ports.dial(self._host)]
+
+
+def find(rank: int, size: int, token: str | None) -> AtMaster:
+    _check_counts_processes(rank, size)
+    host = os.environ.get("MASTER_ADDR", "").strip().removeprefix("[").removesuffix("]")
+    port = os.environ.get("MASTER_PORT", "").strip() or _USUAL_PORT
+    if not _is_host(host):
+        found = f"MASTER_ADDR={host!r} is no host" if host else "MASTER_ADDR is not set"
+        raise ValueError(
+            f"RANK and WORLD_SIZE make this process rank {rank} of {size}, but {found}. "
+            f"Set it to the name or address of rank 0's host. {HOW_TO_RUN_ALONE}"
+        )
+    if not (port.isdecimal() and len(port) < 6 and 0 < int(port) < 1 << 16):
+        raise ValueError(f"MASTER_PORT={port!r} is not valid; it takes 1 to 65535")
+    return AtMaster(host, int(port), token)
+
+
+def _check_counts_processes(rank: int, size: int) -> None:
+    """With nprocPerNode, Kubeflow's RANK counts pods, and its WORLD_SIZE counts processes."""
+    pods, each = (os.environ.get(name, "") for name in ("PET_NNODES", "PET_NPROC_PER_NODE"))
+    if "LOCAL_RANK" in os.environ or children.has_chosen_rank("RANK"):
+        return
+    is_pods_rank = os.environ.get("PET_NODE_RANK") == str(rank)
+    if is_pods_rank and each.isdecimal() and int(each) > 1 and pods == f"{size / int(each):g}":
+        raise ValueError(
+            f"WORLD_SIZE={size} counts {each} processes on each of {pods} pods "
+            "(PET_NPROC_PER_NODE), but this is its pod's only one. Start the program with "
+            f"torchrun, or set nprocPerNode to 1. {HOW_TO_RUN_ALONE}"
+        )
+
+
+def _is_host(text: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return bool(ipaddress.ip_address(text))
+    with contextlib.suppress(UnicodeError):
+        return bool(text.encode("idna")) and not any(mark in text for mark in ":/ ")
+    return False
+
+
+def _is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return host in _OWN_NAMES or ipaddress.ip_address(host).is_loopback
+    return False

@@ -1,0 +1,121 @@
+"""What `ringway doctor` finds out: what each host offers, and the paths between hosts."""
+
+import socket
+import time
+
+import msgspec
+
+from ringway import _engine
+from ringway.comm.group import Group
+from ringway.comm.net.interfaces import Interface, discover
+from ringway.comm.net.matching import Host, match
+from ringway.topology.cpus import cpu_quota, usable_cores
+
+# In seconds. The first is longer than a handshake may take. The second ends before the engine gives
+# up on a peer, which would revoke the group that the report has to travel in.
+_WAIT_FOR_ALL_RAILS = 3.0
+_WAIT_FOR_ANY_RAIL = 6.0
+
+
+class Offer(msgspec.Struct):
+    """Of one host."""
+
+    name: str
+    ranks: list[int]
+    cpus: list[int]  # that any of its ranks may use
+    cores: int
+    quota: float | None
+    kernels: str
+    single_copy: bool | None  # None if there is no second rank to try it with
+    interfaces: list[Interface]
+    left_out: dict[str, str]
+
+
+class Rail(msgspec.Struct):
+    label: str
+    up: bool
+    reason: str  # why it is not
+
+
+class Path(msgspec.Struct):
+    """Between two hosts, or within one, as tried between two of their ranks."""
+
+    hosts: tuple[str, str]
+    ranks: tuple[int, int]
+    transport: str  # "shared memory", "tcp" or "none"
+    rails: list[Rail]
+    left_out: list[str]
+
+
+class Report(msgspec.Struct):
+    hosts: list[Offer]
+    paths: list[Path]
+
+
+def examine_host(selection: str, ranks: list[int], single_copy: bool | None) -> Offer:
+    cores = usable_cores()
+    return Offer(
+        socket.gethostname(),
+        ranks,
+        sorted(cpu for core in cores for cpu in core.cpus),
+        len(cores),
+        cpu_quota(),
+        _engine.KERNELS,
+        single_copy,
+        *discover(selection),
+    )
+
+
+def examine_job(world: Group) -> Report:
+    """A collective call."""
+    job = world._job
+    ranks_of: dict[int, list[int]] = {}
+    for rank in range(world.size):
+        ranks_of.setdefault(job.host_of[rank], []).append(rank)
+    ours = ranks_of[job.host_of[world.rank]]
+
+    own = examine_host(job.settings.interfaces, ours, job.single_copy if ours[1:] else None)
+    # Each rank may be bound to a part of its host.
+    cpus = world.allgather_object(own.cpus)
+    own.cpus = sorted({cpu for rank in ours for cpu in cpus[rank]})
+    own.cores = len(usable_cores(own.cpus))
+
+    leads = world.rank == ours[0]
+    hosts = [host for host in world.allgather_object(own if leads else None) if host]
+    paths = _try_paths(job.engine, own, hosts) if leads else []
+    return Report(hosts, [path for some in world.allgather_object(paths) for path in some])
+
+
+def _try_paths(engine: _engine.Engine, own: Offer, hosts: list[Offer]) -> list[Path]:
+    """Within this host, and to the hosts after it."""
+    later = {host.ranks[0]: host for host in hosts if host.ranks[0] > own.ranks[0]}
+    matchings = {
+        peer: match(Host(own.name, own.interfaces), Host(host.name, host.interfaces), True)
+        for peer, host in later.items()
+    }
+    wanted = {peer: matching.matched for peer, matching in matchings.items()}
+    paths = []
+    for peer in own.ranks[1:2]:
+        rails = _settled_rails(engine, {peer: 1})[peer] if engine.paths(peer) else []
+        transport = _transport(rails) if rails else "shared memory"
+        paths.append(Path((own.name, own.name), (own.ranks[0], peer), transport, rails, []))
+    for peer, rails in _settled_rails(engine, wanted).items():
+        names, left_out = (own.name, later[peer].name), matchings[peer].left_out
+        paths.append(Path(names, (own.ranks[0], peer), _transport(rails), rails, left_out))
+    return paths
+
+
+def _settled_rails(engine: _engine.Engine, wanted: dict[int, int]) -> dict[int, list[Rail]]:
+    """By peer, once as many rails are up as are wanted, or have had their time."""
+    began = time.monotonic()
+    while True:
+        rails = {peer: [Rail(*path[:3]) for path in engine.paths(peer)] for peer in wanted}
+        up = {peer: sum(rail.up for rail in rails[peer]) for peer in wanted}
+        limit = _WAIT_FOR_ALL_RAILS if all(up.values()) else _WAIT_FOR_ANY_RAIL
+        if all(up[peer] >= wanted[peer] for peer in wanted) or time.monotonic() - began > limit:
+            return rails
+        time.sleep(0.02)
+
+
+def _transport(rails: list[Rail]) -> str:
+    return "tcp" if any(rail.up for rail in rails) else "none"

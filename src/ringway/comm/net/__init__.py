@@ -1,0 +1,1 @@
+"""Which network interfaces connect two hosts."""

@@ -1,0 +1,1 @@
+"""How ringway's own processes start and talk: framing, the event loop and authentication."""

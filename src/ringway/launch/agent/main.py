@@ -1,0 +1,90 @@
+"""The keeper's program. Its standard input is a socket to its owner."""
+
+import os
+import signal
+import socket
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ringway import linux
+from ringway.control.connection import Line
+from ringway.control.framing import Channel
+from ringway.control.loop import Loop, Outbox
+from ringway.launch import processes
+from ringway.launch.agent.children import Children
+from ringway.launch.agent.output import Relay
+from ringway.launch.agent.worker_group import Supervisor
+from ringway.launch.masks import USER_SIGNALS
+from ringway.launch.messages import Notify, Order, Resume, Start, Stop, Suspend
+
+if TYPE_CHECKING:
+    from ringway.launch.multinode.coordinator import Foreman
+
+
+def main() -> None:
+    owner_pid = os.getppid()
+    linux.on_parent_death(signal.SIGCONT)  # a keeper that somebody stopped must still clean up
+    channel: Channel[Order] = Channel(socket.socket(fileno=0), Order)
+    try:
+        start = channel.receive()
+    except EOFError:
+        return
+    assert isinstance(start, Start)
+    if start.spread is None:  # a foreman must not adopt the process that runs srun
+        linux.adopt_orphans()
+    output, stdin, *_ = *channel.descriptors, None
+    assert output is not None
+
+    def obey(order: Order) -> None:
+        match order:
+            case Stop(number):
+                job.stop(number)
+            case Notify(number):
+                job.notify(number)
+            case Suspend():
+                job.suspend()
+            case Resume():
+                job.resume()
+
+    def lose_owner() -> None:
+        owner.close()
+        job.stop(signal.SIGKILL)
+
+    def on_signal(number: int) -> None:
+        if number in USER_SIGNALS:
+            job.notify(number)
+        elif number != signal.SIGCHLD:  # which only has to wake the loop
+            job.stop(number)
+
+    loop, children = Loop(), Children()
+    numbers = [signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, *USER_SIGNALS]
+    for number in (signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) != signal.SIG_IGN:  # under nohup, ranks inherit that
+            numbers.append(number)
+    loop.on_signals(numbers, on_signal)
+    loop.on_exit(owner_pid, lose_owner)
+    owner = Line(loop, channel, obey, lose_owner)
+    relay = Relay(loop, partial(Outbox, loop, socket.socket(fileno=output)))
+    job: Supervisor | Foreman
+    if start.spread is None:
+        job = Supervisor(loop, children, relay, start, stdin, owner.send)
+    else:
+        from ringway.launch.multinode import coordinator
+
+        job = coordinator.Foreman(loop, relay, start, stdin, owner.send)
+    try:
+        owner.catch_up()  # on orders that came with the start
+        while not job.over:
+            loop.turn(job.patience())
+            children.reap()
+            job.advance()
+        report = job.finish()
+    except BaseException:
+        processes.kill(processes.descendants)
+        raise
+
+    relay.drain()
+    owner.send(report)
+    while owner.open and (owner.backlog or relay.backlog):
+        loop.turn()
+    os._exit(0)  # the owner is waiting, and there is nothing for the interpreter to tidy

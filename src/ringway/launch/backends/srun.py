@@ -1,0 +1,173 @@
+"""What to ask of `srun`, and what its answers mean."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ringway.comm.bootstrap.slurm import expand_nodes
+from ringway.launch.backends import variables
+from ringway.launch.backends.messages import CarrierError, Gang, spread
+
+_ALWAYS = (
+    "--ntasks-per-node=1",
+    "--cpu-bind=none",  # the keeper binds its ranks
+    "--mpi=none",
+    "--export=ALL",
+    "--input=all",
+    "--label",
+    # When one node is lost, the owner decides what becomes of the others.
+    "--no-kill",
+    "--kill-on-bad-exit=0",
+    "--wait=0",
+)
+
+# srun takes these as options. They are about the user's tasks, of which ours holds several.
+_OF_OTHER_TASKS = (
+    "SLURM_CPUS_PER_TASK",
+    "SLURM_DISTRIBUTION",
+    "SLURM_EXACT",
+    "SLURM_GPU_BIND",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_MEM_BIND",
+    "SLURM_STDERRMODE",
+    "SLURM_STDOUTMODE",
+    "SLURM_TRES_BIND",
+    "SLURM_TRES_PER_TASK",
+    "SLURM_UNBUFFEREDIO",  # its terminal would echo the ticket
+    "SRUN_CPUS_PER_TASK",
+    "SRUN_ERROR",
+    "SRUN_OUTPUT",
+)
+
+# srun reads SLURM_PARTITION and the like, but people set those of sbatch and salloc.
+_DEFAULTS = ("ACCOUNT", "CONSTRAINT", "PARTITION", "QOS", "RESERVATION", "TIMELIMIT")
+
+_TASK_ENDED = re.compile(r"srun: (?:error: )?(\S+): tasks? ([0-9,-]+): (.*)")
+_NODE_FAILED = re.compile(r"srun: error: Node failure on (\S+)")
+_TASK_SAID = re.compile(r" *([0-9]+): (.*)")
+_QUEUED = re.compile(r"srun: job ([0-9]+) queued and waiting")
+_DELAYED = re.compile(r"srun: (Job [0-9]+ step creation .*)")
+
+# Slurm keeps such a request in its queue, in case the partition is changed.
+_HOPELESS = ("BadConstraints", "PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit")
+
+
+def allocation(environ: Mapping[str, str]) -> list[str]:
+    """The nodes of the allocation that we run in, if any."""
+    if not environ.get("SLURM_JOB_ID"):
+        return []
+    try:
+        return expand_nodes(environ.get("SLURM_JOB_NODELIST", ""))
+    except ValueError as error:
+        raise CarrierError(f"SLURM_JOB_NODELIST is not valid: {error}") from None
+
+
+def shares(gang: Gang, allocated: int) -> list[int]:
+    if allocated and gang.nodes and gang.nodes > allocated:
+        raise CarrierError(f"the job asks for {gang.nodes} nodes; its allocation has {allocated}")
+    return spread(gang.ranks, gang.nodes or min(allocated or 1, gang.ranks))
+
+
+def options(nodes: int, cpus: int, gpus: int, environ: Mapping[str, str]) -> list[str]:
+    """For one task on each node. In an allocation, it gets all that the job has there."""
+    words = [f"--nodes={nodes}", f"--ntasks={nodes}", *_ALWAYS]
+    if environ.get("SLURM_JOB_ID"):
+        words += ["--whole", "--overlap"]  # we may ourselves be in a step that holds it all
+        gpus = _gpus_to_ask_for(nodes, gpus, environ)
+    else:
+        words.append(f"--cpus-per-task={cpus}")
+    return [*words, f"--gpus-per-node={gpus}"] if gpus else words
+
+
+def _gpus_to_ask_for(nodes: int, needed: int, environ: Mapping[str, str]) -> int:
+    """Per node. With 0, a step inherits what its job asked for, which need not suit one task."""
+
+    def count(name: str) -> int:  # as in "4" or "a100:4"
+        last = environ.get(name, "").rpartition(":")[2]
+        return int(last) if last.isdecimal() else 0
+
+    if per_task := count("SLURM_GPUS_PER_TASK"):
+        tasks = re.findall(r"(?:^|,)([0-9]+)", environ.get("SLURM_TASKS_PER_NODE", ""))  # "2(x3),1"
+        return max(needed, per_task * min(map(int, tasks), default=1))
+    if (total := count("SLURM_GPUS")) and nodes < count("SLURM_JOB_NUM_NODES"):
+        return max(needed, total // count("SLURM_JOB_NUM_NODES"))
+    enough = max(count("SLURM_GPUS_ON_NODE"), count("SLURM_GPUS_PER_NODE")) >= needed
+    return 0 if enough else needed  # with them all, the keeper can choose the healthy ones
+
+
+def environment(environ: Mapping[str, str]) -> dict[str, str]:
+    """For srun, which also hands it to the tasks."""
+    result = {
+        name: value
+        for name, value in variables.portable(environ).items()
+        if not name.startswith(_OF_OTHER_TASKS) and name != "SLURM_GPUS"
+    }
+    if not environ.get("SLURM_JOB_ID"):
+        for name in _DEFAULTS:
+            if value := environ.get(f"SALLOC_{name}") or environ.get(f"SBATCH_{name}"):
+                result.setdefault(f"SLURM_{name}", value)
+    return result
+
+
+def describe(nodes: int, cpus: int, gpus: int) -> str:
+    each = [f"{n} {name}{'s' * (n > 1)}" for n, name in ((cpus, "CPU"), (gpus, "GPU")) if n]
+    return f"{nodes} Slurm node{'s' * (nodes > 1)}{' with ' * bool(each)}{' and '.join(each)}"
+
+
+def why_queued(job: str, reason: str, wanted: str) -> str:
+    """`reason` is squeue's. CarrierError if no wait would help."""
+    if reason in _HOPELESS:
+        raise CarrierError(f"the partition can never give {wanted} (Slurm says: {reason})")
+    reason = "" if reason in ("", "None") else f", {reason}"
+    return f"waiting for {wanted} (job {job}{reason}); Ctrl-C withdraws the request"
+
+
+def port_range(configuration: str) -> range | None:
+    """From `scontrol show config`: the ports that a site's firewall leaves open for srun."""
+    match = re.search(r"^SrunPortRange *= *([1-9][0-9]*)-([0-9]+)", configuration, re.MULTILINE)
+    return range(int(match[1]), int(match[2]) + 1) if match else None
+
+
+class TaskEnded(NamedTuple):
+    task: int
+    node: str
+    how: str
+
+
+class TaskSaid(NamedTuple):
+    task: int
+    text: str
+
+
+class NodeFailed(NamedTuple):
+    node: str
+
+
+class Queued(NamedTuple):
+    job: str
+
+
+class Waiting(NamedTuple):
+    text: str
+
+
+class Complaint(NamedTuple):
+    text: str
+
+
+def read(line: str) -> list[TaskEnded | TaskSaid | NodeFailed | Queued | Waiting | Complaint]:
+    """What one line of srun's output tells."""
+    if match := _TASK_SAID.fullmatch(line):
+        return [TaskSaid(int(match[1]), match[2])]
+    if match := _NODE_FAILED.match(line):
+        return [NodeFailed(node) for node in expand_nodes(match[1])]
+    if match := _TASK_ENDED.fullmatch(line):
+        pairs = zip(expand_nodes(f"[{match[2]}]"), expand_nodes(match[1]), strict=False)
+        return [TaskEnded(int(task), node, match[3]) for task, node in pairs]
+    if match := _QUEUED.match(line):
+        return [Queued(match[1])]
+    if match := _DELAYED.match(line):
+        return [Waiting(f"waiting for Slurm, which says: {match[1]}")]
+    if match := re.match(r"srun: (?:error|fatal): (.*)", line):
+        return [Complaint(match[1])]
+    return []

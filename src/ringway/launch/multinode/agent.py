@@ -1,0 +1,178 @@
+"""The program of a keeper that has a share of a job. Its standard input leads to the foreman."""
+
+import os
+import signal
+import socket
+from collections import deque
+from collections.abc import Callable
+
+from ringway import linux
+from ringway.control.connection import Line
+from ringway.control.framing import Channel
+from ringway.control.loop import Callback, Loop
+from ringway.control.timers import Timers
+from ringway.launch import processes
+from ringway.launch.agent.children import Children
+from ringway.launch.agent.output import Relay
+from ringway.launch.agent.worker_group import Company, Supervisor
+from ringway.launch.environment import free_port
+from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS
+from ringway.launch.messages import Notify, Output, Resume, Standing, Start, Stop, Suspend
+from ringway.launch.multinode.messages import (
+    BEATS,
+    Awake,
+    Claim,
+    FromForeman,
+    Grant,
+    Input,
+    Refund,
+    Taken,
+)
+from ringway.launch.multinode.stdin import Spout
+
+
+class Metered:
+    """The way of the ranks' output. Its backlog is what the foreman has not yet taken."""
+
+    def __init__(self, line: Line[FromForeman]) -> None:
+        self.backlog = 0
+        self._line = line
+
+    def connect(self, on_sent: Callback) -> "Metered":
+        self._on_sent = on_sent
+        return self
+
+    def send(self, output: Output) -> None:
+        if self._line.open:  # otherwise it is dropped, so that it holds up no rank
+            self.backlog += len(output.data)
+            self._line.send(output)
+
+    def credit(self, length: int) -> None:
+        self.backlog -= length
+        self._on_sent()
+
+
+class ForemansRestarts:
+    """The job's restarts, which the foreman holds for all nodes."""
+
+    def __init__(self, line: Line[FromForeman]) -> None:
+        self._line = line
+        self._claims: deque[Callable[[int | None], None]] = deque()
+
+    def claim(self, rank: int, then: Callable[[int | None], None]) -> None:
+        self._claims.append(then)
+        self._line.send(Claim(rank))
+
+    def refund(self, life: int) -> None:
+        self._line.send(Refund(life))
+
+    def answer(self, life: int | None) -> None:
+        self._claims.popleft()(life)
+
+
+class Keeper:
+    def __init__(self, sock: socket.socket) -> None:
+        self._loop = Loop()
+        self._children = Children()
+        self._beats = Timers()  # not the job's, which stand still while it is suspended
+        self._line: Line[FromForeman] = Line(
+            self._loop, Channel(sock, FromForeman), self._obey, self._lose_foreman
+        )
+        self._output = Metered(self._line)
+        self._relay = Relay(self._loop, self._output.connect)
+        self._restarts = ForemansRestarts(self._line)
+        self._spout = Spout(self._loop, self._line.send)
+        self._job: Supervisor | None = None
+        self._told: Standing | None = None
+        self._signalled = False  # the engine or the node has asked for the end
+        self._early_signals: set[int] = set()  # to pass on once there is a job
+        self._loop.on_signals([signal.SIGCHLD, *STOP_SIGNALS, *USER_SIGNALS], self._on_signal)
+
+    def serve(self) -> None:
+        self._line.send(Awake(free_port("")))
+        while self._job is None:
+            self._loop.turn()
+        job = self._job
+        while not job.over:
+            waits = (job.patience(), self._beats.remaining())
+            self._loop.turn(min(wait for wait in waits if wait is not None))
+            self._children.reap()
+            job.advance()
+            self._beats.run_next()
+            if (standing := job.standing()) != self._told:
+                self._line.send(standing)
+                self._told = standing
+        self._relay.drain()
+        self._line.send(job.finish())
+        while self._line.open:  # to close first could reset the stream, and lose the report
+            self._loop.turn()
+
+    def _start(self, start: Start) -> None:
+        assert start.posting is not None
+        stdin = self._spout.reader if start.posting.has_stdin else None
+        company = Company(self._line.send, self._restarts)
+        self._job = Supervisor(
+            self._loop, self._children, self._relay, start, stdin, self._line.send, company
+        )
+        self._beat(start.posting.silence / BEATS)
+        for number in self._early_signals:
+            self._job.notify(number)
+
+    def _beat(self, interval: float) -> None:
+        self._told = None
+        self._beats.after(interval, lambda: self._beat(interval))
+
+    def _obey(self, message: FromForeman) -> None:
+        if isinstance(message, Start):
+            self._start(message)
+            return
+        if (job := self._job) is None or job.over:
+            return
+        match message:
+            case Stop(number):
+                job.stop(number)
+            case Notify(number):
+                job.notify(number)
+            case Suspend():
+                job.suspend()
+            case Resume():
+                job.resume()
+            case Taken(length):
+                self._output.credit(length)
+            case Input(data):
+                self._spout.pour(data)
+            case Grant(life):
+                self._restarts.answer(life)
+            case _:
+                job.hear(message)
+
+    def _on_signal(self, number: int) -> None:
+        if number in STOP_SIGNALS:
+            self._signalled = True
+            self._line.send(Stop(number))
+            self._stop(number)
+        elif number in USER_SIGNALS:
+            (self._job.notify if self._job else self._early_signals.add)(number)
+
+    def _lose_foreman(self) -> None:
+        """Slurm may kill the launcher as soon as it has signalled the job, whose grace goes on."""
+        if self._signalled:
+            self._output.credit(self._output.backlog)
+        else:
+            self._stop(signal.SIGKILL)
+
+    def _stop(self, number: int) -> None:
+        if self._job is None:
+            os._exit(128 + number if self._line.open else 0)
+        self._job.stop(number)
+
+
+def main() -> None:
+    linux.adopt_orphans()
+    linux.on_parent_death(signal.SIGCONT)  # a keeper that somebody stopped must still clean up
+    try:
+        Keeper(socket.socket(fileno=0)).serve()
+    except BaseException:
+        processes.kill(processes.descendants)
+        raise
+    os._exit(0)

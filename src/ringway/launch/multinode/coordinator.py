@@ -1,0 +1,333 @@
+"""Stands where a job's keeper would, and has the keepers of several nodes do the work."""
+
+import signal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from ringway.control import framing, messages
+from ringway.control.connection import Line
+from ringway.control.loop import Loop
+from ringway.control.timers import Timers
+from ringway.errors import name_ranks
+from ringway.launch import processes
+from ringway.launch.agent.output import Relay
+from ringway.launch.agent.restarts import Restarts
+from ringway.launch.backends.client import Arrived, Carrier, CarrierError, Gang, Gone, Node, Notice
+from ringway.launch.messages import (
+    Concern,
+    Ending,
+    Notify,
+    Output,
+    Report,
+    Resume,
+    Standing,
+    Start,
+    Stop,
+    Suspend,
+    signal_name,
+)
+from ringway.launch.multinode.briefing import brief
+from ringway.launch.multinode.messages import (
+    BEATS,
+    Awake,
+    Claim,
+    Fed,
+    FromKeeper,
+    Grant,
+    Refund,
+    Taken,
+)
+from ringway.launch.multinode.state import Ledger
+from ringway.launch.multinode.stdin import Intake
+from ringway.launch.shares import NodeWaiting, deal
+
+_KEEPER = "ringway.launch.multinode.agent"
+_MISSED_BEATS = BEATS + 2  # so that the carrier, which knows more, speaks first
+_KILL_PATIENCE = 2.0  # seconds for a report after SIGKILL; closing the carrier sees to the rest
+
+
+@dataclass(eq=False)
+class _Post:
+    """A node's keeper."""
+
+    node: Node
+    line: Line[FromKeeper] = field(init=False)
+    awake: Awake | None = None
+    told: Standing = field(default_factory=Standing.at_first)  # of the other nodes
+    untaken: int = 0  # bytes of its output
+    missed: int = 0  # beats
+    gone: Gone | None = None  # the carrier's first word on it
+    signalled: bool = False  # Slurm signals a keeper twice: directly, and through its porter
+    settled: bool = False  # it has reported, or is lost
+
+
+class Foreman:
+    """It is driven as a `Supervisor` is."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        relay: Relay,
+        start: Start,
+        stdin: int | None,
+        warn: Callable[[Concern], None],
+    ) -> None:
+        assert start.spread is not None
+        self.over = False
+        self._loop = loop
+        self._relay = relay
+        self._start = start
+        self._silence = start.spread.silence
+        self._warn = warn
+        self._timers = Timers()
+        self._restarts = Restarts(start.restarts)
+        self._posts: list[_Post] = []
+        self._ledger = Ledger([], [])
+        self._intake = None
+        if stdin is not None:
+            self._intake = Intake(loop, stdin, lambda piece: self._posts[0].line.send(piece))
+        self._started = False
+        self._suspended = False
+        self._stale = False  # some keeper may not know how the others stand
+        self._signal: int | None = None
+        self._early_signals: set[int] = set()  # to pass on once the keepers have the job
+        self._refusal: str | None = None
+
+        gpus = start.gpus.per_rank if start.gpus else None
+        gang = Gang(start.size, start.spread.nodes, gpus_per_rank=gpus or 0)
+        self._carrier: Carrier | None = None
+        try:
+            self._carrier = Carrier(
+                start.spread.engine, _KEEPER, gang, silence=self._silence, grace=start.grace
+            )
+        except CarrierError as error:
+            self._refuse(str(error))
+        else:
+            loop.on_readable(self._carrier.fileno(), self._hear_carrier)
+
+    def patience(self) -> float | None:
+        return self._timers.remaining()
+
+    def advance(self) -> None:
+        self._timers.run_next()
+        if not self._started:
+            if self._posts and all(post.awake for post in self._posts) and not self._suspended:
+                self._begin()
+            return
+        for post in self._posts:
+            if post.untaken and self._relay.has_room:
+                post.line.send(Taken(post.untaken))
+                post.untaken = 0
+            if self._stale and (others := self._ledger.elsewhere(post.node.id)) != post.told:
+                post.line.send(others)
+                post.told = others
+        self._stale = False
+        self.over = all(post.settled for post in self._posts)
+
+    def finish(self) -> Report:
+        self._stop_feeding()
+        for post in self._posts:
+            post.line.close()
+        if self._carrier is not None:
+            self._loop.on_readable(self._carrier.fileno(), None)
+            self._carrier.close()
+        processes.kill(processes.descendants)
+        return self._ledger.report(self._signal, self._refusal)
+
+    def stop(self, number: int) -> None:
+        self._signal = self._signal or number
+        self._end_all(number)
+        if number == signal.SIGKILL:
+            self._timers.after(_KILL_PATIENCE, self._abandon)
+
+    def notify(self, number: int) -> None:
+        if self._started:
+            self._tell_all(Notify(number))
+        else:
+            self._early_signals.add(number)
+
+    def suspend(self) -> None:
+        self._hold(True, Suspend())
+
+    def resume(self) -> None:
+        self._hold(False, Resume())
+
+    def _hold(self, suspended: bool, order: Suspend | Resume) -> None:
+        self._suspended = suspended
+        self._tell_all(order)
+        if self._intake is not None:
+            self._intake.pause(suspended)
+
+    # Starting
+
+    def _hear_carrier(self) -> None:
+        assert self._carrier is not None
+        try:
+            events = self._carrier.receive()
+        except CarrierError as error:
+            self._loop.on_readable(self._carrier.fileno(), None)
+            if not self._started:
+                self._refuse(str(error))
+            for post in self._posts:
+                self._lose(post, f"is out of reach: {error}")
+            return
+        for event in events:
+            match event:
+                case Arrived(nodes):
+                    self._welcome(nodes)
+                case Notice(text):
+                    self._relay.say(f"ringway: {text}")
+                case Gone() if self._posts:
+                    post = self._posts[event.id]
+                    post.gone = post.gone or event
+                    self._mourn(post)
+
+    def _welcome(self, nodes: Sequence[Node]) -> None:
+        self._posts = [_Post(node) for node in nodes]
+        for post in self._posts:
+            hear, mourn = partial(self._hear, post), partial(self._mourn, post)
+            post.line = Line(self._loop, framing.Channel(post.node.socket, FromKeeper), hear, mourn)
+
+    def _begin(self) -> None:
+        if self.over:
+            return
+        self._started = True
+        nodes = [post.node for post in self._posts]
+        self._ledger = Ledger(deal([node.ranks for node in nodes]), [node.name for node in nodes])
+        self._stale = True
+        first = self._posts[0].awake
+        starts = brief(self._start, nodes, first.free_port if first else None, bool(self._intake))
+        for post, start in zip(self._posts, starts, strict=True):
+            post.line.send(start)
+        for number in self._early_signals:
+            self.notify(number)
+        if self._intake is not None:
+            self._intake.want()
+        self._count_beats()
+
+    def _refuse(self, reason: str) -> None:
+        self._refusal = self._refusal or reason
+        self._end_all(signal.SIGTERM)
+
+    # Running
+
+    def _hear(self, post: _Post, message: FromKeeper) -> None:
+        node = post.node.id
+        post.missed = 0
+        match message:
+            case Awake():
+                post.awake = message
+            case Output():
+                self._relay.pass_on(message)
+                post.untaken += len(message.data)
+            case Concern():
+                self._warn(message)
+            case Fed():
+                if self._intake is not None:
+                    self._intake.want()
+            case Standing():
+                self._ledger.stand(node, message)
+                self._stale = True
+            case Ending():
+                self._ledger.end(node, message)
+            case Claim(rank):
+                self._restarts.claim(rank, partial(self._grant, post, rank))
+            case Refund(life):
+                self._restarts.refund(life)
+                self._ledger.refund(node, life)
+            case Stop(number):
+                self._on_signalled(post, number)
+            case Report():
+                self._close(post, message)
+            case _:
+                if isinstance(message, messages.Regrouped):
+                    self._ledger.admit(message.newcomers)
+                self._tell_all(message, but=post)
+
+    def _grant(self, post: _Post, rank: int, life: int | None) -> None:
+        post.line.send(Grant(life))
+        if life is not None:
+            self._ledger.grant(post.node.id, (rank, life))
+
+    def _tell_all(self, message: framing.Message, but: _Post | None = None) -> None:
+        for post in self._posts if self._started else ():
+            if post is not but:
+                post.line.send(message)
+
+    # Ending
+
+    def _on_signalled(self, post: _Post, number: int) -> None:
+        """As when its node shuts down, or the engine cancels the job on every node."""
+        if not self._start.survive:
+            self.stop(number)
+        elif self._signal is None and not post.signalled:
+            post.signalled = True
+            self._relay.say(f"ringway: {signal_name(number)} ends the ranks on {post.node.name}.")
+
+    def _end_all(self, number: int) -> None:
+        self._tell_all(Stop(number))
+        self.over |= not self._started
+
+    def _close(self, post: _Post, report: Report) -> None:
+        self._settle(post)
+        self._ledger.close(post.node.id, report)
+        if report.refusal is not None:
+            self._refuse(f"on {post.node.name}, {report.refusal}")
+
+    def _settle(self, post: _Post) -> None:
+        post.settled = self._stale = True
+        post.line.close()  # which makes its keeper end, should it still be there
+        self._tell_all(NodeWaiting(post.node.id, ()))
+        if post.node.id == 0:
+            self._stop_feeding()
+
+    def _stop_feeding(self) -> None:
+        if self._intake is not None:
+            self._intake.want(False)
+
+    def _count_beats(self) -> None:
+        """Not by the clock, which runs on while the engine has the whole job suspended."""
+        self._timers.after(self._silence / BEATS, self._count_beats)
+        for post in self._posts:
+            post.missed += 1
+            if post.missed > _MISSED_BEATS:
+                self._lose(post, "has a keeper that does not answer")
+
+    def _abandon(self) -> None:
+        for post in self._posts:
+            self._lose(post, "does not answer")
+
+    def _mourn(self, post: _Post) -> None:
+        """Once the carrier has given its word, and the stream all that the keeper had said."""
+        if post.gone is not None and not post.line.open:
+            self._lose(post, post.gone.reason, ended=post.gone.ended)
+
+    def _lose(self, post: _Post, how: str, *, ended: bool = False) -> None:
+        """`how` completes "node2 ...".
+
+        If the node seems to have `ended`, the other ranks stop waiting for its ranks. They still
+        need a quorum, since an engine or a broken connection may say so of a node that is running.
+        """
+        if post.settled:
+            return
+        if not self._started:
+            self._refuse(f"{post.node.name} {how} before the job had started")
+            return
+        self._settle(post)
+        forced, survive = bool(self._signal or self._refusal), self._start.survive
+        lost = self._ledger.lose(post.node.id, how, forced=forced, survive=survive)
+        for ending in lost:
+            if not ending.life:
+                self._tell_all(messages.RankEnded(ending.rank, ending.how))
+            if ended:
+                self._tell_all(messages.Died(ending.rank, ending.life, ending.how))
+        if survive and lost and not forced:
+            ranks = name_ranks(sorted({ending.rank for ending in lost}))
+            others = self._ledger.elsewhere(post.node.id)
+            words = f"the job goes on without {ranks}"
+            if not others.members:
+                words = "no other rank is running"
+            elif others.called_init:
+                words += " if the rest are a majority"
+            self._relay.say(f"ringway: {post.node.name} {how}; {words}.")

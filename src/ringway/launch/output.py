@@ -1,0 +1,136 @@
+"""Writes the ranks' output to the owner's `sys.stdout` and `sys.stderr`.
+
+It has a thread of its own, because a write may block for ever, and the owner must still be able to
+end the job.
+"""
+
+import codecs
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TextIO
+
+from ringway.control.framing import Channel
+from ringway.launch.lines import PAUSE, Lines, Source
+from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS
+from ringway.launch.messages import KEEPER, STDERR, STDOUT, Output
+from ringway.launch.tails import Tails
+
+
+class Destination:
+    """A Python stream that takes bytes, and the lines on their way to it."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self.lines = Lines()
+        self._stream = stream
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        # A notebook's stream has a descriptor too, but that one does not lead to the notebook.
+        self._descriptor: int | None = None
+        is_original = stream in (sys.__stdout__, sys.__stderr__)
+        if is_original and stream is not None:
+            with suppress(OSError, ValueError):
+                self._descriptor = stream.fileno()
+                stream.flush()
+
+    def is_same_file(self, other: "Destination") -> bool:
+        if self._descriptor is None or other._descriptor is None:
+            return self._stream is other._stream
+        return os.path.sameopenfile(self._descriptor, other._descriptor)
+
+    def write(self, data: bytes) -> None:
+        if self._descriptor is not None:
+            # Past Python's buffer: a thread that blocks holding its lock would hang the exit.
+            _write_all(self._descriptor, data)
+        elif self._stream is not None and data:
+            self._stream.write(self._decoder.decode(data))
+            self._stream.flush()
+
+    def discard(self) -> None:
+        """Drop all later output."""
+        self._stream = self._descriptor = None
+
+
+class Printer:
+    """Prints what arrives at `sock` until it ends. If a write fails, it calls `on_error`."""
+
+    def __init__(self, sock: socket.socket, *, tag: bool, on_error: Callable[[], None]) -> None:
+        self.tails = Tails()
+        self.error: Exception | None = None
+        self._channel: Channel[Output] = Channel(sock, Output)
+        self._tag = tag
+        self._on_error = on_error
+        self._sources: dict[tuple[int, int, int], Source] = {}
+        out, err = Destination(sys.stdout), Destination(sys.stderr)
+        self._destinations = {STDOUT: out, STDERR: out if out.is_same_file(err) else err}
+        self._time_writing = 0.0
+        self._thread = threading.Thread(target=self._run, name="ringway-output", daemon=True)
+        self._thread.start()
+
+    def wait(self, timeout: float) -> bool:
+        """Whether all output has been written."""
+        self._thread.join(timeout)
+        return not self._thread.is_alive()
+
+    def end_line(self) -> None:
+        """After `wait`: make the next text on stderr start a line."""
+        destination = self._destinations[STDERR]
+        self._write(destination, destination.lines.finish(newline=True))
+
+    def _run(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS + USER_SIGNALS)
+        destinations = dict.fromkeys(self._destinations.values())
+        with self._channel, suppress(EOFError):
+            while True:
+                waiting = any(destination.lines.has_waiting for destination in destinations)
+                self._receive(PAUSE / 2 if waiting else None)
+                for destination in destinations:
+                    self._write(destination, destination.lines.take(self._now()))
+        for destination in destinations:
+            self._write(destination, destination.lines.finish(newline=self._tag))
+
+    def _receive(self, timeout: float | None) -> None:
+        if not _is_ready(self._channel.fileno(), select.POLLIN, timeout):
+            return
+        for output in self._channel.receive_ready():
+            key = (output.rank, output.life, output.stream)
+            if key not in self._sources:
+                tagged = self._tag and output.rank != KEEPER
+                self._sources[key] = Source(b"[%d] " % output.rank if tagged else b"")
+            lines = self._destinations[output.stream].lines
+            lines.add(self._sources[key], output.data, self._now())
+            self.tails.add(output)
+
+    def _write(self, destination: Destination, data: bytes) -> None:
+        began = time.monotonic()
+        try:
+            destination.write(data)
+        except Exception as error:  # a stream that the caller put in place may raise anything
+            destination.discard()
+            self.error = self.error or error
+            self._on_error()
+        self._time_writing += time.monotonic() - began
+
+    def _now(self) -> float:
+        """A clock that stands still while we write: a slow reader is no reason to break lines."""
+        return time.monotonic() - self._time_writing
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:  # another program has made the shared file non-blocking
+            _is_ready(descriptor, select.POLLOUT, None)
+
+
+def _is_ready(descriptor: int, event: int, timeout: float | None) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, event)
+    return bool(poll.poll(None if timeout is None else timeout * 1000))

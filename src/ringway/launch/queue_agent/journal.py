@@ -1,0 +1,216 @@
+"""The starts and ends that no server has acknowledged, in memory and in a file.
+
+A start is written before its first rank exists, and an end before it is told. Entries are not
+synced: they outlive the keeper, and after a crash of the machine the journal says that it may have
+gaps. Room for an end is set aside before its start, so a full disk delays starts and loses no end.
+"""
+
+import os
+import struct
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from ringway.control.framing import Message
+from ringway.launch.queue_agent.messages import Acknowledge, Attempt, Ended
+
+_HEAD = struct.Struct("!II")  # an entry's length and checksum; zeros follow the last
+_ROOM_PER_ATTEMPT = 1 << 10
+_SPARE_ROOM = 1 << 19  # when that is used up, the file is written anew
+
+
+class Started(Message, frozen=True):
+    """With the two signs by which a later keeper finds the attempt's processes."""
+
+    attempt: Attempt
+    name: bytes  # RINGWAY_JOB
+    mark: int
+    time: float
+
+
+class Opened(Message, frozen=True):
+    """The first entry."""
+
+    boot: str | None  # of the machine; None if the keeper has synced the file and left
+    complete: bool
+
+
+Entry = Opened | Started | Ended | Acknowledge
+
+
+class NewerJournal(Exception):
+    """It has an intact entry that we cannot read, and would lose by writing the file anew."""
+
+
+class Notes:
+    """A journal with no file, for a keeper whose jobs end with its one server."""
+
+    def __init__(self) -> None:
+        self.started: dict[Attempt, Started] = {}  # and not ended
+        self.ended: dict[Attempt, Ended] = {}
+        self.complete = True  # no earlier start is missing
+        self.behind = False  # the file lacks something
+
+    @property
+    def unsaved(self) -> bool:
+        """Whether it holds an end that its file may yet get."""
+        return False
+
+    def start(self, entry: Started) -> bool:
+        self._apply(entry)
+        return True
+
+    def record(self, entry: Ended | Acknowledge) -> None:
+        self._apply(entry)
+
+    def catch_up(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def _apply(self, entry: Entry) -> None:
+        if isinstance(entry, Started):
+            self.started[entry.attempt] = entry
+        elif isinstance(entry, Ended):
+            self.started.pop(entry.attempt, None)
+            self.ended[entry.attempt] = entry
+        elif isinstance(entry, Acknowledge):
+            for attempt in entry.attempts:
+                self.ended.pop(attempt, None)
+
+
+class Journal(Notes):
+    def __init__(self, path: Path) -> None:
+        """Raises NewerJournal, or OSError if the file cannot be read."""
+        super().__init__()
+        self.behind = True
+        self._path = path
+        self._boot = _boot_id()
+        self._file: int | None = None
+        self._used = self._size = 0
+        with suppress(FileNotFoundError):
+            self._load(path.read_bytes())
+        self.catch_up()
+
+    @property
+    def unsaved(self) -> bool:
+        # A folder that has been deleted has no links, and will never take the file.
+        return bool(self.behind and self.ended and self._path.parent.stat().st_nlink)
+
+    def start(self, entry: Started) -> bool:
+        """False if it cannot be written; then the attempt must not start."""
+        needed = _ROOM_PER_ATTEMPT * (len(self.started) + len(self.ended) + 1)
+        # A server that starts something has dealt with any gaps.
+        if self.behind or not self.complete or self._size - self._used < needed:
+            if not self._rewrite(Opened(self._boot, True)):
+                return False
+            self.complete = True
+        self._append(entry)
+        if not self.behind:
+            self._apply(entry)
+        return not self.behind
+
+    def record(self, entry: Ended | Acknowledge) -> None:
+        self._apply(entry)
+        self._append(entry)
+
+    def catch_up(self) -> None:
+        if self.behind:
+            self._rewrite(Opened(self._boot, self.complete))
+
+    def close(self) -> None:
+        self._rewrite(Opened(None, self.complete), room=0)
+
+    def _apply(self, entry: Entry) -> None:
+        if isinstance(entry, Opened):
+            self.complete = entry.complete and entry.boot in (None, self._boot)
+        else:
+            super()._apply(entry)
+
+    def _load(self, data: bytes) -> None:
+        decoder: msgspec.msgpack.Decoder[Entry] = msgspec.msgpack.Decoder(Entry)
+        self.complete, at, end = False, 0, len(data.rstrip(b"\0"))
+        while at < end:
+            if body := _body(data, at):
+                try:
+                    self._apply(decoder.decode(body))
+                except msgspec.DecodeError:
+                    raise NewerJournal("its journal was written by a newer ringway") from None
+                at += _HEAD.size + len(body)
+            else:
+                # Look for the next entry: it may be all that tells of a job that still runs.
+                self.complete = False
+                at += 1
+
+    def _append(self, entry: Entry) -> None:
+        if self._file is not None and not self.behind:
+            frame = _frame(entry)
+            try:
+                self.behind = os.pwrite(self._file, frame, self._used) < len(frame)
+            except OSError:
+                self.behind = True
+            self._used += len(frame)
+
+    def _rewrite(self, first: Opened, room: int = _SPARE_ROOM) -> bool:
+        """If it fails, the old file stays in use."""
+        entries: list[Entry] = [first, *self.started.values(), *self.ended.values()]
+        data = b"".join(map(_frame, entries))
+        size = len(data) + (room and room + 2 * _ROOM_PER_ATTEMPT * len(entries))
+        draft = self._path.with_suffix(".new")
+        try:
+            with draft.open("wb") as file:
+                os.posix_fallocate(file.fileno(), 0, size)
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+                descriptor = os.dup(file.fileno())
+            try:
+                draft.replace(self._path)
+            except OSError:
+                os.close(descriptor)
+                raise
+        except OSError:
+            with suppress(OSError):
+                draft.unlink()
+            return False
+        _sync(self._path.parent)  # or a crash could bring back a file that says it is complete
+        if self._file is not None:
+            os.close(self._file)
+        self._file, self._used, self._size, self.behind = descriptor, len(data), size, False
+        return True
+
+
+def _frame(entry: Entry) -> bytes:
+    body = msgspec.msgpack.encode(entry)
+    return _HEAD.pack(len(body), zlib.crc32(body)) + body
+
+
+def _body(data: bytes, at: int) -> bytes:
+    """Of the frame that starts there. Empty unless a whole one does."""
+    if (start := at + _HEAD.size) <= len(data):
+        length, checksum = _HEAD.unpack_from(data, at)
+        if (
+            start + length <= len(data)
+            and zlib.crc32(body := data[start : start + length]) == checksum
+        ):
+            return body
+    return b""
+
+
+def _sync(folder: Path) -> None:
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _boot_id() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        return os.urandom(8).hex()  # so that no later keeper takes it for the same boot

@@ -1,0 +1,158 @@
+"""The program of a queue's keeper. Its standard input is a socket to its first server."""
+
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from ringway import linux
+from ringway.control import framing, unix
+from ringway.control.loop import Loop, Outbox
+from ringway.launch import process_tags
+from ringway.launch.agent.children import Children
+from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS
+from ringway.launch.messages import signal_name
+from ringway.launch.queue_agent import daemon, logs, orphans
+from ringway.launch.queue_agent.address import SOCKET
+from ringway.launch.queue_agent.attempts import Service
+from ringway.launch.queue_agent.journal import Journal, NewerJournal, Started
+from ringway.launch.queue_agent.lookout import Lookout
+from ringway.launch.queue_agent.messages import Attempt, Machine, News, Order, Settle, Unsettled
+
+# In seconds:
+_LOCK_PATIENCE = 1.0  # for a keeper that is on its way out
+_LAST_WORDS = 5.0  # for a server to read them
+_LONGEST_SLEEP = 3600.0  # `poll` cannot wait for months, and a time limit may be that long
+
+_HERE = Path()  # the folder, even if it is renamed, and never a new one of the same name
+
+
+class Keeper:
+    """Has at most one server: the last that has connected."""
+
+    def __init__(self, listener: socket.socket, orphanage: orphans.Orphanage) -> None:
+        self._listener = listener
+        self._loop = loop = Loop()
+        self._children = Children()
+        self._server: tuple[framing.Channel[Order], Outbox] | None = None
+        self._idle_since: float | None = None
+        self._service = Service(
+            loop,
+            self._children,
+            orphanage.orphans,
+            self._tell,
+            journal=Journal(_HERE / "journal"),
+            christen=_christen,
+            open_log=partial(logs.Files, _HERE),
+        )
+        self._lookout = Lookout(loop, self._children, self._service.timers, self._on_change)
+        loop.on_readable(listener.fileno(), self._admit)
+        loop.on_signals([signal.SIGCHLD, *STOP_SIGNALS, *USER_SIGNALS], self._on_signal)
+
+    def attach(self, sock: socket.socket) -> None:
+        self._detach()  # with all that the last server has sent, and we have not read
+        sock.setblocking(False)
+        self._server = framing.Channel(sock, Order), Outbox(self._loop, sock)
+        self._loop.on_readable(sock.fileno(), self._hear)
+        self._tell(self._service.attach())
+        if self._lookout.machine is not None:
+            self._tell(self._lookout.machine)
+
+    def serve(self, linger: float) -> None:
+        service = self._service
+        while (stay := self._time_to_stay(linger)) > 0:
+            patience = service.patience()
+            self._loop.turn(min(stay, _LONGEST_SLEEP, stay if patience is None else patience))
+            service.advance()
+            if self._server is not None:
+                self._server[1].flush()
+        self._listener.close()
+        self._lookout.close()
+        service.close()
+
+    def _time_to_stay(self, linger: float) -> float:
+        now, service = time.monotonic(), self._service
+        if service.busy or (self._server and not service.quitting):
+            self._idle_since = None
+            return _LONGEST_SLEEP
+        if service.quitting:
+            linger = _LAST_WORDS if self._server and self._server[1].backlog else 0
+        self._idle_since = self._idle_since or now
+        return self._idle_since + linger - now
+
+    def _admit(self) -> None:
+        with suppress(OSError):
+            if (sock := unix.accept(self._listener)) is not None:
+                self.attach(sock)
+
+    def _hear(self) -> None:
+        assert self._server is not None
+        try:
+            orders = self._server[0].receive_ready()
+        except BlockingIOError:
+            return
+        except (EOFError, OSError):
+            self._detach()
+            return
+        for order in orders:
+            self._service.obey(order)
+
+    def _detach(self) -> None:
+        if self._server is not None:
+            channel, outbox = self._server
+            self._loop.on_readable(channel.fileno(), None)
+            outbox.close()
+            self._server = None
+
+    def _tell(self, news: News) -> None:
+        if self._server is not None:
+            self._server[1].send(news)
+
+    def _on_change(self, machine: Machine) -> None:
+        self._tell(machine)
+        self._service.note_health(machine)
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGCHLD:
+            self._children.reap()
+        elif number in STOP_SIGNALS:
+            self._service.quit("lost", f"its keeper process was ended by {signal_name(number)}")
+
+
+def _christen(attempt: Attempt) -> Started:
+    return Started(attempt, os.urandom(16).hex().encode(), process_tags.new(), time.time())
+
+
+def _take(folder: bytes) -> socket.socket:
+    """Lock the folder for good, and listen there. TimeoutError if it has a keeper."""
+    os.chdir(folder)
+    _HERE.chmod(0o700)
+    daemon.lock(_HERE / "keeper.lock", _LOCK_PATIENCE)
+    daemon.log_errors_to(_HERE / "keeper.log")
+    Path(SOCKET).unlink(missing_ok=True)
+    listener = unix.listen(SOCKET.encode())
+    listener.setblocking(False)
+    return listener
+
+
+def main() -> None:
+    first: framing.Channel[Settle] = framing.Channel(daemon.detach(), Settle)
+    linux.adopt_orphans()
+    try:
+        settle = first.receive()
+    except EOFError:
+        return
+    orphanage = orphans.Orphanage()
+    try:
+        keeper = Keeper(_take(settle.folder), orphanage)
+    except TimeoutError:
+        return  # the server will try again, and find the other
+    except (OSError, NewerJournal) as error:
+        first.send(Unsettled.by(error, settle.folder))
+        return
+    keeper.attach(first.socket)
+    orphanage.run(lambda: keeper.serve(settle.linger))
+    os._exit(0)  # the lock and the server's socket go together

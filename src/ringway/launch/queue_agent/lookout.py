@@ -1,0 +1,64 @@
+"""Keeps a sentry posted for as long as the machine has GPUs, or may have."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from ringway.control.loop import Loop
+from ringway.control.timers import Timers
+from ringway.launch.agent.children import Children
+from ringway.launch.agent.gpu_monitor_client import SentryPost
+from ringway.launch.queue_agent.machine import without_gpus
+from ringway.launch.queue_agent.messages import Machine
+
+# Seconds until the next sentry starts:
+_RELIEF = 2.0  # if cards are unwatched
+_SECOND_LOOK = 60.0  # if a problem may have hidden some
+
+
+class Lookout:
+    def __init__(
+        self, loop: Loop, children: Children, timers: Timers, on_change: Callable[[Machine], None]
+    ) -> None:
+        self.machine: Machine | None = None  # once it is known
+        self._loop = loop
+        self._children = children
+        self._timers = timers
+        self._on_change = on_change
+        self._sentry: SentryPost[Machine] | None = None
+        self._heard = False  # from the present sentry
+        timers.after(0, self._post)
+
+    def close(self) -> None:
+        if self._sentry is not None:
+            self._sentry.close()
+
+    def _post(self) -> None:
+        self._heard = False
+        try:
+            self._sentry = SentryPost(
+                self._loop,
+                self._children,
+                "ringway.launch.queue_agent.sentry",
+                Machine,
+                self._hear,
+                self._on_lost,
+            )
+        except OSError as error:
+            self._on_lost(f"cannot start: {error.strerror}")
+        else:
+            self._sentry.send(self.machine or without_gpus())
+
+    def _hear(self, machine: Machine) -> None:
+        self._heard = True
+        if machine != self.machine:
+            self.machine = machine
+            self._on_change(machine)
+
+    def _on_lost(self, how: str) -> None:
+        machine = self.machine or without_gpus()
+        if machine.gpus or not self._heard:
+            machine = replace(machine, problem=f"the health monitor {how}")
+            self._hear(machine)
+        if machine.problem:
+            self._timers.after(_RELIEF if machine.gpus else _SECOND_LOOK, self._post)

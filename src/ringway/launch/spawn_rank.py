@@ -1,0 +1,42 @@
+"""The program of a rank of `ringway.spawn`. Its argument names the caller's socket."""
+
+import os
+import pickle
+import socket
+import sys
+import traceback
+
+from ringway import errors, settings
+from ringway.comm import job
+from ringway.control import unix
+from ringway.launch.pickling import pack_result, unpack_task
+
+
+def _ask(name: str, question: bytes) -> bytes:
+    connection = unix.connect(unix.local_address(name, "spawn"))
+    if connection is None:
+        sys.exit("ringway: the process that called spawn has gone")
+    with connection, connection.makefile("rb") as stream:
+        connection.sendall(question)
+        connection.shutdown(socket.SHUT_WR)
+        return stream.read()
+
+
+def main() -> None:
+    name = sys.argv.pop()
+    rank = int(os.environ[settings.variable("rank")])
+    try:
+        function, args = unpack_task(_ask(name, b""))
+        returned = pack_result(function(job.init(), *args))
+        job.leave()  # here, so that a mismatch found on the way out reaches the caller
+    except Exception as error:
+        try:
+            pickled = pack_result(error)
+        except Exception:
+            pickled = b""
+        below_here = error.__traceback__ and error.__traceback__.tb_next
+        text = "".join(traceback.format_exception(type(error), error, below_here))
+        _ask(name, pickle.dumps((rank, pickled, text, errors.summarize(error))))
+        job.leave(error)
+        sys.exit(1)
+    _ask(name, pickle.dumps((rank, returned, None)))

@@ -1,0 +1,60 @@
+"""Reading what a job's tasks have written, and keeping up with them."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+
+from ringway.launch.messages import STDERR, STDOUT
+from ringway.launch.queue_agent import logs
+from ringway.launch.queue_agent.messages import LOG_CHUNK, Attempt
+from ringway.scheduler import database, queries
+from ringway.scheduler.client.waiting import Waiter
+from ringway.scheduler.protocol import Ref
+from ringway.scheduler.records import Output, State
+from ringway.scheduler.state_dir import Home, explained
+
+_STREAMS = {STDOUT: "stdout", STDERR: "stderr"}
+_PAUSE = 0.05  # seconds between looks at the files
+
+
+class Reader:
+    def __init__(self, home: Home, ref: Ref) -> None:
+        self._home = home
+        self._ref = ref
+        self._complete: dict[int, int] = {}  # by task, how many attempts have been read to the end
+        self._offsets: dict[tuple[Attempt, int], int] = {}
+        self._cost = 0.0  # seconds, of the last look at the database
+
+    def follow(self) -> Iterator[Output]:
+        with closing(Waiter(self._home, [self._ref])) as waiter:
+            yield from self.news()
+            while not waiter.wait(max(_PAUSE, 10 * self._cost)):
+                yield from self.news()
+        yield from self.news()
+
+    def news(self) -> Iterator[Output]:
+        """What has been written since the last call."""
+        began = time.process_time()
+        with database.reading(self._home.database) as view:
+            tasks = queries.begun(view, self._ref)
+        self._cost = time.process_time() - began
+        for task, index, attempts, state in tasks:
+            for number in range(self._complete.get(task, 0) + 1, attempts + 1):
+                attempt = Attempt(self._ref[0], task, number)
+                over = number < attempts or state != State.RUNNING
+                for stream, name in _STREAMS.items():
+                    for data in self._read(attempt, stream, over):
+                        yield Output(attempt.job, index, number, name, data)
+                if over:
+                    self._complete[task] = number
+
+    def _read(self, attempt: Attempt, stream: int, over: bool) -> Iterator[bytes]:
+        offset = self._offsets.pop((attempt, stream), 0)
+        with explained("cannot read a log"):
+            while data := logs.read(self._home.keeper, attempt, stream, offset):
+                offset += len(data)
+                yield data
+                if not over and len(data) < LOG_CHUNK:
+                    break  # or one that never stops writing would hide the others
+        if not over:
+            self._offsets[attempt, stream] = offset

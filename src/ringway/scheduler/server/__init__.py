@@ -1,0 +1,1 @@
+"""The queue's server, which accepts requests, commits them and dispatches jobs to agents."""

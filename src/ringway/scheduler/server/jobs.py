@@ -1,0 +1,267 @@
+"""The jobs that have not ended, and the rules by which their tasks change state.
+
+Each change goes to the store, and the tasks that are free to start go to the policy.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+
+from ringway.launch.grace import GRACE
+from ringway.launch.queue_agent.messages import Attempt, Ended
+from ringway.scheduler.database import Seating
+from ringway.scheduler.policy import Queue, Request
+from ringway.scheduler.protocol import Ref, Spec, Submit
+from ringway.scheduler.records import RefusedError, State, label
+from ringway.scheduler.server.store import Store
+
+Watcher = Callable[[Ref, State], None]
+
+CANCELLED = "it was cancelled on request"
+_BEST_TO_WORST = (State.SUCCEEDED, State.CANCELLED, State.TIMED_OUT, State.FAILED)
+_RESULTS = {state.value: state for state in _BEST_TO_WORST}
+_FATES = {State.CANCELLED: "was cancelled", State.TIMED_OUT: "timed out", State.FAILED: "failed"}
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """A job. Its command and environment stay in the database, since 100,000 may be waiting."""
+
+    id: int
+    request: Request
+    priority: int
+    retries: int
+    time_limit: float | None
+    grace: float
+    is_array: bool
+    # The attempts that each waiting task has had. The last is next, since that one pops cheaply.
+    waiting: dict[int, int] = field(default_factory=dict)
+    running: dict[int, "Run"] = field(default_factory=dict)
+    awaited: set[Ref] | None = None  # the dependencies that have not ended
+    started: bool = False
+    worst: State = State.SUCCEEDED  # of the tasks that have ended
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    entry: Entry
+    attempt: Attempt
+    seating: Seating
+    cancelling: bool = False
+    interrupted: bool = False  # it ends because its server does, and is to run again
+    log_error: str = ""
+    # If it spans workers:
+    ends: dict[str, Ended] = field(default_factory=dict)  # of the parts that are over
+    port: int = 0
+
+
+def request_of(spec: Spec) -> Request:
+    variants = tuple(tuple(variant.items()) for variant in spec.variants)
+    return _shared_request(variants, spec.ranks, spec.nodes or 1, spec.group)
+
+
+@lru_cache(maxsize=1024)
+def _shared_request(
+    variants: tuple[tuple[tuple[str, float], ...], ...], ranks: int, nodes: int, group: str | None
+) -> Request:
+    return Request(tuple(map(dict, variants)), ranks, nodes, group)
+
+
+class Ledger:
+    def __init__(self, store: Store, policy: Queue) -> None:
+        self.entries: dict[int, Entry] = {}
+        self._store = store
+        self._policy = policy
+        self._watchers: dict[int, dict[int | None, list[Watcher]]] = {}
+        self._untold: deque[tuple[Ref, State]] = deque()
+
+    def load(self) -> None:
+        """Go on from what is on record. A job's dependencies are older, and so come before it."""
+        for job in self._store.unfinished():
+            entry = self._enter(job.id, job.spec, job.priority, job.is_array)
+            entry.started = job.started
+            for task, state, attempts, cancelling, seating in job.tasks:
+                if seating is not None:
+                    attempt = Attempt(job.id, task, attempts)
+                    entry.running[task] = Run(entry, attempt, seating, cancelling)
+                elif state is State.WAITING:
+                    entry.waiting[task] = attempts
+                else:
+                    entry.worst = max(entry.worst, state, key=_BEST_TO_WORST.index)
+            self._admit(entry, job.spec.after, job.submitted)
+
+    def runs(self) -> Iterator[Run]:
+        return (run for entry in self.entries.values() for run in entry.running.values())
+
+    def is_open(self, ref: Ref) -> bool:
+        job, task = ref
+        if (entry := self.entries.get(job)) is None:
+            return False
+        return task is None or (entry.is_array and (task in entry.waiting or task in entry.running))
+
+    def watch(self, ref: Ref, watcher: Watcher) -> None:
+        """Call back when this open job or task ends."""
+        self._watchers.setdefault(ref[0], {}).setdefault(ref[1], []).append(watcher)
+
+    def unwatch(self, ref: Ref, watcher: Watcher) -> None:
+        if watcher in (watchers := self._watchers.get(ref[0], {}).get(ref[1], [])):
+            watchers.remove(watcher)
+
+    def submit(self, job: Submit) -> int:
+        for ref in job.spec.after:
+            if not self.is_open(ref):
+                try:
+                    self._store.state_of(ref)
+                except RefusedError as error:
+                    raise RefusedError(f"unknown dependency: {error}") from None
+        now = time.time()
+        id = self._store.insert(job, now)
+        entry = self._enter(id, job.spec, job.priority, bool(job.array))
+        entry.waiting = dict.fromkeys(reversed(job.array or [0]), 0)
+        self._admit(entry, job.spec.after, now)
+        return id
+
+    def set_priority(self, job: int, priority: int) -> None:
+        if (entry := self.entries.get(job)) is not None:
+            self._store.set_priority(job, priority)
+            entry.priority = priority
+            self._policy.set_priority(job, priority)
+
+    def prune(self, jobs: list[int]) -> None:
+        self._store.prune([job for job in jobs if job not in self.entries])
+
+    def change_request(self, entry: Entry, request: Request) -> None:
+        """For its tasks that have yet to start. It is not recorded."""
+        if request != entry.request:
+            entry.request = request
+            self._policy.cancel(entry.id)
+            self._policy.add(entry.id, request, time.time(), entry.priority, len(entry.waiting))
+
+    def cancel(self, ref: Ref) -> tuple[int, list[Run]]:
+        """How many waiting tasks that has ended, and the runs that must now be told to end."""
+        if not self.is_open(ref):
+            return 0, []
+        entry, task = self.entries[ref[0]], ref[1]
+        runs = [run for number, run in entry.running.items() if task in (None, number)]
+        for run in runs:
+            run.cancelling = True
+            self._store.task_is_cancelling(*run.attempt[:2])
+        count = self._drop_waiting(entry, task, CANCELLED)
+        self._tell()
+        return count, runs
+
+    def start(self, entry: Entry, seating: Seating, now: float) -> Run:
+        task, attempts = entry.waiting.popitem()
+        run = entry.running[task] = Run(entry, Attempt(entry.id, task, attempts + 1), seating)
+        self._store.task_starts(run.attempt, seating, now)
+        if not (entry.is_array and entry.started):
+            entry.started = True
+            self._store.job_is(entry.id, State.RUNNING)
+        return run
+
+    def take_back(self, run: Run) -> None:
+        """It was recorded as running, but it never started."""
+        self._wait_again(run, run.attempt.number - 1, "")
+        if run.cancelling:
+            self._drop_waiting(run.entry, run.attempt.task, CANCELLED)
+            self._tell()
+
+    def end(self, run: Run, end: Ended) -> None:
+        entry, (_, task, number) = run.entry, run.attempt
+        state = _RESULTS.get(end.result, State.FAILED)
+        may_retry = number <= entry.retries or (run.interrupted and end.result == "lost")
+        if may_retry and not run.cancelling and state in (State.FAILED, State.TIMED_OUT):
+            self._wait_again(run, number, f"attempt {number}: {end.reason}")
+            return
+        del entry.running[task]
+        self._store.task_ends(end, state)
+        self._tasks_ended(entry, [task], state)
+        self._tell()
+
+    def _enter(self, id: int, spec: Spec, priority: int, is_array: bool) -> Entry:
+        grace = GRACE if spec.grace is None else spec.grace
+        entry = Entry(
+            id, request_of(spec), priority, spec.retries, spec.time_limit, grace, is_array
+        )
+        self.entries[id] = entry
+        return entry
+
+    def _admit(self, entry: Entry, after: tuple[Ref, ...], since: float) -> None:
+        awaited = {ref for ref in after if self.is_open(ref)}
+        for ref in after:
+            if ref not in awaited and (state := self._fate(ref)) is not State.SUCCEEDED:
+                self._give_up(entry, ref, state)
+                self._tell()
+                return
+        if awaited:
+            entry.awaited = awaited
+            watcher = partial(self._dependency_ended, entry)
+            for ref in awaited:
+                self.watch(ref, watcher)
+        elif entry.waiting:
+            self._policy.add(entry.id, entry.request, since, entry.priority, len(entry.waiting))
+
+    def _fate(self, ref: Ref) -> State:
+        """Of a dependency that is not open."""
+        try:
+            state = self._store.state_of(ref)
+        except RefusedError:
+            return State.SUCCEEDED  # it was pruned; had it failed, its dependents would have ended
+        return state if state.ended else State.CANCELLED  # just now, by `load`
+
+    def _dependency_ended(self, entry: Entry, ref: Ref, state: State) -> None:
+        if entry.id not in self.entries or not entry.awaited:
+            return
+        if state is not State.SUCCEEDED:
+            self._give_up(entry, ref, state)
+            return
+        entry.awaited.remove(ref)
+        if not entry.awaited:
+            self._policy.add(
+                entry.id, entry.request, time.time(), entry.priority, len(entry.waiting)
+            )
+
+    def _give_up(self, entry: Entry, ref: Ref, state: State) -> None:
+        self._drop_waiting(entry, None, f"it depends on job {label(*ref)}, which {_FATES[state]}")
+
+    def _wait_again(self, run: Run, attempts: int, reason: str) -> None:
+        entry, task = run.entry, run.attempt.task
+        del entry.running[task]
+        entry.waiting[task] = attempts
+        self._store.task_waits_again(entry.id, task, attempts, reason)
+        if not entry.is_array:
+            self._store.job_is(entry.id, State.WAITING)
+        self._policy.add(entry.id, entry.request, time.time(), entry.priority, 1)
+
+    def _drop_waiting(self, entry: Entry, task: int | None, reason: str) -> int:
+        """Cancel one task or all, if they wait. Returns how many did."""
+        tasks = list(entry.waiting) if task is None else [task] * (task in entry.waiting)
+        if tasks:
+            for dropped in tasks:
+                del entry.waiting[dropped]
+            self._policy.cancel(entry.id, len(tasks))
+            self._store.waiting_tasks_are_cancelled((entry.id, task), reason, time.time())
+            self._tasks_ended(entry, tasks, State.CANCELLED)
+        return len(tasks)
+
+    def _tasks_ended(self, entry: Entry, tasks: list[int], state: State) -> None:
+        if state is not State.SUCCEEDED:
+            entry.worst = max(entry.worst, state, key=_BEST_TO_WORST.index)
+        watched = self._watchers.get(entry.id, {})
+        self._untold += (((entry.id, task), state) for task in tasks if task in watched)
+        if not entry.waiting and not entry.running:
+            del self.entries[entry.id]
+            self._store.job_is(entry.id, entry.worst)
+            self._untold.append(((entry.id, None), entry.worst))
+
+    def _tell(self) -> None:
+        """Watchers may end more jobs. Those line up here, so a long chain needs no deep stack."""
+        while self._untold:
+            (job, task), state = self._untold.popleft()
+            watchers = self._watchers.get(job, {}).pop(task, [])
+            if task is None:
+                self._watchers.pop(job, None)
+            for watcher in watchers:
+                watcher((job, task), state)

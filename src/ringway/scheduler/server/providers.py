@@ -1,0 +1,79 @@
+"""Where a server gets its workers: this machine, or the nodes of a cluster (`cluster`)."""
+
+import time
+from functools import partial
+from typing import Protocol
+
+from ringway.control.loop import Loop
+from ringway.launch.queue_agent.client import KeeperLink
+from ringway.launch.queue_agent.messages import Quit
+from ringway.scheduler.backend_config import LOCAL
+from ringway.scheduler.records import QueueError
+from ringway.scheduler.server.dispatch import Dispatcher
+from ringway.scheduler.state_dir import Home
+
+_KEEPER_TRIES = 6
+_FAREWELL = 5.0  # seconds for an idle keeper to leave
+
+
+class Source(Protocol):
+    @property
+    def is_complete(self) -> bool:
+        """Whether no worker can join that has not been here before."""
+
+    @property
+    def outage(self) -> str:
+        """Why it gives us no worker at all, if that is so."""
+
+    def problems(self) -> list[str]:
+        """Those that are no single worker's."""
+
+    def do_chores(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class ThisMachine:
+    is_complete = True
+
+    def __init__(self, loop: Loop, dispatcher: Dispatcher, home: Home) -> None:
+        """Returns once the keeper has told what it has, and what became of the running jobs."""
+        self._loop = loop
+        self._dispatcher = dispatcher
+        self._folder = home.keeper
+        self._worker = worker = dispatcher.pool.worker(LOCAL)
+        for _ in range(_KEEPER_TRIES):  # the last keeper may just be leaving
+            self._open()
+            while worker.line.is_open and not worker.ready:
+                loop.turn()
+            if worker.ready or self.outage:
+                break
+        if not worker.ready:
+            raise QueueError(self.outage or f"the keeper died; see {home.log}")
+
+    @property
+    def outage(self) -> str:
+        return self._worker.line.problem
+
+    def problems(self) -> list[str]:
+        return []
+
+    def do_chores(self) -> None:
+        self._open()
+
+    def close(self) -> None:
+        """A keeper with jobs goes on."""
+        worker = self._worker
+        if worker.ready and not worker.runs:
+            worker.line.send(Quit())
+            deadline = time.monotonic() + _FAREWELL
+            while worker.line.is_open and time.monotonic() < deadline:
+                self._loop.turn(deadline - time.monotonic())
+
+    def _open(self) -> None:
+        dispatcher, worker = self._dispatcher, self._worker
+        worker.line.open(
+            partial(KeeperLink, self._folder),
+            partial(dispatcher.hear, worker),
+            partial(dispatcher.lose, worker),
+        )

@@ -1,0 +1,227 @@
+"""The server's writes to the database.
+
+Changes gather until `commit`, so one transaction serves all that happened in a turn of the loop.
+If it fails they stay, and the next one tries them again.
+"""
+
+import hashlib
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ringway.launch.queue_agent.messages import Attempt, Ended, Program
+from ringway.scheduler import database, queries
+from ringway.scheduler.database import Seating, in_words
+from ringway.scheduler.protocol import Ref, Spec, Submit
+from ringway.scheduler.records import Amounts, State
+
+_pack = msgspec.msgpack.encode
+_SPEC = msgspec.msgpack.Decoder(Spec)
+_ENVIRONMENT = msgspec.msgpack.Decoder(dict[bytes, bytes])
+
+
+class StoredTask(NamedTuple):
+    task: int
+    state: State
+    attempts: int
+    cancelling: bool
+    seating: Seating | None  # if it runs
+
+
+class StoredJob(NamedTuple):
+    id: int
+    spec: Spec
+    is_array: bool
+    priority: int
+    submitted: float
+    started: bool
+    tasks: Iterator[StoredTask]  # last first, without those that have succeeded
+
+
+class Store:
+    """Its methods raise QueueError if the database cannot be used."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._changes: list[tuple[str, Sequence[object]]] = []
+        self._unsynced = False
+        database.check(path)
+        with in_words(path):
+            self._db = sqlite3.connect(path, isolation_level=None, timeout=2)
+            # A commit then survives the death of any process, and `sync` takes it to the disk.
+            self._db.execute("PRAGMA synchronous = NORMAL")
+            self._db.execute(f"PRAGMA journal_size_limit = {8 << 20}")
+
+    def commit(self) -> None:
+        if self._changes:
+            with self._transaction():
+                pass
+
+    def sync(self) -> None:
+        if self._unsynced:
+            with suppress(sqlite3.Error):  # the log keeps what could not be moved
+                _, pages, moved = self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+                self._unsynced = moved < pages
+
+    def close(self) -> None:
+        self._db.close()
+
+    # Reading:
+
+    def unfinished(self) -> Iterator[StoredJob]:
+        with in_words(self._path):
+            rows = self._db.execute(
+                "SELECT id, spec, is_array, priority, submitted, j.started IS NOT NULL, "
+                "task, t.state, attempts, cancelling, seating FROM jobs j CROSS JOIN tasks t "
+                "ON job = id WHERE j.ended IS NULL AND t.state != 'succeeded' "
+                "ORDER BY id, task DESC"
+            )
+            for head, tasks in groupby(rows, lambda row: row[:6]):
+                job, spec, is_array, priority, submitted, started = head
+                stored = map(self._task, tasks)
+                yield StoredJob(
+                    job, _SPEC.decode(spec), bool(is_array), priority, submitted, started, stored
+                )
+
+    def _task(self, row: tuple[Any, ...]) -> StoredTask:
+        task, state, attempts, cancelling, packed = row[6:]
+        seating = None
+        if state == "running":
+            with in_words(self._path):
+                seating = msgspec.msgpack.decode(packed, type=Seating)
+        return StoredTask(task, State(state), attempts, bool(cancelling), seating)
+
+    def program(self, job: int) -> Program:
+        with in_words(self._path):
+            packed, variables = self._db.execute(
+                "SELECT spec, variables FROM jobs j JOIN environments e ON e.id = environment "
+                "WHERE j.id = ?",
+                (job,),
+            ).fetchone()
+            spec, environment = _SPEC.decode(packed), _ENVIRONMENT.decode(variables)
+        return Program(job, list(spec.command), spec.folder, environment, spec.umask)
+
+    def state_of(self, ref: Ref) -> State:
+        """As of the last commit. Raises RefusedError if there is no such job."""
+        with in_words(self._path):
+            return queries.state_of(self._db, ref)
+
+    def started(self, attempt: Attempt) -> float | None:
+        with suppress(sqlite3.Error):
+            query = "SELECT started FROM tasks WHERE job = ? AND task = ? AND started"
+            for (started,) in self._db.execute(query, attempt[:2]).fetchall():
+                return float(started)
+        return None
+
+    def submitted_as(self, token: bytes) -> int | None:
+        with in_words(self._path):
+            row = self._db.execute("SELECT id FROM jobs WHERE token = ?", (token,)).fetchone()
+        return None if row is None else int(row[0])
+
+    def capacity(self) -> Amounts:
+        with in_words(self._path):
+            return dict(self._db.execute("SELECT resource, amount FROM capacity"))
+
+    # These commit at once, or change nothing:
+
+    def insert(self, job: Submit, now: float) -> int:
+        variables = _pack(job.environment)
+        digest = hashlib.sha256(variables).digest()
+        with self._transaction() as db:
+            db.execute(
+                "INSERT OR IGNORE INTO environments (digest, variables) VALUES (?, ?)",
+                (digest, variables),
+            )
+            id = db.execute(
+                "INSERT INTO jobs (token, name, spec, is_array, priority, submitted, environment) "
+                "SELECT ?, ?, ?, ?, ?, ?, id FROM environments WHERE digest = ?",
+                (job.token, job.name, job.spec.pack(), bool(job.array), job.priority, now, digest),
+            ).lastrowid
+            tasks = ((id, task) for task in job.array or [0])
+            db.executemany("INSERT INTO tasks (job, task) VALUES (?, ?)", tasks)
+        assert id is not None
+        return id
+
+    def set_capacity(self, amounts: Amounts) -> None:
+        with self._transaction() as db:
+            db.execute("DELETE FROM capacity")
+            db.executemany("INSERT INTO capacity (resource, amount) VALUES (?, ?)", amounts.items())
+
+    def set_priority(self, job: int, priority: int) -> None:
+        with self._transaction() as db:
+            db.execute("UPDATE jobs SET priority = ? WHERE id = ?", (priority, job))
+
+    def prune(self, jobs: Sequence[int]) -> None:
+        with self._transaction() as db:
+            db.executemany("DELETE FROM tasks WHERE job = ?", zip(jobs))
+            db.executemany("DELETE FROM jobs WHERE id = ?", zip(jobs))
+            db.execute("DELETE FROM environments WHERE id NOT IN (SELECT environment FROM jobs)")
+
+    # These wait for the next commit:
+
+    def task_starts(self, attempt: Attempt, seating: Seating, now: float) -> None:
+        self._change(
+            "UPDATE tasks SET state = 'running', attempts = ?, started = ?, seating = ?, "
+            "exit_code = NULL, reason = '' WHERE job = ? AND task = ?",
+            *(attempt.number, now, _pack(seating), attempt.job, attempt.task),
+        )
+
+    def task_waits_again(self, job: int, task: int, attempts: int, reason: str) -> None:
+        self._change(
+            "UPDATE tasks SET state = 'waiting', attempts = ?, reason = ?, started = NULL, "
+            "seating = NULL WHERE job = ? AND task = ?",
+            *(attempts, reason, job, task),
+        )
+
+    def task_is_cancelling(self, job: int, task: int) -> None:
+        self._change("UPDATE tasks SET cancelling = 1 WHERE job = ? AND task = ?", job, task)
+
+    def task_ends(self, end: Ended, state: State) -> None:
+        self._change(
+            "UPDATE tasks SET state = ?, started = ?, ended = ?, exit_code = ?, reason = ? "
+            "WHERE job = ? AND task = ?",
+            *(state.value, end.started, end.ended, end.exit_code, end.reason, *end.attempt[:2]),
+        )
+
+    def waiting_tasks_are_cancelled(self, ref: Ref, reason: str, now: float) -> None:
+        job, task = ref
+        self._change(
+            "UPDATE tasks SET state = 'cancelled', ended = ?, reason = ? "
+            "WHERE job = ? AND task BETWEEN ? AND ? AND state = 'waiting'",
+            *(now, reason, job, task or 0, 1 << 62 if task is None else task),
+        )
+
+    def job_is(self, job: int, state: State) -> None:
+        """Its times are those of its tasks."""
+        self._change(
+            "UPDATE jobs SET state = ?2, (started, ended) = "
+            "(SELECT min(started), CASE WHEN ?3 THEN max(ended) END FROM tasks WHERE job = ?1) "
+            "WHERE id = ?1",
+            *(job, state.value, state.ended),
+        )
+
+    def ids_are_used_up_to(self, job: int) -> None:
+        self._change("UPDATE sqlite_sequence SET seq = ?1 WHERE name = 'jobs' AND seq < ?1", job)
+
+    def _change(self, statement: str, *values: object) -> None:
+        self._changes.append((statement, values))
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with in_words(self._path):
+            try:
+                self._db.execute("BEGIN IMMEDIATE")
+                for statement, values in self._changes:
+                    self._db.execute(statement, values)
+                yield self._db
+                self._db.execute("COMMIT")
+            except BaseException:
+                self._db.rollback()
+                raise
+        self._changes.clear()
+        self._unsynced = True

@@ -1,0 +1,120 @@
+"""What PyTorch does through a store, done with messages, so that any rank may die."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Self
+
+import msgspec
+import numpy as np
+from torch._C._distributed_c10d import Store
+
+from ringway import _engine, errors
+from ringway.comm.arguments import ANY
+from ringway.comm.p2p import Channel
+from ringway.comm.requests import Outstanding
+
+_TAGS = 2**31
+
+# In seconds:
+_SLICE = 0.05  # of a wait for a key, which another thread may receive
+_LAST_CALL = 1.0  # after the timeout, to hear from the first member who is absent
+
+
+class Mail:
+    """Small letters on one topic, between the ranks of a group."""
+
+    def __init__(self, port: _engine.Port, outstanding: Outstanding, topic: int) -> None:
+        self._port = port
+        self._outstanding = outstanding
+        self._tag = topic % _TAGS
+
+    def send(self, rank: int, letter: object) -> None:
+        data = np.frombuffer(msgspec.msgpack.encode(letter), np.uint8)
+        operation = self._port.send(Channel.MAIL, self._tag, rank, data, len(data), False)
+        self._outstanding.start((operation, lambda: None))
+
+    def receive(self, rank: int, seconds: float) -> bytes | None:
+        """The oldest letter from that rank, or None if none comes in time."""
+        operation = self._port.receive(Channel.MAIL, self._tag, rank, None, 0)
+        operation.start()
+        try:
+            operation.wait(max(seconds, 0))
+        except errors.DeadlineError:
+            if operation.cancel():
+                return None
+            operation.wait(None)
+        except BaseException:
+            operation.abandon()
+            raise
+        return operation.take_allocated().tobytes()
+
+
+def meet(mail: Mail, rank: int, members: Sequence[int], timeout: timedelta) -> None:
+    """Wait for all `members`. The first calls the roll, so that not every pair has to connect."""
+    first, *others = members
+    seconds = timeout.total_seconds()
+    if rank == first:
+        deadline = time.monotonic() + seconds
+        absent = [one for one in others if mail.receive(one, deadline - time.monotonic()) is None]
+        for other in others:
+            mail.send(other, absent)
+    else:
+        mail.send(first, None)
+        answer = mail.receive(first, seconds + _LAST_CALL)
+        absent = [first] if answer is None else msgspec.msgpack.decode(answer, type=list[int])
+    if absent:
+        raise errors.DeadlineError(
+            f"rank {rank if absent == [first] else first} has waited {seconds:g} s "
+            f"for {errors.name_ranks(absent)} in new_group"
+        )
+
+
+class MailStore(Store):
+    """A store with no server: `set` writes to every rank. NCCL and Gloo need no more to start."""
+
+    def __init__(self, mail: Mail, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__()
+        self._mail = mail
+        self._others = [other for other in range(size) if other != rank]
+        self._timeout = timeout
+        self._values: dict[str, bytes] = {}
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._values[key] = value.encode() if isinstance(value, str) else value
+        for other in self._others:
+            self._mail.send(other, (key, self._values[key]))
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._values[key]
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        seconds = (timeout or self._timeout).total_seconds()
+        deadline = time.monotonic() + seconds
+        for key in keys:
+            while key not in self._values:
+                if not self._read(_SLICE) and time.monotonic() > deadline:
+                    raise errors.DeadlineError(f"no rank has set the key {key} in {seconds:g} s")
+
+    def check(self, keys: list[str]) -> bool:
+        with contextlib.suppress(errors.Error, ValueError):  # NCCL polls, also after a failure
+            while self._read(0):
+                pass
+        return all(key in self._values for key in keys)
+
+    def add(self, key: str, value: int) -> int:
+        raise NotImplementedError(
+            "the store of a healed group, or of ringway.torch.init_process_group(), has no "
+            "counters. If TORCH_DIST_INIT_BARRIER is set, unset it: the ranks meet anyway."
+        )
+
+    def clone(self) -> Self:
+        return self
+
+    def _read(self, seconds: float) -> bool:
+        if (letter := self._mail.receive(ANY, seconds)) is not None:
+            key, value = msgspec.msgpack.decode(letter, type=tuple[str, bytes])
+            self._values[key] = value
+        return letter is not None

@@ -1,0 +1,341 @@
+"""The membership protocol under random schedules. As a program, it runs as many as it is told."""
+
+import itertools
+import math
+import random
+import re
+import sys
+
+import pytest
+
+from ringway._engine import Presence
+from ringway.comm.membership import admission, consensus, evidence
+from ringway.comm.membership.consensus import Council, has_quorum
+from ringway.comm.membership.messages import Agreed, Fate, Healed, Report, Resigned
+from tests.oracles.consensus_model import DEAD, LEFT, SILENT, Job
+
+
+def check(job):
+    job.run()
+    assert not job.stuck(), "a rank waits for ever"
+
+    for one, other in itertools.combinations(job.rulings, 2):
+        rivals = one.side & other.losses.keys() and other.side & one.losses.keys()
+        assert not rivals, "two sides go on"
+
+    def survives(process, at):
+        """One that has left in good order does."""
+        losses = (ruling.losses.get(process.peer) for ruling in job.rulings if ruling.at <= at)
+        return all(loss is None or loss.fate is Fate.LEFT for loss in losses)
+
+    first = {}
+    for process in job.processes:
+        members = {one.peer for one in job.processes if not one.badge.life}
+        for at, outcome in process.outcomes.items():
+            if survives(process, at):
+                assert first.setdefault(at, outcome) == outcome, "survivors disagree"
+            if isinstance(outcome, Agreed):
+                votes = job.tallies[at]
+                assert members <= votes.keys(), "agree returns without a vote"
+                assert outcome.tally == sum(votes[peer] for peer in members), "a wrong tally"
+            elif isinstance(outcome, Healed):
+                members = set(outcome.peers)
+                assert outcome.peers[len(members) - len(outcome.joined) :] == outcome.joined
+                assert process.peer in members
+                assert len({badge.rank for badge in outcome.badges}) == len(members)
+
+
+def evicted(job):
+    return {process.peer for process in job.processes if process.evicted}
+
+
+def layout(dice, least=1):
+    count = dice.randint(least, 4)
+    hosts = [*range(count), *dice.choices(range(count), k=dice.randint(0, 7 - count))]
+    return dice.sample(hosts, len(hosts))
+
+
+def moment(job):
+    return job.random.uniform(0, 15 * math.exp(job.spread))
+
+
+def crash_someone(job, unseen):
+    job.random.choice(job.processes).crash(unseen)
+
+
+def crashes(seed):
+    """Deaths that keepers vouch for cost nobody else their place, down to one survivor."""
+    dice = random.Random(seed)
+    job = Job(seed, layout(dice), spares=dice.randint(0, 3), quitting=dice.choice([0, 0.1]))
+    for _ in range(dice.randint(0, len(job.processes))):
+        job.at(moment(job), None, crash_someone, job, 0)
+    check(job)
+    assert not evicted(job), "evicted without cause"
+
+
+def neighbours(seed):
+    """Without keepers, the same holds as long as a rank is left on the host of the dead."""
+    dice = random.Random(seed)
+    hosts = layout(dice)
+    job = Job(seed, hosts, keepers=False)
+    job.epochs = 1
+    for rank, host in enumerate(hosts):
+        if host in hosts[rank + 1 :] and dice.random() < 0.8:
+            job.at(0, None, job.processes[rank].crash)
+    check(job)
+    assert not evicted(job), "evicted without cause"
+
+
+def leavers(seed):
+    """Ranks leave as soon as they have agreed, and one dies after hearing of it."""
+    job = Job(seed, [0, 0, 0], quitting=0.3)
+    victim, leaver, _ = job.random.sample(job.processes, 3)
+    job.slow.update({(leaver.peer, peer): peer != victim.peer for peer in range(3)})
+    job.slow.update({(victim.peer, peer): False for peer in range(3)})
+    lose = victim.lose
+
+    def lose_and_die(peer, loss):
+        lose(peer, loss)
+        job.at(job.now + moment(job) / 3, victim, victim.crash)
+
+    victim.lose = lose_and_die
+    check(job)
+
+
+def parted(seed, resets=(False, False)):
+    """A job whose hosts fall into two sides, the time of that, and the side with a quorum."""
+    dice = random.Random(seed)
+    hosts = layout(dice, least=2)
+    some = set(dice.sample(sorted(set(hosts)), dice.randint(1, max(hosts))))
+    sides = some, set(hosts) - some
+    job = Job(seed, hosts)
+    when = moment(job)
+    job.at(when, None, job.block, *sides, math.inf, resets[0])
+    job.at(when, None, job.block, *reversed(sides), math.inf, resets[1])
+    winner = max(sides, key=lambda side: (sum(host in side for host in hosts), hosts[0] in side))
+    return job, when, [process for process in job.processes if process.host in winner]
+
+
+def split(seed, resets=(False, False)):
+    """The majority goes on, and of equal sides the one with rank 0."""
+    job, _, winners = parted(seed, resets)
+    check(job)
+    assert not any(process.evicted for process in winners), "evicted without cause"
+
+
+def firewall(seed):
+    """The same if connections are refused, to one side or to both."""
+    split(seed, resets=(True, seed % 2 == 0))
+
+
+def given_up(seed):
+    """The launcher is on the losing side, and hears that the other side's nodes are gone."""
+    job, when, winners = parted(seed)
+    for host in {process.host for process in winners}:
+        job.at(when + moment(job), None, job.give_up_host, host)
+    check(job)
+
+
+def last_votes(seed):
+    """Ranks die soon after they have made a majority, and their keepers reach the other side."""
+    job, when, winners = parted(seed, resets=(seed % 2 == 0,) * 2)
+    for process in winners:
+        job.at(when + 3 * moment(job), None, process.crash)
+    check(job)
+
+
+def triangle(seed):
+    """Two of three lose each other. The third takes one's word, and goes on with it."""
+    job = Job(seed, [0, 1, 2])
+    one, other = job.random.sample(range(3), 2)
+    job.at(moment(job), None, job.block, {one}, {other}, math.inf)
+    check(job)
+    assert evicted(job) in (set(), {one}, {other}), "evicted without cause"
+
+
+def storm(seed):
+    """Anything goes: deaths, fencing, false alarms, and links that fail one way or for a while."""
+    dice = random.Random(seed)
+    hosts = layout(dice, least=2)
+    job = Job(
+        seed,
+        hosts,
+        spares=dice.randint(0, 3),
+        quitting=dice.choice([0, 0, 0.1]),
+        keepers=dice.random() < 0.7,
+        patience=dice.choice([0, 10, 1e6]),
+    )
+
+    def suspect():
+        one, other = dice.sample(job.processes, 2)
+        job.later(one, one.give_up_on, other.peer)
+
+    for _ in range(dice.randint(1, 5)):
+        when, kind = moment(job), dice.random()
+        if kind < 0.4:
+            job.at(when, None, crash_someone, job, dice.choice([0, 0, 0.5, 1]))
+        elif kind < 0.55:
+            job.at(when, None, suspect)
+        elif kind < 0.6:
+            job.at(when, None, job.give_up_host, dice.choice(hosts))
+        else:
+            order, cut = (
+                dice.sample(sorted(set(hosts)), max(hosts) + 1),
+                dice.randint(1, max(hosts)),
+            )
+            sides = order[:cut], order[cut : dice.randint(cut + 1, len(order))]
+            duration = dice.choice([math.inf, moment(job)])
+            job.at(when, None, job.block, *sides, duration, dice.random() < 0.4)
+            if dice.random() < 0.7:
+                job.at(when, None, job.block, *reversed(sides), duration, dice.random() < 0.4)
+    check(job)
+
+
+def newcomers(seed):
+    """A chair is cut off as it takes replacements in, and the other side may end soon after."""
+    dice = random.Random(seed)
+    hosts = dice.choice([[0, 0, 1, 1], [0, 0, 0, 1, 2], [0, 0, 0, 1, 1, 1]])
+    job = Job(seed, hosts, spares=2)
+    for process in job.processes[1 : hosts.count(0)]:
+        process.crash()
+    chair, others = job.processes[0], job.processes[hosts.count(0) : len(hosts)]
+    enter = chair.enter
+
+    def enter_and_be_cut_off(epoch, healed):
+        for other in others:
+            job.channels[chair.peer, other.peer].clear()
+            job.blocked.add((chair.peer, other.peer))
+            job.later(other, other.give_up_on, chair.peer)
+            if dice.random() < 0.5:
+                job.at(job.now + moment(job), other, other.crash)
+        return enter(epoch, healed)
+
+    chair.enter = enter_and_be_cut_off
+    check(job)
+
+
+SCHEDULES = {
+    crashes: 600,
+    neighbours: 200,
+    leavers: 400,
+    split: 300,
+    firewall: 200,
+    given_up: 200,
+    last_votes: 300,
+    triangle: 400,
+    storm: 1200,
+    newcomers: 300,
+}
+
+
+def explore(scenario, seeds):
+    for seed in seeds:
+        try:
+            scenario(seed)
+        except AssertionError as error:
+            error.add_note(f"in {scenario.__name__}({seed})")
+            raise
+
+
+@pytest.mark.parametrize("scenario", SCHEDULES, ids=lambda scenario: scenario.__name__)
+def test_the_protocol_keeps_its_promises(scenario):
+    explore(scenario, range(SCHEDULES[scenario]))
+
+
+# The explorer must catch a protocol that lacks any one of its precautions.
+
+
+def decide_on_unequal_losses(self, own, decide=Council._decide):
+    for peer, report in self._current_reports().items():
+        self._reports[peer] = Report(report.round, report.ballot, dict(self.losses))
+    return decide(self, own)
+
+
+def hand_nothing_on(self):
+    return [(peer, Resigned()) for peer in self._others()]
+
+
+def adopt_later_losses(self, adopt=Council._adopt_losses):
+    for report in list(self._reports.values()):
+        for peer, loss in report.losses.items():
+            if loss.fate is Fate.LEFT:
+                self.lose(peer, loss)
+    adopt(self)
+
+
+def believe_suspects(self, adopt=Council._adopt_losses):
+    adopt(self)
+    for report in self._current_reports().values():
+        self.suspects |= report.losses.keys() - self.losses.keys()
+
+
+def join_on_one_welcome(welcomes, early, losses):
+    return next(iter(welcomes.values()), None)
+
+
+def join_on_own_word(welcomes, early, losses, decide=admission.admission):
+    for identity, healed in welcomes.values():
+        old = set(healed.peers) - set(healed.joined)
+        if all(welcomes.get(p) == (identity, healed) or losses.get(p) in (DEAD, LEFT) for p in old):
+            return identity, healed
+    return decide(welcomes, early, losses)
+
+
+def let_both_halves_win(members, losses):
+    return has_quorum(members, losses) or 2 * len(losses) == len(members)
+
+
+def count_the_dead(members, losses):
+    return has_quorum(members, dict.fromkeys(losses, SILENT))
+
+
+def take_refusals_for_crashes(presence, certain, fate_of=evidence.fate_of):
+    return fate_of(presence, certain or presence is Presence.VANISHED)
+
+
+def believe_the_cluster_engine(death, me):
+    return me not in death.estranged
+
+
+def count_out_the_estranged(death, me):
+    return death.witnessed
+
+
+MUTANTS = {
+    "refusals prove": (evidence, "fate_of", take_refusals_for_crashes, firewall, "two sides"),
+    "engines prove": (evidence, "proves", believe_the_cluster_engine, given_up, "two sides"),
+    "last votes": (evidence, "proves", count_out_the_estranged, last_votes, "two sides"),
+    "no wait for proof": (consensus, "is_premature", lambda *_: False, crashes, "without cause"),
+    "no quorum": (consensus, "has_quorum", lambda *_: True, split, "two sides"),
+    "no tie-break": (consensus, "has_quorum", let_both_halves_win, split, "two sides"),
+    "the dead count": (consensus, "has_quorum", count_the_dead, crashes, "without cause"),
+    "unequal losses": (Council, "_decide", decide_on_unequal_losses, storm, "disagree|two sides"),
+    "no hand-on": (Council, "resign", hand_nothing_on, crashes, "disagree"),
+    "later losses": (Council, "_adopt_losses", adopt_later_losses, leavers, "disagree"),
+    "no answer to laggards": (Council, "_answer_laggards", lambda _: None, crashes, "for ever"),
+    "suspects are believed": (Council, "_adopt_losses", believe_suspects, triangle, "cause"),
+    "one welcome": (admission, "admission", join_on_one_welcome, newcomers, "disagree|two sides"),
+    "own word": (admission, "admission", join_on_own_word, newcomers, "disagree|two sides"),
+}
+
+
+def violation(scenario, seed):
+    try:
+        scenario(seed)
+    except AssertionError as error:
+        return str(error).splitlines()[0]
+    return ""
+
+
+@pytest.mark.parametrize("mutant", MUTANTS)
+def test_the_explorer_catches_a_mutant(mutant, monkeypatch):
+    *change, scenario, complaint = MUTANTS[mutant]
+    monkeypatch.setattr(*change)
+    assert any(re.search(complaint, violation(scenario, seed)) for seed in range(3000))
+
+
+if __name__ == "__main__":
+    for scenario, share in SCHEDULES.items():
+        count = math.ceil(int(sys.argv[1]) * share / sum(SCHEDULES.values()))
+        explore(scenario, range(count))
+        print(f"{scenario.__name__}: {count} schedules", flush=True)

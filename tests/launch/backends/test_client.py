@@ -1,0 +1,174 @@
+"""Carriers without a real engine: the courier, the porters, and the decisions about requests."""
+
+import os
+import signal
+import socket
+
+import psutil
+import pytest
+
+from ringway.launch.backends import ray, srun
+from ringway.launch.backends.client import Carrier, CarrierError, Gang
+from tests.support.backend_owner import Owner, install
+from tests.support.cases.backend import SLEEPER
+from tests.support.fake_backend import Plain
+from tests.support.launcher import Lab, wait_until
+
+
+@pytest.fixture
+def lab(tmp_path):
+    with Lab(tmp_path) as lab:
+        yield lab
+
+
+@pytest.fixture
+def plain(tmp_path):
+    plain = Plain(tmp_path, {"a": [], "b": []})
+    install(tmp_path / "plain-engine")
+    return plain
+
+
+def test_closing_ends_what_the_programs_have_started(lab, plain):
+    owner = Owner(lab, "slurm", plain.env, ranks=5, nodes=2)
+    nodes = owner.expect("Arrived")["nodes"]
+    assert [(node["name"], node["ranks"]) for node in nodes] == [("a", 3), ("b", 2)]
+    assert owner.ask(nodes[0], "'x' * 100_000") == "x" * 100_000
+    owner.ask(nodes[0], SLEEPER)
+    assert owner.close() == ""
+    assert not lab.processes("sleep")
+    assert not lab.processes("backend_owner")
+
+
+def test_a_program_that_fails_is_reported_with_its_last_line(lab, plain):
+    owner = Owner(lab, "slurm", plain.env, ranks=2, nodes=2)
+    first, second = owner.expect("Arrived")["nodes"]
+    owner.ask(second, SLEEPER)
+    assert owner.ask(second, "1 / 0") is None
+    gone = owner.expect("Gone")
+    assert (gone["id"], gone["ended"]) == (1, True)
+    assert "exited with code 1 (ZeroDivisionError: division by zero)" in gone["reason"]
+    assert not lab.processes("sleep")
+    assert owner.ask(first, "1 + 1") == 2
+
+
+def test_silence_is_not_an_end_until_the_engine_says_so(lab, plain):
+    owner = Owner(lab, "slurm", plain.env, silence=1.5, ranks=1)
+    (node,) = owner.expect("Arrived")["nodes"]
+    porter = owner.ask(node, "os.getppid()")
+    os.kill(porter, signal.SIGSTOP)
+    assert owner.expect("Gone")["ended"] is False
+    plain.leave("a")
+    assert owner.expect("Gone")["ended"] is True
+    os.kill(porter, signal.SIGCONT)
+    wait_until(lambda: not lab.processes("backends.node_shim"))
+
+
+def test_every_node_is_followed_as_it_joins_and_comes_back(lab, plain):
+    plain.leave("b")
+    owner = Owner(lab, "ray", plain.env)
+    (first,) = owner.expect("Arrived")["nodes"]
+    plain.join("c")
+    assert owner.expect("Arrived")["nodes"][0]["name"] == "c"
+    owner.ask(first, "os._exit(3)")
+    assert owner.expect("Gone")["id"] == first["id"]
+    (again,) = owner.expect("Arrived")["nodes"]
+    assert (again["name"], again["id"]) == ("a", 2)
+
+    # The door stays open. A caller without the secret is told so, and harms nothing.
+    (courier,) = lab.processes("backends.ray")
+    (door,) = [one for one in courier.net_connections() if one.status == psutil.CONN_LISTEN]
+    with socket.create_connection(("127.0.0.1", door.laddr.port)) as caller:
+        caller.sendall(b"x" * 64)
+        assert caller.makefile("rb").read().endswith(bytes(32))
+    assert owner.ask(again, "1 + 1") == 2
+    assert owner.close() == ""
+
+
+@pytest.mark.parametrize(
+    ("version", "complaint"),
+    [("__version__ = '0.0.1'", "it has ringway 0.0.1"), ("import absent", "cannot import ringway")],
+)
+def test_a_node_without_our_ringway_gets_one_line(lab, plain, tmp_path, version, complaint):
+    other = tmp_path / "other"
+    other.mkdir()
+    (other / "sitecustomize.py").write_text(
+        f"import sys\nsys.meta_path[:] = [f for f in sys.meta_path if isinstance(f, type)]\n"
+        f"sys.path.insert(0, {str(other)!r})"
+    )
+    (other / "ringway").mkdir()
+    (other / "ringway/__init__.py").touch()
+    (other / "ringway/version.py").write_text(version)
+    plain.join("b", ["env", f"PYTHONPATH={other}"])
+    text = Owner(lab, "slurm", plain.env, ranks=2, nodes=2).expect("Error")["text"]
+    assert text.startswith("cannot start on b: ")
+    assert complaint in text
+    assert "\n" not in text
+    wait_until(lambda: not lab.processes("backends.node_shim"))
+
+
+def test_a_missing_srun_gets_one_line(lab, tmp_path):
+    owner = Owner(lab, "slurm", {"PATH": str(tmp_path)}, ranks=2)
+    assert owner.expect("Error")["text"].startswith("there is no `srun` on the PATH")
+
+
+def test_wrong_arguments():
+    with pytest.raises(ValueError, match="no engine 'pbs'"):
+        Carrier("pbs", "program", Gang(1))
+    with pytest.raises(ValueError, match="2 ranks cannot be spread over 3 nodes"):
+        Carrier("slurm", "program", Gang(2, 3))
+
+
+@pytest.mark.parametrize(
+    ("gang", "shares"),
+    [
+        (Gang(8), [8]),
+        (Gang(9), [5, 4]),
+        (Gang(12), [4, 4, 4]),
+        (Gang(15), None),
+        (Gang(4, nodes=4), None),
+        (Gang(4, gpus_per_rank=1), [2, 2]),
+        (Gang(3, nodes=3, gpus_per_rank=1), None),
+    ],
+)
+def test_a_gang_takes_as_few_of_rays_nodes_as_will_do(gang, shares):
+    assert ray.fit(gang, [{"CPU": 4, "GPU": 2}, {"CPU": 8}, {"CPU": 4, "GPU": 2}]) == shares
+
+
+def test_a_gang_spreads_over_its_allocation():
+    assert srun.shares(Gang(5), allocated=0) == [5]
+    assert srun.shares(Gang(5), allocated=2) == [3, 2]
+    assert srun.shares(Gang(2), allocated=4) == [1, 1]
+    with pytest.raises(CarrierError, match="asks for 3 nodes; its allocation has 2"):
+        srun.shares(Gang(6, 3), allocated=2)
+
+
+def test_srun_gets_the_users_defaults_and_nothing_of_their_tasks():
+    user = {"SBATCH_ACCOUNT": "a", "SBATCH_QOS": "b", "SLURM_QOS": "c", "SLURM_UNBUFFEREDIO": "1"}
+    found = srun.environment(user | {"SLURM_NTASKS_PER_NODE": "8", "SLURM_CPUS_PER_TASK": "4"})
+    assert {name: found[name] for name in found if name.startswith("SLURM")} == {
+        "SLURM_ACCOUNT": "a",
+        "SLURM_QOS": "c",
+    }
+    assert srun.port_range("X = 1\nSrunPortRange           = 60001-60100\n") == range(60001, 60101)
+    assert srun.port_range("SrunPortRange           = 0-0\n") is None
+
+
+@pytest.mark.parametrize(
+    ("job", "needed", "asked"),
+    [
+        ({}, 2, ["--gpus-per-node=2"]),
+        ({"GPUS_ON_NODE": "8"}, 2, []),
+        ({"GPUS_PER_TASK": "a100:2", "TASKS_PER_NODE": "4(x2),3"}, 0, ["--gpus-per-node=6"]),
+        ({"GPUS": "8", "JOB_NUM_NODES": "2"}, 0, ["--gpus-per-node=4"]),
+    ],
+)
+def test_a_step_gets_its_nodes_share_of_the_allocations_gpus(job, needed, asked):
+    environ = {f"SLURM_{name}": value for name, value in (job | {"JOB_ID": "1"}).items()}
+    assert [word for word in srun.options(1, 1, needed, environ) if "gpus" in word] == asked
+
+
+def test_srun_names_several_tasks_in_a_line():
+    assert srun.read("srun: error: gpu[08-09]: tasks 1,3: Killed") == [
+        srun.TaskEnded(1, "gpu08", "Killed"),
+        srun.TaskEnded(3, "gpu09", "Killed"),
+    ]

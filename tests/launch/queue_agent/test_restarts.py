@@ -1,0 +1,191 @@
+"""A queue's keeper outlives its servers, and its journal outlives the keeper."""
+
+import os
+import random
+import resource
+import signal
+import time
+from contextlib import closing
+
+import pytest
+
+from ringway.launch.queue_agent import journal
+from ringway.launch.queue_agent.client import KeeperError, KeeperLink
+from ringway.launch.queue_agent.journal import Journal, Started
+from ringway.launch.queue_agent.messages import (
+    Acknowledge,
+    Attached,
+    Attempt,
+    Ended,
+    Launch,
+    Place,
+    Quit,
+)
+from tests.support.launcher import wait_until
+from tests.support.queue_agent import Server, is_alive
+
+WAIT = "echo $$; until [ -e go ]; do sleep 0.02; done"
+
+
+def test_a_new_server_learns_what_runs_and_what_has_ended(tmp_path):
+    with Server(tmp_path) as server:
+        known, done = server.run("true"), server.run("exit 4")
+        server.send(Acknowledge([known.attempt]))
+        programs = server.program(WAIT), server.program("exec sleep 99")
+        running = server.start(programs[0])
+        limited = server.start(programs[1], time_limit=0.3)
+        server.pids(running, 1)
+        server.catch_up()
+        server.detach()
+        wait_until(lambda: b"timed-out" in (server.folder / "journal").read_bytes())
+
+        pid, attached = server.pid, server.attach()
+        assert (attached.pid, attached.running, attached.complete) == (pid, [running], True)
+        assert attached.ended[0] == done
+        assert [(one.attempt, one.result) for one in attached.ended[1:]] == [(limited, "timed-out")]
+
+        for program in programs:  # again, to no effect
+            server.start(program)
+        server.run("touch go")
+        assert server.end(running).result == "succeeded"
+        assert len(server.pids(running, 1)) == 1
+        assert server.attach().running == []
+
+
+def test_the_orders_of_a_replaced_server_do_not_act(tmp_path):
+    with Server(tmp_path) as server:
+        program = server.program(["touch", "ran"])
+        os.kill(server.pid, signal.SIGSTOP)
+        padding = [Acknowledge([Attempt(9, 9, 9)] * 1000)] * 25  # more than one read takes
+        server.send(program, *padding, Launch(Attempt(program.job, 0, 1), [Place()]))
+        with closing(server.link):
+            server.link = KeeperLink(server.folder)
+            os.kill(server.pid, signal.SIGCONT)
+            attached = server.expect(Attached)
+            server.run("true")
+        assert (attached.running, attached.ended) == ([], [])
+        assert len(server.attach().ended) == 1
+        assert not (tmp_path / "ran").exists()
+
+
+def test_the_next_keeper_ends_what_a_killed_one_has_left(tmp_path):
+    with Server(tmp_path) as server:
+        done = server.run("exit 4")
+        attempt = server.start("(setsid env -i sleep 99 & echo $!); echo $$; exec sleep 99")
+        pids = server.pids(attempt, 2)
+        server.kill_keeper()
+        attached = server.attach()
+        assert (attached.running, attached.ended, attached.complete) == ([attempt], [done], True)
+        assert server.end(attempt).result == "lost"
+        assert not any(map(is_alive, pids))
+
+
+def test_it_leaves_when_idle_or_told_and_its_journal_stays(tmp_path):
+    with Server(tmp_path, linger=0.1) as server:
+        attempt = server.start(WAIT)
+        server.pids(attempt, 1)
+        server.detach()
+        (tmp_path / "go").touch()
+        server.wait_for_exit()
+        assert [(one.attempt, one.result) for one in server.attach().ended] == [
+            (attempt, "succeeded")
+        ]
+        attempt = server.start("exec sleep 99")
+        server.send(Quit())
+        assert server.end(attempt).result == "cancelled"
+        server.wait_for_exit()
+
+
+def test_of_keepers_that_race_one_stays(tmp_path):
+    links = [KeeperLink(tmp_path, linger=0) for _ in range(2)]
+    told = []
+
+    def has_answered(link):
+        try:
+            told.extend(news := link.receive())
+        except EOFError:
+            return True
+        return news
+
+    for link in links:
+        wait_until(lambda link=link: has_answered(link))
+    [pid] = {news.pid for news in told if isinstance(news, Attached)}
+    for link in links:
+        link.close()
+    wait_until(lambda: not is_alive(pid))
+
+
+def test_a_folder_that_cannot_be_used_is_explained(tmp_path):
+    (tmp_path / "keeper.lock").mkdir()
+    with closing(KeeperLink(tmp_path)) as link, pytest.raises(KeeperError, match="Is a directory"):
+        wait_until(link.receive)
+
+
+def test_a_full_disk_loses_no_end_and_delays_starts(tmp_path):
+    with Server(tmp_path) as server:
+        first = server.start(WAIT + "; echo more")
+        server.pids(first, 1)
+        limits = resource.prlimit(server.pid, resource.RLIMIT_FSIZE)
+        resource.prlimit(server.pid, resource.RLIMIT_FSIZE, (0, limits[1]))
+        (tmp_path / "go").touch()
+        ended = server.end(first)
+        assert ended.result == "succeeded"
+        assert "some of its output is lost" in ended.reason
+
+        second = server.start(["mkdir", "ran"])
+        server.catch_up()
+        attached = server.attach()
+        assert (attached.running, attached.ended) == ([second], [ended])
+        assert not (tmp_path / "ran").exists()
+        resource.prlimit(server.pid, resource.RLIMIT_FSIZE, limits)
+        assert server.end(second).result == "succeeded"
+        server.kill_keeper()
+        assert [one.attempt for one in server.attach().ended] == [first, second]
+
+
+def started(task):
+    return Started(Attempt(1, task, 1), b"name", 1, 0.0)
+
+
+def test_the_journal_stays_small(tmp_path):
+    book = Journal(tmp_path / "journal")
+    for task in range(8000):
+        entry = started(task)
+        assert book.start(entry)
+        if task:
+            book.record(Ended(entry.attempt, "succeeded", 0, "", 0.0, 0.0))
+            book.record(Acknowledge([entry.attempt]))
+    assert (tmp_path / "journal").stat().st_size < 600_000
+    book = Journal(tmp_path / "journal")
+    assert (list(book.started.values()), book.ended, book.complete) == ([started(0)], {}, True)
+
+
+def test_damage_is_admitted_until_a_server_has_moved_on(tmp_path):
+    path = tmp_path / "journal"
+    book = Journal(path)
+    book.start(started(0))
+    book.start(started(1))
+    path.write_bytes(path.read_bytes().replace(b"name", b"nome", 1))
+    for _ in range(2):
+        book = Journal(path)
+        assert (list(book.started.values()), book.complete) == ([started(1)], False)
+    book.start(started(2))
+    assert Journal(path).complete
+
+
+def test_an_entry_is_found_behind_any_garbage(tmp_path):
+    garbage = random.Random(0).randbytes(200_000)  # most of whose "lengths" reach past the end
+    (tmp_path / "journal").write_bytes(garbage + journal._frame(started(0)) + b"\1")
+    began = time.process_time()
+    book = Journal(tmp_path / "journal")
+    assert (list(book.started.values()), book.complete) == ([started(0)], False)
+    assert time.process_time() - began < 2
+
+
+@pytest.mark.parametrize("closed", [True, False])
+def test_after_a_reboot_only_a_closed_journal_is_complete(tmp_path, monkeypatch, closed):
+    book = Journal(tmp_path / "journal")
+    if closed:
+        book.close()
+    monkeypatch.setattr(journal, "_boot_id", lambda: "another")
+    assert Journal(tmp_path / "journal").complete == closed

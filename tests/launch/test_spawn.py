@@ -1,0 +1,171 @@
+"""`ringway.spawn`, from tests, scripts and notebook cells."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import ringway
+from ringway.units import MiB
+from tests.support.ranks import PATIENCE, descriptors, pattern
+
+# Runs its arguments as IPython runs cells: in __main__, with their source only in linecache.
+NOTEBOOK = """
+import linecache, sys
+for number, cell in enumerate(sys.argv[1:], 1):
+    name = f"<cell-{number}>"
+    linecache.cache[name] = (len(cell), None, cell.splitlines(keepends=True), name)
+    exec(compile(cell, name, "exec"))
+"""
+
+
+def python(*arguments, **options):
+    command = [sys.executable, *map(textwrap.dedent, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+
+
+def test_arguments_results_output_and_settings(capsys):
+    def run(world, large, word):
+        print(word, world.rank)
+        assert ringway.init(timeout=45, reproducible=True, eager_limit=2048) is world
+        return world.rank, os.getpid(), large + world.rank
+
+    before, large = (descriptors(), threading.active_count()), pattern(8 * MiB)
+    results = ringway.spawn(run, 3, large, "hi", timeout=45, reproducible=True, eager_limit="2KiB")
+    ranks, pids, arrays = zip(*results, strict=True)
+    assert ranks == (0, 1, 2)
+    assert len({os.getpid(), *pids}) == 4
+    assert all(np.array_equal(array, large + rank) for rank, array in enumerate(arrays))
+    assert sorted(capsys.readouterr().out.splitlines()) == [f"[{r}] hi {r}" for r in range(3)]
+    assert (descriptors(), threading.active_count()) == before
+
+
+def test_from_threads_and_from_a_rank():
+    def nested(world):
+        return ringway.spawn(lambda inner: inner.allreduce(1), 1 + world.rank)
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(ringway.spawn, [nested] * 2, [1, 2])) == [[[1]], [[1], [2, 2]]]
+
+
+def test_the_first_exception_is_raised_with_its_traceback():
+    def run(world):
+        if world.rank == 2:
+            raise KeyError("missing")
+        world.barrier()
+
+    with pytest.raises(KeyError, match="missing") as error:
+        ringway.spawn(run, 3)
+    assert error.value.__notes__ == ["Raised on rank 2."]
+    assert str(error.value.__cause__).splitlines()[:4] == [
+        "on rank 2",
+        "Traceback (most recent call last):",
+        f'  File "{__file__}", line {run.__code__.co_firstlineno + 2}, in run',
+        '    raise KeyError("missing")',
+    ]
+
+
+def test_an_exception_that_does_not_survive_pickling():
+    class Awkward(Exception):
+        def __init__(self, one, other):
+            super().__init__(f"{one}\n{other}")
+
+    def run(world):
+        raise Awkward("first line", "second line")
+
+    with pytest.raises(ringway.RankFailedError, match="rank 0 raised Awkward: first line") as error:
+        ringway.spawn(run, 1)
+    assert "second line" in str(error.value.__cause__)
+
+
+def test_a_result_that_cannot_be_pickled():
+    with pytest.raises(TypeError, match="Group"):
+        ringway.spawn(lambda world: world, 1)
+
+
+@pytest.mark.parametrize(
+    ("end", "text"),
+    [(lambda: signal.raise_signal(signal.SIGKILL), "SIGKILL"), (sys.exit, "exited before")],
+    ids=["killed", "exits with 0"],
+)
+def test_a_rank_that_never_returns(end, text):
+    with pytest.raises(ringway.RankFailedError, match=text) as error:
+        ringway.spawn(lambda world: end() if world.rank == 1 else None, 2)
+    assert error.value.ranks == (1,)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "error", "text"),
+    [
+        ((2, print), {}, TypeError, "callable"),
+        ((print, 2.0), {}, TypeError, "integer"),
+        ((print, 0), {}, ValueError, "not 0"),
+        ((print, 1, threading.Lock()), {}, TypeError, "pickle"),
+        ((print, 1), {"timeout": -1}, ValueError, "timeout"),
+    ],
+)
+def test_wrong_arguments(arguments, settings, error, text):
+    with pytest.raises(error, match=text):
+        ringway.spawn(*arguments, **settings)
+
+
+def test_from_a_notebook():
+    definitions = """\
+        import dataclasses, ringway
+        SCALE = 10
+        @dataclasses.dataclass
+        class Point:
+            x: int
+            def inverse(self):
+                return SCALE / self.x
+        def gather(world):
+            points = world.allgather_object(Point(SCALE * world.rank))
+            assert all(type(point) is Point for point in points)
+            return points
+    """
+    success = "print(ringway.spawn(gather, 2) == [[Point(0), Point(10)]] * 2)"
+    still_ours = "SCALE = 6; print(Point(2).inverse())"
+    failure = "ringway.spawn(lambda world: Point(1 - world.rank).inverse(), 2)"
+    done = python("-c", NOTEBOOK, definitions, success, still_ours, failure)
+    assert done.stdout == "True\n3.0\n", done.stderr
+    assert f'File "<cell-4>", line 1, in <lambda>\n    {failure}\n' in done.stderr
+    assert 'File "<cell-1>", line 7, in inverse\n    return SCALE / self.x\n' in done.stderr
+    assert done.stderr.endswith("ZeroDivisionError: division by zero\nRaised on rank 1.\n")
+
+
+def test_from_a_script_with_no_guard(tmp_path):
+    (tmp_path / "neighbour.py").write_text("def double(x): return 2 * x")
+    script = """\
+        import neighbour, ringway
+        def run(world):
+            return neighbour.double(world.rank)
+        print(ringway.spawn(run, 2))
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(script))
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (elsewhere / "pickle.py").write_text("raise SystemExit('not on the path of the script')")
+    done = python(str(tmp_path / "script.py"), cwd=elsewhere)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "[0, 2]\n", "")
+
+
+def test_an_interrupted_cell_leaves_the_notebook_usable():
+    cell = """\
+        import os, psutil, ringway, signal
+        def stuck(world, notebook):
+            if world.rank == 0:
+                os.kill(notebook, signal.SIGINT)
+            world.recv_object()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            ringway.spawn(stuck, 2, os.getpid())
+        except KeyboardInterrupt:
+            print(psutil.Process().children(), ringway.spawn(lambda world: world.size, 1))
+    """
+    done = python("-c", NOTEBOOK, cell)
+    assert done.stdout == "[] [1]\n", done.stderr

@@ -1,0 +1,82 @@
+"""Builds the C++ tests in native/tests under sanitizers, and runs them."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests import ROOT
+
+TSAN = "thread"
+ASAN = "address,undefined"
+ENVIRONMENT = os.environ | {
+    "PATH": f"{os.environ['PATH']}{os.pathsep}{Path(sys.executable).parent}",
+    # By default TSan takes a doorbell for synchronisation, which would hide races.
+    "TSAN_OPTIONS": "halt_on_error=1 io_sync=0",
+    "ASAN_OPTIONS": "detect_stack_use_after_return=1",
+    "UBSAN_OPTIONS": "print_stacktrace=1",
+}
+
+pytestmark = pytest.mark.timeout(900)  # the first run compiles
+
+
+def failure_of(*command: str | Path) -> str | None:
+    """What the command said, if it failed."""
+    try:
+        done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    except FileNotFoundError:
+        return f"{command[0]} is not installed"
+    if done.returncode == 0:
+        return None
+    return f"{command[0]} ended with status {done.returncode}:\n{done.stdout}{done.stderr}"
+
+
+def run(*command: str | Path) -> None:
+    if failure := failure_of(*command):
+        pytest.fail(failure, pytrace=False)
+
+
+@functools.cache
+def obstacle(sanitizers: str) -> str | None:
+    """Why this machine cannot build or run a program under these sanitizers, if it cannot."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(folder, "empty.cpp"), Path(folder, "empty")
+        source.write_text("int main() {}\n")
+        compiler = os.environ.get("CXX", "c++").split()
+        return (
+            failure_of("cmake", "--version")
+            or failure_of(*compiler, f"-fsanitize={sanitizers}", source, "-o", program)
+            or failure_of(program)
+        )
+
+
+@functools.cache
+def build(program: str, sanitizers: str) -> Path:
+    if reason := obstacle(sanitizers):
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"cannot test with -fsanitize={sanitizers}: {reason}")
+    folder = ROOT / "build" / f"native-{sanitizers.partition(',')[0]}"
+    configure = ["cmake", "-S", ROOT / "native", "-B", folder, f"-DRINGWAY_SANITIZE={sanitizers}"]
+    if not folder.exists() and shutil.which("ninja", path=ENVIRONMENT["PATH"]):
+        configure.append("-GNinja")
+    run(*configure)
+    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(len(os.sched_getaffinity(0)))
+    run("cmake", "--build", folder, "--target", program, "--parallel", jobs)
+    return folder / "tests" / program
+
+
+@pytest.mark.parametrize(
+    ("suite", "sanitizers"),
+    [("transport", TSAN), ("engine", TSAN), ("transport", ASAN), ("tcp", ASAN), ("engine", ASAN)],
+)
+def test_suite(suite: str, sanitizers: str) -> None:
+    run(build("suites", sanitizers), suite)
+
+
+def test_kernels() -> None:
+    run(build("kernels_test", ASAN))

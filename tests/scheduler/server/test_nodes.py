@@ -1,0 +1,285 @@
+"""The queue over several workers, through the plain stand-in for an engine."""
+
+import os
+import signal
+import subprocess
+import sys
+import warnings
+
+import psutil
+import pytest
+
+from ringway.launch.messages import Ending
+from ringway.launch.queue_agent.messages import Attempt, Ended
+from ringway.scheduler import QueueError, RefusedError
+from ringway.scheduler.server.gangs import verdict
+from tests.support import hosts
+from tests.support import queue as queueing
+from tests.support.fake_backend import Plain
+from tests.support.launcher import Lab
+from tests.support.queue import gated, is_gone, kill, lent, output, own_queue, sh, states, until
+
+queue, cli = queueing.queue, queueing.cli
+
+WHERE = "echo $PPID"  # its keeper
+SLEEP = "echo $$; exec sleep 600"
+TWO = {"a": [], "b": []}
+
+
+def _use(plain, patch, folder, nodes="a,b"):
+    allocation = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": nodes}
+    for name, value in (plain.env | allocation | {"RINGWAY_STATE_DIR": str(folder)}).items():
+        patch.setenv(name, value)
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("workers")
+    with own_queue(folder / "state") as client:
+        with pytest.MonkeyPatch.context() as patch:
+            _use(Plain(folder, TWO), patch, folder / "state")
+            client.start_server(engine="slurm")
+        yield client
+
+
+@pytest.fixture
+def pair(shared):
+    """Two workers of two CPUs each."""
+    with lent(shared):
+        yield shared
+    shared.start_server(detect=True)
+
+
+@pytest.fixture
+def fresh(tmp_path, monkeypatch):
+    """A client with no server yet, and its engine."""
+    plain = Plain(tmp_path, TWO)
+    _use(plain, monkeypatch, tmp_path / "state")
+    with own_queue(tmp_path / "state") as client:
+        yield client, plain
+
+
+def pids(queue, job, count):
+    until(lambda: output(queue, job).count("\n") >= count)
+    return [int(line.split()[-1]) for line in output(queue, job).splitlines()]
+
+
+def test_a_gang_on_two_workers_has_its_grace(pair, tmp_path):
+    save = "sleep 1; [ $RANK = 0 ] || sleep 2.5; echo saved; exit"
+    script = f"[ $RANK = 1 ] || trap '{save}' TERM; echo $$; while :; do sleep 0.1; done"
+    job = pair.submit(sh(script), ranks=4, folder=tmp_path)
+    pids(pair, job, 4)
+    pair.cancel(job, wait=True)
+    saved = sorted(line for line in output(pair, job).splitlines() if "saved" in line)
+    assert saved == ["[0] saved", "[2] saved", "[3] saved"]
+
+
+def test_status_lists_the_workers(pair, cli, monkeypatch):
+    status = pair.status()
+    assert (status.engine, status.cluster, status.capacity["cpus"]) == ("slurm", "job 7", 4)
+    assert [(w.name, w.state, w.free["cpus"]) for w in status.workers] == [
+        ("a", "ready", 2),
+        ("b", "ready", 2),
+    ]
+    monkeypatch.setenv("RINGWAY_STATE_DIR", str(pair._home.root))
+    text = cli("server status")[1]
+    assert "engine slurm (job 7)" in text
+    assert ["b", "default", "ready"] in [line.split()[:3] for line in text.splitlines()]
+
+
+def test_tasks_spread_and_their_output_is_followed_live(pair, tmp_path):
+    job = pair.submit(sh(f"{WHERE}; {gated(tmp_path / 'gate', 'echo end >&2')[-1]}"), array="1-4")
+    pieces = pair.logs(job, follow=True)
+    assert len({next(pieces).data for _ in range(4)}) == 2
+    assert sorted(task.workers[0] for task in pair.jobs(job, tasks=True)) == list("aabb")
+    (tmp_path / "gate").touch()
+    assert [(piece.stream, piece.data) for piece in pieces] == [("stderr", b"end\n")] * 4
+
+
+def test_a_flood_of_output_arrives_whole(pair):
+    job = pair.submit(["seq", "1500000"])
+    assert states(pair, job) == ["succeeded"]
+    assert output(pair, job) == subprocess.check_output(["seq", "1500000"], text=True)
+
+
+def test_a_spanning_gang_meets_and_its_first_cause_is_found(pair):
+    program = (
+        "import os, time, ringway; world = ringway.init(); rank = world.rank\n"
+        "print(world.allgather_object(rank), os.environ['LOCAL_RANK'], os.environ['MASTER_PORT'])\n"
+        "world.barrier()\n"
+        "if rank == 2: os._exit(7)\n"
+        "world.barrier()"
+    )
+    (job,) = pair.wait(pair.submit([sys.executable, "-c", program], ranks=3, nodes=2), timeout=60)
+    lines = sorted(output(pair, job.id).splitlines())
+    port = lines[0].split()[-1]
+    assert lines == [f"[{rank}] [0, 1, 2] {rank % 2} {port}" for rank in range(3)]
+    assert (job.exit_code, job.reason) == (7, f"rank 2 on {job.workers[1]} exited with code 7")
+
+
+@pytest.mark.parametrize("state", ["failed", "cancelled", "timed-out"])
+def test_the_end_of_a_gang_reaches_all_its_workers_before_others_start(pair, state):
+    gang = pair.submit(sh(SLEEP), ranks=4, time_limit=1 if state == "timed-out" else None)
+    ranks = pids(pair, gang, 4)
+    alive = " || ".join(f"kill -0 {pid}" for pid in ranks)
+    heir = pair.submit(sh(f"! ({alive})"))
+    if state == "failed":
+        os.kill(ranks[0], signal.SIGKILL)
+    elif state == "cancelled":
+        pair.cancel(gang)
+    assert states(pair, gang, heir) == [state, "succeeded"]
+
+
+def test_a_keeper_that_is_told_to_end_takes_no_waiting_task_with_it(pair):
+    job = pair.submit(sh(f"{WHERE}; exec sleep 600"), array="1-5", cpus=2)
+    os.kill(pids(pair, job, 2)[0], signal.SIGTERM)  # as at the end of an allocation
+    pids(pair, job, 3)  # its node has a new keeper
+    assert pair.job(job).tasks == {"waiting": 2, "running": 2, "failed": 1}
+    assert "its keeper process was ended by SIGTERM" in pair.job(job).reason
+
+
+def test_groups_keep_jobs_and_gangs_to_their_workers(pair):
+    assert [w.group for w in pair.start_server(groups={"far": "b*"}).workers] == ["default", "far"]
+    for group, worker in (("far", "b"), ("default", "a")):
+        (job,) = pair.wait(pair.submit(["true"], group=group), timeout=60)
+        assert (job.group, job.workers) == (group, (worker,))
+    with pytest.raises(RefusedError, match="room for only 2 in one group"):
+        pair.submit(["true"], ranks=3)
+    with pytest.raises(RefusedError, match="no group near; there are: default, far"):
+        pair.submit(["true"], group="near")
+    (job,) = pair.wait(pair.submit(["/only/elsewhere"], group="far"), timeout=60)
+    assert job.reason.startswith("on b, ")
+    assert "/only/elsewhere" in job.reason
+
+
+def test_a_cluster_is_followed_as_it_grows_and_shrinks(fresh, monkeypatch):
+    queue, plain = fresh
+    monkeypatch.setenv("RINGWAY_HEARTBEAT_TIMEOUT", "300")  # only a new keeper can free the jobs
+    plain.leave("b")
+    queue.start_server(engine="ray")
+    with pytest.raises(RefusedError, match="never run"):
+        queue.submit(["true"], gpus=1.5)
+    with pytest.warns(RuntimeWarning, match="job 1 waits for other workers to join: needs 2 whole"):
+        gang = queue.submit(sh(SLEEP), nodes=2)
+    plain.join("b")
+    ranks = pids(queue, gang, 2)
+
+    plain.leave("b")
+    until(lambda: all(map(is_gone, ranks)))
+    until(lambda: queue.why(gang).startswith("was running, but b has left the cluster"))
+    assert [worker.state for worker in queue.status().workers] == ["ready", "lost"]
+    plain.join("b")
+    (job,) = queue.wait(gang, timeout=60)
+    assert (job.state, job.reason) == ("failed", "its worker was lost: b has left the cluster")
+
+    for node in "ab":  # as when an allocation expires under its server
+        plain.leave(node)
+    until(lambda: not queue.status().workers)
+    with pytest.warns(RuntimeWarning, match="the cluster has no node to work on"):
+        stranded = queue.submit(["true"])
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        told = "the wait goes on, but no job can start: .*no node to work on"
+        with pytest.raises(RuntimeWarning, match=told):
+            queue.wait(stranded, timeout=60)
+
+
+def test_a_killed_server_comes_back_on_its_engine_and_runs_nothing_twice_at_once(
+    fresh, tmp_path, monkeypatch
+):
+    queue, _ = fresh
+    server = queue.start_server(engine="slurm").pid
+    alone = f"exec 9> {tmp_path}/$RINGWAY_TASK_ID; flock -n 9 || exit 9; echo $$"
+    job = queue.submit(sh(f"{alone}; {gated(tmp_path / 'gate')[-1]}"), array="1-3", cpus=2)
+    first = pids(queue, job, 2)
+    keeper = psutil.Process(first[0]).parent()
+    for process in (keeper.parent(), keeper):  # so this job outlives its porter and its keeper
+        process.suspend()
+    kill(server)
+    for process in (keeper.parent(), keeper):
+        process.kill()
+    monkeypatch.delenv("PLAIN")
+    queue.jobs()
+    pids(queue, job, 4)
+    assert all(map(is_gone, first))
+    assert queue.status().engine == "slurm"
+
+    with pytest.raises(RefusedError, match="run 2 tasks, which would end with the server"):
+        queue.stop_server()
+    with pytest.raises(RefusedError, match="cannot move meanwhile"):
+        queue.start_server(engine="local")
+    assert queue.stop_server(requeue=True).waiting == 3
+
+    (tmp_path / "plain-engine/cluster.json").unlink()
+    with pytest.raises(QueueError, match="cannot go back to its engine slurm: "):
+        queue.submit(["true"])
+    assert queue.cancel(f"{job}.3") == 1
+    (tmp_path / "gate").touch()
+    assert queue.start_server(engine="local", cpus=2).engine == "local"
+    queue.wait(job, timeout=60)
+    ends = [(task.state, task.attempts) for task in queue.jobs(job, tasks=True)]
+    assert [state for state, _ in ends] == ["succeeded", "succeeded", "cancelled"]
+
+
+def test_a_program_that_no_worker_can_start_fails_each_task_once(pair, tmp_path):
+    (tmp_path / "broken").write_text("#!/no/such/interpreter\n")
+    (tmp_path / "broken").chmod(0o700)
+    job = pair.submit([tmp_path / "broken"], array="1-9")
+    assert states(pair, job) == ["failed"]
+    assert {(task.state, task.attempts) for task in pair.jobs(job, tasks=True)} == {("failed", 1)}
+
+
+def test_jobs_avoid_a_node_that_lacks_their_program_and_end_on_a_silent_one_first(
+    tmp_path, monkeypatch
+):
+    hosts.require()
+    with hosts.Cluster() as cluster, own_queue(tmp_path / "state") as queue, Lab(tmp_path) as lab:
+        one, two, (cable,) = cluster.pair(None)
+        plain = Plain(tmp_path, {"a": one.enter, "b": two.enter}, one.ip)
+        _use(plain, monkeypatch, tmp_path / "state")
+        env = dict(os.environ, RINGWAY_HEARTBEAT_TIMEOUT="1.5")
+        start = [sys.executable, "-m", "ringway", "server", "start", "--engine", "slurm"]
+        assert lab.call([*one.enter, *start], env=env).returncode == 0
+        (tmp_path / "state/queue" / os.uname().nodename).symlink_to(one.name)
+
+        (two.private_from_outside / "program").symlink_to("/bin/true")
+        job = queue.submit([f"{two.private}/program"], array="1-9", group="default")
+        assert states(queue, job) == ["succeeded"]
+        assert {(t.workers, t.attempts) for t in queue.jobs(job, tasks=True)} == {(("b",), 1)}
+
+        alone = f"exec 9> {tmp_path}/$RINGWAY_TASK_ID; flock -n 9 || exit 9; trap '' TERM; echo $$"
+        script = f"{alone}; [ $RINGWAY_ATTEMPT = 2 ] || exec sleep 600"
+        job = queue.submit(sh(script), array="1-2", cpus=1.5, retries=1, grace=5)
+        pids(queue, job, 2)
+        near, far = sorted(queue.jobs(job, tasks=True), key=lambda task: task.workers)
+        queue.cancel(near.label)
+        cable.cut(silently=True)
+        plain.leave("b")  # the engine is quick to call it dead
+        (task,) = queue.wait(far.label, timeout=60)
+        assert (task.state, task.attempts, task.workers) == ("succeeded", 2, ("a",))
+
+
+@pytest.mark.usefixtures("queue")
+@pytest.mark.parametrize(
+    ("options", "code", "complaint"),
+    [
+        ("--engine pbs", 2, "there is no engine 'pbs'; there are local, slurm, ray"),
+        ("--group fast", 2, "--group takes NAME=NODE"),
+        ("--engine slurm", 1, "there is no `srun` on the PATH"),
+    ],
+)
+def test_a_start_that_cannot_be_gets_one_line(cli, tmp_path, monkeypatch, options, code, complaint):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    got, _, err = cli(f"server start {options}")
+    assert (got, err.count("\n")) == (code, 1)
+    assert complaint in err
+    assert not list(tmp_path.glob("state/queue/*/engine"))
+
+
+def test_what_stopped_one_part_comes_before_the_ranks_that_failed_for_it():
+    attempt = Attempt(1, 0, 1)
+    victim = Ended(attempt, "failed", 1, "", 1, 2, endings=(Ending(0, 1),), blame=((0, (1,)),))
+    culprit = Ended(attempt, "failed", 3, "", 0, 3, endings=(Ending(1, 3),))
+    whole = verdict({"a": victim, "b": culprit})
+    assert (whole.reason, whole.started, whole.ended) == ("rank 1 on b exited with code 3", 0, 3)
+    late = Ended(attempt, "timed-out", 143, "late", 0, 3)
+    assert verdict({"a": victim, "b": late}).result == "timed-out"

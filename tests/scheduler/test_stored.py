@@ -1,0 +1,118 @@
+"""A queue that an earlier ringway has left on disk. tests/stored/ says how it was made."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from ringway.control.framing import Message
+from ringway.launch.queue_agent import journal
+from ringway.scheduler import QueueError, RefusedError, backend_config, database
+from tests import ROOT
+from tests.support import queue as queueing
+from tests.support.queue import output, states
+
+queue, cli = queueing.queue, queueing.cli
+
+STORED = ROOT / "tests/stored/queue-v1"
+
+
+@pytest.fixture
+def home(queue, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # so that its two cards are those it declares
+    home = queue._home
+    home.prepare()
+    shutil.copytree(STORED / "keeper", home.keeper)
+    shutil.copy(STORED / "engine", home.engine)
+    with closing(sqlite3.connect(home.database)) as connection:
+        connection.executescript((STORED / "queue.sql").read_text(encoding="utf-8"))
+    yield home
+    if queue.status() is None:
+        home.database.unlink()  # or a server would be started, only to cancel its jobs
+
+
+def test_all_of_it_reads_back_with_no_server(home, queue, cli):
+    stored = [json.loads(line) for line in (STORED / "jobs.jsonl").read_bytes().splitlines()]
+    whole, tasks = (json.loads(cli(f"jobs --json {how}")[1])["jobs"] for how in ("", "--tasks"))
+    found = whole + [task for task in tasks if task["task"] is not None]
+    # Later versions may tell more.
+    assert [
+        {key: new[key] for key in old} for old, new in zip(stored, found, strict=True)
+    ] == stored
+    assert all(queue.counts().values())
+
+    assert [(piece.stream, piece.data) for piece in queue.logs(2)] == [
+        ("stdout", b"caf\xc3\xa9 \xff\n"),
+        ("stderr", b"warned\n"),
+    ]
+    assert cli("logs 3") == (0, "attempt 1\nattempt 2\n", "==> attempt 2 <==\n")
+    assert output(queue, 6) == "task 0\ntask 2\ntask 4\ntask 6\n"
+    assert cli("why 5")[1] == "job 5 was cancelled: it depends on job 3, which failed\n"
+    with pytest.raises(RefusedError, match="has been pruned"):
+        queue.job(14)
+    recorded = backend_config.load(home)
+    assert (recorded.groups, recorded.lease) == ({"fast": ("gpu*", "big")}, 30)
+    assert queue.status() is None
+
+
+def test_a_server_goes_on_from_it(home, queue, cli):
+    before = queue.jobs(*range(1, 7))
+    by_hand = {"cpus": 4, "gpus": 2, "memory": 8 << 30, "licence": 2}
+    assert queue.start_server().by_hand == by_hand
+    assert cli("wait 8 11 12 10.3 --timeout 60") == (0, "", "")
+    assert output(queue, 8) == "1\n2\n"
+    assert [piece.data for piece in queue.logs(11)] == [b"caf\xe9 \xfe 1 / 0027\n"]
+    assert sorted(output(queue, 12).splitlines()) == ["[0] 0", "[1] 1"]
+    assert output(queue, 10) == "task 1\ntask 2\ntask 3\n"
+
+    # Only the journal knows these.
+    unrecorded, lost, heir = queue.wait(9, "10.2", 13, timeout=60)
+    assert (unrecorded.exit_code, unrecorded.reason) == (143, "was killed by SIGTERM")
+    assert lost.reason == "its keeper process died, or the machine was restarted"
+    assert heir.reason == "it depends on job 9, which failed"
+
+    assert queue.jobs(*range(1, 7)) == before
+    assert queue.submit(["true"], after="6.6") == 15
+    assert states(queue, 15) == ["succeeded"]
+
+
+def test_the_tables_change_only_with_the_version(home, tmp_path):
+    def schema(path):
+        with closing(sqlite3.connect(path)) as connection:
+            tables = connection.execute("SELECT sql FROM sqlite_master ORDER BY name").fetchall()
+            return tables, connection.execute("PRAGMA user_version").fetchone()
+
+    database.create(tmp_path / "new.db", 0)
+    (tables, version), (old_tables, old_version) = map(schema, (tmp_path / "new.db", home.database))
+    assert tables == old_tables or version > old_version
+
+
+def test_a_newer_schema_is_refused_and_left_as_it_is(home, cli):
+    with closing(sqlite3.connect(home.database)) as connection:
+        connection.execute(f"PRAGMA user_version = {database.VERSION + 1}")
+    files = {path: path.read_bytes() for path in home.folder.rglob("*") if path.is_file()}
+    for line in (
+        "jobs",
+        "logs 2",
+        "cancel 11",
+        "prune --all",
+        "server stop --cancel",
+        "submit true",
+    ):
+        code, out, err = cli(line)
+        assert (code, out, err.count("\n")) == (1, "", 1), line
+        assert "queue.db was written by a newer ringway" in err
+    assert {path: path.read_bytes() for path in files} == files
+
+
+def test_a_newer_journal_is_refused_and_left_as_it_is(home, queue):
+    class Suspended(Message, frozen=True):
+        pass
+
+    path = home.keeper / "journal"
+    path.write_bytes(newer := path.read_bytes()[:-64] + journal._frame(Suspended()))
+    with pytest.raises(QueueError, match="its journal was written by a newer ringway"):
+        queue.start_server()
+    assert path.read_bytes() == newer

@@ -1,0 +1,110 @@
+"""A quick stand-in for an engine: porters are plain subprocesses behind command prefixes.
+
+    plain = Plain(tmp_path, {"a": [], "b": []})  # both on this machine
+    plain = Plain(tmp_path, {host.name: host.enter for host in hosts}, address=hosts[0].ip)
+    lab.ringway("run", "--engine", "slurm", "--nodes", "2", ..., env=plain.env)
+
+In a process that has `env`, it takes the place of both engines. `address` is where the nodes reach
+that process. The courier, the porters and the heartbeats are the real ones.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+_SITECUSTOMIZE = """\
+import sys
+from importlib.util import spec_from_file_location
+
+class Plain:
+    def find_spec(self, name, path, target=None):
+        if name in ("ringway.launch.backends.slurm", "ringway.launch.backends.ray"):
+            return spec_from_file_location(name, {file!r})
+
+sys.meta_path.insert(0, Plain())
+"""
+
+
+class Plain:
+    """`nodes` has a command prefix for each name."""
+
+    def __init__(self, folder, nodes, address="127.0.0.1", cpus=2):
+        site = Path(folder, "plain-engine")
+        site.mkdir()
+        (site / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(file=__file__))
+        self._file = site / "cluster.json"
+        self._cluster = {"nodes": dict(nodes), "address": address, "cpus": cpus}
+        self._write()
+        inherited = [os.path.realpath(one) for one in os.getenv("PYTHONPATH", "").split(":") if one]
+        self.env = {"PYTHONPATH": ":".join([str(site), *inherited]), "PLAIN": str(self._file)}
+
+    def join(self, name, prefix=()):
+        self._cluster["nodes"][name] = list(prefix)
+        self._write()
+
+    def leave(self, name):
+        """The engine reports the node as ended, and starts nothing more there."""
+        del self._cluster["nodes"][name]
+        self._write()
+
+    def _write(self):
+        self._file.with_suffix(".new").write_text(json.dumps(self._cluster))
+        self._file.with_suffix(".new").rename(self._file)
+
+
+def _cluster():
+    return json.loads(Path(os.environ["PLAIN"]).read_text())
+
+
+class _Porters:
+    def __init__(self, courier, names, shares):
+        from ringway.launch.backends.driver import porter_arguments
+
+        cluster = _cluster()
+        self._courier, self._porters = courier, []
+        seats = courier.seats(shares, [cluster["cpus"]] * len(shares))
+        for name, seat in zip(names, seats, strict=False):
+            command = [*cluster["nodes"][name], sys.executable, *porter_arguments()]
+            pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+            env = os.environ | {"SLURMD_NODENAME": name}
+            process = subprocess.Popen(command, env=env, start_new_session=True, **pipes)
+            with process.stdin:
+                process.stdin.write(courier.ticket(seat, cluster["address"]))
+            self._porters.append((name, seat, process))
+
+    def is_over(self):
+        nodes = _cluster()["nodes"]
+        for name, seat, process in self._porters:
+            if name not in nodes:
+                self._courier.ended(seat, name, "has left the cluster")
+            elif not seat.landed and process.poll() is not None:
+                self._courier.ended(seat, name, process.stderr.read().decode().strip())
+        return all(process.poll() is not None for _, _, process in self._porters)
+
+    def close(self):
+        pass  # porters end with their lifelines
+
+
+def _run(courier):
+    from ringway.launch.backends import following
+    from ringway.launch.backends.messages import CarrierError, Gang, spread
+
+    courier.listen()
+    wish, names = courier.wish, list(_cluster()["nodes"])
+    if not isinstance(wish, Gang):
+        following.follow(
+            courier, lambda: _cluster()["nodes"], lambda name: _Porters(courier, [name], [0])
+        )
+    elif (wish.nodes or 1) > len(names):
+        raise CarrierError(f"the job asks for {wish.nodes} nodes; the cluster has {len(names)}")
+    else:
+        shares = spread(wish.ranks, wish.nodes or min(wish.ranks, len(names)))
+        following.attend(courier, _Porters(courier, names, shares))
+
+
+def main():
+    from ringway.launch.backends.driver import serve
+
+    serve(_run)

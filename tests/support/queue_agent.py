@@ -1,0 +1,120 @@
+"""What the tests of a queue's keeper share: a stand-in for the server, on a real keeper."""
+
+import fcntl
+import os
+import select
+import signal
+import termios
+import time
+from contextlib import suppress
+
+import psutil
+
+from ringway.control import framing
+from ringway.launch.queue_agent import logs
+from ringway.launch.queue_agent.client import KeeperLink
+from ringway.launch.queue_agent.messages import (
+    Attached,
+    Attempt,
+    Ended,
+    Launch,
+    Place,
+    Program,
+    Quit,
+)
+from tests.support.launcher import PATIENCE, wait_until
+
+
+def is_alive(pid):
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)  # it shows as a zombie once its main thread has ended
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    return False
+
+
+class Server:
+    def __init__(self, work, linger=PATIENCE):
+        self.work = work
+        self.folder = work / ("long" * 30) / "keeper"  # too long for a socket's name
+        self.linger = linger
+        self.link = None
+        self.jobs = 0
+        self.attach()
+
+    def attach(self):
+        self.detach()
+        self.news = []
+        self.link = KeeperLink(self.folder, linger=self.linger)
+        attached = self.expect(Attached)
+        self.pid = attached.pid
+        return attached
+
+    def detach(self):
+        if self.link is not None:
+            self.link.close()
+        self.link = None
+
+    def send(self, *orders):
+        self.link.socket.settimeout(PATIENCE)
+        self.link.socket.sendall(b"".join(map(framing.encode, orders)))
+
+    def expect(self, kind, wanted=lambda news: True):
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            for news in self.news:
+                if isinstance(news, kind) and wanted(news):
+                    self.news.remove(news)
+                    return news
+            left = max(0, deadline - time.monotonic())
+            assert select.select([self.link.socket], [], [], left)[0], f"no {kind} in {self.news}"
+            self.news += self.link.receive()
+
+    def catch_up(self):
+        """Wait until the keeper has read all orders."""
+        wait_until(lambda: not any(fcntl.ioctl(self.link.socket, termios.TIOCOUTQ, bytes(4))))
+
+    def program(self, command, folder=None, env=(), **options):
+        """A string is for the shell."""
+        self.jobs += 1
+        words = ["sh", "-c", command] if isinstance(command, str) else command
+        variables = os.environb | {os.fsencode(k): os.fsencode(v) for k, v in dict(env).items()}
+        where = os.fsencode(folder or self.work)
+        return Program(self.jobs, list(map(os.fsencode, words)), where, variables, **options)
+
+    def start(self, command, places=None, **options):
+        program = command if isinstance(command, Program) else self.program(command)
+        attempt = Attempt(program.job, 0, 1)
+        self.send(program, Launch(attempt, places or [Place()], **options))
+        return attempt
+
+    def end(self, attempt):
+        return self.expect(Ended, lambda ended: ended.attempt == attempt)
+
+    def run(self, command, places=None, **options):
+        return self.end(self.start(command, places, **options))
+
+    def log(self, attempt, stream=1):
+        return logs.read(self.folder, attempt, stream).decode()
+
+    def pids(self, attempt, count):
+        """Those that it prints."""
+        wait_until(lambda: self.log(attempt).count("\n") >= count)
+        return [int(line.split()[-1]) for line in self.log(attempt).splitlines()]
+
+    def kill_keeper(self):
+        os.kill(self.pid, signal.SIGKILL)
+        self.wait_for_exit()
+
+    def wait_for_exit(self):
+        wait_until(lambda: not is_alive(self.pid))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *exception):
+        if kind is not None or is_alive(self.pid):
+            self.attach()
+            self.send(Quit())
+            self.wait_for_exit()
+        self.detach()
+        assert (self.folder / "keeper.log").read_text() == ""
