@@ -30,7 +30,7 @@ JOINED_VARIABLE = "RINGWAY_JOINED"  # set by a rank, so that its children stay o
 STATE_VARIABLE = "RINGWAY_STATE_DIR"  # where what must outlast a process is kept
 GPUS_VARIABLE = "RINGWAY_GPUS"  # set by the launcher: this rank's CUDA indices
 SPARES_VARIABLE = "RINGWAY_SPARES"  # set under --survive: how many replacements there may be
-LIFE_VARIABLE = "RINGWAY_RESTART_COUNT"  # which restart started this process; 0 for none
+INCARNATION_VARIABLE = "RINGWAY_RESTART_COUNT"  # which restart started this process; 0 for none
 NODE_VARIABLE = "RINGWAY_NODE"  # set by the launcher if the job spans nodes: this one, from 0
 QUEUED_VARIABLE = "RINGWAY_JOB_ID"  # set by the queue: the id that `submit` printed
 TASK_VARIABLE = "RINGWAY_TASK_ID"  # set by the queue: the task's index in its array
@@ -42,7 +42,7 @@ _NOT_SETTINGS = {
     STATE_VARIABLE,
     GPUS_VARIABLE,
     SPARES_VARIABLE,
-    LIFE_VARIABLE,
+    INCARNATION_VARIABLE,
     NODE_VARIABLE,
     QUEUED_VARIABLE,
     TASK_VARIABLE,

@@ -113,7 +113,7 @@ def test_help_has_an_example(cli, command):
 
 
 @pytest.mark.parametrize("arguments", ["--help", "run -n 1 -- true"])
-def test_neither_launcher_nor_keeper_imports_anything_heavy(lab, arguments):
+def test_neither_launcher_nor_agent_imports_anything_heavy(lab, arguments):
     result = lab.ringway(*arguments.split(), env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "ringway.cli" in imported
@@ -189,6 +189,6 @@ def test_output_to_a_full_disk(lab):
     assert "No space left" in result.stderr
 
 
-def test_files_in_the_working_folder_do_not_disturb_the_keeper(cli, tmp_path):
+def test_files_in_the_working_folder_do_not_disturb_the_agent(cli, tmp_path):
     (tmp_path / "signal.py").write_text("raise SystemExit('the wrong signal module')")
     assert cli("run", "-n", "1", "--", "true") == (0, "", "")

@@ -7,8 +7,8 @@ import uuid
 import pytest
 
 from ringway.control import framing, messages, unix
-from ringway.control.connection import Line
-from ringway.control.loop import Loop, Outbox
+from ringway.control.connection import Connection
+from ringway.control.loop import Loop, SendBuffer
 
 NOTICE = messages.RankEnded(3, "exited with code 0")
 
@@ -17,7 +17,7 @@ NOTICE = messages.RankEnded(3, "exited with code 0")
 def ends():
     left, right = socket.socketpair()
     with (
-        framing.Channel(left, messages.Blame) as sender,
+        framing.Channel(left, messages.FailureCause) as sender,
         framing.Channel(right, messages.RankEnded) as receiver,
     ):
         yield sender, receiver
@@ -57,7 +57,7 @@ def test_descriptors_travel_and_are_not_inherited(ends, tmp_path):
 
 def test_a_message_of_another_kind_is_refused(ends):
     sender, receiver = ends
-    sender.send(messages.Blame(0, (1,)))
+    sender.send(messages.FailureCause(0, (1,)))
     with pytest.raises(framing.ProtocolError, match="malformed"):
         receiver.receive()
 
@@ -71,10 +71,10 @@ def test_frames_are_bounded_at_both_ends(ends):
         receiver.receive()
 
 
-def test_the_keepers_outbox_never_waits_and_speaks_the_same_frames(ends):
+def test_the_agents_outbox_never_waits_and_speaks_the_same_frames(ends):
     sender, receiver = ends
     loop = Loop()
-    outbox = Outbox(loop, sender.socket)
+    outbox = SendBuffer(loop, sender.socket)
     large = messages.RankEnded(0, "x" * 2_000_000)
     outbox.send(large)
     received = []
@@ -89,7 +89,7 @@ def test_a_line_hears_what_an_earlier_read_has_left_and_then_the_end(ends):
     sender.socket.sendall(framing.encode(NOTICE) * 2)
     receiver.receive()
     heard = []
-    line = Line(Loop(), receiver, heard.append, lambda: heard.append("end"))
+    line = Connection(Loop(), receiver, heard.append, lambda: heard.append("end"))
     line.catch_up()
     assert heard == [NOTICE]
     sender.close()

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from ringway.launch.cause import Cause, first_cause
-from ringway.launch.messages import Ending
+from ringway.launch.messages import RankExit
 from tests.support.launcher import LabInside
 
 
@@ -20,13 +20,13 @@ CONNECT = """
         from ringway.control import messages
         from ringway.control import unix
 
-        def keeper():
+        def agent():
             address = unix.local_address(os.environ["RINGWAY_JOB"], "keeper")
             return framing.Channel(unix.connect(address), messages.RankEnded)
 
         def blame(*culprits):
-            with keeper() as channel:
-                channel.send(messages.Blame(rank, culprits))
+            with agent() as channel:
+                channel.send(messages.FailureCause(rank, culprits))
 """
 
 
@@ -66,8 +66,8 @@ def test_a_signal_gives_128_plus_its_number(lab):
 def test_ranks_hear_of_earlier_and_later_ends(lab):
     body = """
         if rank == 0:
-            first = keeper().receive()
-            late = keeper()
+            first = agent().receive()
+            late = agent()
             assert late.receive() == first
             touch("go")
             print(first, late.receive())
@@ -87,7 +87,7 @@ def test_a_culprit_that_exits_after_its_victim_is_the_cause(lab):
             wait_for_file("ready")
             blame(1)
             sys.exit(1)
-        channel = keeper()
+        channel = agent()
         touch("ready")
         channel.receive()
         sys.exit(7)
@@ -100,7 +100,7 @@ def test_a_culprit_that_exits_after_its_victim_is_the_cause(lab):
 def test_culprits_that_left_early_or_froze_are_named(lab):
     body = """
         if rank == 0:
-            keeper().receive()
+            agent().receive()
             blame(1, 2)
             sys.exit(3)
         if rank == 2:
@@ -113,9 +113,9 @@ def test_culprits_that_left_early_or_froze_are_named(lab):
     assert not lab.processes()
 
 
-def test_a_malformed_message_does_not_harm_the_keeper(lab):
+def test_a_malformed_message_does_not_harm_the_agent(lab):
     body = """
-        channel = keeper()
+        channel = agent()
         channel.socket.sendall(b"not a frame")
         assert channel.socket.recv(1) == b""
     """
@@ -135,9 +135,9 @@ def test_a_malformed_message_does_not_harm_the_keeper(lab):
     ],
 )
 def test_blame_is_followed(blame, rank):
-    endings = [Ending(0, 1), Ending(1, 1), Ending(2, -9)]
+    endings = [RankExit(0, 1), RankExit(1, 1), RankExit(2, -9)]
     assert first_cause(endings, blame) == Cause(endings[rank])
 
 
 def test_ranks_that_we_ended_are_no_cause():
-    assert first_cause([Ending(0, 0), Ending(1, -15, forced=True)], {}) is None
+    assert first_cause([RankExit(0, 0), RankExit(1, -15, forced=True)], {}) is None

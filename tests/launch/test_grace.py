@@ -110,10 +110,10 @@ def test_a_signalled_node_keeps_its_grace_when_the_launcher_is_killed(tmp_path):
         body = CHECKPOINT.format(seconds=4) + "    print('x' * 10**6); touch('saved')"
         job = lab.start(1, body, "--engine", "slurm")
         read_until(job.stdout.fileno(), b"ready")
-        (foreman,), (porter,) = lab.processes("agent.main"), lab.processes("backends.node_shim")
-        porter.terminate()
+        (coordinator,), (shim,) = lab.processes("agent.main"), lab.processes("backends.node_shim")
+        shim.terminate()
         wait_until((tmp_path / "saving").exists)
-        foreman.kill()
+        coordinator.kill()
         job.kill()
         wait_until(lambda: not lab.processes())
         assert (tmp_path / "saved").exists()

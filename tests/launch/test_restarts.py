@@ -56,7 +56,7 @@ def test_rank_0_is_replaced_again_and_again(lab, transport):
     if life == 1:
         sys.exit(3)
     if life in (2, 3):
-        from ringway.comm.agent_client import Launcher
+        from ringway.comm.agent_client import AgentClient
         def tell(self, message, real=Launcher.tell):
             if type(message).__name__ == "Joined":
                 die()

@@ -73,13 +73,13 @@ def test_killing_the_launcher_leaves_nothing_even_if_all_is_stopped(lab, kill):
     wait_until(lambda: not lab.processes())
 
 
-def test_killing_the_keeper_leaves_nothing(lab):
+def test_killing_the_agent_leaves_nothing(lab):
     job = started(lab, FAMILY + SLEEP)
-    (keeper,) = psutil.Process(job.pid).children()
-    keeper.kill()
+    (agent,) = psutil.Process(job.pid).children()
+    agent.kill()
     assert job.wait(PATIENCE) == 137
     assert not lab.processes()
-    assert b"keeper process was killed by SIGKILL" in job.stderr.read()
+    assert b"agent process was killed by SIGKILL" in job.stderr.read()
 
 
 def test_a_child_forked_by_the_owner_does_not_hide_its_death(lab):
@@ -97,7 +97,7 @@ def test_a_child_forked_by_the_owner_does_not_hide_its_death(lab):
     job = lab.popen([sys.executable, "-c", owner, script], stdin=reader)
     read_until(job.stdout.fileno(), b"ready")
     os.write(writer, b"\n")
-    wait_until(lambda: not lab.processes("keeper"))
+    wait_until(lambda: not lab.processes("agent"))
     assert len(lab.processes()) == 1  # the forked child
     os.close(reader)
     os.close(writer)

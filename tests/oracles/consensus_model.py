@@ -1,4 +1,4 @@
-"""A job of real councils on a model of the engine, in virtual time. A seed decides everything.
+"""A job of real consensus instances on a model of the engine, in virtual time. A seed decides everything.
 
 The model gives each rank the news that an engine and a launcher would, false alarms included, and
 the real `evidence` judges it. A group is known by its epoch alone, as in the engine, so two sides
@@ -17,19 +17,19 @@ from ringway.comm.membership import admission, consensus
 from ringway.comm.membership.evidence import Evidence
 from ringway.comm.membership.messages import (
     Agreed,
-    Fate,
+    Closed,
     Heal,
     Healed,
     Loss,
+    LossKind,
     NoQuorum,
     Report,
-    Resigned,
-    Urge,
+    Urgency,
     Welcome,
 )
-from ringway.control.messages import Badge, Died
+from ringway.control.messages import Died, ProcessId
 
-SILENT, LEFT, DEAD = (Loss(fate, fate.name) for fate in Fate)
+SILENT, LEFT, DEAD = (Loss(fate, fate.name) for fate in LossKind)
 HEAL = math.inf  # in place of a round
 
 
@@ -48,7 +48,7 @@ class Obituary(NamedTuple):
     presence: Presence
 
 
-class Council(consensus.Council):
+class Consensus(consensus.Consensus):
     def __init__(self, process, epoch, members):
         super().__init__(process.peer, members, process.suspects, process.awaited)
         self.rulings, self.epoch = process.job.rulings, epoch
@@ -65,17 +65,17 @@ class Council(consensus.Council):
 
 
 class Process:
-    def __init__(self, job, badge, host):
-        self.job, self.badge, self.peer, self.host = job, badge, badge.peer, host
+    def __init__(self, job, process_id, host):
+        self.job, self.process_id, self.peer, self.host = job, process_id, process_id.peer, host
         self.running, self.evicted = True, False
         self.suspects, self.suspected, self.cut = set(), set(), set()
-        self.who = badge.rank, badge.life
+        self.who = process_id.rank, process_id.incarnation
         self.evidence, self.awaited, self.doubted = Evidence(self.who), set(), set()
         self.losses = self.evidence.losses
-        self.estranged = set()  # as its keeper and its neighbours have been told
-        self.councils, self.early, self.welcomes = {}, defaultdict(list), {}
+        self.estranged = set()  # as its agent and its neighbours have been told
+        self.instances, self.early, self.welcomes = {}, defaultdict(list), {}
         self.met, self.mourned = set(), set()
-        self.group = None  # the council of the group that its program uses
+        self.group = None  # the consensus of the group that its program uses
         self.round = 0
         self.call = None  # "plain", "agree" or "heal"
         self.closed = False
@@ -122,13 +122,13 @@ class Process:
     def time_out(self, group, round):
         if self.group is group and self.round == round and self.call in ("plain", "agree"):
             self.revoke(group)
-            group.urge(Urge.HURRY)
+            group.urge(Urgency.HURRY)
 
     def heal(self):
         self.call = "heal"
         self.say_farewell()
         waiting = [one for one in self.job.waiting[self.host] if one not in self.met]
-        self.group.heal(Heal(self.badge, tuple(waiting)))
+        self.group.heal(Heal(self.process_id, tuple(waiting)))
 
     def leave_call(self, round, decision):
         self.call = None
@@ -139,7 +139,7 @@ class Process:
         self.outcomes[self.group.epoch, round] = decision
         self.round += 1
         if isinstance(decision, Healed):
-            self.group, self.round = self.councils[self.group.epoch + 1], 0
+            self.group, self.round = self.instances[self.group.epoch + 1], 0
         self.job.later(self, self.proceed, not isinstance(decision, Agreed | Healed))
 
     def say_farewell(self):
@@ -148,19 +148,21 @@ class Process:
 
     def close(self):
         self.say_farewell()
-        for epoch, one in self.councils.items():
+        for epoch, one in self.instances.items():
             for peer, note in one.resign():
                 self.send(peer, epoch, note)
-        self.councils, self.closed = {}, True
+        self.instances, self.closed = {}, True
         if self.job.chance(0.7):
             self.job.later(self, self.end, Presence.LEFT)
 
-    # The secretary
+    # The membership thread
 
-    def open(self, epoch, badges):
-        self.met.update(badges)
-        one = self.councils[epoch] = Council(self, epoch, [badge.peer for badge in badges])
-        self.councils.pop(epoch - 2, None)
+    def open(self, epoch, process_ids):
+        self.met.update(process_ids)
+        one = self.instances[epoch] = Consensus(
+            self, epoch, [process_id.peer for process_id in process_ids]
+        )
+        self.instances.pop(epoch - 2, None)
         for peer, loss in self.losses.items():
             one.lose(peer, loss)
         one.revoked = any(self.losses.get(peer, LEFT) != LEFT for peer in one.members)
@@ -169,14 +171,14 @@ class Process:
         return one
 
     def read(self, sender, epoch, note):
-        one = self.councils.get(epoch)
+        one = self.instances.get(epoch)
         if isinstance(note, Welcome):
             self.welcomes[sender] = (epoch, note.healed)
         elif one is None:
             if not self.closed and (self.group is None or epoch > self.group.epoch):
                 self.early[epoch].append((sender, note))
             elif isinstance(note, Report):
-                self.send(sender, epoch, Resigned())
+                self.send(sender, epoch, Closed())
         elif note == "revoke":
             if sender in one.members:
                 self.revoke(one)
@@ -189,7 +191,7 @@ class Process:
     def hear_engine(self, peer, presence, certain):
         fate = "LEFT" if presence is Presence.LEFT else "DEAD" if certain else "SILENT"
         self.evidence.note_departure(peer, presence, certain, fate)
-        if self.losses[peer].fate is Fate.SILENT:
+        if self.losses[peer].fate is LossKind.SILENT:
             self.estranged.add(self.job.processes[peer].who)
             self.await_proof(peer)
         self.lose(peer, self.losses[peer])
@@ -208,13 +210,13 @@ class Process:
             self.job.at(self.job.now + self.job.patience, self, self.awaited.remove, peer)
 
     def lose(self, peer, loss):
-        for one in self.councils.values():
+        for one in self.instances.values():
             one.lose(peer, loss)
             if peer in one.members and (loss != LEFT or one.limit == math.inf):
                 self.revoke(one)
 
     def enter(self, epoch, healed):
-        one = self.open(epoch, healed.badges)
+        one = self.open(epoch, healed.process_ids)
         for peer in healed.joined:
             self.send(peer, epoch, Welcome(healed))
         for at in list(self.early):
@@ -233,15 +235,15 @@ class Process:
         elif found:
             epoch, healed = found
             self.outcomes[epoch - 1, HEAL] = healed
-            self.job.waiting[self.host].remove(self.badge)  # it tells its launcher
-            self.group = Council(self, epoch, ())  # so that notes for older groups are refused
+            self.job.waiting[self.host].remove(self.process_id)  # it tells its launcher
+            self.group = Consensus(self, epoch, ())  # so that notes for older groups are refused
             self.group = self.enter(epoch, healed)
             self.job.later(self, self.proceed)
 
     def turn(self):
         if self.group is None:
             self.try_to_join()
-        for one in list(self.councils.values()):
+        for one in list(self.instances.values()):
             self.step(one)
         if self.call == "heal" and self.group.ending:
             self.leave_call(HEAL, self.group.ending)
@@ -288,7 +290,7 @@ class Process:
             self.give_up_on(sender, item)
             return
         epoch, note = item
-        if isinstance(note, Report) and note.urge is Urge.HURRY:
+        if isinstance(note, Report) and note.urge is Urgency.HURRY:
             self.read(sender, epoch, "revoke")
         self.read(sender, epoch, note)
 
@@ -336,17 +338,17 @@ class Process:
                 job.post(self.peer, other.peer, Presence.VANISHED)
             elif other is not self:
                 job.post(self.peer, other.peer, Obituary(self.peer, presence))
-        if job.keepers:
+        if job.agents:
             job.announce(self, Died(*self.who, "DEAD", True, tuple(self.estranged)))
 
 
 class Job:
-    def __init__(self, seed, hosts, spares=0, quitting=0, keepers=True, patience=1e6):
+    def __init__(self, seed, hosts, spares=0, quitting=0, agents=True, patience=1e6):
         """`hosts` has the host of each rank. Each spare can replace a rank on its own host.
 
-        `keepers` tell all ranks of each death, across any split. `patience` is the wait for that.
+        `agents` tell all ranks of each death, across any split. `patience` is the wait for that.
         """
-        self.keepers, self.patience, self.deaths = keepers, patience, []
+        self.agents, self.patience, self.deaths = agents, patience, []
         self.random = random.Random(seed)
         self.epochs, self.rounds = self.random.randint(1, 3), self.random.randint(1, 2)
         self.quitting, self.impatience = quitting, self.random.choice([0, 0, 0.2])
@@ -356,11 +358,13 @@ class Job:
         self.slow = defaultdict(lambda: self.chance(0.2))  # by link
         self.tallies, self.plain_votes = defaultdict(dict), defaultdict(list)
         self.rulings, self.waiting = [], defaultdict(list)
-        badges = [Badge(rank, 0, rank) for rank in range(len(hosts))]
-        self.processes = [Process(self, badge, hosts[badge.rank]) for badge in badges]
+        process_ids = [ProcessId(rank, 0, rank) for rank in range(len(hosts))]
+        self.processes = [
+            Process(self, process_id, hosts[process_id.rank]) for process_id in process_ids
+        ]
         self.spares = spares
         for process in self.processes:
-            process.group = process.open(0, badges)
+            process.group = process.open(0, process_ids)
             self.later(process, process.proceed)
 
     def chance(self, probability):
@@ -394,7 +398,7 @@ class Job:
             return
         self.spares -= 1
         peer = len(self.processes)
-        new = Process(self, Badge(dead.badge.rank, peer, peer), dead.host)
+        new = Process(self, ProcessId(dead.process_id.rank, peer, peer), dead.host)
         for other in self.processes:
             if not other.running:
                 how = Presence.CRASHED if other.host == new.host else Presence.UNREACHABLE
@@ -403,7 +407,7 @@ class Job:
             if other.host != new.host:
                 self.later(new, new.hear_launcher, other.peer, death)
         self.processes.append(new)
-        self.waiting[new.host].append(new.badge)
+        self.waiting[new.host].append(new.process_id)
 
     def announce(self, dead, death):
         self.deaths.append((dead, death))
@@ -452,7 +456,7 @@ class Job:
                     if process and process.running:
                         process.turn()
             for process in self.stuck():
-                self.later(process, process.group.urge, Urge.ANSWER)
+                self.later(process, process.group.urge, Urgency.ANSWER)
 
     def stuck(self):
         return [process for process in self.processes if process.running and process.call]

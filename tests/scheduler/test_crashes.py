@@ -1,4 +1,4 @@
-"""Servers and keepers die or stop, and nothing is lost."""
+"""Servers and agents die or stop, and nothing is lost."""
 
 import os
 import random
@@ -122,13 +122,13 @@ def test_following_survives_a_crash_and_tells_of_a_stop(queue, tmp_path, monkeyp
     assert len(warned()) == 1
 
 
-def test_a_job_whose_keeper_dies_runs_again_only_if_it_has_retries(queue):
+def test_a_job_whose_agent_dies_runs_again_only_if_it_has_retries(queue):
     queue.start_server(cpus=2)
     script = "echo $$; [ $RINGWAY_ATTEMPT = 2 ] || sleep 600"
     ids = [queue.submit(sh(script), retries=retries) for retries in (0, 1)]
     shells = [int(until(lambda id=id: output(queue, id))) for id in ids]
-    (keeper,) = processes_of(queue._home.root, "ringway.launch.queue_agent.local")
-    kill(keeper.pid)
+    (agent,) = processes_of(queue._home.root, "ringway.launch.queue_agent.local")
+    kill(agent.pid)
     assert states(queue, *ids) == ["failed", "succeeded"]
     assert all(map(is_gone, shells))
 

@@ -56,16 +56,16 @@ def test_the_survivor_of_a_failed_rank_can_save(queue):
     assert (job.exit_code, output(queue, job.id)) == (7, "[0] saved\n")
 
 
-def test_user_signals_end_neither_server_nor_keeper(queue):
+def test_user_signals_end_neither_server_nor_agent(queue):
     assert states(queue, queue.submit(["true"])) == ["succeeded"]
     (server,) = processes_of(queue._home.root, "server.daemon")
-    (keeper,) = processes_of(queue._home.root, "queue_agent.local")
-    for process in (server, keeper):
+    (agent,) = processes_of(queue._home.root, "queue_agent.local")
+    for process in (server, agent):
         process.send_signal(signal.SIGUSR1)
         process.send_signal(signal.SIGUSR2)
     job = queue.submit(sh("echo $PPID"))
     queue.wait(job, timeout=60)
-    assert (queue.status().pid, int(output(queue, job))) == (server.pid, keeper.pid)
+    assert (queue.status().pid, int(output(queue, job))) == (server.pid, agent.pid)
 
 
 def test_a_job_without_newer_options_is_packed_as_an_older_server_takes_it():

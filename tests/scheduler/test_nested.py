@@ -24,7 +24,7 @@ def test_a_queue_outlasts_the_job_that_started_it(queue, tmp_path, starter):
         if starter == "a rank":
             assert run_job(command, 1, stdin=False).exit_code == 0
         else:
-            queue.wait(queue.submit(["true"]), timeout=60)  # which binds the keeper's main thread
+            queue.wait(queue.submit(["true"]), timeout=60)  # which binds the agent's main thread
             assert states(queue, queue.submit(command)) == ["succeeded"]
             assert inner.status().capacity["cpus"] == queue.status().capacity["cpus"]
         assert os.sched_getaffinity(inner.status().pid) == os.sched_getaffinity(os.getpid())

@@ -24,7 +24,7 @@ def home(queue, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # so that its two cards are those it declares
     home = queue._home
     home.prepare()
-    shutil.copytree(STORED / "keeper", home.keeper)
+    shutil.copytree(STORED / "keeper", home.agent)
     shutil.copy(STORED / "engine", home.engine)
     with closing(sqlite3.connect(home.database)) as connection:
         connection.executescript((STORED / "queue.sql").read_text(encoding="utf-8"))
@@ -70,7 +70,7 @@ def test_a_server_goes_on_from_it(home, queue, cli):
     # Only the journal knows these.
     unrecorded, lost, heir = queue.wait(9, "10.2", 13, timeout=60)
     assert (unrecorded.exit_code, unrecorded.reason) == (143, "was killed by SIGTERM")
-    assert lost.reason == "its keeper process died, or the machine was restarted"
+    assert lost.reason == "its agent process died, or the machine was restarted"
     assert heir.reason == "it depends on job 9, which failed"
 
     assert queue.jobs(*range(1, 7)) == before
@@ -111,7 +111,7 @@ def test_a_newer_journal_is_refused_and_left_as_it_is(home, queue):
     class Suspended(Message, frozen=True):
         pass
 
-    path = home.keeper / "journal"
+    path = home.agent / "journal"
     path.write_bytes(newer := path.read_bytes()[:-64] + journal._frame(Suspended()))
     with pytest.raises(QueueError, match="its journal was written by a newer ringway"):
         queue.start_server()

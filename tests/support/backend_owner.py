@@ -1,4 +1,4 @@
-"""An owner of a carrier that tests steer through its standard input, and a program to carry."""
+"""An owner of a backend that tests steer through its standard input, and a program to carry."""
 
 import json
 import os
@@ -69,11 +69,11 @@ def _own(engine, wish, silence):
 
     wish = client.Gang(**wish) if wish else client.EveryNode()
     streams = {}
-    with client.Carrier(engine, "backend_owner", wish, silence=silence) as carrier:
+    with client.BackendClient(engine, "backend_owner", wish, silence=silence) as backend:
         while True:
-            if carrier in select.select([carrier, 0], [], [])[0]:
-                for event in carrier.receive():
-                    if isinstance(event, client.Arrived):
+            if backend in select.select([backend, 0], [], [])[0]:
+                for event in backend.receive():
+                    if isinstance(event, client.NodesReady):
                         streams |= {node.id: node.socket for node in event.nodes}
                         _tell("Arrived", nodes=[vars(n) | {"socket": None} for n in event.nodes])
                     else:
@@ -89,9 +89,9 @@ def _own(engine, wish, silence):
 
 
 if __name__ == "__main__":
-    from ringway.launch.backends.client import CarrierError
+    from ringway.launch.backends.client import BackendError
 
     try:
         _own(*json.loads(sys.argv[1]))
-    except CarrierError as error:
+    except BackendError as error:
         _tell("Error", text=str(error))

@@ -1,11 +1,11 @@
-"""A quick stand-in for an engine: porters are plain subprocesses behind command prefixes.
+"""A quick stand-in for an engine: node shims are plain subprocesses behind command prefixes.
 
     plain = Plain(tmp_path, {"a": [], "b": []})  # both on this machine
     plain = Plain(tmp_path, {host.name: host.enter for host in hosts}, address=hosts[0].ip)
     lab.ringway("run", "--engine", "slurm", "--nodes", "2", ..., env=plain.env)
 
 In a process that has `env`, it takes the place of both engines. `address` is where the nodes reach
-that process. The courier, the porters and the heartbeats are the real ones.
+that process. The backend driver, the node shims and the heartbeats are the real ones.
 """
 
 import json
@@ -58,50 +58,50 @@ def _cluster():
     return json.loads(Path(os.environ["PLAIN"]).read_text())
 
 
-class _Porters:
-    def __init__(self, courier, names, shares):
-        from ringway.launch.backends.driver import porter_arguments
+class _Shims:
+    def __init__(self, driver, names, shares):
+        from ringway.launch.backends.driver import shim_arguments
 
         cluster = _cluster()
-        self._courier, self._porters = courier, []
-        seats = courier.seats(shares, [cluster["cpus"]] * len(shares))
+        self._driver, self._shims = driver, []
+        seats = driver.seats(shares, [cluster["cpus"]] * len(shares))
         for name, seat in zip(names, seats, strict=False):
-            command = [*cluster["nodes"][name], sys.executable, *porter_arguments()]
+            command = [*cluster["nodes"][name], sys.executable, *shim_arguments()]
             pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
             env = os.environ | {"SLURMD_NODENAME": name}
             process = subprocess.Popen(command, env=env, start_new_session=True, **pipes)
             with process.stdin:
-                process.stdin.write(courier.ticket(seat, cluster["address"]))
-            self._porters.append((name, seat, process))
+                process.stdin.write(driver.ticket(seat, cluster["address"]))
+            self._shims.append((name, seat, process))
 
     def is_over(self):
         nodes = _cluster()["nodes"]
-        for name, seat, process in self._porters:
+        for name, seat, process in self._shims:
             if name not in nodes:
-                self._courier.ended(seat, name, "has left the cluster")
+                self._driver.ended(seat, name, "has left the cluster")
             elif not seat.landed and process.poll() is not None:
-                self._courier.ended(seat, name, process.stderr.read().decode().strip())
-        return all(process.poll() is not None for _, _, process in self._porters)
+                self._driver.ended(seat, name, process.stderr.read().decode().strip())
+        return all(process.poll() is not None for _, _, process in self._shims)
 
     def close(self):
-        pass  # porters end with their lifelines
+        pass  # node shims end with their lifelines
 
 
-def _run(courier):
+def _run(driver):
     from ringway.launch.backends import following
-    from ringway.launch.backends.messages import CarrierError, Gang, spread
+    from ringway.launch.backends.messages import BackendError, Gang, spread
 
-    courier.listen()
-    wish, names = courier.wish, list(_cluster()["nodes"])
+    driver.listen()
+    wish, names = driver.wish, list(_cluster()["nodes"])
     if not isinstance(wish, Gang):
         following.follow(
-            courier, lambda: _cluster()["nodes"], lambda name: _Porters(courier, [name], [0])
+            driver, lambda: _cluster()["nodes"], lambda name: _Shims(driver, [name], [0])
         )
     elif (wish.nodes or 1) > len(names):
-        raise CarrierError(f"the job asks for {wish.nodes} nodes; the cluster has {len(names)}")
+        raise BackendError(f"the job asks for {wish.nodes} nodes; the cluster has {len(names)}")
     else:
         shares = spread(wish.ranks, wish.nodes or min(wish.ranks, len(names)))
-        following.attend(courier, _Porters(courier, names, shares))
+        following.attend(driver, _Shims(driver, names, shares))
 
 
 def main():

@@ -146,7 +146,7 @@ class Lab:
 
 @contextmanager
 def _children_writing_to(errors):
-    """The keeper and its helpers inherit descriptor 2, and know nothing of `sys.stderr`."""
+    """The agent and its helpers inherit descriptor 2, and know nothing of `sys.stderr`."""
     usual = os.dup(2)
     with tempfile.TemporaryFile("w+", errors="replace") as file:
         os.dup2(file.fileno(), 2)

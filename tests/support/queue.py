@@ -16,7 +16,7 @@ from ringway.scheduler import Client, QueueError
 
 @contextmanager
 def own_queue(folder):
-    """A client. Afterwards no server, keeper or job of that state folder is left."""
+    """A client. Afterwards no server, agent or job of that state folder is left."""
     client = Client(folder)
     try:
         yield client

@@ -1,4 +1,4 @@
-"""What the tests of a queue's keeper share: a stand-in for the server, on a real keeper."""
+"""What the tests of a queue's agent share: a stand-in for the server, on a real agent."""
 
 import fcntl
 import os
@@ -12,15 +12,15 @@ import psutil
 
 from ringway.control import framing
 from ringway.launch.queue_agent import logs
-from ringway.launch.queue_agent.client import KeeperLink
+from ringway.launch.queue_agent.client import AgentLink
 from ringway.launch.queue_agent.messages import (
     Attached,
     Attempt,
     Ended,
     Launch,
-    Place,
     Program,
     Quit,
+    RankResources,
 )
 from tests.support.launcher import PATIENCE, wait_until
 
@@ -44,7 +44,7 @@ class Server:
     def attach(self):
         self.detach()
         self.news = []
-        self.link = KeeperLink(self.folder, linger=self.linger)
+        self.link = AgentLink(self.folder, linger=self.linger)
         attached = self.expect(Attached)
         self.pid = attached.pid
         return attached
@@ -70,7 +70,7 @@ class Server:
             self.news += self.link.receive()
 
     def catch_up(self):
-        """Wait until the keeper has read all orders."""
+        """Wait until the agent has read all orders."""
         wait_until(lambda: not any(fcntl.ioctl(self.link.socket, termios.TIOCOUTQ, bytes(4))))
 
     def program(self, command, folder=None, env=(), **options):
@@ -84,7 +84,7 @@ class Server:
     def start(self, command, places=None, **options):
         program = command if isinstance(command, Program) else self.program(command)
         attempt = Attempt(program.job, 0, 1)
-        self.send(program, Launch(attempt, places or [Place()], **options))
+        self.send(program, Launch(attempt, places or [RankResources()], **options))
         return attempt
 
     def end(self, attempt):
@@ -101,7 +101,7 @@ class Server:
         wait_until(lambda: self.log(attempt).count("\n") >= count)
         return [int(line.split()[-1]) for line in self.log(attempt).splitlines()]
 
-    def kill_keeper(self):
+    def kill_agent(self):
         os.kill(self.pid, signal.SIGKILL)
         self.wait_for_exit()
 

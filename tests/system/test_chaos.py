@@ -186,7 +186,7 @@ class Chaos:
         rank.suspend()
 
     def holdings(self):
-        """What the witness and the keeper above it hold."""
+        """What the witness and the agent above it hold."""
         return [(one.num_fds(), one.num_threads()) for one in (self.witness, self.witness.parent())]
 
     def private_memory(self):

@@ -105,10 +105,10 @@ def test_too_few_descriptors(ward, victim, spare):
 def test_late_ranks_hear_of_the_cause_and_not_of_its_first_victim(ward, error):
     """When rank 0 gives up, it has yet to accept the call of rank 2, and rank 3 has yet to call."""
     body = f"""
-        from ringway.comm.bootstrap.rendezvous import Meeting
+        from ringway.comm.bootstrap.rendezvous import Rendezvous
         def before(method, errand):
-            original = getattr(Meeting, method)
-            setattr(Meeting, method, lambda *args: (errand(), original(*args))[1])
+            original = getattr(Rendezvous, method)
+            setattr(Rendezvous, method, lambda *args: (errand(), original(*args))[1])
         def fail():
             raise {error}("rank 1 is in trouble")
         if rank == 0:

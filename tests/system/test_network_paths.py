@@ -152,7 +152,7 @@ def test_two_cards_on_one_subnet_both_carry_traffic(site, wiring):
         one.cards[0].rename("eth2")  # so that the names mislead
         one.cards[1].rename("eth0")
         one.cards[0].rename("eth1")
-        one.run("ip", "route", "add", "10.0.0.11/32", "dev", "eth1")  # for the meeting
+        one.run("ip", "route", "add", "10.0.0.11/32", "dev", "eth1")  # for the rendezvous
     succeed(site.across([one, two], STREAM))
     counts = [(card.sent(), card.received()) for card in one.cards + two.cards]
     assert min(map(min, counts)) > 4 * MiB, counts

@@ -87,7 +87,7 @@ def test_a_long_timeout_in_pytorch(site):
 
 def test_the_lease_of_a_cluster_queue_is_finite(monkeypatch):
     monkeypatch.setenv("RINGWAY_HEARTBEAT_TIMEOUT", "inf")
-    assert backend_config.chosen("slurm", backend_config.Engine()).lease == 86_400
+    assert backend_config.chosen("slurm", backend_config.BackendConfig()).lease == 86_400
 
 
 @pytest.mark.parametrize(("end", "state"), [(0, "failed"), (2, "critical")], ids=["low", "high"])

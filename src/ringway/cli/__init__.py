@@ -19,9 +19,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     warnings.showwarning = show_warning
     try:
         if arguments and arguments[0] == "run":
-            from ringway.launch.boot import keeper_in_advance
+            from ringway.launch.boot import agent_in_advance
 
-            with keeper_in_advance():
+            with agent_in_advance():
                 _dispatch(list(arguments))
         else:
             _dispatch(list(arguments))

@@ -1,47 +1,47 @@
-"""A rank's line to the keeper that started it. With no keeper, nothing here does anything."""
+"""A rank's line to the agent that started it. With no agent, nothing here does anything."""
 
 import contextlib
 import os
 from collections.abc import Iterable
 
 from ringway import errors
-from ringway.comm.exit_hooks import Farewell
+from ringway.comm.exit_hooks import ExitHook
 from ringway.control import framing, messages, unix
-from ringway.settings import GPUS_VARIABLE, LIFE_VARIABLE, NODE_VARIABLE, SPARES_VARIABLE
+from ringway.settings import GPUS_VARIABLE, INCARNATION_VARIABLE, NODE_VARIABLE, SPARES_VARIABLE
 
-Notice = messages.RankEnded | messages.Waiting | messages.Unfit | messages.Died | messages.Kit
-
-
-def keeper_address(job: str) -> bytes:
-    return unix.keeper_address(job, int(os.environ.get(NODE_VARIABLE, 0)))
+Notice = messages.RankEnded | messages.Waiting | messages.Evict | messages.Died | messages.JoinState
 
 
-class Launcher:
+def agent_address(job: str) -> bytes:
+    return unix.agent_address(job, int(os.environ.get(NODE_VARIABLE, 0)))
+
+
+class AgentClient:
     def __init__(self, job: str, rank: int, *, replaceable: bool) -> None:
-        """`job` is empty if no keeper started this process as that rank.
+        """`job` is empty if no agent started this process as that rank.
 
         A process may be in several jobs, and replacements join only the `replaceable` one.
         """
-        self._address = keeper_address(job) if job else None
+        self._address = agent_address(job) if job else None
         self._rank = rank
         survives = bool(job) and SPARES_VARIABLE in os.environ
         self.spares = int(os.environ[SPARES_VARIABLE]) if survives and replaceable else 0
-        self.life = int(os.environ.get(LIFE_VARIABLE, 0)) if survives else 0
+        self.incarnation = int(os.environ.get(INCARNATION_VARIABLE, 0)) if survives else 0
         self._has_news = survives or GPUS_VARIABLE in os.environ
         self._channel: framing.Channel[Notice] | None = None
-        self._dropped: set[messages.Badge] = set()
-        self._farewell: Farewell | None = None
+        self._dropped: set[messages.ProcessId] = set()
+        self._farewell: ExitHook | None = None
 
     @property
     def listening(self) -> bool:
         return self._channel is not None
 
     def listen(self) -> None:
-        """Stay connected, if the keeper may have something to say."""
+        """Stay connected, if the agent may have something to say."""
         if self._has_news and self._address and (connection := unix.connect(self._address)):
             self._channel = framing.Channel(connection, Notice)
             with contextlib.suppress(ConnectionError):  # reading will show it
-                self._channel.send(messages.Subscribe(self._rank, self.life))
+                self._channel.send(messages.Subscribe(self._rank, self.incarnation))
 
     def fileno(self) -> int:
         assert self._channel is not None
@@ -62,7 +62,7 @@ class Launcher:
         self._channel = None
 
     def leave_kit(self, terms: bytes, memory: int) -> None:
-        self.tell(messages.Kit(terms), [memory] if memory >= 0 else [])
+        self.tell(messages.JoinState(terms), [memory] if memory >= 0 else [])
 
     def fetch_kit(self) -> tuple[bytes, int]:
         """What a replacement needs to join: the job's terms, and its memory or -1."""
@@ -70,40 +70,50 @@ class Launcher:
         with contextlib.suppress(EOFError, ConnectionError):
             if connection is not None:
                 with framing.Channel[Notice](connection, Notice) as channel:
-                    channel.send(messages.WantKit())
-                    while not isinstance(kit := channel.receive(), messages.Kit):
+                    channel.send(messages.GetJoinState())
+                    while not isinstance(kit := channel.receive(), messages.JoinState):
                         pass
                     return kit.terms, channel.descriptors[0] if channel.descriptors else -1
         raise errors.Error(f"the replacement of rank {self._rank} has found no job to join")
 
-    def blame(self, badges: Iterable[messages.Badge]) -> None:
+    def blame(self, process_ids: Iterable[messages.ProcessId]) -> None:
         """Say that, should this rank now fail, it is not the first cause."""
-        if lives := {badge.rank: badge.life for badge in badges if badge.rank != self._rank}:
+        if incarnations := {
+            process_id.rank: process_id.incarnation
+            for process_id in process_ids
+            if process_id.rank != self._rank
+        }:
             self.tell(
-                messages.Blame(self._rank, tuple(lives), (*lives.items(), (self._rank, self.life)))
+                messages.FailureCause(
+                    self._rank,
+                    tuple(incarnations),
+                    (*incarnations.items(), (self._rank, self.incarnation)),
+                )
             )
             if self._address and self._farewell is None:
-                self._farewell = Farewell(self._report_exit)
+                self._farewell = ExitHook(self._report_exit)
 
     def _report_exit(self, error: BaseException | None) -> None:
         if error is not None:
-            self.tell(messages.GaveUp(self._rank, self.life))
+            self.tell(messages.GaveUp(self._rank, self.incarnation))
 
-    def report_dropped(self, badge: messages.Badge, reason: str) -> None:
-        if self.listening and badge not in self._dropped:
-            self._dropped.add(badge)
-            self.tell(messages.Dropped(badge.rank, badge.life, reason))
+    def report_dropped(self, process_id: messages.ProcessId, reason: str) -> None:
+        if self.listening and process_id not in self._dropped:
+            self._dropped.add(process_id)
+            self.tell(messages.Dropped(process_id.rank, process_id.incarnation, reason))
 
-    def report_lost_touch(self, badge: messages.Badge) -> None:
-        """On the subscription, which the keeper reads to its end before it vouches for a death."""
+    def report_lost_touch(self, process_id: messages.ProcessId) -> None:
+        """On the subscription, which the agent reads to its end before it vouches for a death."""
         if self._channel is not None:
-            with contextlib.suppress(ConnectionError):  # then there is no keeper to vouch
-                self._channel.send(messages.LostTouch(badge.rank, badge.life))
+            with contextlib.suppress(ConnectionError):  # then there is no agent to vouch
+                self._channel.send(messages.LostTouch(process_id.rank, process_id.incarnation))
 
-    def report_healed(self, newcomers: Iterable[messages.Badge]) -> None:
+    def report_healed(self, newcomers: Iterable[messages.ProcessId]) -> None:
         if self.listening:
             self.tell(
-                messages.Regrouped(self._rank, tuple((new.rank, new.life) for new in newcomers))
+                messages.GroupHealed(
+                    self._rank, tuple((new.rank, new.incarnation) for new in newcomers)
+                )
             )
 
     def tell(self, message: framing.Message, descriptors: Iterable[int] = ()) -> None:

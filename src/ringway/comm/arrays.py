@@ -196,7 +196,7 @@ def own_part(x: Any, out: Any, rows: int = 0) -> Array:
     return np.empty(shape, result.dtype)
 
 
-class Target:
+class OutputBuffer:
     """Where a result goes. The engine writes to `memory`, which may be a temporary copy."""
 
     __slots__ = ("_array", "_given", "memory")
@@ -214,7 +214,7 @@ class Target:
     @classmethod
     def of(
         cls, out: Any, dtype: np.dtype[Any], shape: tuple[int, ...], *, same_shape: bool = False
-    ) -> "Target":
+    ) -> "OutputBuffer":
         """`out`, which must suit a result of that dtype and shape, or else a new array."""
         if out is None:
             fresh = np.empty(shape, native(dtype))

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from ringway import _engine
 
 
-class _Bell:
+class _Waker:
     """One eventfd for all that is awaited, open while anything is. The engine signals it.
 
     An operation signals only one descriptor, but the loops of several threads may await it. So all
@@ -64,12 +64,12 @@ class _Bell:
                             loop.call_soon_threadsafe(done.set)
 
 
-_bell = _Bell()
+_bell = _Waker()
 
 
 def _forget_bell() -> None:
     global _bell
-    _bell = _Bell()
+    _bell = _Waker()
 
 
 os.register_at_fork(after_in_child=_forget_bell)

@@ -14,7 +14,7 @@ import numpy as np
 from ringway import _engine
 from ringway.comm import arguments, arrays, dtypes, numbers
 from ringway.comm.arguments import Counts
-from ringway.comm.arrays import Array, Target
+from ringway.comm.arrays import Array, OutputBuffer
 from ringway.plans import Collective
 
 
@@ -81,10 +81,10 @@ class Collectives:
         if kind is Collective.REDUCE and self.rank != root:
             target, source = None, arrays.packed(array)
         elif out is None:
-            target = Target(x, arrays.writable_view(x, "x"), keep=True)
+            target = OutputBuffer(x, arrays.writable_view(x, "x"), keep=True)
             source = target.memory
         else:
-            target = Target.of(out, array.dtype, array.shape, same_shape=True)
+            target = OutputBuffer.of(out, array.dtype, array.shape, same_shape=True)
             source = arrays.apart(arrays.packed(array), target.memory, unless_at=0)
         return self._prepare(kind, array, array.size, source, target, op=code, root=root)
 
@@ -113,7 +113,7 @@ class Collectives:
             memory = arrays.packed(array)
             operation = self._operation(kind, array, array.size, memory, memory, 0, root)
             return Prepared(operation, lambda: x)
-        target = Target(x, array if arrays.is_number(x) else arrays.writable_view(x, "x"))
+        target = OutputBuffer(x, array if arrays.is_number(x) else arrays.writable_view(x, "x"))
         return self._prepare(kind, array, array.size, target.memory, target, root=root)
 
     def allgather(self, x: Any, out: Any, counts: Counts | None) -> Prepared:
@@ -137,7 +137,7 @@ class Collectives:
         else:
             if counts is not None:
                 arguments.counts(counts, "counts", self.size)
-            source, target, bounds = None, Target(out, arrays.writable_view(out, "out")), None
+            source, target, bounds = None, OutputBuffer(out, arrays.writable_view(out, "out")), None
         like, count = target.memory if source is None else source, target.memory.size
         return self._prepare(
             Collective.SCATTER, like, count, source, target, root=root, bounds=bounds
@@ -178,7 +178,7 @@ class Collectives:
         bounds = self._bounds(sent, array), self._bounds(received, array)
         if _lacks_dtype(array, out, shape):
             return self._prepare_untyped(kind, 0, shape, 0, *bounds)
-        target = Target.of(out, array.dtype, shape)
+        target = OutputBuffer.of(out, array.dtype, shape)
         source, count = arrays.apart(arrays.packed(array), target.memory), array.size // self.size
         if recv_counts is None:
             return self._prepare(kind, array, count, source, target)
@@ -201,16 +201,16 @@ class Collectives:
         count = math.prod(shape) if kind is Collective.ALLGATHER else part.size
         if _lacks_dtype(part, out, shape):
             return self._prepare_untyped(kind, count, shape, root, bounds, bounds)
-        target = Target.of(out, part.dtype, shape)
+        target = OutputBuffer.of(out, part.dtype, shape)
         source = arrays.apart(arrays.packed(part), target.memory, unless_at=before)
         return self._prepare(kind, part, count, source, target, root=root, bounds=bounds)
 
     def _divide(
         self, x: Array, out: Any, counts: Counts | None
-    ) -> tuple[Array, Target, list[int] | None]:
+    ) -> tuple[Array, OutputBuffer, list[int] | None]:
         """The buffers of a rank that has rows for every rank, and ends with its own."""
         rows = arguments.division(x, counts, "counts", self.size)
-        target = Target.of(out, x.dtype, (rows[self.rank], *x.shape[1:]))
+        target = OutputBuffer.of(out, x.dtype, (rows[self.rank], *x.shape[1:]))
         bounds = None if counts is None else self._bounds(rows, x)
         return arrays.apart(arrays.packed(x), target.memory), target, bounds
 
@@ -233,7 +233,7 @@ class Collectives:
         like: Array,
         count: int,
         source: Array | None,
-        target: Target | None,
+        target: OutputBuffer | None,
         *,
         op: int = 0,
         root: int = 0,

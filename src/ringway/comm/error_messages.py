@@ -9,7 +9,7 @@ from ringway import _engine, errors
 from ringway._engine import Cause, Presence, RequestType
 from ringway.comm import dtypes
 from ringway.comm.collectives import Purpose
-from ringway.comm.membership.peers import Directory
+from ringway.comm.membership.peers import PeerTable
 from ringway.comm.p2p import Channel
 from ringway.errors import name_ranks
 from ringway.plans import Collective
@@ -35,11 +35,11 @@ _CAUSES = {
 }
 
 
-class Witness(Protocol):
+class PeerInfo(Protocol):
     """What the job knows about its processes."""
 
     settings: Settings
-    directory: Directory
+    directory: PeerTable
     rank: int  # this one's, in the first world
     unfit: str  # why this one has had to leave, if it has
     expects_failures: bool
@@ -50,8 +50,8 @@ class Witness(Protocol):
     def ends_this_thread(self) -> bool: ...
 
 
-class Reporter:
-    def __init__(self, job: Witness, name: str, rank: int, peers: tuple[int, ...]) -> None:
+class ErrorFormatter:
+    def __init__(self, job: PeerInfo, name: str, rank: int, peers: tuple[int, ...]) -> None:
         self._job = job
         self._name = name
         self._rank = rank
@@ -208,7 +208,7 @@ class Reporter:
         return f"{name_ranks(ranks)} (world {name_ranks(in_world)})"
 
 
-def _reason(job: Witness, peer: int, cause: Cause, last_words: str) -> str:
+def _reason(job: PeerInfo, peer: int, cause: Cause, last_words: str) -> str:
     """Completes "rank 3 ..."."""
     if word := job.directory.launchers_word_on(peer):
         return word
@@ -235,11 +235,11 @@ def _reason(job: Witness, peer: int, cause: Cause, last_words: str) -> str:
             return "left a call half done, after a signal or an exception"
 
 
-def departure_reason(job: Witness, news: _engine.News) -> str:
+def departure_reason(job: PeerInfo, news: _engine.News) -> str:
     return _reason(job, news.peer, _CAUSES[news.presence], news.text.decode(errors="replace"))
 
 
-def evict(job: Witness) -> errors.EvictedError:
+def evict(job: PeerInfo) -> errors.EvictedError:
     """Makes the error true: ranks that did not believe the accuser would wait for this one."""
     silent = (
         "was silent for longer than heartbeat_timeout, "

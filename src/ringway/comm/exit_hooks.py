@@ -11,7 +11,7 @@ from ringway import _engine
 from ringway.comm.bootstrap.ancestry import worker_parent
 
 
-class Farewell:
+class ExitHook:
     """Calls `leave` at exit, with the exception that ends the process, if any."""
 
     def __init__(self, leave: Callable[[BaseException | None], None]) -> None:
@@ -64,7 +64,7 @@ def raise_at_exit(error: BaseException) -> None:
         hook.cancel()
         raise error
 
-    hook = Farewell(fail)
+    hook = ExitHook(fail)
 
 
 def _uncaught_exception() -> BaseException | None:

@@ -16,12 +16,12 @@ from ringway._engine import collective, message
 from ringway.comm.arguments import Counts
 from ringway.comm.arrays import is_number
 from ringway.comm.collectives import Collectives, Purpose
-from ringway.comm.error_messages import Reporter
+from ringway.comm.error_messages import ErrorFormatter
 from ringway.comm.lifecycle import Closing
 from ringway.comm.membership import calls as membership
 from ringway.comm.objects import Objects
 from ringway.comm.p2p import Messages
-from ringway.comm.requests import Outstanding, Request, Status
+from ringway.comm.requests import PendingRequests, Request, Status
 from ringway.comm.subgroups import group_id, split
 from ringway.plans import Collective
 
@@ -73,15 +73,15 @@ class Group:
         self._next_round = 0  # after the last `agree` that the engine did not finish by itself
         self._former_identity = 0
         self._successor: Group | None = None
-        self._reporter = Reporter(job, name, self._rank, peers)
+        self._reporter = ErrorFormatter(job, name, self._rank, peers)
         self._port = _engine.Port(job.engine, identity, peers, job.planner(peers), self._reporter)
         self._collectives = Collectives(self._port, self._rank, self.size)
         self._messages = Messages(self._port, self.size)
         self._objects = Objects(self._collectives, self._messages)
-        self._outstanding = Outstanding()
+        self._outstanding = PendingRequests()
         self._closing = Closing(self._port, self._reporter, self._outstanding)
         job.groups.append(self)
-        job.secretary.register(self)
+        job.membership_thread.register(self)
 
     @property
     def rank(self) -> int:
@@ -425,7 +425,7 @@ class Group:
 
     def _resign(self) -> None:
         self._closing.start()
-        self._job.secretary.resign(self)
+        self._job.membership_thread.resign(self)
 
     def _finish_closing(self) -> None:
         if self in self._job.groups:

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from ringway import errors
 from ringway.comm import user_signals
-from ringway.comm.agent_client import Launcher, Notice
+from ringway.comm.agent_client import AgentClient, Notice
 from ringway.comm.bootstrap import children, claims, startup
 from ringway.comm.bootstrap.ancestry import inherited_variables
-from ringway.comm.bootstrap.identity import ALONE, Identity, by_store, identify, keepers_job
-from ringway.comm.bootstrap.rendezvous import Meeting
-from ringway.comm.exit_hooks import Farewell
+from ringway.comm.bootstrap.identity import ALONE, Identity, agents_job, by_store, identify
+from ringway.comm.bootstrap.rendezvous import Rendezvous
+from ringway.comm.exit_hooks import ExitHook
 from ringway.comm.group import Group
 from ringway.comm.membership.calls import await_admission
-from ringway.comm.membership.peers import Directory
-from ringway.comm.membership.thread import Secretary
+from ringway.comm.membership.peers import PeerTable
+from ringway.comm.membership.thread import MembershipThread
 from ringway.comm.planner import Planner
 from ringway.comm.subgroups import group_id
 from ringway.control import messages
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class Job:
-    def __init__(self, identity: Identity, chosen: Settings, launcher: Launcher) -> None:
+    def __init__(self, identity: Identity, chosen: Settings, launcher: AgentClient) -> None:
         _check_interfaces(chosen)
         if JOB_VARIABLE in os.environ:
             user_signals.hold_instead_of_ignoring()
@@ -38,9 +38,11 @@ class Job:
         self.launcher = launcher
         self.rank = self.peer = identity.rank
         self.groups: list[Group] = []  # the open ones
-        self.directory = Directory(identity.size)
+        self.directory = PeerTable(identity.size)
         self.unfit = ""  # why this rank has had to leave; it completes "rank 3 ..."
-        self.expects_failures = bool(launcher.life)  # or once it has called `agree` or `heal`
+        self.expects_failures = bool(
+            launcher.incarnation
+        )  # or once it has called `agree` or `heal`
         self._identity = identity
         self._leaving_thread: int | None = None
         if identity.size == 1:
@@ -48,48 +50,48 @@ class Job:
                 self.engine, self._terms = startup.start_alone(chosen)
                 with self._starting():
                     self._open_first_world()
-        elif launcher.spares and launcher.life:
+        elif launcher.spares and launcher.incarnation:
             self._join_late()
         else:
             self._join()
-        self._farewell = Farewell(self.leave)
+        self._farewell = ExitHook(self.leave)
 
     def _join(self) -> None:
         identity, chosen = self._identity, self.settings
-        # The limits are named inside the meeting, so that it passes the advice on.
+        # The limits are named inside the rendezvous, so that it passes the advice on.
         with (
-            Meeting(identity, chosen, self.blame) as meeting,
+            Rendezvous(identity, chosen, self.blame) as rendezvous,
             startup.naming_limits(identity, chosen, self.launcher.spares),
         ):
-            meeting.open()
+            rendezvous.open()
             self.engine, self._terms = startup.start_together(
-                meeting, identity, chosen, self.launcher
+                rendezvous, identity, chosen, self.launcher
             )
             with self._starting():
                 self._open_first_world()
                 startup.await_watch(self.engine, self._terms, identity.rank)
-                meeting.exchange(b"")  # nobody uses the world before all have opened it
+                rendezvous.exchange(b"")  # nobody uses the world before all have opened it
 
     def _join_late(self) -> None:
         with startup.naming_limits(self._identity, self.settings, self.launcher.spares):
-            self.engine, self._terms, badge = startup.start_late(
+            self.engine, self._terms, process_id = startup.start_late(
                 self.rank, self.settings, self.launcher
             )
-            self.peer = badge.peer
-            self.directory.enter(badge)
+            self.peer = process_id.peer
+            self.directory.enter(process_id)
             with self._starting():
-                arrival = self.secretary.await_welcome()
-                self.secretary.start()
-                self.launcher.tell(messages.Ready(badge))
+                arrival = self.membership_thread.await_welcome()
+                self.membership_thread.start()
+                self.launcher.tell(messages.Ready(process_id))
                 await_admission(self, arrival)
-                self.launcher.tell(messages.Joined(badge))
+                self.launcher.tell(messages.Joined(process_id))
 
     @contextlib.contextmanager
     def _starting(self) -> Iterator[None]:
         """For what remains to be done once the engine runs, and peers can see a failure."""
         try:
             self.launcher.listen()
-            self.secretary = Secretary(self)
+            self.membership_thread = MembershipThread(self)
             yield
         except BaseException as error:
             self._stop(error)
@@ -97,7 +99,7 @@ class Job:
 
     def _open_first_world(self) -> None:
         self.open_world(tuple(range(self._identity.size)), group_id("world"))
-        self.secretary.start()
+        self.membership_thread.start()
 
     def open_world(
         self, peers: tuple[int, ...], identity: int, joined: Sequence[int] = ()
@@ -105,11 +107,11 @@ class Job:
         self.world = Group(self, peers, identity, "the world group", joined=joined, is_world=True)
         return self.world
 
-    def welcome(self, badges: Iterable[messages.Badge]) -> None:
+    def welcome(self, process_ids: Iterable[messages.ProcessId]) -> None:
         """Have the engine reach and watch these processes, if it does not yet."""
-        for badge in badges:
-            self.directory.enter(badge)
-            self.engine.welcome(badge.peer, badge.port)
+        for process_id in process_ids:
+            self.directory.enter(process_id)
+            self.engine.welcome(process_id.peer, process_id.port)
 
     # Where it runs
 
@@ -158,16 +160,16 @@ class Job:
         """But not those that the world has healed without: old groups still meet their loss."""
         if hasattr(self, "world"):
             peers = (peer for peer in peers if peer in self.world._peers)
-        self.launcher.blame(self.directory.badge(peer) for peer in peers if peer != self.peer)
+        self.launcher.blame(self.directory.process_id(peer) for peer in peers if peer != self.peer)
 
     def heed(self, notice: Notice) -> None:
         match notice:
-            case messages.Waiting(badges):
-                self.directory.note_waiting(badges)
-            case messages.Unfit(rank, life, reason):
+            case messages.Waiting(process_ids):
+                self.directory.note_waiting(process_ids)
+            case messages.Evict(rank, incarnation, reason):
                 word = f"was evicted: {reason}"
-                self.directory.note_eviction((rank, life), word)
-                if (rank, life) == (self.rank, self.launcher.life):
+                self.directory.note_eviction((rank, incarnation), word)
+                if (rank, incarnation) == (self.rank, self.launcher.incarnation):
                     self.give_up(word)
             # On this host, shared memory shows every death.
             case messages.Died(rank) if self.host_of[rank] != self._terms.here:
@@ -186,7 +188,7 @@ class Job:
         """Leave under the program's feet. Its calls raise EvictedError from now on."""
         self.unfit = reason
         self.engine.stop(reason)
-        self.secretary.wake()
+        self.membership_thread.wake()
 
     def leave(self, error: BaseException | None = None) -> None:
         """Close all groups, or with an `error` fail at once, and stop the engine."""
@@ -210,8 +212,8 @@ class Job:
 
     def _stop(self, error: BaseException | None) -> None:
         try:
-            if hasattr(self, "secretary"):
-                self.secretary.stop()
+            if hasattr(self, "membership_thread"):
+                self.membership_thread.stop()
         finally:
             self.engine.stop(None if error is None else f"raised {errors.summarize(error)}")
             self.launcher.close()
@@ -260,11 +262,11 @@ def init(**settings: Any) -> Group:
         arguments = [name for name in settings if settings[name] is not None]
         if _job is None:
             identity = identify(chosen, arguments)
-            if identity.venue is None:
+            if identity.endpoint is None:
                 claims.withdraw()
             else:
                 claims.confirm(str(chosen.address or ""))
-            launcher = Launcher(identity.job, identity.rank, replaceable=True)
+            launcher = AgentClient(identity.job, identity.rank, replaceable=True)
             with children.taking_place(identity.place, identity.rank):
                 _job = Job(identity, chosen, launcher)
         else:
@@ -275,7 +277,7 @@ def init(**settings: Any) -> Group:
 def join_through_store(store: "Store", rank: int, size: int, **settings: Any) -> Job:
     """A new job of the `size` processes that call this with one store."""
     chosen = load(settings, _variables())
-    launcher = Launcher(keepers_job(rank, size), rank, replaceable=False)
+    launcher = AgentClient(agents_job(rank, size), rank, replaceable=False)
     if size > 1 and not claims.has_joined:
         claims.confirm(str(chosen.address or ""))
     return Job(by_store(store, rank, size, chosen), chosen, launcher)

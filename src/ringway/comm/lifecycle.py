@@ -3,14 +3,16 @@
 import threading
 
 from ringway import _engine, errors
-from ringway.comm.error_messages import Reporter
-from ringway.comm.requests import Outstanding
+from ringway.comm.error_messages import ErrorFormatter
+from ringway.comm.requests import PendingRequests
 
 
 class Closing:
     """In two steps, so that a rank can tell its peers, and wait for them later."""
 
-    def __init__(self, port: _engine.Port, reporter: Reporter, outstanding: Outstanding) -> None:
+    def __init__(
+        self, port: _engine.Port, reporter: ErrorFormatter, outstanding: PendingRequests
+    ) -> None:
         self._port = port
         self._reporter = reporter
         self._outstanding = outstanding

@@ -23,13 +23,13 @@ _SMALLEST_ATTACHMENT = 64 * KiB  # below this, a copy costs less than a message
 _HEAD = struct.Struct("II")  # the tag of the attachments, and their number
 
 
-class _Parcel(NamedTuple):
+class _Pickled(NamedTuple):
     letter: Array
     attachments: list[Array]
     tag: int = 0
 
     @classmethod
-    def pack(cls, obj: object, tag: int = 0) -> "_Parcel":
+    def pack(cls, obj: object, tag: int = 0) -> "_Pickled":
         attachments: list[Array] = []
 
         def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
@@ -51,7 +51,7 @@ class _Parcel(NamedTuple):
         return cls(np.frombuffer(letter, np.uint8), attachments, tag)
 
     @classmethod
-    def expect(cls, letter: Array) -> "_Parcel":
+    def expect(cls, letter: Array) -> "_Pickled":
         """A parcel with room for the attachments that `letter` announces."""
         end = len(letter) - _HEAD.size
         tag, count = _HEAD.unpack_from(letter.data, end)
@@ -73,7 +73,7 @@ class Objects:
 
     def send(self, obj: object, dest: int, tag: int) -> None:
         tag, dest = self._messages.destination(dest, tag)
-        parcel = _Parcel.pack(obj, next(self._sent) % arguments.MAX_TAG)
+        parcel = _Pickled.pack(obj, next(self._sent) % arguments.MAX_TAG)
         self._port.send(Channel.OBJECTS, tag, dest, parcel.letter, len(parcel.letter), True).run()
         if parcel.attachments:
             with self._collectives.committed():
@@ -85,25 +85,25 @@ class Objects:
         operation.run()
         source, tag, nbytes = operation.status()
         with self._collectives.committed():
-            parcel = _Parcel.expect(operation.take_allocated())
+            parcel = _Pickled.expect(operation.take_allocated())
             self._receive_attachments(Channel.ATTACHMENTS, parcel, source)
         return parcel.unpack(), Status(source, tag, nbytes + sum(map(len, parcel.attachments)))
 
     def broadcast(self, obj: Any, root: int) -> Any:
         calls = self._collectives.on_behalf_of(Purpose.BROADCAST_OBJECT)
         root = arguments.rank(root, "root", self._size)
-        own = _Parcel.pack(obj) if self._rank == root else None
+        own = _Pickled.pack(obj) if self._rank == root else None
         length = calls.broadcast(len(own.letter) if own else 0, root).run()
         with self._collectives.committed():
             letter = calls.broadcast(own.letter if own else np.empty(length, np.uint8), root).run()
-            parcel = own or _Parcel.expect(letter)
+            parcel = own or _Pickled.expect(letter)
             for attachment in parcel.attachments:
                 calls.broadcast(attachment, root).run()
         return obj if own else parcel.unpack()
 
     def allgather(self, obj: Any) -> list[Any]:
         calls = self._collectives.on_behalf_of(Purpose.ALLGATHER_OBJECT)
-        own = _Parcel.pack(obj)
+        own = _Pickled.pack(obj)
         lengths = calls.allgather(len(own.letter), None, None).run()
         with self._collectives.committed():
             parcels = self._expect_all(
@@ -117,7 +117,7 @@ class Objects:
     def gather(self, obj: Any, root: int) -> list[Any] | None:
         calls = self._collectives.on_behalf_of(Purpose.GATHER_OBJECT)
         root = arguments.rank(root, "root", self._size)
-        own = _Parcel.pack(None if self._rank == root else obj)
+        own = _Pickled.pack(None if self._rank == root else obj)
         lengths = calls.gather(len(own.letter), root, None, None).run()
         with self._collectives.committed():
             letters = calls.gather(own.letter, root, None, lengths).run()
@@ -133,7 +133,7 @@ class Objects:
         calls = self._collectives.on_behalf_of(Purpose.SCATTER_OBJECT)
         root = arguments.rank(root, "root", self._size)
         shares = self._check_shares(objs) if self._rank == root else []
-        parcels = [_Parcel.pack(None if rank == root else obj) for rank, obj in enumerate(shares)]
+        parcels = [_Pickled.pack(None if rank == root else obj) for rank, obj in enumerate(shares)]
         lengths = np.array([len(parcel.letter) for parcel in parcels], np.int64)
         (length,) = calls.scatter(lengths, root, np.empty(1, np.int64), None).run()
         with self._collectives.committed():
@@ -144,7 +144,7 @@ class Objects:
                 for rank, parcel in enumerate(parcels):
                     self._send_attachments(Channel.SHARES, parcel, rank)
                 return shares[root]
-            parcel = _Parcel.expect(calls.scatter(None, root, letter, None).run())
+            parcel = _Pickled.expect(calls.scatter(None, root, letter, None).run())
             self._receive_attachments(Channel.SHARES, parcel, root)
         return parcel.unpack()
 
@@ -161,14 +161,16 @@ class Objects:
             )
         return shares
 
-    def _expect_all(self, letters: Array, lengths: Array, own: _Parcel) -> list[_Parcel]:
+    def _expect_all(self, letters: Array, lengths: Array, own: _Pickled) -> list[_Pickled]:
         each = np.split(letters, np.cumsum(lengths[:-1]))
-        return [own if r == self._rank else _Parcel.expect(letter) for r, letter in enumerate(each)]
+        return [
+            own if r == self._rank else _Pickled.expect(letter) for r, letter in enumerate(each)
+        ]
 
-    def _send_attachments(self, channel: Channel, parcel: _Parcel, dest: int) -> None:
+    def _send_attachments(self, channel: Channel, parcel: _Pickled, dest: int) -> None:
         for attachment in parcel.attachments:
             self._port.send(channel, parcel.tag, dest, attachment, len(attachment), True).run()
 
-    def _receive_attachments(self, channel: Channel, parcel: _Parcel, source: int) -> None:
+    def _receive_attachments(self, channel: Channel, parcel: _Pickled, source: int) -> None:
         for attachment in parcel.attachments:
             self._port.receive(channel, parcel.tag, source, attachment, len(attachment)).run()

@@ -48,7 +48,7 @@ class Messages:
     def receive(self, x: Any, source: int | None, tag: int | None, name: str = "x") -> Prepared:
         array = arrays.writable_view(x, name)
         # Raw bytes may end within an element, whose other bytes must then stay as they are.
-        target = arrays.Target(x, array, keep=True)
+        target = arrays.OutputBuffer(x, array, keep=True)
         tag, source = self.origin(source, tag)
         operation = self.port.receive(
             Channel.ARRAYS, tag, source, target.memory, array.nbytes, datatype_of(array.dtype)

@@ -39,7 +39,7 @@ class Request(Generic[T]):
         self,
         operation: _engine.Operation,
         finish: Callable[[], T],
-        owner: "Outstanding",
+        owner: "PendingRequests",
         receive: bool,
     ) -> None:
         self._operation = operation
@@ -97,7 +97,7 @@ class Request(Generic[T]):
         return self.wait()
 
 
-class Outstanding:
+class PendingRequests:
     """Keeps a group's requests, and so their buffers, alive even if the caller drops them."""
 
     def __init__(self) -> None:

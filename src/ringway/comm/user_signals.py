@@ -1,7 +1,7 @@
 """Keeps a rank's children from inheriting that SIGUSR1 and SIGUSR2 are ignored.
 
-The keeper starts a Python rank with both ignored, which outlasts exec, as a handler does not.
-The keeper takes any handler for the program's own, so ours keeps a signal until that is set.
+The agent starts a Python rank with both ignored, which outlasts exec, as a handler does not.
+The agent takes any handler for the program's own, so ours keeps a signal until that is set.
 """
 
 import _thread

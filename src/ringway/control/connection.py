@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import Generic, TypeVar
 
 from ringway.control.framing import Channel, Message
-from ringway.control.loop import Callback, Loop, Outbox
+from ringway.control.loop import Callback, Loop, SendBuffer
 
 Incoming = TypeVar("Incoming")
 
 
-class Line(Generic[Incoming]):
+class Connection(Generic[Incoming]):
     """It never waits. Once it is no longer `open`, messages are lost.
 
     If the other end goes, or sends what is no message, the line closes and calls `on_end`.
@@ -29,7 +29,7 @@ class Line(Generic[Incoming]):
         self.on_message = on_message
         self.on_end = on_end
         self._loop = loop
-        self._outbox = Outbox(loop, channel.socket)
+        self._outbox = SendBuffer(loop, channel.socket)
         channel.socket.setblocking(False)
         loop.on_readable(channel.fileno(), self._read)
 

@@ -19,8 +19,22 @@ _LENGTH = struct.Struct("!I")
 T = TypeVar("T")
 
 
-class Message(msgspec.Struct, tag=True, frozen=True):
-    """The base of all control messages. The class's name travels as its tag."""
+# The names under which these fields are encoded.
+_ENCODED_NAMES = {
+    "incarnation": "life",
+    "incarnations": "lives",
+    "process_id": "badge",
+    "process_ids": "badges",
+    "notification": "bulletin",
+}
+
+
+class Message(msgspec.Struct, tag=True, rename=_ENCODED_NAMES, frozen=True):
+    """The base of all control messages. The class's name travels as its tag, unless it sets one.
+
+    A queue's files and its running agent outlast an upgrade. So the tags and encoded field names
+    of their messages never change, which tests/control/test_schema.py checks.
+    """
 
 
 class ProtocolError(ConnectionError):

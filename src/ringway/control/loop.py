@@ -80,7 +80,7 @@ class Loop:
             self._poll.unregister(descriptor)
 
 
-class Outbox:
+class SendBuffer:
     """Sends to a `Channel` without ever waiting. Messages are dropped once the reader has gone."""
 
     def __init__(self, loop: Loop, sock: socket.socket, on_sent: Callback = lambda: None) -> None:

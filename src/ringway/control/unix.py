@@ -17,7 +17,7 @@ def local_address(job: str, role: str) -> bytes:
     return f"\0ringway-{role}-{digest}".encode()
 
 
-def keeper_address(job: str, node: int = 0) -> bytes:
+def agent_address(job: str, node: int = 0) -> bytes:
     """An engine may have several nodes on one machine."""
     return local_address(job, f"keeper{node or ''}")
 

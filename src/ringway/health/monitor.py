@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Self
 
 from ringway import nvml
 from ringway.health.host import read_host
-from ringway.health.overrides import Order, read_orders, write_order
+from ringway.health.overrides import Override, read_orders, write_order
 from ringway.health.rules import Finding, Verdict, change, judge
 from ringway.health.status import Event, Readings, State, Status
 from ringway.settings import Settings, load
@@ -56,8 +56,8 @@ class Monitor:
         self._devices: dict[str, _Device] = {}  # replaced whole, so that queries need no lock
         self._samples: dict[str, tuple[nvml.Card | None, Readings]] = {}
         self._sampled_at = self._checked_at = -math.inf
-        self._orders: dict[str, Order] = {}  # those on disk
-        self._own_orders: dict[str, Order] = {}
+        self._orders: dict[str, Override] = {}  # those on disk
+        self._own_orders: dict[str, Override] = {}
         self._subscribers: list[Callable[[Event], object]] = []
         self._untold: deque[tuple[Callable[[Event], object], Event]] = deque()
         self._lock = threading.RLock()
@@ -162,7 +162,7 @@ class Monitor:
             raise ValueError(f"a note is one line of at most {_LONGEST_NOTE} characters")
         what = "drained" if state == State.FAILED else f"forced to {state}"
         reason = f"{what} by an operator" + (f": {note}" if note else "")
-        return self._give(device, Order(State(state), reason, time.time()), lasting)
+        return self._give(device, Override(State(state), reason, time.time()), lasting)
 
     def drain(self, device: str | int, note: str = "") -> Status:
         """Fail a device in all monitors on this host, also after restarts."""
@@ -170,9 +170,9 @@ class Monitor:
 
     def restore(self, device: str | int) -> Status:
         """Lift a forced state or a past failure, in all monitors, and judge the device afresh."""
-        return self._give(device, Order(None, time=time.time()), lasting=True)
+        return self._give(device, Override(None, time=time.time()), lasting=True)
 
-    def _give(self, device: str | int, order: Order, lasting: bool) -> Status:
+    def _give(self, device: str | int, order: Override, lasting: bool) -> Status:
         with self._lock:
             name = self.status(device).id
             if not lasting:

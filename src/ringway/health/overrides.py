@@ -23,14 +23,14 @@ FORMAT = 1
 _LIMIT = MiB
 
 
-class Order(msgspec.Struct, frozen=True):
+class Override(msgspec.Struct, frozen=True):
     state: State | None  # None lifts it. The file stays, to tell the monitors that are running
     reason: str = ""
     time: float = 0.0
     format: int = FORMAT
 
 
-def read_orders(environ: Mapping[str, str]) -> dict[str, Order]:
+def read_orders(environ: Mapping[str, str]) -> dict[str, Override]:
     """By device id."""
     try:
         paths = list(_folder(environ).glob("*.json"))
@@ -39,7 +39,7 @@ def read_orders(environ: Mapping[str, str]) -> dict[str, Order]:
     return {unquote(path.stem): _read(path) for path in paths}
 
 
-def write_order(environ: Mapping[str, str], device: str, order: Order) -> None:
+def write_order(environ: Mapping[str, str], device: str, order: Override) -> None:
     folder = _folder(environ)
     folder.mkdir(parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=folder, suffix=".draft")
@@ -59,15 +59,15 @@ def _folder(environ: Mapping[str, str]) -> Path:
     return Path(home, "health", quote(socket.gethostname(), safe=""))
 
 
-def _read(path: Path) -> Order:
+def _read(path: Path) -> Override:
     """A file that cannot be understood may be a drain, so it counts as one."""
     try:
         with blaming(path):
-            order = msgspec.json.decode(read_text(path, _LIMIT), type=Order)
+            order = msgspec.json.decode(read_text(path, _LIMIT), type=Override)
     except FileError as error:
-        return Order(State.FAILED, f"held back by {error}")
+        return Override(State.FAILED, f"held back by {error}")
     except msgspec.DecodeError as error:  # before msgspec made it a ValueError
-        return Order(State.FAILED, f"held back by {printable(path)}: {printable(error)}")
+        return Override(State.FAILED, f"held back by {printable(path)}: {printable(error)}")
     if order.format != FORMAT:
-        return Order(State.FAILED, f"held back by {path}: format {order.format} is not {FORMAT}")
+        return Override(State.FAILED, f"held back by {path}: format {order.format} is not {FORMAT}")
     return msgspec.structs.replace(order, reason=printable(order.reason))  # events are one line

@@ -1,6 +1,6 @@
 """Starting and supervising the processes of a job.
 
-The process that calls `run_job` is the job's *owner*. It starts a *keeper*, which starts the ranks
+The process that calls `run_job` is the job's *owner*. It starts an *agent*, which starts the ranks
 and outlives the owner for as long as it takes to end them. `messages` has all that the two say to
 each other.
 """
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 __all__ = ["LaunchError", "Outcome", "run_job"]
 
-# The keeper lives in this package too, and every job waits for its imports.
+# The agent lives in this package too, and every job waits for its imports.
 _HOMES = {"LaunchError": "outcome", "Outcome": "outcome", "run_job": "job"}
 if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy.exports(__name__, _HOMES)

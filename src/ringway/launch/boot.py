@@ -1,4 +1,4 @@
-"""Boots a job's keeper, if possible before the job is known."""
+"""Boots a job's agent, if possible before the job is known."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -6,21 +6,21 @@ from contextlib import contextmanager, suppress
 from ringway.control.process import Booted, boot
 from ringway.launch.masks import USER_SIGNALS, blocked
 
-_KEEPER = "ringway.launch.agent.main"
+_AGENT = "ringway.launch.agent.main"
 
 _spare: list[Booted] = []
 
 
-def idle_keeper() -> Booted:
-    """A keeper that waits for its job, and the socket to it."""
-    return _spare.pop() if _spare else _boot_keeper()
+def idle_agent() -> Booted:
+    """An agent that waits for its job, and the socket to it."""
+    return _spare.pop() if _spare else _boot_agent()
 
 
 @contextmanager
-def keeper_in_advance() -> Iterator[None]:
-    """Boot the next job's keeper now, so that it does its imports while the caller does its own."""
+def agent_in_advance() -> Iterator[None]:
+    """Boot the next job's agent now, so that it does its imports while the caller does its own."""
     with suppress(OSError):  # the job will meet the error again, and report it
-        _spare.append(_boot_keeper())
+        _spare.append(_boot_agent())
     try:
         yield
     finally:
@@ -31,6 +31,6 @@ def keeper_in_advance() -> Iterator[None]:
             process.wait()
 
 
-def _boot_keeper() -> Booted:
+def _boot_agent() -> Booted:
     with blocked(USER_SIGNALS):
-        return boot(_KEEPER)
+        return boot(_AGENT)

@@ -8,17 +8,17 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ringway.errors import name_ranks
-from ringway.launch.messages import Ending, Report
+from ringway.launch.messages import RankExit, Report
 
 
 class Cause(NamedTuple):
-    ending: Ending
+    ending: RankExit
     left_early: tuple[int, ...] = ()  # ranks that it blamed, which exited with 0
-    stuck: tuple[int, ...] = ()  # ranks that it blamed, which the keeper had to end
-    evicted: tuple[Ending, ...] = ()  # those of the first kind whose GPUs had failed
+    stuck: tuple[int, ...] = ()  # ranks that it blamed, which the agent had to end
+    evicted: tuple[RankExit, ...] = ()  # those of the first kind whose GPUs had failed
 
 
-def first_cause(endings: Sequence[Ending], blame: Mapping[int, Sequence[int]]) -> Cause | None:
+def first_cause(endings: Sequence[RankExit], blame: Mapping[int, Sequence[int]]) -> Cause | None:
     """None if no rank failed by itself. `endings` are in the order in which they happened."""
     failures = [ending for ending in endings if ending.failed]
     if not failures:
@@ -43,7 +43,7 @@ def first_cause(endings: Sequence[Ending], blame: Mapping[int, Sequence[int]]) -
     )
 
 
-def pardon(index: int, endings: Sequence[Ending], *, called_init: bool) -> str | None:
+def pardon(index: int, endings: Sequence[RankExit], *, called_init: bool) -> str | None:
     """Why the failure of `endings[index]` does not fail a job that survives, if it does not."""
     ending = endings[index]
     if ending.status < 0:
@@ -53,7 +53,7 @@ def pardon(index: int, endings: Sequence[Ending], *, called_init: bool) -> str |
     if not ending.joined:
         return "it was a replacement that never joined"
     survivors = [(at, one) for at, one in enumerate(endings) if _survived(one, called_init)]
-    if any((ending.rank, ending.life) in one.blames for _, one in survivors):
+    if any((ending.rank, ending.incarnation) in one.blames for _, one in survivors):
         return "a rank that saw it fail exited with 0"
     if not called_init and any(at > index for at, _ in survivors):
         return "a rank that outlived it exited with 0"
@@ -82,7 +82,7 @@ def cause_despite_survival(report: Report) -> Cause | None:
     return first_cause([*guilty, *members, *dropped], report.blame)
 
 
-def _survived(ending: Ending, called_init: bool) -> bool:
+def _survived(ending: RankExit, called_init: bool) -> bool:
     is_member = (ending.joined or not called_init) and not ending.dropped
     return is_member and ending.status == 0 and not ending.forced
 

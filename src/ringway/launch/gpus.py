@@ -11,27 +11,29 @@ from ringway.health.advice import describe
 from ringway.health.ordering import Strategy, ring_order
 from ringway.health.status import State, Status
 from ringway.health.survey import Survey
-from ringway.launch.messages import Seat
+from ringway.launch.messages import Allocation
 
 
 class TooFewGpus(Exception):
     """The message says why, for the user."""
 
 
-class Seating(NamedTuple):
-    seats: list[Seat] | None  # by local rank; None leaves the GPUs to the ranks
+class GpuAssignment(NamedTuple):
+    seats: list[Allocation] | None  # by local rank; None leaves the GPUs to the ranks
     reason: str
     concerns: tuple[str, ...] = ()  # what the user should hear of, though the job can start
 
 
-def seat_as_asked(found: Survey, ranks: int, per_rank: int | None, strategy: Strategy) -> Seating:
+def seat_as_asked(
+    found: Survey, ranks: int, per_rank: int | None, strategy: Strategy
+) -> GpuAssignment:
     """With no number given, each rank gets one card, if this host has any."""
     if per_rank is None and not found.gpus and not found.host.readings.driver_problem:
-        return Seating(None, "there is no GPU to order")
+        return GpuAssignment(None, "there is no GPU to order")
     return seat(found, ranks, per_rank or 1, strategy)
 
 
-def seat(found: Survey, ranks: int, per_rank: int, strategy: Strategy) -> Seating:
+def seat(found: Survey, ranks: int, per_rank: int, strategy: Strategy) -> GpuAssignment:
     """Pick usable cards, and give each rank the next `per_rank` of their ring."""
     cards, needed = [if_named(card) for card in found.gpus], ranks * per_rank
     if sum(card.usable for card in cards) < needed:
@@ -41,7 +43,7 @@ def seat(found: Survey, ranks: int, per_rank: int, strategy: Strategy) -> Seatin
     if strategy.follows_links:
         hands = _best_cut(hands, found.bandwidths)
     seats = [
-        Seat(
+        Allocation(
             tuple(cards[place].id for place in hand),
             tuple(sorted({cpu for place in hand for cpu in found.near[place]})),
         )
@@ -50,10 +52,12 @@ def seat(found: Survey, ranks: int, per_rank: int, strategy: Strategy) -> Seatin
     concerns = [f"{describe(card)}; the job leaves it out" for card in cards if card.sick]
     concerns += [describe(cards[place]) for place in advice.order if cards[place].state.severity]
     concerns += [describe(found.host)] if found.host.sick else []
-    return Seating(seats, advice.reason, tuple(concerns))
+    return GpuAssignment(seats, advice.reason, tuple(concerns))
 
 
-def reseat(old: Seat, cards: Sequence[Status], taken: Collection[str], strategy: Strategy) -> Seat:
+def reseat(
+    old: Allocation, cards: Sequence[Status], taken: Collection[str], strategy: Strategy
+) -> Allocation:
     """A replacement's seat: the old one, with a spare for each card that is no longer usable."""
     free = [if_named(card) for card in cards if card.id not in taken or card.id in old.gpus]
     kept = {card.id for card in free if card.usable and card.id in old.gpus} - set(taken)
@@ -67,7 +71,7 @@ def reseat(old: Seat, cards: Sequence[Status], taken: Collection[str], strategy:
             "; ".join([f"there is {lack}", *(describe(card) for card in free if not card.usable)])
         )
     spares = (others[place].id for place in ring_order(others, strategy, count=missing).order)
-    return Seat(tuple(card if card in kept else next(spares) for card in old.gpus), old.near)
+    return Allocation(tuple(card if card in kept else next(spares) for card in old.gpus), old.near)
 
 
 def if_named(card: Status) -> Status:

@@ -12,11 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from ringway import settings
-from ringway.launch.agent_handle import WAKE_INTERVAL, KeeperHandle
+from ringway.launch.agent_handle import WAKE_INTERVAL, AgentHandle
 from ringway.launch.environment import free_port, inherit
 from ringway.launch.grace import GRACE, grace_seconds
-from ringway.launch.messages import GpuWish, Report, Spread, Start
-from ringway.launch.outcome import LaunchError, Outcome, judge, keeper_lost
+from ringway.launch.messages import ClusterSpec, GpuRequest, Report, Start
+from ringway.launch.outcome import LaunchError, Outcome, agent_lost, judge
 from ringway.launch.output import Printer
 from ringway.launch.signals import SignalForwarder, UserSignalForwarder
 from ringway.launch.stdin import rank_stdin
@@ -71,7 +71,7 @@ def run_job(
 
     def describe(attempt: int, failed_cards: dict[str, str]) -> Start:
         job = os.urandom(16).hex()
-        ours = {settings.JOB_VARIABLE: job, settings.LIFE_VARIABLE: str(attempt)}
+        ours = {settings.JOB_VARIABLE: job, settings.INCARNATION_VARIABLE: str(attempt)}
         ours |= {settings.SPARES_VARIABLE: str(int(restarts))} if survive else {}
         variables = inherit(os.environ, env or {}, here=engine == "local") | ours
         checked = settings.load({}, variables)  # once, before every rank would trip over them
@@ -83,7 +83,9 @@ def run_job(
         arguments, environment = _prepare(command, variables)
         wish = None
         if gpus_per_rank is not None or ring is not None:
-            wish = GpuWish(gpus_per_rank and int(gpus_per_rank), ring and str(ring), failed_cards)
+            wish = GpuRequest(
+                gpus_per_rank and int(gpus_per_rank), ring and str(ring), failed_cards
+            )
         spares = int(restarts) if survive else 0
         return Start(
             job, int(n), arguments, environment, bool(bind), wish, bool(survive), spares, spread,
@@ -110,24 +112,24 @@ def _run_once(
     start: Start, tag: bool, stdin: bool, user_signals: UserSignalForwarder
 ) -> tuple[Outcome, Report | None]:
     try:
-        keeper = KeeperHandle()
+        agent = AgentHandle()
     except OSError as error:
-        raise LaunchError(f"cannot start the job's keeper process: {error.strerror}") from error
+        raise LaunchError(f"cannot start the job's agent process: {error.strerror}") from error
 
-    with keeper, rank_stdin(wanted=stdin) as descriptors:
-        output, keepers_end = socket.socketpair()
-        with keepers_end:
-            printer = Printer(output, tag=tag, on_error=lambda: keeper.stop(signal.SIGTERM))
-            keeper.start(start, [keepers_end.fileno(), *descriptors])
-        with SignalForwarder(keeper) as signals, user_signals.to(keeper):
-            report = keeper.wait()
+    with agent, rank_stdin(wanted=stdin) as descriptors:
+        output, agents_end = socket.socketpair()
+        with agents_end:
+            printer = Printer(output, tag=tag, on_error=lambda: agent.stop(signal.SIGTERM))
+            agent.start(start, [agents_end.fileno(), *descriptors])
+        with SignalForwarder(agent) as signals, user_signals.to(agent):
+            report = agent.wait()
             printed = _wait_for_output(printer, signals)
 
     if not printed:  # then a summary would only block as well
         assert signals.received is not None
         return Outcome(128 + signals.received, signal=signals.received), report
     if report is None:
-        outcome = keeper_lost(keeper.status())
+        outcome = agent_lost(agent.status())
     else:
         outcome = judge(report, start.survive, printer, signals.received)
     if outcome.summary:
@@ -161,7 +163,9 @@ def _check_engine(engine: str, nodes: int | None, n: int) -> None:
         raise ValueError(f"a job on {nodes} nodes needs the engine slurm or ray")
 
 
-def _spread(engine: str, nodes: int | None, env: Mapping[str, str], heartbeat: float) -> Spread:
+def _spread(
+    engine: str, nodes: int | None, env: Mapping[str, str], heartbeat: float
+) -> ClusterSpec:
     try:
         folder = os.fsencode(Path.cwd())
         status = Path("/proc/self/status").read_bytes()  # os.umask() could upset other threads
@@ -170,7 +174,7 @@ def _spread(engine: str, nodes: int | None, env: Mapping[str, str], heartbeat: f
     umask = status.partition(b"Umask:")[2].partition(b"\n")[0]
     silence = settings.node_timeout(heartbeat)
     chosen = [os.fsencode(name) for name in env]
-    return Spread(
+    return ClusterSpec(
         str(engine), nodes and int(nodes), folder, int(umask or b"-1", 8), chosen, silence
     )
 

@@ -1,4 +1,4 @@
-"""What a job's owner, its keeper and the keeper's sentry say to each other.
+"""What a job's owner, its agent and the agent's GPU monitor say to each other.
 
 `Output` has a socket of its own, so that a reader who falls behind holds up no other message.
 """
@@ -8,20 +8,20 @@ import signal
 from ringway.control.framing import Message
 from ringway.control.messages import Who
 from ringway.launch.grace import GRACE
-from ringway.launch.shares import Share
+from ringway.launch.shares import RankRange
 
 STDOUT, STDERR = 1, 2
-KEEPER = -1  # in place of a rank, for the keeper's own lines
+AGENT = -1  # in place of a rank, for the agent's own lines
 
 
-class Seat(Message, frozen=True):
+class Allocation(Message, frozen=True):
     """A rank's place on its host."""
 
     gpus: tuple[str, ...]  # UUIDs
     near: tuple[int, ...] = ()  # the CPUs that are nearest to them, if known
 
 
-class GpuWish(Message, frozen=True):
+class GpuRequest(Message, frozen=True):
     """The GPU options, as the user gave them."""
 
     per_rank: int | None
@@ -29,7 +29,7 @@ class GpuWish(Message, frozen=True):
     shunned: dict[str, str]  # cards that failed before the job was restarted, and why
 
 
-class Spread(Message, frozen=True):
+class ClusterSpec(Message, frozen=True):
     """The job is to run on the nodes of an engine."""
 
     engine: str
@@ -40,10 +40,10 @@ class Spread(Message, frozen=True):
     silence: float  # seconds after which a node counts as lost, and ends its ranks
 
 
-class Posting(Message, frozen=True):
-    """What a keeper on one of those nodes needs to know."""
+class NodeSpec(Message, frozen=True):
+    """What an agent on one of those nodes needs to know."""
 
-    share: Share
+    share: RankRange
     name: str  # of the node
     folder: bytes
     umask: int
@@ -63,16 +63,16 @@ class Start(Message, frozen=True):
     command: list[bytes]
     environment: dict[bytes, bytes]
     bind: bool
-    gpus: GpuWish | None = None  # None leaves the GPUs to the ranks
+    gpus: GpuRequest | None = None  # None leaves the GPUs to the ranks
     survive: bool = False
     restarts: int = 0  # how many replacements the job may have
-    spread: Spread | None = None
-    posting: Posting | None = None
+    spread: ClusterSpec | None = None
+    posting: NodeSpec | None = None
     grace: float = GRACE  # seconds from the signal that ends the job to SIGKILL
 
     @property
-    def share(self) -> Share:
-        return self.posting.share if self.posting else Share(0, 0, self.size)
+    def share(self) -> RankRange:
+        return self.posting.share if self.posting else RankRange(0, 0, self.size)
 
 
 class Stop(Message, frozen=True):
@@ -104,22 +104,22 @@ class Output(Message, frozen=True):
     rank: int
     stream: int
     data: bytes
-    life: int = 0
+    incarnation: int = 0
 
 
-class Concern(Message, frozen=True):
+class JobWarning(Message, frozen=True):
     """What the user should hear of, though the job goes on."""
 
     text: str
 
 
-class Ending(Message, frozen=True):
+class RankExit(Message, tag="Ending", frozen=True):
     """How a rank ended. `status` is its exit code, or minus the signal that killed it."""
 
     rank: int
     status: int
-    forced: bool = False  # the keeper had already told it to end
-    life: int = 0  # which of the job's replacements it was, if any
+    forced: bool = False  # the agent had already told it to end
+    incarnation: int = 0  # which of the job's replacements it was, if any
     joined: bool = True  # false for a replacement that no group took in
     dropped: bool = False  # the job had gone on without it
     unfit: str = ""  # why its GPU had failed
@@ -144,8 +144,8 @@ class Ending(Message, frozen=True):
         return f"was lost, as {self.lost}" if self.lost else how_it_ended(self.status)
 
 
-class Standing(Message, frozen=True):
-    """What the keepers of a job must know of each other. For several nodes: what holds on any."""
+class NodeStatus(Message, frozen=True):
+    """What the agents of a job must know of each other. For several nodes: what holds on any."""
 
     busy: bool = False  # a process runs, or has yet to start
     working: bool = False  # and one that is not dropped
@@ -156,14 +156,14 @@ class Standing(Message, frozen=True):
     failing: bool = False  # the ranks are in their grace after a failure
 
     @classmethod
-    def at_first(cls) -> "Standing":
+    def at_first(cls) -> "NodeStatus":
         return cls(busy=True, working=True, members=True, forming=True)
 
 
 class Report(Message, frozen=True):
-    """The keeper's last word, once no process of the job is left."""
+    """The agent's last word, once no process of the job is left."""
 
-    endings: list[Ending]  # in the order in which they happened
+    endings: list[RankExit]  # in the order in which they happened
     blame: dict[int, tuple[int, ...]]  # whom each rank last blamed, unless it has healed since
     signal: int | None  # that stopped the job
     refusal: str | None  # why not all ranks could be started
@@ -172,18 +172,18 @@ class Report(Message, frozen=True):
     failed_cards: dict[str, str]  # why, by UUID
 
 
-class Reseat(Message, frozen=True):
-    """To the sentry, which has had `Start` before: find cards for this rank's replacement."""
+class Reallocate(Message, frozen=True):
+    """To the GPU monitor, which has had `Start` before: find cards for this rank's replacement."""
 
     rank: int
     in_use: list[str]  # by processes that still run
 
 
-# From the sentry:
+# From the GPU monitor:
 
 
-class Seated(Message, frozen=True):
-    seats: list[Seat] | None  # by rank; None leaves the GPUs to the ranks
+class Allocated(Message, frozen=True):
+    seats: list[Allocation] | None  # by rank; None leaves the GPUs to the ranks
     concerns: tuple[str, ...]
 
 
@@ -191,20 +191,20 @@ class Refused(Message, frozen=True):
     reason: str
 
 
-class Reseated(Message, frozen=True):
+class Reallocated(Message, frozen=True):
     rank: int
-    seat: Seat | None
+    seat: Allocation | None
     reason: str = ""  # why there is none
 
 
-class CardFailed(Message, frozen=True):
+class GpuFailed(Message, frozen=True):
     """One of the job's cards. `reason` completes "GPU-… "."""
 
     card: str
     reason: str
 
 
-Finding = Seated | Refused | Reseated | CardFailed | Concern
+Finding = Allocated | Refused | Reallocated | GpuFailed | JobWarning
 
 
 def how_it_ended(status: int) -> str:

@@ -1,11 +1,11 @@
-"""What a job's owner makes of its keeper's report."""
+"""What a job's owner makes of its agent's report."""
 
 import signal
 from dataclasses import dataclass
 
 from ringway.errors import Error
 from ringway.launch.cause import cause_despite_survival, describe, first_cause
-from ringway.launch.messages import Ending, Report, signal_name
+from ringway.launch.messages import RankExit, Report, signal_name
 from ringway.launch.output import Printer
 
 
@@ -32,10 +32,10 @@ def judge(report: Report, survive: bool, printer: Printer, received: int | None)
     else:  # an interrupted job has no survivors, which is no fault of the ranks that it had lost
         cause = None if received or report.signal else cause_despite_survival(report)
     number = received or report.signal
-    # A signal to all processes may end a rank before its keeper has heard of that signal.
+    # A signal to all processes may end a rank before its agent has heard of that signal.
     if cause is not None and not (number and cause.ending.exit_code == 128 + number):
         ending = cause.ending
-        summary = describe(cause, printer.tails.buried(ending.rank, ending.life))
+        summary = describe(cause, printer.tails.buried(ending.rank, ending.incarnation))
         return Outcome(ending.exit_code or 1, ending.rank, summary, received)
     if received is None and isinstance(printer.error, BrokenPipeError):
         return Outcome(128 + signal.SIGPIPE)  # quietly, as any program does before `| head`
@@ -47,7 +47,7 @@ def judge(report: Report, survive: bool, printer: Printer, received: int | None)
     return Outcome(0)
 
 
-def keeper_lost(status: int) -> Outcome:
-    ending = Ending(-1, status)
-    summary = f"ringway: the job failed: its keeper process {ending.how}."
+def agent_lost(status: int) -> Outcome:
+    ending = RankExit(-1, status)
+    summary = f"ringway: the job failed: its agent process {ending.how}."
     return Outcome(ending.exit_code or 1, summary=summary)

@@ -19,7 +19,7 @@ from typing import TextIO
 from ringway.control.framing import Channel
 from ringway.launch.lines import PAUSE, Lines, Source
 from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS
-from ringway.launch.messages import KEEPER, STDERR, STDOUT, Output
+from ringway.launch.messages import AGENT, STDERR, STDOUT, Output
 from ringway.launch.tails import Tails
 
 
@@ -98,9 +98,9 @@ class Printer:
         if not _is_ready(self._channel.fileno(), select.POLLIN, timeout):
             return
         for output in self._channel.receive_ready():
-            key = (output.rank, output.life, output.stream)
+            key = (output.rank, output.incarnation, output.stream)
             if key not in self._sources:
-                tagged = self._tag and output.rank != KEEPER
+                tagged = self._tag and output.rank != AGENT
                 self._sources[key] = Source(b"[%d] " % output.rank if tagged else b"")
             lines = self._destinations[output.stream].lines
             lines.add(self._sources[key], output.data, self._now())

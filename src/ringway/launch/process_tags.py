@@ -9,7 +9,7 @@ import resource
 
 _RLIMIT_LOCKS = 10
 
-# Of every queue's server, keeper and sentry. They belong to no job, even if one has started them.
+# Of every queue's server, agent and GPU monitor. They belong to no job, even if one has started them.
 SERVICE = 1 << 57
 
 

@@ -1,8 +1,8 @@
-"""A keeper's share of a job that spans nodes.
+"""An agent's share of a job that spans nodes.
 
-All keepers of such a job give their ranks the same RINGWAY_JOB, which must be hard to guess, since
-it is the job's secret. Each starts the ranks of its `Share` with `spawn.rank_variables`, and opens
-a `Noticeboard` with that share's `node`. What one noticeboard tells, the owner brings to the
+All agents of such a job give their ranks the same RINGWAY_JOB, which must be hard to guess, since
+it is the job's secret. Each starts the ranks of its `RankRange` with `spawn.rank_variables`, and opens
+a `RankServer` with that share's `node`. What one rank server tells, the owner brings to the
 `hear` of all the others, in order. That is all that the ranks need to meet.
 """
 
@@ -12,7 +12,7 @@ from itertools import accumulate
 from ringway.control import framing, messages
 
 
-class Share(framing.Message, frozen=True):
+class RankRange(framing.Message, tag="Share", frozen=True):
     """A run of ranks. Rank 0 is on node 0."""
 
     node: int
@@ -24,10 +24,11 @@ class Share(framing.Message, frozen=True):
         return range(self.first, self.first + self.count)
 
 
-def deal(counts: Sequence[int]) -> list[Share]:
+def deal(counts: Sequence[int]) -> list[RankRange]:
     """The shares of nodes with so many ranks each."""
     return [
-        Share(node, end - counts[node], counts[node]) for node, end in enumerate(accumulate(counts))
+        RankRange(node, end - counts[node], counts[node])
+        for node, end in enumerate(accumulate(counts))
     ]
 
 
@@ -35,16 +36,16 @@ class NodeWaiting(framing.Message, frozen=True):
     """All the replacements of that node that are ready and have not joined."""
 
     node: int
-    badges: tuple[messages.Badge, ...]
+    process_ids: tuple[messages.ProcessId, ...]
 
 
-# What the noticeboards of a job tell each other.
-Bulletin = (
-    messages.Directions
+# What the rank servers of a job tell each other.
+Notification = (
+    messages.RendezvousAddress
     | messages.RankEnded
-    | messages.Unfit
+    | messages.Evict
     | messages.Died
     | messages.Dropped
-    | messages.Regrouped
+    | messages.GroupHealed
     | NodeWaiting
 )

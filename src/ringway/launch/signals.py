@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Self
 
-from ringway.launch.agent_handle import KeeperHandle
+from ringway.launch.agent_handle import AgentHandle
 from ringway.launch.masks import USER_SIGNALS
 from ringway.launch.messages import Notify, Resume, Suspend
 
@@ -23,10 +23,10 @@ _ECHO = 0.1
 class SignalForwarder:
     """Forwards within a `with` block. Python allows that only on the main thread."""
 
-    def __init__(self, keeper: KeeperHandle) -> None:
+    def __init__(self, agent: AgentHandle) -> None:
         self.received: int | None = None  # the first signal that asked for the end
         self._received_at = 0.0
-        self._keeper = keeper
+        self._agent = agent
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -54,16 +54,16 @@ class SignalForwarder:
     def _stop(self, number: int, frame: FrameType | None) -> None:
         if self.received is None:
             self.received, self._received_at = number, time.monotonic()
-            self._keeper.stop(number)
+            self._agent.stop(number)
         elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO:
-            self._keeper.stop(signal.SIGKILL)
+            self._agent.stop(signal.SIGKILL)
 
     def _suspend(self, number: int, frame: FrameType | None) -> None:
-        self._keeper.send(Suspend())
+        self._agent.send(Suspend())
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)  # returns when the shell continues us
         signal.signal(number, self._suspend)
-        self._keeper.send(Resume())
+        self._agent.send(Resume())
 
 
 class UserSignalForwarder:
@@ -74,7 +74,7 @@ class UserSignalForwarder:
     """
 
     def __init__(self) -> None:
-        self._keeper: KeeperHandle | None = None
+        self._agent: AgentHandle | None = None
         self._kept: set[int] = set()
         self._previous: dict[int, Any] = {}
 
@@ -93,19 +93,19 @@ class UserSignalForwarder:
             signal.signal(number, handler)
 
     @contextmanager
-    def to(self, keeper: KeeperHandle) -> Iterator[None]:
-        self._keeper = keeper
+    def to(self, agent: AgentHandle) -> Iterator[None]:
+        self._agent = agent
         while self._kept:
-            keeper.send(Notify(self._kept.pop()))
+            agent.send(Notify(self._kept.pop()))
         try:
             yield
         finally:
-            self._keeper = None
+            self._agent = None
 
     def _forward(self, number: int, frame: FrameType | None) -> None:
-        if self._keeper is None:
+        if self._agent is None:
             self._kept.add(number)
         else:
-            self._keeper.send(Notify(number))
+            self._agent.send(Notify(number))
         if callable(handler := self._previous[number]):
             handler(number, frame)

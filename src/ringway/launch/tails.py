@@ -17,7 +17,7 @@ class Tails:
     def add(self, output: Output) -> None:
         if not output.data:
             return
-        who = (output.rank, output.life)
+        who = (output.rank, output.incarnation)
         if self._last_writer != (who, output.stream):
             self._last_writer, self._run_length = (who, output.stream), 0
         self._run_length += len(output.data)
@@ -25,11 +25,11 @@ class Tails:
             kept = self._stderr.get(who, b"")
             self._stderr[who] = (kept + output.data)[-_MAX_BYTES:]
 
-    def buried(self, rank: int, life: int = 0) -> list[str]:
+    def buried(self, rank: int, incarnation: int = 0) -> list[str]:
         """The last lines of a rank's stderr; none if they are the last output anyway."""
-        tail = b"\n".join(self._stderr.get((rank, life), b"").split(b"\n")[-MAX_LINES - 1 :])
+        tail = b"\n".join(self._stderr.get((rank, incarnation), b"").split(b"\n")[-MAX_LINES - 1 :])
         tail = tail[max(0, tail.find(_TRACEBACK)) :]
-        if self._last_writer == ((rank, life), STDERR) and self._run_length >= len(tail):
+        if self._last_writer == ((rank, incarnation), STDERR) and self._run_length >= len(tail):
             return []
         text = tail.decode(errors="replace").rstrip()
         # Of a progress bar, only what was drawn last.

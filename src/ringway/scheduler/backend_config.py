@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 import msgspec
 
 from ringway.scheduler.records import QueueError
-from ringway.scheduler.state_dir import Home, explained
+from ringway.scheduler.state_dir import StateDir, explained
 
 LOCAL = "local"  # the engine that is none, and the name of its one worker
 ENGINES = (LOCAL, "slurm", "ray")
@@ -16,7 +16,7 @@ DEFAULT_GROUP = "default"
 Groups = dict[str, tuple[str, ...]]  # shell patterns for the names of each one's workers
 
 
-class Engine(msgspec.Struct, frozen=True):
+class BackendConfig(msgspec.Struct, frozen=True):
     name: str = LOCAL
     environment: dict[bytes, bytes] = {}  # of the `server start` that chose it
     secret: bytes = b""
@@ -41,7 +41,7 @@ def cluster_of(name: str, environ: Mapping[str, str]) -> str:
     return environ.get("RAY_ADDRESS") or "auto" if name == "ray" else ""
 
 
-def chosen(name: str, before: Engine) -> Engine:
+def chosen(name: str, before: BackendConfig) -> BackendConfig:
     """As this process's environment has it."""
     if name == LOCAL:  # the lease still holds for what ran on the nodes
         return msgspec.structs.replace(before, name=name, environment={})
@@ -51,22 +51,24 @@ def chosen(name: str, before: Engine) -> Engine:
         lease = settings.node_timeout(settings.load({}).heartbeat_timeout)
     except ValueError as error:
         raise QueueError(str(error)) from None
-    return Engine(name, dict(os.environb), before.secret or os.urandom(32), lease, before.groups)
+    return BackendConfig(
+        name, dict(os.environb), before.secret or os.urandom(32), lease, before.groups
+    )
 
 
-def load(home: Home) -> Engine:
+def load(home: StateDir) -> BackendConfig:
     with explained("cannot read the queue's engine"):
         try:
-            return msgspec.msgpack.decode(home.engine.read_bytes(), type=Engine)
+            return msgspec.msgpack.decode(home.engine.read_bytes(), type=BackendConfig)
         except FileNotFoundError:
-            return Engine()
+            return BackendConfig()
         except msgspec.DecodeError:
             raise QueueError(
                 f"{home.engine} is damaged; delete it, and give `server start` its --engine again"
             ) from None
 
 
-def save(home: Home, engine: Engine) -> None:
+def save(home: StateDir, engine: BackendConfig) -> None:
     draft = home.engine.with_suffix(".new")
     with explained("cannot record the queue's engine"):
         with draft.open("wb") as file:

@@ -1,7 +1,7 @@
 """The queue's SQLite file: its tables, how it is opened, and its errors in words.
 
 VERSION stands for all of a queue's folder: these tables, the structs in their blobs (`Spec`,
-`Seating`), the `engine` file, the keeper's journal and the names of the logs. A struct grows at its
+`Allocation`), the `engine` file, the agent's journal and the names of the logs. A struct grows at its
 end, by a field with a default; `Spec.pack` stores such a field only for the jobs that set it. Raise
 VERSION for any other change that an older ringway must not ignore, and go on reading the older
 versions.
@@ -57,7 +57,7 @@ PRAGMA user_version = {VERSION};
 """
 
 
-class Seat(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class RankAllocation(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """What one rank has been given."""
 
     cpus: tuple[int, ...]
@@ -65,20 +65,20 @@ class Seat(msgspec.Struct, frozen=True, array_like=True, gc=False):
     gpus: tuple[str, ...]  # their UUIDs
 
 
-class Seating(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Allocation(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Where an attempt runs, or its first ranks if it spans workers."""
 
     worker: str
     variant: int
-    seats: tuple[Seat, ...]  # by rank
+    seats: tuple[RankAllocation, ...]  # by rank
     shares: tuple[int, ...]  # by rank, the policy's labels of shared cards
-    others: tuple["Seating", ...] = ()  # of the further workers
+    others: tuple["Allocation", ...] = ()  # of the further workers
 
     @property
-    def parts(self) -> tuple["Seating", ...]:
+    def parts(self) -> tuple["Allocation", ...]:
         return self, *self.others
 
-    def on(self, worker: str) -> "Seating":
+    def on(self, worker: str) -> "Allocation":
         if worker == self.worker:
             return self
         return next(part for part in self.others if part.worker == worker)

@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 
 from ringway.launch.grace import GRACE
-from ringway.scheduler.database import Seating
+from ringway.scheduler.database import Allocation
 from ringway.scheduler.protocol import Ref, Spec
 from ringway.scheduler.records import Amounts, Job, RefusedError, State, label
 
 _STATES = {state.value: state for state in State}
 _SPEC = msgspec.msgpack.Decoder(Spec)
-_SEATING = msgspec.msgpack.Decoder(Seating)
+_SEATING = msgspec.msgpack.Decoder(Allocation)
 
 _OF_TASK = "t.attempts, t.exit_code, t.reason, t.seating"
 _JOBS = f"""

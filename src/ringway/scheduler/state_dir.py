@@ -15,13 +15,13 @@ from ringway.launch.queue_agent.address import short_address
 from ringway.scheduler.records import QueueError
 
 
-class Home:
+class StateDir:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.root = folder.parents[1]  # as in RINGWAY_STATE_DIR
         self.database = folder / "queue.db"
         self.engine = folder / "engine"
-        self.keeper = folder / "keeper"
+        self.agent = folder / "keeper"
         self.log = folder / "server.log"
         self.reported = folder / "reported"
         self.socket = folder / "server.sock"  # only `stop` removes it

@@ -47,7 +47,7 @@ def apart(source: Tensor, target: Tensor, unless_at: int | None = None) -> Tenso
     return source
 
 
-class Target:
+class OutputBuffer:
     """Tensors that a call writes. The engine fills `memory`, and passes that on where it can."""
 
     def __init__(self, tensors: Sequence[Tensor], *, keep: bool = False) -> None:

@@ -17,7 +17,7 @@ from ringway.comm import arguments
 from ringway.comm.collectives import shared_bounds
 from ringway.comm.p2p import Channel
 from ringway.plans import Collective
-from ringway.torch.buffers import Target, apart, common_dtype, packed
+from ringway.torch.buffers import OutputBuffer, apart, common_dtype, packed
 from ringway.torch.dtypes import Reduction, datatype_of, element_of
 
 Tensors = Sequence[Tensor]
@@ -29,7 +29,7 @@ class Call:
 
     operation: _engine.Operation
     source: Tensor | None = None
-    target: Target | None = None
+    target: OutputBuffer | None = None
 
     def __post_init__(self) -> None:
         if self.target is not None:
@@ -63,24 +63,24 @@ class Calls:
 
     def allreduce(self, tensors: Tensors, op: ReduceOp) -> Call:
         reduction = Reduction(op, common_dtype(tensors))
-        target = Target(tensors, keep=True)
+        target = OutputBuffer(tensors, keep=True)
         source = reduction.before(target.memory)
         return self._prepare(Collective.ALLREDUCE, source.numel(), source, target, reduction)
 
     def reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> Call:
         reduction = Reduction(op, tensor.dtype)
-        target = Target([tensor], keep=True) if self._is_root(root) else None
+        target = OutputBuffer([tensor], keep=True) if self._is_root(root) else None
         source = reduction.before(target.memory if target else packed([tensor]))
         return self._prepare(Collective.REDUCE, source.numel(), source, target, reduction, root)
 
     def broadcast(self, tensor: Tensor, root: int) -> Call:
-        target = None if self._is_root(root) else Target([tensor])
+        target = None if self._is_root(root) else OutputBuffer([tensor])
         memory = target.memory if target else packed([tensor])
         return self._prepare(Collective.BROADCAST, memory.numel(), memory, target, root=root)
 
     def allgather(self, outputs: Tensors, tensor: Tensor) -> Call:
         counts = self._shares(outputs, tensor, "output")
-        target = Target(outputs)
+        target = OutputBuffer(outputs)
         own_place = sum(counts[: self.rank]) * tensor.itemsize
         source = apart(packed([tensor]), target.memory, unless_at=own_place)
         return self._prepare(Collective.ALLGATHER, sum(counts), source, target, shared=counts)
@@ -88,7 +88,7 @@ class Calls:
     def reduce_scatter(self, output: Tensor, inputs: Tensors, op: ReduceOp) -> Call:
         counts = self._shares(inputs, output, "input")
         reduction = Reduction(op, output.dtype)
-        target = Target([output])
+        target = OutputBuffer([output])
         source = apart(reduction.before(packed(inputs)), target.memory)
         kind = Collective.REDUCE_SCATTER
         return self._prepare(kind, sum(counts), source, target, reduction, shared=counts)
@@ -97,12 +97,12 @@ class Calls:
         source, target = packed([tensor]), None
         if self._is_root(root):
             self._check_even(outputs, tensor, "output")
-            target = Target(outputs)
+            target = OutputBuffer(outputs)
             source = apart(source, target.memory)
         return self._prepare(Collective.GATHER, tensor.numel(), source, target, root=root)
 
     def scatter(self, output: Tensor, inputs: Tensors, root: int) -> Call:
-        source, target = None, Target([output])
+        source, target = None, OutputBuffer([output])
         if self._is_root(root):
             self._check_even(inputs, output, "input")
             source = apart(packed(inputs), target.memory)
@@ -123,7 +123,7 @@ class Calls:
                 f"rank {self.rank} sends {sent[self.rank]} elements to itself, "
                 f"but expects {received[self.rank]}"
             )
-        target = Target(outputs)
+        target = OutputBuffer(outputs)
         source = apart(packed(inputs), target.memory)
         # Always with bounds: parts that are even on this rank need not be so on the others.
         operation = self.port.collective(
@@ -148,7 +148,7 @@ class Calls:
 
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Call:
         origin = arguments.ANY if source is None else arguments.rank(source, "src", self.size)
-        target = Target([tensor])
+        target = OutputBuffer([tensor])
         room = target.memory.data_ptr(), target.memory.nbytes, datatype_of(tensor.dtype)
         # PyTorch has no way to tell the receiver that a message was shorter than its tensor.
         operation = self.port.receive(Channel.ARRAYS, arguments.tag(tag), origin, *room, exact=True)
@@ -198,7 +198,7 @@ class Calls:
         kind: Collective,
         count: int,
         source: Tensor | None,
-        target: Target | None,
+        target: OutputBuffer | None,
         reduction: Reduction | None = None,
         root: int = 0,
         shared: list[int] | None = None,

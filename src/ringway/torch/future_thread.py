@@ -16,7 +16,7 @@ _LONGEST_SLEEP = 3600.0  # seconds; poll() takes no infinity
 _EXIT_PATIENCE = 5.0  # seconds, for a callback that is running
 
 
-class _Watcher(threading.Thread):
+class _FutureThread(threading.Thread):
     def __init__(self) -> None:
         super().__init__(name="ringway futures", daemon=True)
         self._eventfd = os.eventfd(0, os.EFD_CLOEXEC)
@@ -50,14 +50,14 @@ class _Watcher(threading.Thread):
 
 
 _lock = threading.Lock()
-_watcher: _Watcher | None = None
+_watcher: _FutureThread | None = None
 
 
 def watch(errand: Errand) -> None:
     global _watcher
     with _lock:
         if _watcher is None:
-            started = _Watcher()
+            started = _FutureThread()
             started.start()
             _watcher = started
         _watcher.add(errand)

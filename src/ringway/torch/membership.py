@@ -17,7 +17,7 @@ from ringway.comm.exit_hooks import raise_at_exit
 from ringway.comm.group import Group
 from ringway.comm.job import join_through_store
 from ringway.comm.subgroups import group_id
-from ringway.torch.message_store import Mail, MailStore, meet
+from ringway.torch.message_store import MessageStore, Messenger, meet
 from ringway.torch.replacements import refuse_lone_replacement
 
 _CENTURY = 3e9  # seconds; a longer timeout would overflow the nanoseconds of PyTorch's clocks
@@ -62,8 +62,8 @@ class Membership:
         """A place in a world that is there already, with a store that needs nothing else."""
         _uses[world] = _uses.get(world, 0) + 1
         place = cls(world, _uses[world], owns_job=owns_job)
-        mail = Mail(place.port, place.outstanding, place.use)
-        place.store = MailStore(mail, world.rank, world.size, place.timeout)
+        mail = Messenger(place.port, place.outstanding, place.use)
+        place.store = MessageStore(mail, world.rank, world.size, place.timeout)
         return place
 
     def in_subgroup(self, name: str, ranks: tuple[int, ...], timeout: timedelta) -> "Membership":
@@ -76,7 +76,7 @@ class Membership:
         group._port.timeout = timeout.total_seconds()
         try:
             # Nobody may use the group before all have opened it.
-            meet(Mail(self.port, self.outstanding, identity), world.rank, ranks, timeout)
+            meet(Messenger(self.port, self.outstanding, identity), world.rank, ranks, timeout)
         except BaseException:
             group.close()
             raise

@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import Store
 from ringway import _engine, errors
 from ringway.comm.arguments import ANY
 from ringway.comm.p2p import Channel
-from ringway.comm.requests import Outstanding
+from ringway.comm.requests import PendingRequests
 
 _TAGS = 2**31
 
@@ -22,10 +22,10 @@ _SLICE = 0.05  # of a wait for a key, which another thread may receive
 _LAST_CALL = 1.0  # after the timeout, to hear from the first member who is absent
 
 
-class Mail:
+class Messenger:
     """Small letters on one topic, between the ranks of a group."""
 
-    def __init__(self, port: _engine.Port, outstanding: Outstanding, topic: int) -> None:
+    def __init__(self, port: _engine.Port, outstanding: PendingRequests, topic: int) -> None:
         self._port = port
         self._outstanding = outstanding
         self._tag = topic % _TAGS
@@ -51,7 +51,7 @@ class Mail:
         return operation.take_allocated().tobytes()
 
 
-def meet(mail: Mail, rank: int, members: Sequence[int], timeout: timedelta) -> None:
+def meet(mail: Messenger, rank: int, members: Sequence[int], timeout: timedelta) -> None:
     """Wait for all `members`. The first calls the roll, so that not every pair has to connect."""
     first, *others = members
     seconds = timeout.total_seconds()
@@ -71,10 +71,10 @@ def meet(mail: Mail, rank: int, members: Sequence[int], timeout: timedelta) -> N
         )
 
 
-class MailStore(Store):
+class MessageStore(Store):
     """A store with no server: `set` writes to every rank. NCCL and Gloo need no more to start."""
 
-    def __init__(self, mail: Mail, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(self, mail: Messenger, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__()
         self._mail = mail
         self._others = [other for other in range(size) if other != rank]

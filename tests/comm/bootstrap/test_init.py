@@ -150,10 +150,10 @@ def test_a_rank_that_ends_before_init(ward, victim, ending, code, shown):
 @pytest.mark.forked_ranks
 def test_a_rank_that_dies_within_init(ward, victim, exchanges):
     body = f"""
-        from ringway.comm.bootstrap.rendezvous import Meeting
+        from ringway.comm.bootstrap.rendezvous import Rendezvous
         if rank == {victim}:
-            steps = [Meeting.exchange] * {exchanges} + [lambda *args: die()]
-            Meeting.exchange = lambda *args: steps.pop(0)(*args)
+            steps = [Rendezvous.exchange] * {exchanges} + [lambda *args: die()]
+            Rendezvous.exchange = lambda *args: steps.pop(0)(*args)
         attempt("init", init)
     """
     ranks = ward.ranks(3, body)

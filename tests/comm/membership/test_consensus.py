@@ -10,8 +10,8 @@ import pytest
 
 from ringway._engine import Presence
 from ringway.comm.membership import admission, consensus, evidence
-from ringway.comm.membership.consensus import Council, has_quorum
-from ringway.comm.membership.messages import Agreed, Fate, Healed, Report, Resigned
+from ringway.comm.membership.consensus import Consensus, has_quorum
+from ringway.comm.membership.messages import Agreed, Closed, Healed, LossKind, Report
 from tests.oracles.consensus_model import DEAD, LEFT, SILENT, Job
 
 
@@ -26,11 +26,11 @@ def check(job):
     def survives(process, at):
         """One that has left in good order does."""
         losses = (ruling.losses.get(process.peer) for ruling in job.rulings if ruling.at <= at)
-        return all(loss is None or loss.fate is Fate.LEFT for loss in losses)
+        return all(loss is None or loss.fate is LossKind.LEFT for loss in losses)
 
     first = {}
     for process in job.processes:
-        members = {one.peer for one in job.processes if not one.badge.life}
+        members = {one.peer for one in job.processes if not one.process_id.incarnation}
         for at, outcome in process.outcomes.items():
             if survives(process, at):
                 assert first.setdefault(at, outcome) == outcome, "survivors disagree"
@@ -42,7 +42,7 @@ def check(job):
                 members = set(outcome.peers)
                 assert outcome.peers[len(members) - len(outcome.joined) :] == outcome.joined
                 assert process.peer in members
-                assert len({badge.rank for badge in outcome.badges}) == len(members)
+                assert len({process_id.rank for process_id in outcome.process_ids}) == len(members)
 
 
 def evicted(job):
@@ -64,7 +64,7 @@ def crash_someone(job, unseen):
 
 
 def crashes(seed):
-    """Deaths that keepers vouch for cost nobody else their place, down to one survivor."""
+    """Deaths that agents vouch for cost nobody else their place, down to one survivor."""
     dice = random.Random(seed)
     job = Job(seed, layout(dice), spares=dice.randint(0, 3), quitting=dice.choice([0, 0.1]))
     for _ in range(dice.randint(0, len(job.processes))):
@@ -74,10 +74,10 @@ def crashes(seed):
 
 
 def neighbours(seed):
-    """Without keepers, the same holds as long as a rank is left on the host of the dead."""
+    """Without agents, the same holds as long as a rank is left on the host of the dead."""
     dice = random.Random(seed)
     hosts = layout(dice)
-    job = Job(seed, hosts, keepers=False)
+    job = Job(seed, hosts, agents=False)
     job.epochs = 1
     for rank, host in enumerate(hosts):
         if host in hosts[rank + 1 :] and dice.random() < 0.8:
@@ -137,7 +137,7 @@ def given_up(seed):
 
 
 def last_votes(seed):
-    """Ranks die soon after they have made a majority, and their keepers reach the other side."""
+    """Ranks die soon after they have made a majority, and their agents reach the other side."""
     job, when, winners = parted(seed, resets=(seed % 2 == 0,) * 2)
     for process in winners:
         job.at(when + 3 * moment(job), None, process.crash)
@@ -162,7 +162,7 @@ def storm(seed):
         hosts,
         spares=dice.randint(0, 3),
         quitting=dice.choice([0, 0, 0.1]),
-        keepers=dice.random() < 0.7,
+        agents=dice.random() < 0.7,
         patience=dice.choice([0, 10, 1e6]),
     )
 
@@ -245,25 +245,25 @@ def test_the_protocol_keeps_its_promises(scenario):
 # The explorer must catch a protocol that lacks any one of its precautions.
 
 
-def decide_on_unequal_losses(self, own, decide=Council._decide):
+def decide_on_unequal_losses(self, own, decide=Consensus._decide):
     for peer, report in self._current_reports().items():
         self._reports[peer] = Report(report.round, report.ballot, dict(self.losses))
     return decide(self, own)
 
 
 def hand_nothing_on(self):
-    return [(peer, Resigned()) for peer in self._others()]
+    return [(peer, Closed()) for peer in self._others()]
 
 
-def adopt_later_losses(self, adopt=Council._adopt_losses):
+def adopt_later_losses(self, adopt=Consensus._adopt_losses):
     for report in list(self._reports.values()):
         for peer, loss in report.losses.items():
-            if loss.fate is Fate.LEFT:
+            if loss.fate is LossKind.LEFT:
                 self.lose(peer, loss)
     adopt(self)
 
 
-def believe_suspects(self, adopt=Council._adopt_losses):
+def believe_suspects(self, adopt=Consensus._adopt_losses):
     adopt(self)
     for report in self._current_reports().values():
         self.suspects |= report.losses.keys() - self.losses.keys()
@@ -309,11 +309,11 @@ MUTANTS = {
     "no quorum": (consensus, "has_quorum", lambda *_: True, split, "two sides"),
     "no tie-break": (consensus, "has_quorum", let_both_halves_win, split, "two sides"),
     "the dead count": (consensus, "has_quorum", count_the_dead, crashes, "without cause"),
-    "unequal losses": (Council, "_decide", decide_on_unequal_losses, storm, "disagree|two sides"),
-    "no hand-on": (Council, "resign", hand_nothing_on, crashes, "disagree"),
-    "later losses": (Council, "_adopt_losses", adopt_later_losses, leavers, "disagree"),
-    "no answer to laggards": (Council, "_answer_laggards", lambda _: None, crashes, "for ever"),
-    "suspects are believed": (Council, "_adopt_losses", believe_suspects, triangle, "cause"),
+    "unequal losses": (Consensus, "_decide", decide_on_unequal_losses, storm, "disagree|two sides"),
+    "no hand-on": (Consensus, "resign", hand_nothing_on, crashes, "disagree"),
+    "later losses": (Consensus, "_adopt_losses", adopt_later_losses, leavers, "disagree"),
+    "no answer to laggards": (Consensus, "_answer_laggards", lambda _: None, crashes, "for ever"),
+    "suspects are believed": (Consensus, "_adopt_losses", believe_suspects, triangle, "cause"),
     "one welcome": (admission, "admission", join_on_one_welcome, newcomers, "disagree|two sides"),
     "own word": (admission, "admission", join_on_own_word, newcomers, "disagree|two sides"),
 }

@@ -4,7 +4,7 @@ import pytest
 
 from ringway.health import State, Status, Strategy
 from ringway.launch.gpus import TooFewGpus, reseat
-from ringway.launch.messages import Seat
+from ringway.launch.messages import Allocation
 from tests.support.fake_nvml import HANG, Standin
 from tests.support.launcher import PATIENCE, LabInside, read_until, wait_until
 
@@ -147,8 +147,8 @@ def test_a_job_outlives_its_monitor(lab):
     wait_for_file("end")
     """
     job = start(lab, gpus, body)
-    [sentry] = lab.processes("agent.gpu_monitor")
-    sentry.kill()
+    [gpu_monitor] = lab.processes("agent.gpu_monitor")
+    gpu_monitor.kill()
     assert b"monitor was killed" in read_until(job.stderr.fileno(), b"goes on unwatched")
     (lab.folder / "end").touch()
     assert finish(job)[0] == 0
@@ -156,7 +156,9 @@ def test_a_job_outlives_its_monitor(lab):
 
 def test_a_replacement_keeps_its_good_cards_in_their_places():
     cards = [Status(id=name) for name in "abcd"] + [Status(id="x", state=State.FAILED)]
-    assert reseat(Seat(("a", "b")), cards, (), Strategy.BALANCED) == Seat(("a", "b"))
-    assert reseat(Seat(("x", "b")), cards, ("a", "c"), Strategy.BALANCED) == Seat(("d", "b"))
+    assert reseat(Allocation(("a", "b")), cards, (), Strategy.BALANCED) == Allocation(("a", "b"))
+    assert reseat(Allocation(("x", "b")), cards, ("a", "c"), Strategy.BALANCED) == Allocation(
+        ("d", "b")
+    )
     with pytest.raises(TooFewGpus, match="only 1 of 2 spare GPUs; x is failed"):
-        reseat(Seat(("x", "gone")), cards, ("a", "b", "c"), Strategy.BALANCED)
+        reseat(Allocation(("x", "gone")), cards, ("a", "b", "c"), Strategy.BALANCED)

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from ringway.launch.cause import cause_despite_survival
-from ringway.launch.messages import Ending, Report
+from ringway.launch.messages import RankExit, Report
 from tests.support.launcher import LabInside, read_until
 
 HEAL = """
@@ -133,9 +133,9 @@ def test_ctrl_c_after_a_loss_is_only_a_ctrl_c(lab):
     assert job.returncode == 130
 
 
-KILLED, FINE = Ending(1, -9), Ending(0, 0)
-DROPPED = Ending(1, -9, dropped=True)
-WITNESS = Ending(0, 0, blames=((1, 0),))
+KILLED, FINE = RankExit(1, -9), RankExit(0, 0)
+DROPPED = RankExit(1, -9, dropped=True)
+WITNESS = RankExit(0, 0, blames=((1, 0),))
 
 
 @pytest.mark.parametrize(
@@ -143,18 +143,18 @@ WITNESS = Ending(0, 0, blames=((1, 0),))
     [
         ([KILLED, FINE], {}, None),
         ([FINE, KILLED], {}, None),
-        ([Ending(1, 1, dropped=True), FINE], {}, None),
-        ([Ending(1, 3), WITNESS], {0: (1,)}, None),
-        ([KILLED, Ending(1, 1, life=1, joined=False), FINE], {}, None),
-        ([FINE, Ending(1, -15, forced=True, dropped=True)], {}, None),
-        ([Ending(1, 3), FINE], {}, 0),
-        ([KILLED, Ending(1, 1, life=1), WITNESS], {}, 1),  # its predecessor was blamed
-        ([KILLED, Ending(2, 3), FINE], {2: (1,)}, 1),
-        ([Ending(0, 1), KILLED], {0: (1,)}, 1),  # nobody healed
-        ([DROPPED, Ending(0, 1)], {}, 1),
-        ([DROPPED, Ending(0, -9)], {}, 1),
-        ([Ending(0, -9), Ending(1, 0, dropped=True)], {}, 0),
-        ([DROPPED, Ending(0, 1), Ending(1, -9, True, life=1, joined=False)], {}, 1),
+        ([RankExit(1, 1, dropped=True), FINE], {}, None),
+        ([RankExit(1, 3), WITNESS], {0: (1,)}, None),
+        ([KILLED, RankExit(1, 1, incarnation=1, joined=False), FINE], {}, None),
+        ([FINE, RankExit(1, -15, forced=True, dropped=True)], {}, None),
+        ([RankExit(1, 3), FINE], {}, 0),
+        ([KILLED, RankExit(1, 1, incarnation=1), WITNESS], {}, 1),  # its predecessor was blamed
+        ([KILLED, RankExit(2, 3), FINE], {2: (1,)}, 1),
+        ([RankExit(0, 1), KILLED], {0: (1,)}, 1),  # nobody healed
+        ([DROPPED, RankExit(0, 1)], {}, 1),
+        ([DROPPED, RankExit(0, -9)], {}, 1),
+        ([RankExit(0, -9), RankExit(1, 0, dropped=True)], {}, 0),
+        ([DROPPED, RankExit(0, 1), RankExit(1, -9, True, incarnation=1, joined=False)], {}, 1),
     ],
 )
 def test_the_verdict(endings, blame, cause):
@@ -166,8 +166,8 @@ def test_without_ringway_a_failure_is_forgiven_if_a_rank_outlives_it():
     def cause(*endings):
         return cause_despite_survival(Report(list(endings), {}, None, None, False, False, {}))
 
-    assert cause(Ending(1, 3), FINE) is None
-    assert cause(FINE, Ending(1, 3)).ending.status == 3
+    assert cause(RankExit(1, 3), FINE) is None
+    assert cause(FINE, RankExit(1, 3)).ending.status == 3
 
 
 def test_a_loss_that_was_healed_is_not_blamed_when_the_last_survivor_fails(lab):

@@ -1,4 +1,4 @@
-"""Carriers without a real engine: the courier, the porters, and the decisions about requests."""
+"""Backends without a real engine: the backend driver, the node shims, and the decisions about requests."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from ringway.launch.backends import ray, srun
-from ringway.launch.backends.client import Carrier, CarrierError, Gang
+from ringway.launch.backends.client import BackendClient, BackendError, Gang
 from tests.support.backend_owner import Owner, install
 from tests.support.cases.backend import SLEEPER
 from tests.support.fake_backend import Plain
@@ -54,12 +54,12 @@ def test_a_program_that_fails_is_reported_with_its_last_line(lab, plain):
 def test_silence_is_not_an_end_until_the_engine_says_so(lab, plain):
     owner = Owner(lab, "slurm", plain.env, silence=1.5, ranks=1)
     (node,) = owner.expect("Arrived")["nodes"]
-    porter = owner.ask(node, "os.getppid()")
-    os.kill(porter, signal.SIGSTOP)
+    shim = owner.ask(node, "os.getppid()")
+    os.kill(shim, signal.SIGSTOP)
     assert owner.expect("Gone")["ended"] is False
     plain.leave("a")
     assert owner.expect("Gone")["ended"] is True
-    os.kill(porter, signal.SIGCONT)
+    os.kill(shim, signal.SIGCONT)
     wait_until(lambda: not lab.processes("backends.node_shim"))
 
 
@@ -75,8 +75,8 @@ def test_every_node_is_followed_as_it_joins_and_comes_back(lab, plain):
     assert (again["name"], again["id"]) == ("a", 2)
 
     # The door stays open. A caller without the secret is told so, and harms nothing.
-    (courier,) = lab.processes("backends.ray")
-    (door,) = [one for one in courier.net_connections() if one.status == psutil.CONN_LISTEN]
+    (driver,) = lab.processes("backends.ray")
+    (door,) = [one for one in driver.net_connections() if one.status == psutil.CONN_LISTEN]
     with socket.create_connection(("127.0.0.1", door.laddr.port)) as caller:
         caller.sendall(b"x" * 64)
         assert caller.makefile("rb").read().endswith(bytes(32))
@@ -113,9 +113,9 @@ def test_a_missing_srun_gets_one_line(lab, tmp_path):
 
 def test_wrong_arguments():
     with pytest.raises(ValueError, match="no engine 'pbs'"):
-        Carrier("pbs", "program", Gang(1))
+        BackendClient("pbs", "program", Gang(1))
     with pytest.raises(ValueError, match="2 ranks cannot be spread over 3 nodes"):
-        Carrier("slurm", "program", Gang(2, 3))
+        BackendClient("slurm", "program", Gang(2, 3))
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_a_gang_spreads_over_its_allocation():
     assert srun.shares(Gang(5), allocated=0) == [5]
     assert srun.shares(Gang(5), allocated=2) == [3, 2]
     assert srun.shares(Gang(2), allocated=4) == [1, 1]
-    with pytest.raises(CarrierError, match="asks for 3 nodes; its allocation has 2"):
+    with pytest.raises(BackendError, match="asks for 3 nodes; its allocation has 2"):
         srun.shares(Gang(6, 3), allocated=2)
 
 

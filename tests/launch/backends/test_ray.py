@@ -1,4 +1,4 @@
-"""Carriers, jobs and the queue on a real Ray."""
+"""Backends, jobs and the queue on a real Ray."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Carriers, jobs and the queue on a real Slurm."""
+"""Backends, jobs and the queue on a real Slurm."""
 
 import re
 import sys
@@ -30,7 +30,7 @@ def cluster(slurm):
         slurm.cancel_all()
 
 
-def test_in_an_allocation_a_keeper_gets_all_of_the_jobs_share(cluster, own):
+def test_in_an_allocation_an_agent_gets_all_of_the_jobs_share(cluster, own):
     salloc = ["salloc", "--quiet", "--nodes=2", "--ntasks-per-node=2", "--cpus-per-task=1"]
     owner = own(enter=salloc, ranks=6)
     nodes = owner.expect("Arrived")["nodes"]

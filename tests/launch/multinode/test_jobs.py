@@ -47,7 +47,7 @@ class Nodes(LabInside):
         (found,) = (p for p in self.processes(word) if variables.items() <= p.environ().items())
         return found
 
-    def keeper(self, name):
+    def agent(self, name):
         return self.find("multinode.agent", SLURMD_NODENAME=name)
 
     def stop(self):
@@ -162,7 +162,7 @@ def test_the_job_dies_with_its_owner(lab):
     wait_until(lambda: not lab.processes())
 
 
-def test_a_lost_keeper_fails_the_job(lab):
+def test_a_lost_agent_fails_the_job(lab):
     body = """
         import ringway
         world = ringway.init()
@@ -171,16 +171,16 @@ def test_a_lost_keeper_fails_the_job(lab):
     """
     job = lab.start(2, body)
     await_output(job, "ready", 2)
-    lab.keeper("b").kill()
+    lab.agent("b").kill()
     code, _, err = finish(job)
     assert code == 1
     assert err.endswith(
-        "ringway: the job failed: rank 1 was lost, as b lost its keeper process, "
+        "ringway: the job failed: rank 1 was lost, as b lost its agent process, "
         "which was killed by SIGKILL.\n"
     )
 
 
-def test_a_keepers_signal_ends_only_its_node_under_survive_and_is_told_once(lab):
+def test_an_agents_signal_ends_only_its_node_under_survive_and_is_told_once(lab):
     body = """
         import signal
         signal.signal(signal.SIGTERM, lambda *_: print("signalled"))
@@ -189,10 +189,10 @@ def test_a_keepers_signal_ends_only_its_node_under_survive_and_is_told_once(lab)
     """
     job = lab.start(2, body, "--survive")
     await_output(job, "ready", 2)
-    keeper = lab.keeper("b")
-    keeper.terminate()
+    agent = lab.agent("b")
+    agent.terminate()
     await_output(job, "[1] signalled")
-    keeper.terminate()  # as Slurm does
+    agent.terminate()  # as Slurm does
     lab.stop()
     _, out, err = finish(job)
     assert "[0] signalled" not in out
@@ -259,7 +259,7 @@ PID = """
 
 
 @pytest.mark.parametrize("wrapper", ["", SHELL], ids=["plain", "behind a shell"])
-def test_a_keeper_vouches_for_the_killed_majority(apart, wrapper):
+def test_an_agent_vouches_for_the_killed_majority(apart, wrapper):
     job = apart.start(3, wrapper + PID + TRAINING, "--survive", env=PATIENT)
     await_output(job, "members 0 1 2", 3)
     victims = [int((apart.folder / f"pid{rank}").read_text()) for rank in (0, 1)]
@@ -272,7 +272,7 @@ def test_a_keeper_vouches_for_the_killed_majority(apart, wrapper):
     assert code == 0, err
 
 
-def test_a_keeper_does_not_vouch_to_those_whom_its_rank_had_left_behind(apart):
+def test_an_agent_does_not_vouch_to_those_whom_its_rank_had_left_behind(apart):
     body = """
         import psutil, ringway
         world = ringway.init()

@@ -1,4 +1,4 @@
-"""A queue's keeper starts, binds, logs and ends many jobs at once."""
+"""A queue's agent starts, binds, logs and ends many jobs at once."""
 
 import os
 import sys
@@ -8,8 +8,14 @@ import pytest
 
 from ringway.launch.agent.spawn import gpu_variables
 from ringway.launch.queue_agent import logs
-from ringway.launch.queue_agent.messages import Attempt, Cancel, Launch, Machine, Place
-from ringway.launch.queue_agent.orphans import Orphanage
+from ringway.launch.queue_agent.messages import (
+    Attempt,
+    Cancel,
+    Launch,
+    NodeResources,
+    RankResources,
+)
+from ringway.launch.queue_agent.orphans import OrphanReaper
 from tests.support.launcher import wait_until
 from tests.support.queue_agent import Server, is_alive
 
@@ -21,8 +27,8 @@ DAEMON = """
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("keeper")) as server:
-        server.machine = server.expect(Machine)
+    with Server(tmp_path_factory.mktemp("agent")) as server:
+        server.machine = server.expect(NodeResources)
         yield server
 
 
@@ -35,7 +41,7 @@ def test_a_job_has_its_folder_variables_umask_and_cores(server, tmp_path):
     """
     env = {"A": "a", "B": "old", "CUDA_VISIBLE_DEVICES": "0", "OMP_NUM_THREADS": ""}
     program = server.program(script, tmp_path, env, umask=0o027)
-    ended = server.run(program, [Place((cpu,), threads=5)], variables={b"B": b"b"})
+    ended = server.run(program, [RankResources((cpu,), threads=5)], variables={b"B": b"b"})
     assert (ended.result, ended.exit_code, ended.reason) == ("failed", 3, "exited with code 3")
     lines = server.log(ended.attempt).splitlines()
     assert lines == [str(tmp_path), "0027", str(cpu), "a b 0/1 5 <>"]
@@ -47,7 +53,7 @@ def test_a_job_has_its_folder_variables_umask_and_cores(server, tmp_path):
 def test_tasks_share_a_program_and_a_retry_has_its_own_log(server):
     program = server.program("echo $N")
     attempts = [Attempt(program.job, task, number) for task in range(20) for number in (1, 2)]
-    launches = [Launch(one, [Place()], {b"N": b"%d.%d" % one[1:]}) for one in attempts]
+    launches = [Launch(one, [RankResources()], {b"N": b"%d.%d" % one[1:]}) for one in attempts]
     server.send(program, *launches)
     for attempt in attempts:
         assert server.end(attempt).result == "succeeded"
@@ -60,7 +66,7 @@ def test_tasks_share_a_program_and_a_retry_has_its_own_log(server):
 
 def test_a_gangs_lines_are_whole_and_tagged(server):
     script = "yes $RANK$RANK$RANK$RANK$RANK$RANK | head -n 20000; printf unfinished >&2"
-    ended = server.run(script, [Place()] * 3)
+    ended = server.run(script, [RankResources()] * 3)
     expected = [f"[{rank}] {str(rank) * 6}" for rank in range(3) for _ in range(20000)]
     assert sorted(server.log(ended.attempt).splitlines()) == expected
     assert sorted(server.log(ended.attempt, 2).splitlines()) == [
@@ -71,13 +77,13 @@ def test_a_gangs_lines_are_whole_and_tagged(server):
 @pytest.mark.parametrize("size", [1, 2])
 def test_the_ranks_form_a_world(server, size):
     script = "import ringway, numpy; print(ringway.init().allreduce(numpy.ones(1))[0])"
-    ended = server.run([sys.executable, "-c", script], [Place()] * size)
+    ended = server.run([sys.executable, "-c", script], [RankResources()] * size)
     assert ended.result == "succeeded", server.log(ended.attempt, 2)
     assert server.log(ended.attempt).count(f"{size}.0") == size
 
 
 def test_a_failed_rank_ends_its_gang(server):
-    ended = server.run("[ $RANK = 1 ] && kill -9 $$; exec sleep 99", [Place()] * 2)
+    ended = server.run("[ $RANK = 1 ] && kill -9 $$; exec sleep 99", [RankResources()] * 2)
     assert (ended.result, ended.exit_code) == ("failed", 137)
     assert ended.reason == "rank 1 was killed by SIGKILL"
 
@@ -127,26 +133,26 @@ def test_what_ignores_sigterm_is_killed(server):
     assert server.end(attempt).exit_code == 137
 
 
-def test_nothing_stays_behind_in_the_keeper(server):
-    keeper = psutil.Process(server.pid)
-    before = keeper.num_fds()
-    server.run("echo out; echo err >&2", [Place()] * 2)
-    server.run(["/gone"], [Place()] * 2)
-    assert keeper.num_fds() <= before
+def test_nothing_stays_behind_in_the_agent(server):
+    agent = psutil.Process(server.pid)
+    before = agent.num_fds()
+    server.run("echo out; echo err >&2", [RankResources()] * 2)
+    server.run(["/gone"], [RankResources()] * 2)
+    assert agent.num_fds() <= before
     if not server.machine.gpus:
-        wait_until(lambda: not keeper.children())
+        wait_until(lambda: not agent.children())
 
 
 def test_ranks_are_not_taken_for_orphans():
-    orphanage, seen = Orphanage(), []
+    reaper, seen = OrphanReaper(), []
     before = {child.pid for child in psutil.Process().children()}
 
     def work():
         pid = os.posix_spawnp("true", ["true"], os.environ)
-        seen.append(orphanage.orphans())
+        seen.append(reaper.orphans())
         os.waitpid(pid, 0)
 
-    orphanage.run(work)
+    reaper.run(work)
     assert set(seen[0]) <= before
 
 

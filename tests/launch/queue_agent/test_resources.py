@@ -1,10 +1,10 @@
-"""A queue's keeper tells of its machine, on stand-in cards."""
+"""A queue's agent tells of its machine, on stand-in cards."""
 
 import os
 
 import psutil
 
-from ringway.launch.queue_agent.messages import Cancel, Machine, Place
+from ringway.launch.queue_agent.messages import Cancel, NodeResources, RankResources
 from tests.support.fake_nvml import Standin
 from tests.support.queue_agent import Server
 
@@ -16,7 +16,7 @@ def test_a_failed_card_is_told_and_ends_only_its_job(tmp_path, monkeypatch):
     for name, value in (gpus.env | settings).items():
         monkeypatch.setenv(name, value)
     with Server(tmp_path) as server:
-        machine = server.expect(Machine)
+        machine = server.expect(NodeResources)
         assert {cpu for core in machine.cores for cpu in core.cpus} == os.sched_getaffinity(0)
         assert 0 < machine.memory <= psutil.virtual_memory().total
         assert [card.uuid for card in machine.gpus if card.usable] == gpus.uuids
@@ -24,8 +24,8 @@ def test_a_failed_card_is_told_and_ends_only_its_job(tmp_path, monkeypatch):
 
         a, b, c = gpus.uuids
         script = "echo $CUDA_VISIBLE_DEVICES $RINGWAY_GPUS; exec sleep 99"
-        gang = server.start(script, [Place(gpus=(b,)), Place(gpus=(a,))])
-        bystander = server.start(script, [Place(gpus=(c,))])
+        gang = server.start(script, [RankResources(gpus=(b,)), RankResources(gpus=(a,))])
+        bystander = server.start(script, [RankResources(gpus=(c,))])
         server.pids(gang, 2)
         assert sorted(server.log(gang).splitlines()) == [f"[0] {b},{a} 0", f"[1] {b},{a} 1"]
 
@@ -33,14 +33,18 @@ def test_a_failed_card_is_told_and_ends_only_its_job(tmp_path, monkeypatch):
         ended = server.end(gang)
         assert ended.result == "gpu-failed"
         assert f"{b} overheating, 99 °C" in ended.reason
-        machine = server.expect(Machine, lambda machine: machine.gpus[1].state == "failed")
+        machine = server.expect(NodeResources, lambda machine: machine.gpus[1].state == "failed")
         assert [card.usable for card in machine.gpus] == [True, False, True]
-        assert server.run("true", [Place(gpus=(b,))]).result == "gpu-failed"
+        assert server.run("true", [RankResources(gpus=(b,))]).result == "gpu-failed"
 
-        [sentry] = [one for one in psutil.Process(server.pid).children() if one.name() != "sleep"]
-        sentry.kill()
-        machine = server.expect(Machine, lambda machine: machine.problem)
+        [gpu_monitor] = [
+            one for one in psutil.Process(server.pid).children() if one.name() != "sleep"
+        ]
+        gpu_monitor.kill()
+        machine = server.expect(NodeResources, lambda machine: machine.problem)
         assert machine.problem == "the health monitor was killed by SIGKILL"
-        server.expect(Machine, lambda machine: not machine.problem and not machine.gpus[1].usable)
+        server.expect(
+            NodeResources, lambda machine: not machine.problem and not machine.gpus[1].usable
+        )
         server.send(Cancel(bystander))
         assert server.end(bystander).result == "cancelled"

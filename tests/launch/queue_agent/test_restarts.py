@@ -1,4 +1,4 @@
-"""A queue's keeper outlives its servers, and its journal outlives the keeper."""
+"""A queue's agent outlives its servers, and its journal outlives the agent."""
 
 import os
 import random
@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from ringway.launch.queue_agent import journal
-from ringway.launch.queue_agent.client import KeeperError, KeeperLink
+from ringway.launch.queue_agent.client import AgentError, AgentLink
 from ringway.launch.queue_agent.journal import Journal, Started
 from ringway.launch.queue_agent.messages import (
     Acknowledge,
@@ -18,8 +18,8 @@ from ringway.launch.queue_agent.messages import (
     Attempt,
     Ended,
     Launch,
-    Place,
     Quit,
+    RankResources,
 )
 from tests.support.launcher import wait_until
 from tests.support.queue_agent import Server, is_alive
@@ -57,9 +57,9 @@ def test_the_orders_of_a_replaced_server_do_not_act(tmp_path):
         program = server.program(["touch", "ran"])
         os.kill(server.pid, signal.SIGSTOP)
         padding = [Acknowledge([Attempt(9, 9, 9)] * 1000)] * 25  # more than one read takes
-        server.send(program, *padding, Launch(Attempt(program.job, 0, 1), [Place()]))
+        server.send(program, *padding, Launch(Attempt(program.job, 0, 1), [RankResources()]))
         with closing(server.link):
-            server.link = KeeperLink(server.folder)
+            server.link = AgentLink(server.folder)
             os.kill(server.pid, signal.SIGCONT)
             attached = server.expect(Attached)
             server.run("true")
@@ -68,12 +68,12 @@ def test_the_orders_of_a_replaced_server_do_not_act(tmp_path):
         assert not (tmp_path / "ran").exists()
 
 
-def test_the_next_keeper_ends_what_a_killed_one_has_left(tmp_path):
+def test_the_next_agent_ends_what_a_killed_one_has_left(tmp_path):
     with Server(tmp_path) as server:
         done = server.run("exit 4")
         attempt = server.start("(setsid env -i sleep 99 & echo $!); echo $$; exec sleep 99")
         pids = server.pids(attempt, 2)
-        server.kill_keeper()
+        server.kill_agent()
         attached = server.attach()
         assert (attached.running, attached.ended, attached.complete) == ([attempt], [done], True)
         assert server.end(attempt).result == "lost"
@@ -96,8 +96,8 @@ def test_it_leaves_when_idle_or_told_and_its_journal_stays(tmp_path):
         server.wait_for_exit()
 
 
-def test_of_keepers_that_race_one_stays(tmp_path):
-    links = [KeeperLink(tmp_path, linger=0) for _ in range(2)]
+def test_of_agents_that_race_one_stays(tmp_path):
+    links = [AgentLink(tmp_path, linger=0) for _ in range(2)]
     told = []
 
     def has_answered(link):
@@ -117,7 +117,7 @@ def test_of_keepers_that_race_one_stays(tmp_path):
 
 def test_a_folder_that_cannot_be_used_is_explained(tmp_path):
     (tmp_path / "keeper.lock").mkdir()
-    with closing(KeeperLink(tmp_path)) as link, pytest.raises(KeeperError, match="Is a directory"):
+    with closing(AgentLink(tmp_path)) as link, pytest.raises(AgentError, match="Is a directory"):
         wait_until(link.receive)
 
 
@@ -139,7 +139,7 @@ def test_a_full_disk_loses_no_end_and_delays_starts(tmp_path):
         assert not (tmp_path / "ran").exists()
         resource.prlimit(server.pid, resource.RLIMIT_FSIZE, limits)
         assert server.end(second).result == "succeeded"
-        server.kill_keeper()
+        server.kill_agent()
         assert [one.attempt for one in server.attach().ended] == [first, second]
 
 

@@ -204,7 +204,7 @@ def test_listing_and_pruning(client):
         client.prune(running, all=True)
     assert client.prune(all=True) == 3
     assert client.jobs() == []
-    assert not list(client._home.keeper.glob("logs/*"))
+    assert not list(client._home.agent.glob("logs/*"))
     with pytest.raises(RefusedError, match="has been pruned"):
         client.why(running)
     assert client.submit(["true"]) == running + 1

@@ -12,7 +12,7 @@ import exhaustive_policy as exhaustive
 import pytest
 
 from ringway.scheduler.policy import gaps, planner
-from ringway.scheduler.policy.amounts import Need, fixed
+from ringway.scheduler.policy.amounts import Demand, fixed
 from tests import DATA
 
 CASES = DATA / "scheduler-cases.json"
@@ -20,7 +20,7 @@ needs_cases = pytest.mark.skipif(not CASES.exists(), reason="the known cases are
 
 
 def need(amounts):
-    return Need.of(fixed(amounts))
+    return Demand.of(fixed(amounts))
 
 
 @needs_cases

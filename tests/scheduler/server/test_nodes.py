@@ -9,7 +9,7 @@ import warnings
 import psutil
 import pytest
 
-from ringway.launch.messages import Ending
+from ringway.launch.messages import RankExit
 from ringway.launch.queue_agent.messages import Attempt, Ended
 from ringway.scheduler import QueueError, RefusedError
 from ringway.scheduler.server.gangs import verdict
@@ -21,7 +21,7 @@ from tests.support.queue import gated, is_gone, kill, lent, output, own_queue, s
 
 queue, cli = queueing.queue, queueing.cli
 
-WHERE = "echo $PPID"  # its keeper
+WHERE = "echo $PPID"  # its agent
 SLEEP = "echo $$; exec sleep 600"
 TWO = {"a": [], "b": []}
 
@@ -130,12 +130,12 @@ def test_the_end_of_a_gang_reaches_all_its_workers_before_others_start(pair, sta
     assert states(pair, gang, heir) == [state, "succeeded"]
 
 
-def test_a_keeper_that_is_told_to_end_takes_no_waiting_task_with_it(pair):
+def test_an_agent_that_is_told_to_end_takes_no_waiting_task_with_it(pair):
     job = pair.submit(sh(f"{WHERE}; exec sleep 600"), array="1-5", cpus=2)
     os.kill(pids(pair, job, 2)[0], signal.SIGTERM)  # as at the end of an allocation
-    pids(pair, job, 3)  # its node has a new keeper
+    pids(pair, job, 3)  # its node has a new agent
     assert pair.job(job).tasks == {"waiting": 2, "running": 2, "failed": 1}
-    assert "its keeper process was ended by SIGTERM" in pair.job(job).reason
+    assert "its agent process was ended by SIGTERM" in pair.job(job).reason
 
 
 def test_groups_keep_jobs_and_gangs_to_their_workers(pair):
@@ -154,7 +154,7 @@ def test_groups_keep_jobs_and_gangs_to_their_workers(pair):
 
 def test_a_cluster_is_followed_as_it_grows_and_shrinks(fresh, monkeypatch):
     queue, plain = fresh
-    monkeypatch.setenv("RINGWAY_HEARTBEAT_TIMEOUT", "300")  # only a new keeper can free the jobs
+    monkeypatch.setenv("RINGWAY_HEARTBEAT_TIMEOUT", "300")  # only a new agent can free the jobs
     plain.leave("b")
     queue.start_server(engine="ray")
     with pytest.raises(RefusedError, match="never run"):
@@ -191,11 +191,11 @@ def test_a_killed_server_comes_back_on_its_engine_and_runs_nothing_twice_at_once
     alone = f"exec 9> {tmp_path}/$RINGWAY_TASK_ID; flock -n 9 || exit 9; echo $$"
     job = queue.submit(sh(f"{alone}; {gated(tmp_path / 'gate')[-1]}"), array="1-3", cpus=2)
     first = pids(queue, job, 2)
-    keeper = psutil.Process(first[0]).parent()
-    for process in (keeper.parent(), keeper):  # so this job outlives its porter and its keeper
+    agent = psutil.Process(first[0]).parent()
+    for process in (agent.parent(), agent):  # so this job outlives its node shim and its agent
         process.suspend()
     kill(server)
-    for process in (keeper.parent(), keeper):
+    for process in (agent.parent(), agent):
         process.kill()
     monkeypatch.delenv("PLAIN")
     queue.jobs()
@@ -277,8 +277,8 @@ def test_a_start_that_cannot_be_gets_one_line(cli, tmp_path, monkeypatch, option
 
 def test_what_stopped_one_part_comes_before_the_ranks_that_failed_for_it():
     attempt = Attempt(1, 0, 1)
-    victim = Ended(attempt, "failed", 1, "", 1, 2, endings=(Ending(0, 1),), blame=((0, (1,)),))
-    culprit = Ended(attempt, "failed", 3, "", 0, 3, endings=(Ending(1, 3),))
+    victim = Ended(attempt, "failed", 1, "", 1, 2, endings=(RankExit(0, 1),), blame=((0, (1,)),))
+    culprit = Ended(attempt, "failed", 3, "", 0, 3, endings=(RankExit(1, 3),))
     whole = verdict({"a": victim, "b": culprit})
     assert (whole.reason, whole.started, whole.ended) == ("rank 1 on b exited with code 3", 0, 3)
     late = Ended(attempt, "timed-out", 143, "late", 0, 3)

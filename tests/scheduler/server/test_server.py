@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from ringway.control import framing
-from ringway.launch.queue_agent.messages import Card
+from ringway.launch.queue_agent.messages import Gpu
 from ringway.scheduler import Client, protocol
 from ringway.scheduler.server.allocate import WHOLE, choose_seats, deal_cards
 from ringway.topology.cpus import Core
@@ -140,8 +140,7 @@ def cards(*sick):
     near = [(0, 1, 4, 5), (2, 3, 6, 7)]
     states = ["failed" if n in sick else "healthy" for n in range(4)]
     return [
-        Card(f"GPU-{n}", "", near[n % 2], state, n not in sick, ())
-        for n, state in enumerate(states)
+        Gpu(f"GPU-{n}", "", near[n % 2], state, n not in sick, ()) for n, state in enumerate(states)
     ]
 
 

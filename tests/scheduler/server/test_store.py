@@ -9,10 +9,10 @@ import pytest
 from ringway.launch.queue_agent import logs
 from ringway.launch.queue_agent.messages import Attempt, Ended
 from ringway.scheduler import QueueError, database
-from ringway.scheduler.database import Seating
+from ringway.scheduler.database import Allocation
 from ringway.scheduler.policy import Queue
 from ringway.scheduler.protocol import Spec, Submit
-from ringway.scheduler.server.jobs import Ledger
+from ringway.scheduler.server.jobs import JobTable
 from ringway.scheduler.server.store import Store
 from tests.support.queue import gated, output, own_queue, states, until
 
@@ -59,7 +59,7 @@ def test_a_damaged_database_is_named_and_left_alone(queue, path, harm):
 
 
 def test_a_new_database_does_not_inherit_old_logs(queue):
-    with closing(logs.Files(queue._home.keeper, Attempt(5, 0, 1))) as old:
+    with closing(logs.Files(queue._home.agent, Attempt(5, 0, 1))) as old:
         old.write(1, b"old\n")
     new = queue.submit(["echo", "new"])
     queue.wait(new)
@@ -91,13 +91,13 @@ def test_nothing_is_lost_or_started_while_nothing_can_be_written(queue, tmp_path
 def test_a_ledger_goes_on_from_the_records(tmp_path):
     database.create(tmp_path / "db", 0)
     store = Store(tmp_path / "db")
-    old = Ledger(store, Queue())
+    old = JobTable(store, Queue())
     array = old.submit(job(array=[1, 2, 3, 4, 5], retries=1))
     on_success = old.submit(job(after=((array, 1),)))
     on_all = old.submit(job(after=((array, None),)))
 
     def start():
-        return old.start(old.entries[array], Seating("local", 0, (), ()), 0)
+        return old.start(old.entries[array], Allocation("local", 0, (), ()), 0)
 
     for result in ("succeeded", "failed", "failed"):  # task 1, and both attempts of task 2
         old.end(run := start(), Ended(run.attempt, result, 0, "", 0, 0))
@@ -106,7 +106,7 @@ def test_a_ledger_goes_on_from_the_records(tmp_path):
     old.take_back(start())
     store.commit()
 
-    new = Ledger(store, Queue())
+    new = JobTable(store, Queue())
     new.load()
     entry = new.entries[array]
     assert (entry.waiting, entry.worst) == ({4: 0, 5: 0}, "failed")

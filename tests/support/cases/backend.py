@@ -1,4 +1,4 @@
-"""What both real engines must do for a carrier. A test module gives `cluster` and `engine`."""
+"""What both real engines must do for a backend. A test module gives `cluster` and `engine`."""
 
 import os
 

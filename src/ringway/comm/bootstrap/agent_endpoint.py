@@ -1,7 +1,7 @@
-"""How ranks meet that were started by several keepers, one on each node.
+"""How ranks meet that were started by several agents, one on each node.
 
-Rank 0 opens a port and tells its keeper the way there. The keepers pass that on, and the ranks of
-the other nodes ask their own for it. The secret is the job's name, which only keepers hand out.
+Rank 0 opens a port and tells its agent the way there. The agents pass that on, and the ranks of
+the other nodes ask their own for it. The secret is the job's name, which only agents hand out.
 """
 
 import contextlib
@@ -10,41 +10,41 @@ import socket
 
 import msgspec
 
-from ringway.comm.agent_client import Launcher
+from ringway.comm.agent_client import AgentClient
 from ringway.comm.bootstrap import records
-from ringway.comm.bootstrap.endpoints import Approach, OnThisHost
+from ringway.comm.bootstrap.endpoints import Connector, UnixEndpoint
 from ringway.comm.bootstrap.secret import Secret
 from ringway.control import messages
 from ringway.settings import Settings
 
 
-class ThroughKeepers:
-    pause = OnThisHost.pause
+class AgentEndpoint:
+    pause = UnixEndpoint.pause
 
     def __init__(self, job: str, settings: Settings) -> None:
         self.secret = Secret(os.fsencode(job))
         self.place = ""
         self._job = job
         self._settings = settings
-        self._near = OnThisHost(job)
-        self._far: Approach | None = None
+        self._near = UnixEndpoint(job)
+        self._far: Connector | None = None
 
     def listen(self) -> list[socket.socket]:
         from ringway.comm.net import routes
 
         with contextlib.ExitStack() as on_failure:
             listeners = [on_failure.enter_context(one) for one in self._near.listen()]
-            ports, directions = routes.open_meeting(self._settings)
+            ports, directions = routes.open_rendezvous(self._settings)
             on_failure.pop_all()
-        keeper = Launcher(self._job, 0, replaceable=False)
-        keeper.tell(messages.Directions(msgspec.msgpack.encode(directions)))
+        agent = AgentClient(self._job, 0, replaceable=False)
+        agent.tell(messages.RendezvousAddress(msgspec.msgpack.encode(directions)))
         return listeners + ports
 
-    def follow(self, word: messages.Directions) -> None:
+    def follow(self, word: messages.RendezvousAddress) -> None:
         from ringway.comm.net import routes
 
-        directions = records.decode(word.body, routes.Directions, "rank 0")
-        self._far = routes.ByDirections(directions, self.secret, self._settings)
+        directions = records.decode(word.body, routes.Advertisement, "rank 0")
+        self._far = routes.AdvertisedEndpoint(directions, self.secret, self._settings)
         self.place = self._far.place
 
     def dial(self) -> list[socket.socket]:

@@ -13,7 +13,7 @@ from ringway import errors
 from ringway.comm.bootstrap import ancestry, claims
 from ringway.comm.bootstrap.launchers import CONVENTIONS
 from ringway.control import unix
-from ringway.settings import JOINED_VARIABLE, LIFE_VARIABLE
+from ringway.settings import INCARNATION_VARIABLE, JOINED_VARIABLE
 
 _GENERATIONS = 4  # of ancestors that are compared with the other ranks
 
@@ -108,7 +108,7 @@ def taking_place(place: str, rank: int) -> Iterator[None]:
 
     `place` names the rank and its job, or is empty if the job has no name of its own.
     """
-    address = unix.local_address(f"{place} {os.environ.get(LIFE_VARIABLE)}", "rank")
+    address = unix.local_address(f"{place} {os.environ.get(INCARNATION_VARIABLE)}", "rank")
     if place and (other := ancestry.listening_at(address)) and ancestry.command(other):
         raise rivalry(rank, other)
     yield

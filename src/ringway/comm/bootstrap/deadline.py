@@ -7,7 +7,7 @@ from ringway.comm.error_messages import warn_still_waiting
 from ringway.settings import Settings
 
 
-class Patience:
+class Deadline:
     def __init__(self, rank: int, settings: Settings) -> None:
         self._rank = rank
         self._timeout = settings.timeout

@@ -1,4 +1,4 @@
-"""The places where a meeting can be held: how rank 0 listens there, and how the others get in."""
+"""The places where a rendezvous can be held: how rank 0 listens there, and how the others get in."""
 
 import contextlib
 import errno
@@ -14,7 +14,7 @@ from ringway.control import unix
 from ringway.settings import Address
 
 
-class Approach(Protocol):
+class Connector(Protocol):
     """A way to rank 0, which is all that the other ranks need."""
 
     secret: Secret
@@ -26,11 +26,11 @@ class Approach(Protocol):
 
 
 @runtime_checkable
-class Venue(Approach, Protocol):
+class Endpoint(Connector, Protocol):
     def listen(self) -> list[socket.socket]: ...
 
 
-class OnThisHost:
+class UnixEndpoint:
     """An abstract Unix socket, named after the job."""
 
     place = ""
@@ -52,7 +52,7 @@ class OnThisHost:
         return [hub] if (hub := unix.connect(self._address)) else []
 
 
-class AtAddress:
+class TcpEndpoint:
     """The TCP address that the user has given."""
 
     pause = 0.25

@@ -7,9 +7,9 @@ from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 from ringway.comm.bootstrap import ancestry, children, claims, detection, secret
-from ringway.comm.bootstrap.agent_endpoint import ThroughKeepers
+from ringway.comm.bootstrap.agent_endpoint import AgentEndpoint
 from ringway.comm.bootstrap.detection import HOW_TO_RUN_ALONE, Launched
-from ringway.comm.bootstrap.endpoints import Approach, AtAddress, OnThisHost
+from ringway.comm.bootstrap.endpoints import Connector, TcpEndpoint, UnixEndpoint
 from ringway.comm.bootstrap.launchers import RINGWAY, SRUN, TORCH_ENV, TORCHRUN, WITH_RENDEZVOUS
 from ringway.settings import JOB_VARIABLE, NODE_VARIABLE, Settings
 
@@ -22,7 +22,7 @@ _Numbers = tuple[int, int]  # a rank and a size
 class Identity(NamedTuple):
     rank: int
     size: int
-    venue: Approach | None = None  # where the ranks meet; a world of one needs none
+    endpoint: Connector | None = None  # where the ranks meet; a world of one needs none
     job: str = ""  # the name under which `ringway run` keeps the job
     place: str = ""  # a name for this rank of this job, if its launcher has named the job
 
@@ -37,7 +37,7 @@ def identify(settings: Settings, arguments: Collection[str]) -> Identity:
         return ALONE
     launched = detection.detect()
     if launched and launched.by is RINGWAY:
-        return _by_keeper(launched, job, settings, arguments)
+        return _by_agent(launched, job, settings, arguments)
     # If `ringway run` has started another launcher, RINGWAY_RANK is that launcher's own rank.
     is_outdated = launched and job and "rank" not in arguments
     numbers = None if is_outdated else _numbers(settings)
@@ -53,7 +53,7 @@ def identify(settings: Settings, arguments: Collection[str]) -> Identity:
     return ALONE
 
 
-def keepers_job(rank: int, size: int) -> str:
+def agents_job(rank: int, size: int) -> str:
     """The job's name, if `ringway run` started this process as that rank of that many."""
     job, launched = os.environ.get(JOB_VARIABLE, ""), detection.read(RINGWAY)
     is_given = job and (launched.rank, launched.size) == (rank, size)
@@ -74,10 +74,10 @@ def _asks_to_be_alone(settings: Settings, arguments: Collection[str], job: str) 
     if settings.size != 1 or (settings.rank and ("rank" in arguments or not job)):
         return False
     # `ringway run -n 1` sets RINGWAY_SIZE=1 too, for a process that may be another launcher.
-    return not job or "size" in arguments or bool(settings.rank) or _keeper_has_several(job)
+    return not job or "size" in arguments or bool(settings.rank) or _agent_has_several(job)
 
 
-def _keeper_has_several(job: str) -> bool:
+def _agent_has_several(job: str) -> bool:
     """Whether `ringway run` has started more than one rank, by what it told the first process."""
     local_size = "1"
     for pid in chain([os.getpid()], ancestry.ancestors()):
@@ -97,7 +97,7 @@ def _numbers(settings: Settings) -> _Numbers | None:
     return settings.rank, settings.size
 
 
-def _by_keeper(
+def _by_agent(
     launched: Launched, job: str, settings: Settings, arguments: Collection[str]
 ) -> Identity:
     numbers = _numbers(settings)
@@ -111,8 +111,8 @@ def _by_keeper(
             children.stay_out(place)
         return ALONE
     # An address in the variables of a launched rank was meant for whatever started the launcher.
-    venue = ThroughKeepers(job, settings) if NODE_VARIABLE in os.environ else OnThisHost(job)
-    return Identity(*numbers, venue, job, f"{job} {numbers[0]}")
+    endpoint = AgentEndpoint(job, settings) if NODE_VARIABLE in os.environ else UnixEndpoint(job)
+    return Identity(*numbers, endpoint, job, f"{job} {numbers[0]}")
 
 
 def _by_address(
@@ -132,7 +132,7 @@ def _by_address(
         rank, size = launched.numbers()
     else:
         raise ValueError(f"address={settings.address} is set, but not the settings rank and size")
-    return Identity(rank, size, AtAddress(settings.address, secret.find(settings.token)))
+    return Identity(rank, size, TcpEndpoint(settings.address, secret.find(settings.token)))
 
 
 def _has_inherited(address: str, rank_variable: str, arguments: Collection[str]) -> bool:
@@ -179,10 +179,12 @@ def _by_launcher(launched: Launched, settings: Settings, numbers: _Numbers | Non
         from ringway.comm.bootstrap import slurm, srun
 
         step = slurm.read_step(os.environ)
-        return Identity(rank, size, srun.InStep(step, settings.token), place=f"{step.name} {rank}")
+        return Identity(
+            rank, size, srun.SlurmEndpoint(step, settings.token), place=f"{step.name} {rank}"
+        )
     if by in WITH_RENDEZVOUS and launched.local_size == size:
         name = launched.job()
-        return Identity(rank, size, OnThisHost(name), place=f"{name} {rank}")
+        return Identity(rank, size, UnixEndpoint(name), place=f"{name} {rank}")
     if by is TORCHRUN:
         return by_store(_torchrun_store(), rank, size, settings)
     if detection.read(TORCH_ENV)[1:3] == (rank, size):

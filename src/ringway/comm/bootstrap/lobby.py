@@ -1,4 +1,4 @@
-"""Where connections to a meeting wait until they have shown that they belong to the job."""
+"""Where connections to a rendezvous wait until they have shown that they belong to the job."""
 
 import contextlib
 import errno
@@ -7,7 +7,7 @@ import socket
 import time
 
 from ringway.comm.bootstrap import handshake
-from ringway.comm.bootstrap.endpoints import Approach, Venue
+from ringway.comm.bootstrap.endpoints import Connector, Endpoint
 from ringway.comm.bootstrap.handshake import Handshake
 from ringway.control import framing, unix
 
@@ -17,10 +17,12 @@ _REDIAL = 1.0  # seconds after which calls that have had no answer are made once
 
 
 class Lobby:
-    """Its sockets are in the meeting's selector. The meeting gets them once they are proven."""
+    """Its sockets are in the rendezvous's selector. The rendezvous gets them once they are proven."""
 
-    def __init__(self, venue: Approach, selector: selectors.BaseSelector, silence: float) -> None:
-        self._venue = venue
+    def __init__(
+        self, endpoint: Connector, selector: selectors.BaseSelector, silence: float
+    ) -> None:
+        self._endpoint = endpoint
         self._selector = selector
         self._silence = silence
         self._listeners: list[socket.socket] = []
@@ -30,8 +32,8 @@ class Lobby:
         self.refusal = ""  # on rank 0: why a caller, which may have been a rank, was turned away
 
     def listen(self) -> None:
-        assert isinstance(self._venue, Venue)
-        self._listeners = self._venue.listen()
+        assert isinstance(self._endpoint, Endpoint)
+        self._listeners = self._endpoint.listen()
         for listener in self._listeners:
             listener.setblocking(False)
             self._selector.register(listener, selectors.EVENT_READ, listener)
@@ -41,20 +43,20 @@ class Lobby:
         if time.monotonic() < self._dialled + (_REDIAL if self._waiting else pause):
             return None
         try:
-            connections = self._venue.dial()
+            connections = self._endpoint.dial()
         except ConnectionError as error:
             connections, self._obstacle = [], str(error)
         self._dialled = time.monotonic()
         for connection in connections:
             if connection.family == socket.AF_UNIX:
                 return connection
-            steps = handshake.as_guest(connection, self._venue.secret, self._venue.place)
+            steps = handshake.as_guest(connection, self._endpoint.secret, self._endpoint.place)
             self._seat(connection, steps)
         return None
 
     def obstacle(self) -> str:
         """Why rank 0 has not been reached."""
-        return self._venue.place and f"at {self._venue.place}: {self._obstacle}"
+        return self._endpoint.place and f"at {self._endpoint.place}: {self._obstacle}"
 
     def attend(self, ready: socket.socket | Handshake) -> socket.socket | None:
         """Serve a listener or a handshake that is readable, and return a connection if proven."""
@@ -98,7 +100,7 @@ class Lobby:
                 self._release(self._waiting[0]).close()
             return
         connection.setblocking(False)
-        self._seat(connection, handshake.as_host(connection, self._venue.secret))
+        self._seat(connection, handshake.as_host(connection, self._endpoint.secret))
 
     def _seat(self, connection: socket.socket, steps: handshake.Steps) -> None:
         try:

@@ -12,20 +12,20 @@ import socket
 from ringway import errors
 from ringway.comm.bootstrap import children, ports, secret
 from ringway.comm.bootstrap.detection import HOW_TO_RUN_ALONE
-from ringway.comm.bootstrap.endpoints import OnThisHost
+from ringway.comm.bootstrap.endpoints import UnixEndpoint
 
 _USUAL_PORT = "29500"  # PyTorch's default
 _OWN_NAMES = ("localhost", "0.0.0.0", "::")
 
 
-class AtMaster:
+class MasterEndpoint:
     """With a loopback address, the ranks use a Unix socket, and need no port or key."""
 
     def __init__(self, host: str, port: int, token: str | None) -> None:
         # The host is not part of the name, since ranks may know it by different ones.
         name = f"MASTER_PORT {port}"
         self._host, self._port = host, port
-        self._near = OnThisHost(name)
+        self._near = UnixEndpoint(name)
         self._ports = ports.Labelled(name, ports.draw(name))
         self._is_near = _is_loopback(host)
         # Older Kubeflow operators tell rank 0 "localhost", and the other pods its real name.
@@ -53,7 +53,7 @@ class AtMaster:
         return self._near.dial() if self._is_near else [self._ports.dial(self._host)]
 
 
-def find(rank: int, size: int, token: str | None) -> AtMaster:
+def find(rank: int, size: int, token: str | None) -> MasterEndpoint:
     _check_counts_processes(rank, size)
     host = os.environ.get("MASTER_ADDR", "").strip().removeprefix("[").removesuffix("]")
     port = os.environ.get("MASTER_PORT", "").strip() or _USUAL_PORT
@@ -65,7 +65,7 @@ def find(rank: int, size: int, token: str | None) -> AtMaster:
         )
     if not (port.isdecimal() and len(port) < 6 and 0 < int(port) < 1 << 16):
         raise ValueError(f"MASTER_PORT={port!r} is not valid; it takes 1 to 65535")
-    return AtMaster(host, int(port), token)
+    return MasterEndpoint(host, int(port), token)
 
 
 def _check_counts_processes(rank: int, size: int) -> None:

@@ -14,10 +14,10 @@ from typing import Any, Self
 import msgspec
 
 from ringway import errors
-from ringway.comm.agent_client import keeper_address
+from ringway.comm.agent_client import agent_address
 from ringway.comm.bootstrap import ancestry, records
-from ringway.comm.bootstrap.agent_endpoint import ThroughKeepers
-from ringway.comm.bootstrap.deadline import Patience
+from ringway.comm.bootstrap.agent_endpoint import AgentEndpoint
+from ringway.comm.bootstrap.deadline import Deadline
 from ringway.comm.bootstrap.identity import Identity
 from ringway.comm.bootstrap.lobby import Lobby
 from ringway.control import framing, messages, unix
@@ -26,7 +26,7 @@ from ringway.settings import Settings
 _TICK = 0.05  # seconds between looks at the clock
 
 
-class Word(framing.Message, frozen=True):
+class Contribution(framing.Message, tag="Word", frozen=True):
     rank: int
     size: int
     host: records.Name
@@ -34,7 +34,7 @@ class Word(framing.Message, frozen=True):
     process: str = ""  # its description, in a rank's first word
 
 
-class Words(framing.Message, frozen=True):
+class Gathered(framing.Message, tag="Words", frozen=True):
     hosts: list[records.Name]
     bodies: list[bytes]
 
@@ -52,29 +52,31 @@ class Failed(framing.Message, frozen=True):
 
 _ERRORS = {kind.__name__: kind for kind in errors.Error.__subclasses__()}
 
-Incoming = Word | Words | Absent | Failed | messages.RankEnded | messages.Directions
+Incoming = (
+    Contribution | Gathered | Absent | Failed | messages.RankEnded | messages.RendezvousAddress
+)
 Link = framing.Channel[Incoming]
 
 
-class Meeting:
+class Rendezvous:
     """A context manager. An error that leaves it reaches the other ranks too."""
 
     def __init__(
         self, identity: Identity, settings: Settings, blame: Callable[[Iterable[int]], None]
     ) -> None:
-        assert identity.venue is not None
+        assert identity.endpoint is not None
         self.rank = identity.rank
         self._blame = blame
         self._identity = identity
-        self._venue = identity.venue
-        self._patience = Patience(self.rank, settings)
+        self._endpoint = identity.endpoint
+        self._patience = Deadline(self.rank, settings)
         self._selector = selectors.PollSelector()
-        self._lobby = Lobby(self._venue, self._selector, settings.heartbeat_timeout)
+        self._lobby = Lobby(self._endpoint, self._selector, settings.heartbeat_timeout)
         self._links: dict[int, Link] = {}
-        self._keeper: Link | None = None
+        self._agent: Link | None = None
         self._hosts: list[str] = []
-        self._heard: dict[int, Word] = {}
-        self._answer: Words | None = None
+        self._heard: dict[int, Contribution] = {}
+        self._answer: Gathered | None = None
         self._absent: list[int] = []
         self._told: Failed | None = None  # by another rank
 
@@ -96,17 +98,17 @@ class Meeting:
     def open(self) -> None:
         """Listen to the launcher, if there is one, for word of ranks that end. Find rank 0."""
         job = self._identity.job
-        if job and (keeper := unix.connect(keeper_address(job))):
-            self._keeper = self._watch(keeper)
+        if job and (agent := unix.connect(agent_address(job))):
+            self._agent = self._watch(agent)
         if self.rank == 0:
             self._lobby.listen()
             return
-        if self._keeper is not None and isinstance(self._venue, ThroughKeepers):
+        if self._agent is not None and isinstance(self._endpoint, AgentEndpoint):
             with contextlib.suppress(OSError):  # reading will show that it has gone
-                self._keeper.send(messages.WantDirections())
+                self._agent.send(messages.GetRendezvousAddress())
         self._absent = [0]
         while not self._links:
-            pause = self._patience.pause(self._venue.pause)
+            pause = self._patience.pause(self._endpoint.pause)
             if hub := self._lobby.dial(pause):
                 self._welcome(hub)
             else:
@@ -115,7 +117,7 @@ class Meeting:
     def exchange(self, body: bytes) -> list[bytes]:
         """Every rank's `body`."""
         process = "" if self._hosts else ancestry.describe(os.getpid())
-        word = Word(self.rank, self._identity.size, socket.gethostname(), body, process)
+        word = Contribution(self.rank, self._identity.size, socket.gethostname(), body, process)
         words = self._collect(word) if self.rank == 0 else self._submit(word)
         if not len(words.hosts) == len(words.bodies) == word.size:
             raise records.malformed(self.name(0), "it does not list every rank")
@@ -133,9 +135,9 @@ class Meeting:
             return f"rank {rank} on {self._hosts[rank]}"
         if rank in self._heard:
             return f"rank {rank} on {self._heard[rank].host}"
-        return f"rank {rank} at {self._venue.place or 'this host'}"
+        return f"rank {rank} at {self._endpoint.place or 'this host'}"
 
-    def _collect(self, own: Word) -> Words:
+    def _collect(self, own: Contribution) -> Gathered:
         self._heard[0] = own
         told: list[int] = []
         while absent := [rank for rank in range(own.size) if rank not in self._heard]:
@@ -144,11 +146,11 @@ class Meeting:
             if quiet and absent != told:
                 self._tell_all(Absent(told := absent))
         heard = [self._heard.pop(rank) for rank in range(own.size)]
-        words = Words([word.host for word in heard], [word.body for word in heard])
+        words = Gathered([word.host for word in heard], [word.body for word in heard])
         self._tell_all(words)
         return words
 
-    def _submit(self, own: Word) -> Words:
+    def _submit(self, own: Contribution) -> Gathered:
         self._absent = [0]
         self._tell_all(own)
         while (answer := self._answer) is None:
@@ -188,9 +190,9 @@ class Meeting:
             return
         for message in received:
             match message:
-                case Word():
+                case Contribution():
                     self._admit(link, message)
-                case Words():
+                case Gathered():
                     self._answer = message
                 case Absent(ranks):
                     self._absent = ranks
@@ -199,8 +201,8 @@ class Meeting:
                 case Failed(name, text):
                     self._told = message
                     raise _ERRORS.get(name, errors.Error)(text)
-                case messages.Directions() if isinstance(self._venue, ThroughKeepers):
-                    self._venue.follow(message)
+                case messages.RendezvousAddress() if isinstance(self._endpoint, AgentEndpoint):
+                    self._endpoint.follow(message)
                 # Once we have reached rank 0 it speaks for all: a rank may have ended by now
                 # simply because it got rank 0's last message before we did.
                 case messages.RankEnded(rank, how, blamed) if self.rank == 0 or not self._links:
@@ -222,7 +224,7 @@ class Meeting:
             how = "died or gave up" if isinstance(error, EOFError) else "fell silent"
             raise _ended(rank, how) from None
 
-    def _admit(self, link: Link, word: Word) -> None:
+    def _admit(self, link: Link, word: Contribution) -> None:
         problem = None
         if word.size != self._identity.size:
             problem = (
@@ -240,9 +242,9 @@ class Meeting:
         self._heard[word.rank] = word
 
     def _tell_all(self, message: framing.Message) -> None:
-        # All but `Words` also go to those that have yet to say which rank they are.
-        for link in self._links.values() if isinstance(message, Words) else self._all_links():
-            if link is not self._keeper:
+        # All but `Gathered` also go to those that have yet to say which rank they are.
+        for link in self._links.values() if isinstance(message, Gathered) else self._all_links():
+            if link is not self._agent:
                 with contextlib.suppress(OSError):  # reading will show who has gone
                     link.send(message)
 

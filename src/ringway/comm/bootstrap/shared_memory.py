@@ -18,7 +18,7 @@ class Memory(framing.Message, frozen=True):
     """Comes with the descriptor."""
 
 
-class Door(contextlib.ExitStack):
+class HostProbe(contextlib.ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.name = os.urandom(16).hex()
@@ -40,7 +40,7 @@ class Door(contextlib.ExitStack):
         with contextlib.suppress(BlockingIOError):
             while True:
                 if connection := unix.accept(self._listener):
-                    # The meeting will name a rank that has died.
+                    # The rendezvous will name a rank that has died.
                     with connection, contextlib.suppress(ConnectionError):
                         framing.Channel[None](connection, None).send(Memory(), [memory])
 

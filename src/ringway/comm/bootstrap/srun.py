@@ -12,7 +12,7 @@ import psutil
 
 from ringway import errors
 from ringway.comm.bootstrap import endpoints, handshake, ports, secret, slurm
-from ringway.comm.bootstrap.endpoints import OnThisHost
+from ringway.comm.bootstrap.endpoints import UnixEndpoint
 from ringway.comm.bootstrap.secret import Secret
 from ringway.control import framing, messages
 
@@ -20,11 +20,11 @@ _ANSWER = 1.0  # seconds that a call waits for an answer
 _LOOK = 0.5  # seconds between two looks at the other tasks of this node
 
 
-class InStep:
+class SlurmEndpoint:
     """Ranks on rank 0's node use its Unix socket, so a step on one node needs no port or key."""
 
     def __init__(self, step: slurm.Step, token: str | None) -> None:
-        self._near = OnThisHost(f"srun {step.name}")
+        self._near = UnixEndpoint(f"srun {step.name}")
         self._ports = ports.Labelled(f"srun {step.name}", step.ports())
         self._host = ""
         self._looked = time.monotonic()
@@ -59,14 +59,14 @@ class InStep:
         self._host = self._host or _address_of(self.place)
         return [self._ports.dial(self._host)]
 
-    def _watch_neighbours(self, meeting: socket.socket) -> None:
-        """srun lets tasks outlive a failed one. So while that socket is open, act as a keeper."""
+    def _watch_neighbours(self, rendezvous: socket.socket) -> None:
+        """srun lets tasks outlive a failed one. So while that socket is open, act as an agent."""
 
         def watch() -> None:
             time.sleep(_LOOK)
-            while meeting.fileno() >= 0:
+            while rendezvous.fileno() >= 0:
                 if ended := _ended_neighbours():
-                    with contextlib.suppress(OSError, errors.Error):  # the meeting is over
+                    with contextlib.suppress(OSError, errors.Error):  # the rendezvous is over
                         self._report(min(ended))
                 time.sleep(_LOOK)
 

@@ -13,17 +13,17 @@ import numpy as np
 
 from ringway import _engine, errors
 from ringway.comm import arrays
-from ringway.comm.agent_client import Launcher
+from ringway.comm.agent_client import AgentClient
 from ringway.comm.bootstrap import children, records, shared_memory
 from ringway.comm.bootstrap.identity import Identity
-from ringway.comm.bootstrap.rendezvous import Meeting
+from ringway.comm.bootstrap.rendezvous import Rendezvous
 from ringway.control import messages
 from ringway.settings import Settings
 from ringway.topology.cpus import cpu_quota
 from ringway.units import format_size
 
 if TYPE_CHECKING:
-    from ringway.comm.net.routes import Site
+    from ringway.comm.net.routes import HostInterfaces
 
 PROTOCOL = 4  # of records, frames, shared memory and plans; all ranks must have the same
 _WATCH_PATIENCE = 2.0  # seconds
@@ -46,8 +46,8 @@ class Hello(Version):
     program: children.Program
 
 
-class Terms(msgspec.Struct):
-    """What all ranks have found out together. A replacement gets it from its keeper."""
+class JobConfig(msgspec.Struct):
+    """What all ranks have found out together. A replacement gets it from its agent."""
 
     settings: dict[str, str]  # the shared ones
     protocol: int = PROTOCOL
@@ -57,7 +57,9 @@ class Terms(msgspec.Struct):
     here: int = 0
     single_copy: bool = False  # on this host
     # If there are rails:
-    sites: msgspec.Raw = msgspec.Raw(b"\x90")  # a list of routes.Site, which is slow to import
+    sites: msgspec.Raw = msgspec.Raw(
+        b"\x90"
+    )  # a list of routes.HostInterfaces, which is slow to import
     key: bytes = b""
     ports: tuple[int, ...] = ()  # by rank
 
@@ -70,31 +72,31 @@ class Terms(msgspec.Struct):
     def only_tcp(self) -> bool:
         return self.settings["transport"] == "tcp"
 
-    def decode_sites(self) -> "list[Site]":
-        from ringway.comm.net.routes import Site
+    def decode_sites(self) -> "list[HostInterfaces]":
+        from ringway.comm.net.routes import HostInterfaces
 
-        return msgspec.msgpack.decode(self.sites, type=list[Site])
+        return msgspec.msgpack.decode(self.sites, type=list[HostInterfaces])
 
 
-def start_alone(settings: Settings) -> tuple[_engine.Engine, Terms]:
-    return _engine.Engine(_configure(0, 1, settings), -1), Terms(settings.shared())
+def start_alone(settings: Settings) -> tuple[_engine.Engine, JobConfig]:
+    return _engine.Engine(_configure(0, 1, settings), -1), JobConfig(settings.shared())
 
 
 def start_together(
-    meeting: Meeting, identity: Identity, settings: Settings, launcher: Launcher
-) -> tuple[_engine.Engine, Terms]:
-    rank, size, venue, *_ = identity
-    assert venue is not None
+    rendezvous: Rendezvous, identity: Identity, settings: Settings, launcher: AgentClient
+) -> tuple[_engine.Engine, JobConfig]:
+    rank, size, endpoint, *_ = identity
+    assert endpoint is not None
     bait = np.frombuffer(os.urandom(8), np.uint64)
     with ExitStack() as cleanup:
-        with shared_memory.Door() as door:
-            hellos = _greet(meeting, settings, door, bait)
-            host_of = _find_hosts(meeting, door, hellos)
+        with shared_memory.HostProbe() as door:
+            hellos = _greet(rendezvous, settings, door, bait)
+            host_of = _find_hosts(rendezvous, door, hellos)
             hosts: list[list[int]] = [[] for _ in range(max(host_of) + 1)]
             for peer, host in enumerate(host_of):
                 hosts[host].append(peer)
             spares = [host for host in range(len(hosts)) for _ in range(launcher.spares)]
-            terms = Terms(
+            terms = JobConfig(
                 settings.shared(),
                 host_of=(*host_of, *spares),
                 size=size,
@@ -103,35 +105,35 @@ def start_together(
             )
             seats = terms.neighbours
             memory, terms.single_copy = _share_memory(
-                meeting, door, seats, hellos, settings, cleanup
+                rendezvous, door, seats, hellos, settings, cleanup
             )
 
         listeners: list[int] = []
         if terms.only_tcp or len(hosts) > 1:
             from ringway.comm.net import routes
 
-            sites = routes.exchange_sites(meeting, [ranks[0] for ranks in hosts], settings)
+            sites = routes.exchange_sites(rendezvous, [ranks[0] for ranks in hosts], settings)
             listeners, port = routes.listen(sites, terms.here, cleanup)
             terms.sites = msgspec.Raw(msgspec.msgpack.encode(sites))
-            terms.key = venue.secret.derive(b"rails", hellos[0].nonce)[:16]
-            terms.ports = tuple(meeting.share(port, records.Port))
-        if launcher.spares:  # every rank, since a host may have several keepers
+            terms.key = endpoint.secret.derive(b"rails", hellos[0].nonce)[:16]
+            terms.ports = tuple(rendezvous.share(port, records.Port))
+        if launcher.spares:  # every rank, since a host may have several agents
             launcher.leave_kit(msgspec.msgpack.encode(terms), memory)
         return _start_engine(rank, terms, settings, memory, listeners), terms
 
 
 def start_late(
-    rank: int, settings: Settings, launcher: Launcher
-) -> tuple[_engine.Engine, Terms, messages.Badge]:
+    rank: int, settings: Settings, launcher: AgentClient
+) -> tuple[_engine.Engine, JobConfig, messages.ProcessId]:
     """As the replacement of that rank, in a spare place."""
     kit, memory = launcher.fetch_kit()
     with ExitStack() as cleanup:
         if memory >= 0:
             cleanup.callback(os.close, memory)
         _check_protocol(kit, "the job", "its replacement")
-        terms = records.decode(kit, Terms, "the launcher")
+        terms = records.decode(kit, JobConfig, "the launcher")
         _check_agreement({"the job": terms.settings, "its replacement": settings.shared()})
-        peer = terms.size + terms.here * launcher.spares + launcher.life - 1
+        peer = terms.size + terms.here * launcher.spares + launcher.incarnation - 1
         listeners: list[int] = []
         port = 0
         if terms.ports:
@@ -139,11 +141,11 @@ def start_late(
 
             listeners, port = routes.listen(terms.decode_sites(), terms.here, cleanup)
         engine = _start_engine(peer, terms, settings, memory, listeners)
-        return engine, terms, messages.Badge(rank, launcher.life, peer, port)
+        return engine, terms, messages.ProcessId(rank, launcher.incarnation, peer, port)
 
 
 def _start_engine(
-    peer: int, terms: Terms, settings: Settings, memory: int, listeners: list[int]
+    peer: int, terms: JobConfig, settings: Settings, memory: int, listeners: list[int]
 ) -> _engine.Engine:
     peers = len(terms.host_of)
     spares = peers - terms.size
@@ -156,13 +158,13 @@ def _start_engine(
     speaks = peer == terms.host_of.index(terms.here)
     candidates = routes.choose(terms.decode_sites(), terms.here, speaks)
     endpoints = list(zip(terms.host_of, terms.ports + (0,) * spares, strict=True))
-    rails = routes.Network(
+    rails = routes.NetworkConfig(
         terms.key, listeners, terms.neighbours, candidates, endpoints, terms.only_tcp
     )
     return _engine.Engine(config, memory, rails)
 
 
-def await_watch(engine: _engine.Engine, terms: Terms, rank: int) -> None:
+def await_watch(engine: _engine.Engine, terms: JobConfig, rank: int) -> None:
     """Each rank watches the next on another host. Until a rail to it has been up, its death would
     look like a wrong set-up. If none comes up soon, the first call says why."""
     near = {rank} if terms.only_tcp else set(terms.neighbours)
@@ -176,7 +178,7 @@ def await_watch(engine: _engine.Engine, terms: Terms, rank: int) -> None:
 
 
 def _greet(
-    meeting: Meeting, settings: Settings, door: shared_memory.Door, bait: arrays.Array
+    rendezvous: Rendezvous, settings: Settings, door: shared_memory.HostProbe, bait: arrays.Array
 ) -> list[Hello]:
     lineage = children.Lineage()
     own = Hello(
@@ -190,13 +192,13 @@ def _greet(
         program=lineage.program,
     )
     hellos = []
-    for rank, body in enumerate(meeting.exchange(msgspec.msgpack.encode(own))):
-        sender = meeting.name(rank)
-        _check_protocol(body, sender, meeting.name(meeting.rank))
+    for rank, body in enumerate(rendezvous.exchange(msgspec.msgpack.encode(own))):
+        sender = rendezvous.name(rank)
+        _check_protocol(body, sender, rendezvous.name(rendezvous.rank))
         hellos.append(records.decode(body, Hello, sender))
     _check_agreement({f"rank {rank}": hello.settings for rank, hello in enumerate(hellos)})
     members = {hello.probe[0] for hello in hellos}
-    lineage.check(meeting.rank, [hello.program for hello in hellos], members)
+    lineage.check(rendezvous.rank, [hello.program for hello in hellos], members)
     return hellos
 
 
@@ -222,19 +224,23 @@ def _check_agreement(shared: dict[str, dict[str, str]]) -> None:
                 )
 
 
-def _find_hosts(meeting: Meeting, door: shared_memory.Door, hellos: list[Hello]) -> tuple[int, ...]:
-    own = door.find_first([hello.door for hello in hellos[: meeting.rank]])
-    firsts = meeting.share(own, _Unsigned)
+def _find_hosts(
+    rendezvous: Rendezvous, door: shared_memory.HostProbe, hellos: list[Hello]
+) -> tuple[int, ...]:
+    own = door.find_first([hello.door for hello in hellos[: rendezvous.rank]])
+    firsts = rendezvous.share(own, _Unsigned)
     for rank, first in enumerate(firsts):
         if first > rank or firsts[first] != first:
-            raise records.malformed(meeting.name(rank), f"rank {first} is not the first of a host")
+            raise records.malformed(
+                rendezvous.name(rank), f"rank {first} is not the first of a host"
+            )
     numbers = {first: number for number, first in enumerate(sorted(set(firsts)))}
     return tuple(numbers[first] for first in firsts)
 
 
 def _share_memory(
-    meeting: Meeting,
-    door: shared_memory.Door,
+    rendezvous: Rendezvous,
+    door: shared_memory.HostProbe,
     seats: list[int],
     hellos: list[Hello],
     settings: Settings,
@@ -242,10 +248,10 @@ def _share_memory(
 ) -> tuple[int, bool]:
     """The memory with those peers' seats, and whether they can all read from each other."""
     if len(seats) == 1:
-        meeting.share(False, bool)
+        rendezvous.share(False, bool)
         return -1, False
     near = [peer for peer in seats if peer < len(hellos)]
-    seat = near.index(meeting.rank)
+    seat = near.index(rendezvous.rank)
     if seat == 0:
         memory = shared_memory.create_memory(_memory_size(len(seats), settings))
         cleanup.callback(os.close, memory)
@@ -253,7 +259,7 @@ def _share_memory(
     # Around a ring, every rank is tried once as the reader and once as the one that is read.
     probe = hellos[near[(seat + 1) % len(near)]].probe
     wanted = settings.single_copy_limit > 0 and settings.transport != "tcp"
-    can_read = meeting.share(wanted and _engine.can_read(*probe), bool)
+    can_read = rendezvous.share(wanted and _engine.can_read(*probe), bool)
     if seat != 0:
         memory = door.take()
         cleanup.callback(os.close, memory)

@@ -1,4 +1,4 @@
-"""Arranging a meeting through a key-value store, such as the one that PyTorch opens.
+"""Arranging a rendezvous through a key-value store, such as the one that PyTorch opens.
 
 A store may still hold what an earlier job left there. So each rank leaves a fresh nonce, and trusts
 only an invitation that repeats it. It then answers whether rank 0's Unix socket is within its
@@ -14,8 +14,8 @@ from typing import Protocol, TypeVar
 import msgspec
 
 from ringway.comm.bootstrap import records
-from ringway.comm.bootstrap.deadline import Patience
-from ringway.comm.bootstrap.endpoints import Approach, OnThisHost, Venue
+from ringway.comm.bootstrap.deadline import Deadline
+from ringway.comm.bootstrap.endpoints import Connector, Endpoint, UnixEndpoint
 from ringway.comm.bootstrap.secret import Secret
 from ringway.settings import Settings
 
@@ -31,19 +31,19 @@ class Store(Protocol):
     def get(self, key: str, /) -> bytes: ...  # waits for the key
 
 
-class Guest(msgspec.Struct):
+class RankInfo(msgspec.Struct):
     nonce: bytes
     job: str = ""  # whose invitation it has seen
     near: bool = False
 
 
-class Invitation(msgspec.Struct):
+class RootInfo(msgspec.Struct):
     job: str
     nonces: list[bytes | None]  # of ranks 1 and up
 
 
-class Opened(OnThisHost):
-    """Rank 0's venue, at which it has had to listen before the meeting."""
+class BoundEndpoint(UnixEndpoint):
+    """Rank 0's endpoint, at which it has had to listen before the rendezvous."""
 
     listeners: list[socket.socket]
 
@@ -51,10 +51,10 @@ class Opened(OnThisHost):
         return self.listeners
 
 
-class Board:
+class TypedStore:
     """A store, with typed values."""
 
-    def __init__(self, store: Store, patience: Patience) -> None:
+    def __init__(self, store: Store, patience: Deadline) -> None:
         self._store = store
         self._patience = patience
 
@@ -72,62 +72,62 @@ class Board:
         time.sleep(self._patience.pause(_PAUSE))
 
 
-def arrange(store: Store, rank: int, size: int, settings: Settings) -> Approach:
-    board = Board(store, Patience(rank, settings))
+def arrange(store: Store, rank: int, size: int, settings: Settings) -> Connector:
+    board = TypedStore(store, Deadline(rank, settings))
     return _invite(board, size, settings) if rank == 0 else _accept(board, rank, settings)
 
 
-def _invite(board: Board, size: int, settings: Settings) -> Venue:
+def _invite(board: TypedStore, size: int, settings: Settings) -> Endpoint:
     job = os.urandom(32).hex()
-    venue = Opened(job, _secret(job, settings))
+    endpoint = BoundEndpoint(job, _secret(job, settings))
     with contextlib.ExitStack() as on_failure:
-        venue.listeners = [on_failure.enter_context(one) for one in OnThisHost(job).listen()]
+        endpoint.listeners = [on_failure.enter_context(one) for one in UnixEndpoint(job).listen()]
         if not all(guest.near for guest in _gather(board, job, size)):
             from ringway.comm.net import routes
 
-            listeners, directions = routes.open_meeting(settings)
-            venue.listeners += map(on_failure.enter_context, listeners)
+            listeners, directions = routes.open_rendezvous(settings)
+            endpoint.listeners += map(on_failure.enter_context, listeners)
             board.post(f"directions/{job}", directions)
         on_failure.pop_all()
-    return venue
+    return endpoint
 
 
-def _gather(board: Board, job: str, size: int) -> list[Guest]:
+def _gather(board: TypedStore, job: str, size: int) -> list[RankInfo]:
     """Keep the invitation up to date until all have answered it."""
-    guests: dict[int, Guest | None] = dict.fromkeys(range(1, size))
+    guests: dict[int, RankInfo | None] = dict.fromkeys(range(1, size))
     absent, posted = list(guests), None
     while True:
-        guests |= {rank: board.look(f"guest/{rank}", Guest) for rank in absent}
+        guests |= {rank: board.look(f"guest/{rank}", RankInfo) for rank in absent}
         answered = {rank: guest for rank, guest in guests.items() if guest and guest.job == job}
         if not (absent := [rank for rank in absent if rank not in answered]):
             return list(answered.values())
-        invitation = Invitation(job, [guest.nonce if guest else None for guest in guests.values()])
+        invitation = RootInfo(job, [guest.nonce if guest else None for guest in guests.values()])
         if invitation != posted:
             board.post("invitation", posted := invitation)
         board.wait_for(absent)
 
 
-def _accept(board: Board, rank: int, settings: Settings) -> Approach:
+def _accept(board: TypedStore, rank: int, settings: Settings) -> Connector:
     nonce = os.urandom(16)
-    board.post(f"guest/{rank}", Guest(nonce))
-    while not (seen := board.look("invitation", Invitation)) or nonce not in seen.nonces:
+    board.post(f"guest/{rank}", RankInfo(nonce))
+    while not (seen := board.look("invitation", RootInfo)) or nonce not in seen.nonces:
         board.wait_for([0])
-    venue = OnThisHost(seen.job, _secret(seen.job, settings))
+    endpoint = UnixEndpoint(seen.job, _secret(seen.job, settings))
     near = False
     with contextlib.suppress(PermissionError):  # another user's process is reached by TCP
-        for connection in venue.dial():
+        for connection in endpoint.dial():
             connection.close()
             near = True
-    board.post(f"guest/{rank}", Guest(nonce, seen.job, near))
+    board.post(f"guest/{rank}", RankInfo(nonce, seen.job, near))
     if near:
-        return venue
+        return endpoint
 
     from ringway.comm.net import routes
 
-    while not (directions := board.look(f"directions/{seen.job}", routes.Directions)):
-        latest = board.look("invitation", Invitation) or seen
+    while not (directions := board.look(f"directions/{seen.job}", routes.Advertisement)):
+        latest = board.look("invitation", RootInfo) or seen
         board.wait_for([peer for peer, known in enumerate(latest.nonces, 1) if not known] or [0])
-    return routes.ByDirections(directions, venue.secret, settings)
+    return routes.AdvertisedEndpoint(directions, endpoint.secret, settings)
 
 
 def _secret(job: str, settings: Settings) -> Secret:

@@ -1,7 +1,7 @@
 """Who is still a member of a group: what `agree` and `heal` do once a plain vote has failed.
 
-`council` is the protocol, as a pure state machine, `admission` is a replacement's part in it, and
-`notes` are its messages. `evidence` says which lost peers are proven to have ended. The `docket`
-joins every group's council to the engine. The `secretary` is the thread that keeps it, so that a
+`consensus` is the protocol, as a pure state machine, `admission` is a replacement's part in it, and
+`notes` are its messages. `evidence` says which lost peers are proven to have ended. The `manager`
+joins every group's consensus to the engine. The `membership_thread` is the thread that keeps it, so that a
 rank answers while it computes.
 """

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ringway.comm.membership.messages import Fate, Healed, Loss, NoQuorum, Note, Report
+from ringway.comm.membership.messages import Healed, Loss, LossKind, NoQuorum, Note, Report
 
 
 def admission(
@@ -27,12 +27,12 @@ def admission(
             if isinstance(note, Report) and welcomes.get(author) == welcome
             for peer, loss in note.losses.items()
         ]
-        ended = {peer for peer, fate in reported if fate is not Fate.SILENT}
+        ended = {peer for peer, fate in reported if fate is not LossKind.SILENT}
         old = [peer for peer in healed.peers if peer not in healed.joined and peer not in ended]
         missing = [peer for peer in old if welcomes.get(peer) != welcome]
         if not missing:
             return welcome
         known = reported + [(peer, loss.fate) for peer, loss in losses.items()]
-        if silent := tuple(peer for peer in missing if (peer, Fate.SILENT) in known):
+        if silent := tuple(peer for peer in missing if (peer, LossKind.SILENT) in known):
             refusal = NoQuorum(tuple(peer for peer in old if peer not in missing), silent)
     return refusal

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from ringway import errors
 from ringway.comm.error_messages import evict, warn_still_waiting
-from ringway.comm.membership.manager import Plea
+from ringway.comm.membership.manager import PendingDecision
 from ringway.comm.membership.messages import (
     Agreed,
     Decision,
@@ -13,7 +13,7 @@ from ringway.comm.membership.messages import (
     Healed,
     NoQuorum,
     Overdue,
-    Urge,
+    Urgency,
 )
 
 if TYPE_CHECKING:
@@ -29,8 +29,8 @@ _LAST_CALL = 0.25  # after the timeout, for those whose plain vote has only just
 def finish_vote(group: "Group", ballot: int, waited: float) -> int:
     """The tally of a vote that was interrupted, or the error that all survivors get."""
     round = max(group._port.verdict()[0], group._next_round)
-    plea = group._job.secretary.vote(group, round, ballot)
-    decision = _await(group, plea, "agree()", waited)
+    pending = group._job.membership_thread.vote(group, round, ballot)
+    decision = _await(group, pending, "agree()", waited)
     group._next_round = round + 1
     match decision:
         case Agreed(tally):
@@ -48,28 +48,28 @@ def heal(group: "Group") -> "Group":
     group._port.revoke_if_doomed()
     group._closing.start()  # so that members that are still in a call hear of it
     if group._successor is None:
-        _await(group, group._job.secretary.heal(group), "heal()")
+        _await(group, group._job.membership_thread.heal(group), "heal()")
     assert group._successor is not None
     with contextlib.suppress(errors.Error):
         group._finish_closing()
     return group._successor
 
 
-def await_admission(job: "Job", plea: Plea) -> None:
+def await_admission(job: "Job", pending: PendingDecision) -> None:
     """The survivors call `heal` when it suits them, so this has no timeout."""
     waited, warn_at = 0.0, job.settings.warn_after
-    while not plea.done.wait(_SLICE):
+    while not pending.done.wait(_SLICE):
         if (waited := waited + _SLICE) >= warn_at:
             warn_still_waiting(
                 f"the replacement of rank {job.rank} has waited {warn_at:g} s "
                 "for the other ranks to call heal()"
             )
             warn_at *= 2
-    if not isinstance(plea.decision, Healed):
-        raise _why_out(job, plea.decision, "the world group")
+    if not isinstance(pending.decision, Healed):
+        raise _why_out(job, pending.decision, "the world group")
 
 
-def _await(group: "Group", plea: Plea, call: str, waited: float = 0) -> Decision:
+def _await(group: "Group", pending: PendingDecision, call: str, waited: float = 0) -> Decision:
     job, timeout = group._job, group._port.timeout
     warn_at = job.settings.warn_after
     ask_at = min(timeout, warn_at) / 3
@@ -78,24 +78,24 @@ def _await(group: "Group", plea: Plea, call: str, waited: float = 0) -> Decision
         warn_at *= 2
 
     def complaint(seconds: float) -> str:
-        whom = group._reporter.name_ranks(_ranks(group, tuple(plea.absent)))
-        whom = f" for {whom}" if plea.absent else ""
+        whom = group._reporter.name_ranks(_ranks(group, tuple(pending.absent)))
+        whom = f" for {whom}" if pending.absent else ""
         return f"rank {group.rank} has waited {seconds:g} s{whom} in {_subject(group, call)}"
 
-    while not plea.done.wait(_SLICE):
+    while not pending.done.wait(_SLICE):
         waited += _SLICE  # and not by the clock: a job that is suspended does not wait
         overdue = waited >= timeout + _LAST_CALL
         if overdue and call == "heal()":  # the ballot stands, so calling again goes on
             raise errors.DeadlineError(complaint(timeout))
         if waited >= ask_at:
-            job.secretary.urge(group, Urge.HURRY if overdue else Urge.ANSWER)
+            job.membership_thread.urge(group, Urgency.HURRY if overdue else Urgency.ANSWER)
             ask_at = waited + _ASK_EVERY
         if waited >= warn_at:
             warn_still_waiting(complaint(warn_at))
             warn_at *= 2
-    if plea.decision is None or isinstance(plea.decision, NoQuorum):
-        raise _why_out(job, plea.decision, group._name)
-    return plea.decision
+    if pending.decision is None or isinstance(pending.decision, NoQuorum):
+        raise _why_out(job, pending.decision, group._name)
+    return pending.decision
 
 
 def _why_out(job: "Job", decision: Decision | None, name: str) -> BaseException:

@@ -21,29 +21,29 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from ringway.comm.membership.messages import (
     Agreed,
     Ballot,
+    Closed,
     Decided,
     Decision,
     Failed,
-    Fate,
     Heal,
     Healed,
     Late,
     Loss,
+    LossKind,
     NoQuorum,
     Note,
     Overdue,
     Report,
-    Resigned,
-    Urge,
+    Urgency,
     Vote,
 )
 
 Outgoing = list[tuple[int, Note]]
 
-_RESIGNED = Loss(Fate.LEFT, "exited, or closed the group, while still needed")
+_RESIGNED = Loss(LossKind.LEFT, "exited, or closed the group, while still needed")
 
 
-class Council:
+class Consensus:
     """Tell it what happens, then call `step` and send what that returns."""
 
     def __init__(
@@ -51,7 +51,7 @@ class Council:
     ) -> None:
         """It adds to `suspects` those who are silent to others: cut them off, then call `lose`.
 
-        A rank's councils share that set, or each might believe another side of a quarrel.
+        A rank's consensus instances share that set, or each might believe another side of a quarrel.
         The owner keeps in `awaited` the silent peers of whose end a proof may still come.
         """
         self.me = me
@@ -114,27 +114,27 @@ class Council:
 
     def receive(self, sender: int, note: Note) -> None:
         if sender not in self.members and isinstance(note, Report):
-            self._outgoing.append((sender, Resigned()))  # it has healed to a rival of this group
+            self._outgoing.append((sender, Closed()))  # it has healed to a rival of this group
         if sender in self.losses or sender not in self.members:
             return
         match note:
             case Decided(round, decision):
                 self.conclude(round, decision)
-            case Resigned():
+            case Closed():
                 self.lose(sender, _RESIGNED)
             case Report(round, _, _, urge):
                 self._reports[sender] = note
-                if round == self.round and urge is Urge.HURRY and not self.ending:
+                if round == self.round and urge is Urgency.HURRY and not self.ending:
                     self._ballot = self._ballot or Late()
-                if round == self.round and urge is not Urge.NONE:
+                if round == self.round and urge is not Urgency.NONE:
                     self._report_to([sender])
 
-    def urge(self, how: Urge) -> None:
+    def urge(self, how: Urgency) -> None:
         self._report_to(self.absent, how)
 
     def resign(self) -> Outgoing:
         """The last words of a member that closes the group: it hands its last decision on."""
-        notes: list[Note] = [self._last, Resigned()] if self._last else [Resigned()]
+        notes: list[Note] = [self._last, Closed()] if self._last else [Closed()]
         return [(peer, note) for peer in self._others() for note in notes]
 
     def step(self) -> Outgoing:
@@ -159,7 +159,7 @@ class Council:
     def _current_reports(self) -> dict[int, Report]:
         return {peer: one for peer, one in self._reports.items() if one.round == self.round}
 
-    def _report_to(self, peers: Collection[int], urge: Urge = Urge.NONE) -> None:
+    def _report_to(self, peers: Collection[int], urge: Urgency = Urgency.NONE) -> None:
         if self._ballot is not None:
             report = Report(self.round, self._ballot, dict(self.losses), urge)
             self._outgoing += [(peer, report) for peer in peers]
@@ -170,7 +170,7 @@ class Council:
             # Of two that accuse each other, only one need go.
             credible = sender not in self.suspects
             for peer, loss in report.losses.items():
-                if loss.fate is not Fate.SILENT:
+                if loss.fate is not LossKind.SILENT:
                     self.lose(peer, loss)
                 elif credible and peer not in self.losses:
                     self.suspects.add(peer)
@@ -201,7 +201,9 @@ def decide(
     """What follows when each member has either cast a ballot or been lost."""
     side = [peer for peer in members if peer in ballots]
     if not has_quorum(members, losses):
-        silent = [peer for peer in members if peer in losses and losses[peer].fate is Fate.SILENT]
+        silent = [
+            peer for peer in members if peer in losses and losses[peer].fate is LossKind.SILENT
+        ]
         return NoQuorum(tuple(side), tuple(silent))
 
     healing = {peer: ballot for peer in side if isinstance(ballot := ballots[peer], Heal)}
@@ -209,7 +211,7 @@ def decide(
         return _regroup(list(healing.values()))
     if losses:
         # One cause is told: a rank that left may only have heard of a failure.
-        first = min(losses.values(), key=lambda loss: (loss.fate is Fate.LEFT, loss.reason))
+        first = min(losses.values(), key=lambda loss: (loss.fate is LossKind.LEFT, loss.reason))
         return Failed(tuple(peer for peer in members if losses.get(peer) == first), first.reason)
     if healing:
         return Failed(tuple(healing), "called heal() without voting")
@@ -225,9 +227,11 @@ def is_premature(decision: Decision, awaited: Container[int]) -> bool:
 
 def has_quorum(members: Sequence[int], losses: Mapping[int, Loss]) -> bool:
     """Whether those who are not lost may go on without the silent ones."""
-    if all(loss.fate is not Fate.SILENT for loss in losses.values()):
+    if all(loss.fate is not LossKind.SILENT for loss in losses.values()):
         return True
-    counted = [peer for peer in members if peer not in losses or losses[peer].fate is not Fate.DEAD]
+    counted = [
+        peer for peer in members if peer not in losses or losses[peer].fate is not LossKind.DEAD
+    ]
     side = len(members) - len(losses)
     return 2 * side > len(counted) or (2 * side == len(counted) and counted[0] not in losses)
 
@@ -238,11 +242,12 @@ def _regroup(ballots: list[Heal]) -> Healed:
     So rank 0 is always the longest-serving member, and what it broadcasts, as DDP's constructor
     does with the weights, never overwrites a survivor's state with a newcomer's.
     """
-    badges = [ballot.badge for ballot in ballots]
-    taken = {badge.rank for badge in badges}
+    process_ids = [ballot.process_id for ballot in ballots]
+    taken = {process_id.rank for process_id in process_ids}
     offered = sorted(
-        (badge for ballot in ballots for badge in ballot.waiting), key=lambda s: s.life
+        (process_id for ballot in ballots for process_id in ballot.waiting),
+        key=lambda s: s.incarnation,
     )
-    newest = {badge.rank: badge for badge in offered if badge.rank not in taken}
+    newest = {process_id.rank: process_id for process_id in offered if process_id.rank not in taken}
     newcomers = [newest[rank] for rank in sorted(newest)]
-    return Healed((*badges, *newcomers), tuple(badge.peer for badge in newcomers))
+    return Healed((*process_ids, *newcomers), tuple(process_id.peer for process_id in newcomers))

@@ -1,12 +1,12 @@
 """What a rank may conclude from the news of its peers. No clock, no I/O.
 
 Only a peer itself, or its own host, proves that it has ended: a rank that shares its memory, or its
-keeper. Silence, a refused connection, and a cluster engine that gives a node up may all mean a
+agent. Silence, a refused connection, and a cluster engine that gives a node up may all mean a
 split, with the peer at work on the other side.
 """
 
 from ringway._engine import Presence
-from ringway.comm.membership.messages import Fate, Loss
+from ringway.comm.membership.messages import Loss, LossKind
 from ringway.control.messages import Died, Who
 
 
@@ -14,7 +14,7 @@ class Evidence:
     def __init__(self, me: Who) -> None:
         self.losses: dict[int, Loss] = {}  # by peer
         self._me = me
-        self._deaths: dict[int, Loss] = {}  # proven by keepers, perhaps before the engine's news
+        self._deaths: dict[int, Loss] = {}  # proven by agents, perhaps before the engine's news
 
     def note_departure(self, peer: int, presence: Presence, certain: bool, reason: str) -> None:
         """The engine has delivered all that it will of that peer's notes."""
@@ -23,21 +23,21 @@ class Evidence:
     def note_death(self, peer: int, death: Died) -> None:
         """The launcher's word counts only once the engine has given up on the peer too."""
         if proves(death, self._me):
-            self._deaths[peer] = Loss(Fate.DEAD, death.how)
+            self._deaths[peer] = Loss(LossKind.DEAD, death.how)
             if peer in self.losses:
                 self._raise(peer, self.losses[peer])
 
     def _raise(self, peer: int, loss: Loss) -> None:
-        if loss.fate is Fate.SILENT:
+        if loss.fate is LossKind.SILENT:
             loss = self._deaths.get(peer, loss)
         if peer not in self.losses or self.losses[peer].fate < loss.fate:
             self.losses[peer] = loss
 
 
-def fate_of(presence: Presence, certain: bool) -> Fate:
+def fate_of(presence: Presence, certain: bool) -> LossKind:
     if not certain:
-        return Fate.SILENT
-    return Fate.LEFT if presence is Presence.LEFT else Fate.DEAD
+        return LossKind.SILENT
+    return LossKind.LEFT if presence is Presence.LEFT else LossKind.DEAD
 
 
 def proves(death: Died, me: Who) -> bool:

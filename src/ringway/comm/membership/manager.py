@@ -1,4 +1,4 @@
-"""The councils of this rank's groups, joined to the engine. Only the secretary uses it."""
+"""The consensus instances of this rank's groups, joined to the engine. Only the membership thread uses it."""
 
 import threading
 import time
@@ -10,20 +10,20 @@ from ringway._engine import News, Presence
 from ringway.comm.bootstrap import records
 from ringway.comm.error_messages import departure_reason
 from ringway.comm.membership.admission import admission
-from ringway.comm.membership.consensus import Council, Outgoing, is_premature
+from ringway.comm.membership.consensus import Consensus, Outgoing, is_premature
 from ringway.comm.membership.evidence import Evidence
 from ringway.comm.membership.messages import (
     Agreed,
+    Closed,
     Decision,
-    Fate,
+    Envelope,
     Heal,
     Healed,
-    Letter,
+    LossKind,
     NoQuorum,
     Note,
     Report,
-    Resigned,
-    Urge,
+    Urgency,
     Welcome,
 )
 
@@ -37,7 +37,7 @@ _LAST_NOTES = 0.2  # to read what a peer sent, after the launcher has seen it en
 _PROOF_PATIENCE = 2.0  # for a silent peer's host to say that it has ended
 
 
-class Plea(msgspec.Struct, eq=False):
+class PendingDecision(msgspec.Struct, eq=False):
     """A caller's wait for a decision. Without one, `done` means that this rank is out."""
 
     round: int | None = None  # None for the group's ending
@@ -46,30 +46,30 @@ class Plea(msgspec.Struct, eq=False):
     absent: list[int] = msgspec.field(default_factory=list)  # peers
 
 
-class _Case(msgspec.Struct):
-    """A group whose council has had something to do."""
+class _GroupState(msgspec.Struct):
+    """A group whose consensus has had something to do."""
 
     group: "Group"
-    council: Council
-    pleas: list[Plea] = msgspec.field(default_factory=list)
+    consensus: Consensus
+    pendings: list[PendingDecision] = msgspec.field(default_factory=list)
     closed: bool = False  # by healing
 
 
-class Docket:
+class MembershipManager:
     def __init__(self, job: "Job") -> None:
         self.over = False  # this rank takes no more part
         self._job = job
         self._engine = job.engine
         self._directory = job.directory
         self._groups: dict[int, Group] = {}  # by identity, as are the next two
-        self._cases: dict[int, _Case] = {}
+        self._cases: dict[int, _GroupState] = {}
         self._early: dict[int, list[tuple[int, Note]]] = {}  # for groups that are not open yet
-        self._evidence = Evidence((job.rank, job.launcher.life))
+        self._evidence = Evidence((job.rank, job.launcher.incarnation))
         self._suspects: set[int] = set()
         self._drops: dict[int, float] = {}  # by peer: when the engine is to give up on it
         self._awaited: dict[int, float] = {}  # by peer: until when a proof of its end may come
         self._doubted: set[int] = set()  # all that have ever been awaited
-        self._arrival: Plea | None = None  # of a replacement, until it has joined
+        self._arrival: PendingDecision | None = None  # of a replacement, until it has joined
         self._welcomes: dict[int, tuple[int, Healed]] = {}
 
     @property
@@ -81,24 +81,24 @@ class Docket:
         """Unlike the rest, this is safe on any thread."""
         self._groups[group._identity] = group
 
-    def await_welcome(self, plea: Plea) -> None:
+    def await_welcome(self, pending: PendingDecision) -> None:
         self._engine.expect(_ANY_GROUP, True)
-        self._arrival = plea
+        self._arrival = pending
 
-    def vote(self, group: "Group", plea: Plea, round: int, tally: int) -> None:
-        if council := self._file(group, plea):
-            council.vote(round, tally)
+    def vote(self, group: "Group", pending: PendingDecision, round: int, tally: int) -> None:
+        if consensus := self._file(group, pending):
+            consensus.vote(round, tally)
 
-    def heal(self, group: "Group", plea: Plea) -> None:
-        if (council := self._file(group, plea)) and not council.ending:
+    def heal(self, group: "Group", pending: PendingDecision) -> None:
+        if (consensus := self._file(group, pending)) and not consensus.ending:
             self._early.setdefault(group._next_identity, [])
             self._engine.expect(group._next_identity, True)
             waiting = self._directory.waiting if group._is_world else ()
-            council.heal(Heal(self._directory.badge(self._job.peer), waiting))
+            consensus.heal(Heal(self._directory.process_id(self._job.peer), waiting))
 
-    def urge(self, group: "Group", how: Urge) -> None:
+    def urge(self, group: "Group", how: Urgency) -> None:
         if case := self._cases.get(group._identity):
-            case.council.urge(how)
+            case.consensus.urge(how)
 
     def resign(self, identity: int) -> None:
         if (group := self._groups.get(identity)) is None:
@@ -110,9 +110,9 @@ class Docket:
             case = self._case(identity)
             assert case is not None
             self._catch_up(case)
-            self._send(group, case.council.resign())
-            for plea in case.pleas:
-                plea.done.set()
+            self._send(group, case.consensus.resign())
+            for pending in case.pendings:
+                pending.done.set()
         self._groups.pop(identity)
         self._cases.pop(identity, None)
 
@@ -140,7 +140,9 @@ class Docket:
             stepped.add(identity := unstepped.pop())
             self._step(self._cases[identity])
         self._heed_deaths()  # again, since a step may have welcomed a dead replacement
-        self._engine.heed(bool(self._arrival) or any(case.pleas for case in self._cases.values()))
+        self._engine.heed(
+            bool(self._arrival) or any(case.pendings for case in self._cases.values())
+        )
 
     def dismiss(self) -> None:
         """End this rank's part, and every wait."""
@@ -151,45 +153,47 @@ class Docket:
         if self._arrival is not None:
             self._arrival.done.set()
         for case in self._cases.values():
-            for plea in case.pleas:
-                plea.done.set()
+            for pending in case.pendings:
+                pending.done.set()
         self._cases.clear()
         self._groups.clear()
 
-    def _file(self, group: "Group", plea: Plea) -> Council | None:
+    def _file(self, group: "Group", pending: PendingDecision) -> Consensus | None:
         if self.over or (case := self._case(group._identity)) is None:
-            plea.done.set()
+            pending.done.set()
             return None
-        case.pleas.append(plea)
-        return case.council
+        case.pendings.append(pending)
+        return case.consensus
 
-    def _case(self, identity: int) -> _Case | None:
+    def _case(self, identity: int) -> _GroupState | None:
         if identity not in self._cases and (group := self._groups.get(identity)):
-            council = Council(self._job.peer, group._peers, self._suspects, self._awaited)
-            case = self._cases[identity] = _Case(group, council)
+            consensus = Consensus(self._job.peer, group._peers, self._suspects, self._awaited)
+            case = self._cases[identity] = _GroupState(group, consensus)
             self._catch_up(case)
             for peer, loss in self._evidence.losses.items():
-                case.council.lose(peer, loss)
+                case.consensus.lose(peer, loss)
         return self._cases.get(identity)
 
-    def _catch_up(self, case: _Case) -> None:
+    def _catch_up(self, case: _GroupState) -> None:
         votes, tally = case.group._port.verdict()
         if votes:
-            case.council.conclude(votes - 1, Agreed(tally))
+            case.consensus.conclude(votes - 1, Agreed(tally))
 
     def _hear(self, news: News) -> None:
         if news.presence is Presence.HERE:
-            letter = records.decode(news.text, Letter, f"rank {self._directory.rank_of(news.peer)}")
+            letter = records.decode(
+                news.text, Envelope, f"rank {self._directory.rank_of(news.peer)}"
+            )
             self._read(news.peer, letter.group, letter.note)
             return
         peer, reason = news.peer, departure_reason(self._job, news)
         self._evidence.note_departure(peer, news.presence, news.certain, reason)
-        if self._evidence.losses[peer].fate is Fate.SILENT:
-            self._job.launcher.report_lost_touch(self._directory.badge(peer))
+        if self._evidence.losses[peer].fate is LossKind.SILENT:
+            self._job.launcher.report_lost_touch(self._directory.process_id(peer))
             self._await_proof(peer)
         elif news.certain and news.presence is Presence.FENCED:
             # Nothing else would make the launcher notice.
-            self._job.launcher.report_dropped(self._directory.badge(peer), reason)
+            self._job.launcher.report_dropped(self._directory.process_id(peer), reason)
         self._lose(peer)
 
     def _heed_deaths(self) -> None:
@@ -206,58 +210,62 @@ class Docket:
             if self._arrival is not None:
                 self._welcomes[sender] = (identity, note.healed)
                 healed = note.healed
-                self._job.welcome(one for one in healed.badges if one.peer not in healed.joined)
+                self._job.welcome(
+                    one for one in healed.process_ids if one.peer not in healed.joined
+                )
         elif case := self._case(identity):
-            case.council.receive(sender, note)
+            case.consensus.receive(sender, note)
         elif identity in self._early or self._arrival is not None:
             self._early.setdefault(identity, []).append((sender, note))
         elif isinstance(note, Report):
-            self._tell(sender, identity, Resigned())
+            self._tell(sender, identity, Closed())
 
     def _lose(self, peer: int) -> None:
         for case in self._cases.values():
-            case.council.lose(peer, self._evidence.losses[peer])
+            case.consensus.lose(peer, self._evidence.losses[peer])
 
     def _await_proof(self, peer: int) -> None:
         if peer not in self._doubted:
             self._doubted.add(peer)
             self._awaited[peer] = time.monotonic() + _PROOF_PATIENCE
 
-    def _step(self, case: _Case) -> None:
-        council = case.council
-        self._send(case.group, council.step())
+    def _step(self, case: _GroupState) -> None:
+        consensus = case.consensus
+        self._send(case.group, consensus.step())
         for peer in self._suspects - self._evidence.losses.keys():
             self._engine.drop(peer)
-        if council.ending and not case.closed:
+        if consensus.ending and not case.closed:
             case.closed = True
-            self._end(case.group, council, council.ending)
-        for plea in list(case.pleas):
-            plea.absent = council.absent
-            plea.decision = council.ending if plea.round is None else council.take(plea.round)
-            if plea.decision is not None:
-                case.pleas.remove(plea)
-                plea.done.set()
+            self._end(case.group, consensus, consensus.ending)
+        for pending in list(case.pendings):
+            pending.absent = consensus.absent
+            pending.decision = (
+                consensus.ending if pending.round is None else consensus.take(pending.round)
+            )
+            if pending.decision is not None:
+                case.pendings.remove(pending)
+                pending.done.set()
 
-    def _end(self, old: "Group", council: Council, ending: Healed | NoQuorum) -> None:
+    def _end(self, old: "Group", consensus: Consensus, ending: Healed | NoQuorum) -> None:
         if isinstance(ending, NoQuorum):
             self._stop_expecting(old)
             return
         # Every member has reached `old`, so none will ask about the group before it.
         self._groups.pop(old._former_identity, None)
         self._cases.pop(old._former_identity, None)
-        self._job.welcome(ending.badges)
+        self._job.welcome(ending.process_ids)
         old._succeed(ending.peers, ending.joined)
         self._open(old._next_identity, ending)
-        for peer, loss in council.losses.items():
-            if loss.fate is not Fate.LEFT:
-                self._job.launcher.report_dropped(self._directory.badge(peer), loss.reason)
-        self._job.launcher.report_healed(map(self._directory.badge, ending.joined))
+        for peer, loss in consensus.losses.items():
+            if loss.fate is not LossKind.LEFT:
+                self._job.launcher.report_dropped(self._directory.process_id(peer), loss.reason)
+        self._job.launcher.report_healed(map(self._directory.process_id, ending.joined))
 
     def _stop_expecting(self, old: "Group") -> None:
         if self._early.pop(old._next_identity, None) is not None:
             self._engine.expect(old._next_identity, False)
 
-    def _try_to_join(self, arrival: Plea) -> None:
+    def _try_to_join(self, arrival: PendingDecision) -> None:
         found = admission(self._welcomes, self._early, self._evidence.losses)
         if isinstance(found, NoQuorum):
             for peer in found.silent:
@@ -271,7 +279,7 @@ class Docket:
             arrival.decision = found
         else:
             identity, arrival.decision = found
-            self._job.welcome(arrival.decision.badges)
+            self._job.welcome(arrival.decision.process_ids)
             self._job.open_world(arrival.decision.peers, identity, arrival.decision.joined)
             self._open(identity, arrival.decision)
         for identity in list(self._early):  # of groups that it will never be in
@@ -294,7 +302,7 @@ class Docket:
     def _tell(
         self, peer: int, identity: int, note: Note | Welcome, about: "Group | None" = None
     ) -> None:
-        letter = msgspec.msgpack.encode(Letter(identity, note))
+        letter = msgspec.msgpack.encode(Envelope(identity, note))
         self._engine.tell(peer, letter, about._port if about else None)
 
 

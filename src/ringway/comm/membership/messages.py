@@ -3,10 +3,10 @@
 from enum import IntEnum
 
 from ringway.control.framing import Message
-from ringway.control.messages import Badge
+from ringway.control.messages import ProcessId
 
 
-class Fate(IntEnum):
+class LossKind(IntEnum):
     """Of a lost member. Where accounts differ, the higher one holds."""
 
     SILENT = 0  # out of reach or refusing connections, and perhaps going on with others
@@ -15,7 +15,7 @@ class Fate(IntEnum):
 
 
 class Loss(Message, frozen=True):
-    fate: Fate
+    fate: LossKind
     reason: str  # completes "rank 3 ..."
 
 
@@ -31,8 +31,8 @@ class Vote(Message, frozen=True):
 class Heal(Message, frozen=True):
     """It is in `heal`, and knows of these replacements."""
 
-    badge: Badge
-    waiting: tuple[Badge, ...] = ()
+    process_id: ProcessId
+    waiting: tuple[ProcessId, ...] = ()
 
 
 class Late(Message, frozen=True):
@@ -59,12 +59,12 @@ class Overdue(Message, frozen=True):
 
 
 class Healed(Message, frozen=True):
-    badges: tuple[Badge, ...]  # by rank
+    process_ids: tuple[ProcessId, ...]  # by rank
     joined: tuple[int, ...]  # the peers among them that are new
 
     @property
     def peers(self) -> tuple[int, ...]:
-        return tuple(badge.peer for badge in self.badges)
+        return tuple(process_id.peer for process_id in self.process_ids)
 
 
 class NoQuorum(Message, frozen=True):
@@ -78,7 +78,7 @@ Decision = Agreed | Failed | Overdue | Healed | NoQuorum
 # Notes
 
 
-class Urge(IntEnum):
+class Urgency(IntEnum):
     NONE = 0
     ANSWER = 1  # if you have a ballot
     HURRY = 2  # or else count as late
@@ -88,7 +88,7 @@ class Report(Message, frozen=True):
     round: int
     ballot: Ballot
     losses: dict[int, Loss]
-    urge: Urge = Urge.NONE
+    urge: Urgency = Urgency.NONE
 
 
 class Decided(Message, frozen=True):
@@ -96,7 +96,7 @@ class Decided(Message, frozen=True):
     decision: Decision
 
 
-class Resigned(Message, frozen=True):
+class Closed(Message, frozen=True):
     """The sender has closed the group."""
 
 
@@ -106,9 +106,9 @@ class Welcome(Message, frozen=True):
     healed: Healed
 
 
-Note = Report | Decided | Resigned
+Note = Report | Decided | Closed
 
 
-class Letter(Message, frozen=True):
+class Envelope(Message, frozen=True):
     group: int
     note: Note | Welcome

@@ -5,21 +5,21 @@ The engine knows a process by its peer number. That is its rank, unless it repla
 
 from collections.abc import Iterable
 
-from ringway.control.messages import Badge, Died, Who
+from ringway.control.messages import Died, ProcessId, Who
 
 
-class Directory:
+class PeerTable:
     def __init__(self, size: int) -> None:
-        self.waiting: tuple[Badge, ...] = ()  # replacements that are ready
+        self.waiting: tuple[ProcessId, ...] = ()  # replacements that are ready
         self.lost: set[int] = set()  # the peers whose failure or exit the program has been told of
         self._size = size
-        self._newcomers: dict[int, Badge] = {}  # by peer
+        self._newcomers: dict[int, ProcessId] = {}  # by peer
         self._words: dict[Who, str] = {}  # each completes "rank 3 ...", as in the next
         self._endings: dict[Who, str] = {}
         self._deaths: list[Died] = []  # that are yet to be taken
 
-    def badge(self, peer: int) -> Badge:
-        return self._newcomers.get(peer) or Badge(peer, 0, peer)
+    def process_id(self, peer: int) -> ProcessId:
+        return self._newcomers.get(peer) or ProcessId(peer, 0, peer)
 
     def rank_of(self, peer: int) -> int:
         """The rank that it has, or has inherited, in the first world."""
@@ -27,27 +27,29 @@ class Directory:
 
     def launchers_word_on(self, peer: int) -> str:
         """A rank that cannot leave by itself is killed, and so has no last words of its own."""
-        badge = self.badge(peer)
-        return self._words.get((badge.rank, badge.life), "")
+        process_id = self.process_id(peer)
+        return self._words.get((process_id.rank, process_id.incarnation), "")
 
     def ending_of(self, peer: int) -> str:
         """How the launcher has seen it end, if it has."""
-        badge = self.badge(peer)
-        return self._endings.get((badge.rank, badge.life), "")
+        process_id = self.process_id(peer)
+        return self._endings.get((process_id.rank, process_id.incarnation), "")
 
-    def enter(self, badge: Badge) -> None:
-        if badge.life:
-            self._newcomers[badge.peer] = badge
+    def enter(self, process_id: ProcessId) -> None:
+        if process_id.incarnation:
+            self._newcomers[process_id.peer] = process_id
             self.note_waiting(self.waiting)
 
-    def note_waiting(self, badges: Iterable[Badge]) -> None:
-        self.waiting = tuple(badge for badge in badges if badge.peer not in self._newcomers)
+    def note_waiting(self, process_ids: Iterable[ProcessId]) -> None:
+        self.waiting = tuple(
+            process_id for process_id in process_ids if process_id.peer not in self._newcomers
+        )
 
     def note_eviction(self, who: Who, word: str) -> None:
         self._words[who] = word
 
     def note_death(self, death: Died) -> None:
-        self._endings.setdefault((death.rank, death.life), death.how)
+        self._endings.setdefault((death.rank, death.incarnation), death.how)
         self._deaths.append(death)
 
     def take_deaths(self) -> list[tuple[int, Died]]:
@@ -55,7 +57,10 @@ class Directory:
         if not self._deaths:
             return []
         peers = {(rank, 0): rank for rank in range(self._size)}
-        peers |= {(badge.rank, badge.life): peer for peer, badge in self._newcomers.items()}
-        found = [(peers.get((death.rank, death.life)), death) for death in self._deaths]
+        peers |= {
+            (process_id.rank, process_id.incarnation): peer
+            for peer, process_id in self._newcomers.items()
+        }
+        found = [(peers.get((death.rank, death.incarnation)), death) for death in self._deaths]
         self._deaths = [death for peer, death in found if peer is None]
         return [(peer, death) for peer, death in found if peer is not None]

@@ -57,7 +57,7 @@ class _Reach(IntEnum):
     LINK_LOCAL = 2
 
 
-class _Card(NamedTuple):
+class _Nic(NamedTuple):
     host: str
     number: int
     interface: Interface
@@ -68,7 +68,7 @@ class _Card(NamedTuple):
         return f"{self.host} {self.interface.name}"
 
 
-class _Way(NamedTuple):
+class _Route(NamedTuple):
     """An address at each end."""
 
     reach: _Reach
@@ -78,8 +78,8 @@ class _Way(NamedTuple):
 class _Pair(NamedTuple):
     """A card at each end, the lower host's first, and the ways between them, the best first."""
 
-    cards: tuple[_Card, _Card]
-    ways: list[_Way]
+    cards: tuple[_Nic, _Nic]
+    ways: list[_Route]
 
     @property
     def reach(self) -> _Reach:
@@ -123,7 +123,7 @@ def match(ours: Host, theirs: Host, we_are_lower: bool) -> Matching:
     )
 
 
-def _cards(host: Host, other: Host) -> list[_Card]:
+def _cards(host: Host, other: Host) -> list[_Nic]:
     theirs = {address.ip for interface in other.interfaces for address in interface.parsed()}
     twins = sharing_a_subnet(host.interfaces)
     cards = []
@@ -132,13 +132,13 @@ def _cards(host: Host, other: Host) -> list[_Card]:
         own = [address for address in every if address.ip not in theirs]
         if only_link_local(own) and not only_link_local(every):
             own = []  # a private bridge such as docker0 leads nowhere by any address
-        cards.append(_Card(host.name, number, interface, own, interface.name in twins))
+        cards.append(_Nic(host.name, number, interface, own, interface.name in twins))
     return cards
 
 
-def _ways(one: _Card, other: _Card) -> list[_Way]:
+def _ways(one: _Nic, other: _Nic) -> list[_Route]:
     ways = [
-        _Way(_reach(a, b), (a, b))
+        _Route(_reach(a, b), (a, b))
         for a, b in product(one.addresses, other.addresses)
         if a.version == b.version and a.ip.is_link_local == b.ip.is_link_local
     ]
@@ -168,7 +168,7 @@ def _weights(pairs: dict[Edge, _Pair]) -> dict[Edge, int]:
     return weights
 
 
-def _candidate(pair: _Pair, way: _Way, we_are_lower: bool) -> Candidate:
+def _candidate(pair: _Pair, way: _Route, we_are_lower: bool) -> Candidate:
     step = 1 if we_are_lower else -1
     ours, theirs = pair.cards[::step]
     source, destination = way.addresses[::step]
@@ -184,7 +184,7 @@ def _candidate(pair: _Pair, way: _Way, we_are_lower: bool) -> Candidate:
     )
 
 
-def _mtu_warning(one: _Card, other: _Card) -> str | None:
+def _mtu_warning(one: _Nic, other: _Nic) -> str | None:
     if one.interface.mtu == other.interface.mtu:
         return None
     return (
@@ -194,12 +194,12 @@ def _mtu_warning(one: _Card, other: _Card) -> str | None:
 
 
 def _left_out(
-    cards: list[_Card], other: Host, matched: list[_Pair], others: list[_Pair]
+    cards: list[_Nic], other: Host, matched: list[_Pair], others: list[_Pair]
 ) -> list[str]:
-    def is_in(card: _Card, pairs: list[_Pair]) -> bool:
+    def is_in(card: _Nic, pairs: list[_Pair]) -> bool:
         return any(end is card for pair in pairs for end in pair.cards)
 
-    def reason(card: _Card) -> str:
+    def reason(card: _Nic) -> str:
         if not card.addresses:
             shared = min(card.interface.parsed(), key=needs_scope)
             return f"both hosts have {shared.ip}"

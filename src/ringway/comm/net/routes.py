@@ -14,7 +14,7 @@ import msgspec
 from ringway import errors
 from ringway.comm.bootstrap import listeners, records
 from ringway.comm.bootstrap.endpoints import Target, dial_all
-from ringway.comm.bootstrap.rendezvous import Meeting
+from ringway.comm.bootstrap.rendezvous import Rendezvous
 from ringway.comm.bootstrap.secret import Secret
 from ringway.comm.net import interfaces, matching
 from ringway.comm.net.interfaces import Interface
@@ -24,7 +24,7 @@ from ringway.settings import Settings
 _SEARCH = 8.0  # seconds in which a rank with directions must find rank 0
 
 
-class Site(msgspec.Struct):
+class HostInterfaces(msgspec.Struct):
     """A host, as its first rank describes it."""
 
     name: records.Name
@@ -38,7 +38,7 @@ class Site(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Network:
+class NetworkConfig:
     """See `_engine.Network`."""
 
     key: bytes = field(repr=False)
@@ -50,18 +50,22 @@ class Network:
     first_sequence: int | None = None
 
 
-def this_site(settings: Settings) -> Site:
-    return Site(socket.gethostname(), interfaces.discover(settings.interfaces).usable)
+def this_site(settings: Settings) -> HostInterfaces:
+    return HostInterfaces(socket.gethostname(), interfaces.discover(settings.interfaces).usable)
 
 
-def exchange_sites(meeting: Meeting, firsts: list[int], settings: Settings) -> list[Site]:
+def exchange_sites(
+    rendezvous: Rendezvous, firsts: list[int], settings: Settings
+) -> list[HostInterfaces]:
     """Only `firsts`, one rank of each host, look: so all ranks of a host get the same rails."""
-    own = this_site(settings) if meeting.rank in firsts else None
-    bodies = meeting.exchange(msgspec.msgpack.encode(own))
-    return [records.decode(bodies[rank], Site, meeting.name(rank)) for rank in firsts]
+    own = this_site(settings) if rendezvous.rank in firsts else None
+    bodies = rendezvous.exchange(msgspec.msgpack.encode(own))
+    return [records.decode(bodies[rank], HostInterfaces, rendezvous.name(rank)) for rank in firsts]
 
 
-def listen(sites: list[Site], here: int, cleanup: contextlib.ExitStack) -> tuple[list[int], int]:
+def listen(
+    sites: list[HostInterfaces], here: int, cleanup: contextlib.ExitStack
+) -> tuple[list[int], int]:
     """Descriptors, which the engine copies before `cleanup`, and their port."""
     if len(sites) == 1:
         sockets = listeners.listen_on_loopback()
@@ -70,7 +74,7 @@ def listen(sites: list[Site], here: int, cleanup: contextlib.ExitStack) -> tuple
     return [cleanup.enter_context(listener).fileno() for listener in sockets], _port(sockets)
 
 
-def choose(sites: list[Site], here: int, speaks: bool) -> list[list[Candidate]]:
+def choose(sites: list[HostInterfaces], here: int, speaks: bool) -> list[list[Candidate]]:
     """To each host. One rank of a host `speaks`, if something is amiss."""
     hosts = [site.host() for site in sites]
     return [_route(hosts, here, there, speaks) for there in range(len(hosts))]
@@ -90,25 +94,25 @@ def _port(sockets: list[socket.socket]) -> int:
     return int(sockets[0].getsockname()[1]) if sockets else 0
 
 
-class Directions(msgspec.Struct):
-    """Where rank 0 holds a meeting for which the user has given no address."""
+class Advertisement(msgspec.Struct):
+    """Where rank 0 holds a rendezvous for which the user has given no address."""
 
-    site: Site
+    site: HostInterfaces
     port: records.Port
 
 
-def open_meeting(settings: Settings) -> tuple[list[socket.socket], Directions]:
+def open_rendezvous(settings: Settings) -> tuple[list[socket.socket], Advertisement]:
     site = this_site(settings)
     sockets = listeners.listen(site.interfaces)
-    return sockets, Directions(site, _port(sockets))
+    return sockets, Advertisement(site, _port(sockets))
 
 
-class ByDirections:
+class AdvertisedEndpoint:
     """The approach of a rank that has directions. It tries every way that could make a rail."""
 
     pause = 0.25
 
-    def __init__(self, directions: Directions, secret: Secret, settings: Settings) -> None:
+    def __init__(self, directions: Advertisement, secret: Secret, settings: Settings) -> None:
         self.secret = secret
         self.place = f"{directions.site.name}:{directions.port}"
         ours, theirs = this_site(settings).host(), directions.site.host()

@@ -1,4 +1,4 @@
-"""The keeper: the one process on a machine that starts a job's ranks and sees to their end.
+"""The agent: the one process on a machine that starts a job's ranks and sees to their end.
 
 It has a session of its own, so whatever kills its owner's process group spares it. It is a
 subreaper, so every process that a rank starts remains its descendant, daemons too. And it never

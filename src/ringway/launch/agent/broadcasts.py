@@ -1,7 +1,7 @@
 """Tells whether a signal went to every process of the job, and so need not be passed on.
 
 Slurm and systemd signal either a job's first process or all of them, as they are configured. The
-keeper cannot tell which from its own signals. So it has an idle child, which only a signal to all
+agent cannot tell which from its own signals. So it has an idle child, which only a signal to all
 processes reaches, and watches what kills that child.
 """
 
@@ -28,7 +28,7 @@ class Broadcasts:
         self._asked: set[int] = set()
         self._probe: subprocess.Popen[bytes] | None = None
         self._closed = False
-        self._input, self._writer = os.pipe()  # the child ends with the keeper, which closes these
+        self._input, self._writer = os.pipe()  # the child ends with the agent, which closes these
         self._start_probe()
 
     def check(self, number: int, then: Callable[[bool], None]) -> None:

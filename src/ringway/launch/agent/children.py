@@ -1,4 +1,4 @@
-"""The keeper's children. Only this module reaps them."""
+"""The agent's children. Only this module reaps them."""
 
 import os
 import subprocess
@@ -19,15 +19,15 @@ class Children:
         self.any = True
 
     def set_apart(self, pids: set[int]) -> None:
-        """These, and what they start, work for the keeper and belong to no job."""
+        """These, and what they start, work for the agent and belong to no job."""
         self._apart |= pids
 
     def of_job(self) -> set[int]:
-        """The living processes of the job, if this keeper has only one."""
-        keeper = os.getpid()
+        """The living processes of the job, if this agent has only one."""
+        agent = os.getpid()
         return processes.families(
             lambda head: (
-                head.parent == keeper
+                head.parent == agent
                 and head.pid not in self._apart
                 and process_tags.of(head.pid) != process_tags.SERVICE
             )

@@ -1,7 +1,7 @@
-"""The sentry's program: it gives a job its GPUs on this host, and watches their health.
+"""The GPU monitor's program: it gives a job its GPUs on this host, and watches their health.
 
-The keeper starts it, since the keeper itself must stay small and never wait for a driver. Its
-standard input is a socket to the keeper, which kills it when the job ends.
+The agent starts it, since the agent itself must stay small and never wait for a driver. Its
+standard input is a socket to the agent, which kills it when the job ends.
 """
 
 import os
@@ -21,15 +21,23 @@ from ringway.health.ordering import Strategy
 from ringway.health.status import Event, State, Status
 from ringway.health.survey import survey_with
 from ringway.launch import gpus
-from ringway.launch.messages import CardFailed, Concern, Refused, Reseat, Reseated, Seated, Start
+from ringway.launch.messages import (
+    Allocated,
+    GpuFailed,
+    JobWarning,
+    Reallocate,
+    Reallocated,
+    Refused,
+    Start,
+)
 
 _RELEASE_PAUSE = 1.0  # seconds for the driver to free the memory of a process that has ended
 
 
-class Sentry:
-    def __init__(self, keeper: Channel[Start | Reseat], start: Start) -> None:
+class GpuMonitor:
+    def __init__(self, agent: Channel[Start | Reallocate], start: Start) -> None:
         assert start.gpus is not None
-        self._keeper = keeper
+        self._agent = agent
         self._wish = start.gpus
         self._strategy = Strategy(start.gpus.ring or Strategy.BALANCED)
         environ = {os.fsdecode(key): os.fsdecode(text) for key, text in start.environment.items()}
@@ -45,15 +53,15 @@ class Sentry:
             self._found, self._share.count, self._wish.per_rank, self._strategy
         )
         self._seats = seating.seats or []
-        self._keeper.send(Seated(seating.seats, seating.concerns))
+        self._agent.send(Allocated(seating.seats, seating.concerns))
         self._monitor.subscribe(self._report)
         interval = self._settings.health_interval
         due = time.monotonic() + interval
         while True:
-            if select.select([self._keeper], [], [], max(0, due - time.monotonic()))[0]:
-                for request in self._keeper.receive_ready():
-                    assert isinstance(request, Reseat)
-                    self._keeper.send(self._reseat(request))
+            if select.select([self._agent], [], [], max(0, due - time.monotonic()))[0]:
+                for request in self._agent.receive_ready():
+                    assert isinstance(request, Reallocate)
+                    self._agent.send(self._reseat(request))
             else:
                 due = time.monotonic() + interval
                 self._monitor.check()
@@ -65,14 +73,14 @@ class Sentry:
         status = event.status
         if status.kind == "host":
             if status.sick and event.kind != "recovery":
-                self._keeper.send(Concern(describe(status)))
+                self._agent.send(JobWarning(describe(status)))
         elif self._is_ours(status):
             if event.kind == "failure":
-                self._keeper.send(CardFailed(status.id, event.reason))
+                self._agent.send(GpuFailed(status.id, event.reason))
             elif event.kind == "warning":
-                self._keeper.send(Concern(str(event)))
+                self._agent.send(JobWarning(str(event)))
 
-    def _reseat(self, request: Reseat) -> Reseated:
+    def _reseat(self, request: Reallocate) -> Reallocated:
         rank, local = request.rank, request.rank - self._share.first
         own = self._seats[local]
         *cards, _ = self._monitor.check()
@@ -84,9 +92,9 @@ class Sentry:
         try:
             seat = gpus.reseat(own, self._less_shunned(cards), taken, self._strategy)
         except gpus.TooFewGpus as error:
-            return Reseated(rank, None, str(error))
+            return Reallocated(rank, None, str(error))
         self._seats[local] = seat
-        return Reseated(rank, seat)
+        return Reallocated(rank, seat)
 
     def _less_shunned(self, cards: list[Status]) -> list[Status]:
         """A new monitor does not know of every earlier failure: an Xid is reported once."""
@@ -100,12 +108,12 @@ class Sentry:
 
 def main() -> None:
     linux.on_parent_death(signal.SIGKILL)
-    keeper: Channel[Start | Reseat] = Channel(socket.socket(fileno=0), Start | Reseat)
+    agent: Channel[Start | Reallocate] = Channel(socket.socket(fileno=0), Start | Reallocate)
     with suppress(EOFError, ConnectionError):
-        start = keeper.receive()
+        start = agent.receive()
         assert isinstance(start, Start)
         try:
-            Sentry(keeper, start).serve()
+            GpuMonitor(agent, start).serve()
         except gpus.TooFewGpus as error:
-            keeper.send(Refused(str(error)))
-            keeper.receive()  # until the keeper ends us
+            agent.send(Refused(str(error)))
+            agent.receive()  # until the agent ends us

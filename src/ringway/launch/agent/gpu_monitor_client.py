@@ -1,4 +1,4 @@
-"""The keeper's end of a sentry."""
+"""The agent's end of a GPU monitor."""
 
 import os
 import signal
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from ringway.control import process
-from ringway.control.connection import Line
+from ringway.control.connection import Connection
 from ringway.control.framing import Channel, Message
 from ringway.control.loop import Loop
 from ringway.launch import processes
@@ -17,8 +17,8 @@ from ringway.launch.messages import how_it_ended
 Finding = TypeVar("Finding")
 
 
-class SentryPost(Generic[Finding]):
-    """Starts `module` as a sentry. If that ends unasked, `on_lost` hears how."""
+class GpuMonitorClient(Generic[Finding]):
+    """Starts `module` as a GPU monitor. If that ends unasked, `on_lost` hears how."""
 
     def __init__(
         self,
@@ -34,9 +34,9 @@ class SentryPost(Generic[Finding]):
         self._on_lost = on_lost
         self._wanted = True
         env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # or NumPy starts a thread for each core
-        with blocked():  # only the keeper ends it
+        with blocked():  # only the agent ends it
             self._process, sock = process.start(process.program(module), env=env)
-        self._line: Line[Finding] = Line(loop, Channel(sock, findings), on_finding)
+        self._line: Connection[Finding] = Connection(loop, Channel(sock, findings), on_finding)
         children.set_apart({self._process.pid})
         children.watch(self._process, self._on_exit)
 

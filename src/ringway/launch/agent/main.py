@@ -1,4 +1,4 @@
-"""The keeper's program. Its standard input is a socket to its owner."""
+"""The agent's program. Its standard input is a socket to its owner."""
 
 import os
 import signal
@@ -7,30 +7,30 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ringway import linux
-from ringway.control.connection import Line
+from ringway.control.connection import Connection
 from ringway.control.framing import Channel
-from ringway.control.loop import Loop, Outbox
+from ringway.control.loop import Loop, SendBuffer
 from ringway.launch import processes
 from ringway.launch.agent.children import Children
-from ringway.launch.agent.output import Relay
-from ringway.launch.agent.worker_group import Supervisor
+from ringway.launch.agent.output import OutputReader
+from ringway.launch.agent.worker_group import WorkerGroup
 from ringway.launch.masks import USER_SIGNALS
 from ringway.launch.messages import Notify, Order, Resume, Start, Stop, Suspend
 
 if TYPE_CHECKING:
-    from ringway.launch.multinode.coordinator import Foreman
+    from ringway.launch.multinode.coordinator import Coordinator
 
 
 def main() -> None:
     owner_pid = os.getppid()
-    linux.on_parent_death(signal.SIGCONT)  # a keeper that somebody stopped must still clean up
+    linux.on_parent_death(signal.SIGCONT)  # an agent that somebody stopped must still clean up
     channel: Channel[Order] = Channel(socket.socket(fileno=0), Order)
     try:
         start = channel.receive()
     except EOFError:
         return
     assert isinstance(start, Start)
-    if start.spread is None:  # a foreman must not adopt the process that runs srun
+    if start.spread is None:  # a coordinator must not adopt the process that runs srun
         linux.adopt_orphans()
     output, stdin, *_ = *channel.descriptors, None
     assert output is not None
@@ -63,15 +63,15 @@ def main() -> None:
             numbers.append(number)
     loop.on_signals(numbers, on_signal)
     loop.on_exit(owner_pid, lose_owner)
-    owner = Line(loop, channel, obey, lose_owner)
-    relay = Relay(loop, partial(Outbox, loop, socket.socket(fileno=output)))
-    job: Supervisor | Foreman
+    owner = Connection(loop, channel, obey, lose_owner)
+    relay = OutputReader(loop, partial(SendBuffer, loop, socket.socket(fileno=output)))
+    job: WorkerGroup | Coordinator
     if start.spread is None:
-        job = Supervisor(loop, children, relay, start, stdin, owner.send)
+        job = WorkerGroup(loop, children, relay, start, stdin, owner.send)
     else:
         from ringway.launch.multinode import coordinator
 
-        job = coordinator.Foreman(loop, relay, start, stdin, owner.send)
+        job = coordinator.Coordinator(loop, relay, start, stdin, owner.send)
     try:
         owner.catch_up()  # on orders that came with the start
         while not job.over:

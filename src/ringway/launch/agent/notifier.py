@@ -11,7 +11,7 @@ from functools import partial
 from ringway.control.timers import Timers
 from ringway.launch import processes
 from ringway.launch.agent.broadcasts import Broadcasts
-from ringway.launch.agent.workers import Roster
+from ringway.launch.agent.workers import WorkerTable
 from ringway.launch.masks import USER_SIGNALS
 
 # Seconds between looks for a handler:
@@ -20,7 +20,7 @@ _LONGEST_PAUSE = 2.0
 
 
 class Notifier:
-    def __init__(self, roster: Roster, timers: Timers, broadcasts: Broadcasts) -> None:
+    def __init__(self, roster: WorkerTable, timers: Timers, broadcasts: Broadcasts) -> None:
         self._roster = roster
         self._timers = timers
         self._broadcasts = broadcasts
@@ -30,7 +30,7 @@ class Notifier:
         self._broadcasts.check(number, partial(self._begin, number))
 
     def _begin(self, number: int, was_broadcast: bool) -> None:
-        ranks = {life.rank for life in self._roster.running}.union(self._roster.unstarted)
+        ranks = {worker.rank for worker in self._roster.running}.union(self._roster.unstarted)
         if was_broadcast:
             ranks -= self._handlers(number).keys()
         self._owed[number] = ranks
@@ -52,7 +52,7 @@ class Notifier:
 
         That is the rank itself, or the program inside a shell script, but not a forked worker.
         """
-        ranks = {life.pid: life.rank for life in self._roster.running}
+        ranks = {worker.pid: worker.rank for worker in self._roster.running}
         handling = {
             process.pid: process
             for process in processes.all_processes()
@@ -78,4 +78,4 @@ def protect_ranks(command: Sequence[bytes]) -> None:
             signal.signal(number, signal.SIG_IGN)
 
     if command[0].rpartition(b"/")[2].startswith(b"python"):
-        os.register_at_fork(after_in_child=ignore)  # the keeper forks only to start ranks
+        os.register_at_fork(after_in_child=ignore)  # the agent forks only to start ranks

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from ringway.control.loop import Callback, Loop
-from ringway.launch.messages import KEEPER, STDERR, Output
+from ringway.launch.messages import AGENT, STDERR, Output
 
 _CHUNK = 1 << 16
 _MAX_BACKLOG = 1 << 18  # beyond it the pipes are left to fill up, which makes the ranks wait
@@ -20,7 +20,7 @@ class Sink(Protocol):
     def send(self, output: Output, /) -> None: ...
 
 
-class Relay:
+class OutputReader:
     def __init__(self, loop: Loop, connect: Callable[[Callback], Sink]) -> None:
         """`connect` gives the way to the owner, which calls back when its backlog has shrunk."""
         self._loop = loop
@@ -38,21 +38,21 @@ class Relay:
     def has_room(self) -> bool:
         return self.backlog < _MAX_BACKLOG
 
-    def open(self, rank: int, life: int, stream: int) -> int:
+    def open(self, rank: int, incarnation: int, stream: int) -> int:
         """The writing end of a new pipe, which the caller gives to the rank and then closes."""
         reader, writer = os.pipe()
         os.set_blocking(reader, False)
-        self._sources[reader] = (rank, life, stream)
+        self._sources[reader] = (rank, incarnation, stream)
         self._pipes.register(reader, select.EPOLLIN)
         return writer
 
     def say(self, line: str) -> None:
-        """A line of the keeper's own on stderr, after what the ranks have written."""
+        """A line of the agent's own on stderr, after what the ranks have written."""
         self._read_ready()
-        self._outbox.send(Output(KEEPER, STDERR, f"{line}\n".encode(errors="replace")))
+        self._outbox.send(Output(AGENT, STDERR, f"{line}\n".encode(errors="replace")))
 
     def pass_on(self, output: Output) -> None:
-        """What another keeper's relay has sent."""
+        """What another agent's relay has sent."""
         self._outbox.send(output)
 
     def drain(self) -> None:
@@ -78,8 +78,8 @@ class Relay:
                 self._close(pipe)
 
     def _send(self, pipe: int, data: bytes) -> None:
-        rank, life, stream = self._sources[pipe]
-        self._outbox.send(Output(rank, stream, data, life))
+        rank, incarnation, stream = self._sources[pipe]
+        self._outbox.send(Output(rank, stream, data, incarnation))
 
     def _close(self, pipe: int) -> None:
         self._send(pipe, b"")

@@ -1,4 +1,4 @@
-"""Where a job's ranks and their keeper tell each other what has happened."""
+"""Where a job's ranks and their agent tell each other what has happened."""
 
 import os
 import socket
@@ -6,57 +6,57 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ringway.control import framing, messages, unix
-from ringway.control.connection import Line
+from ringway.control.connection import Connection
 from ringway.control.loop import Loop
-from ringway.launch.agent.workers import Life, Roster
-from ringway.launch.shares import Bulletin, NodeWaiting
+from ringway.launch.agent.workers import Worker, WorkerTable
+from ringway.launch.shares import NodeWaiting, Notification
 
 Request = (
-    messages.Blame
+    messages.FailureCause
     | messages.GaveUp
     | messages.Subscribe
-    | messages.Kit
-    | messages.WantKit
-    | messages.Directions
-    | messages.WantDirections
+    | messages.JoinState
+    | messages.GetJoinState
+    | messages.RendezvousAddress
+    | messages.GetRendezvousAddress
     | messages.Ready
     | messages.Joined
     | messages.Dropped
     | messages.LostTouch
-    | messages.Regrouped
+    | messages.GroupHealed
 )
-Visitor = Line[Request]
+RankConnection = Connection[Request]
 
 
-class Noticeboard:
+class RankServer:
     """Enters what the ranks say in the roster. Only `Dropped` calls for a decision."""
 
     def __init__(
         self,
         loop: Loop,
         job: str,
-        roster: Roster,
-        on_dropped: Callable[[Life, str], None],
+        roster: WorkerTable,
+        on_dropped: Callable[[Worker, str], None],
         node: int = 0,
-        tell: Callable[[Bulletin], None] = lambda bulletin: None,
+        tell: Callable[[Notification], None] = lambda notification: None,
     ) -> None:
-        """If the job spans nodes, all the other noticeboards must `hear` what this one tells."""
+        """If the job spans nodes, all the other rank servers must `hear` what this one tells."""
         self._node = node
         self._tell = tell
-        self._told: set[Bulletin] = set()
+        self._told: set[Notification] = set()
         self._loop = loop
         self._roster = roster
         self._on_dropped = on_dropped
         self._ended: list[messages.RankEnded] = []
-        self._losses: list[messages.Unfit | messages.Died] = []
-        self._waiting: dict[int, tuple[messages.Badge, ...]] = {}  # by node
-        self._directions: messages.Directions | None = None
-        self._kit: tuple[messages.Kit, list[int]] | None = None
-        self._visitors: list[Visitor] = []
-        self._subscribers: dict[Visitor, Life] = {}
-        self._want_kit: set[Visitor] = set()
-        self._want_directions: set[Visitor] = set()
-        self._listener = unix.listen(unix.keeper_address(job, node))
+        self._losses: list[messages.Evict | messages.Died] = []
+        self._waiting: dict[int, tuple[messages.ProcessId, ...]] = {}  # by node
+        self._directions: messages.RendezvousAddress | None = None
+        self._kit: tuple[messages.JoinState, list[int]] | None = None
+        self._visitors: list[RankConnection] = []
+        self._subscribers: dict[RankConnection, Worker] = {}
+        self._want_kit: set[RankConnection] = set()
+        self._want_directions: set[RankConnection] = set()
+        self._listener = unix.listen(unix.agent_address(job, node))
         self._listener.setblocking(False)
         loop.on_readable(self._listener.fileno(), self._admit)
 
@@ -64,44 +64,44 @@ class Noticeboard:
         """Tell all who are connected, and all who connect later."""
         self._spread(notice)
 
-    def post_loss(self, notice: messages.Unfit) -> None:
+    def post_loss(self, notice: messages.Evict) -> None:
         """Tell all subscribers, and all who subscribe later."""
         self._spread(notice)
 
-    def post_death(self, life: Life) -> None:
+    def post_death(self, worker: Worker) -> None:
         """Vouch to all subscribers, also later ones, that none of that rank's engines is left."""
         self.catch_up()
-        how = life.ending().how
-        self._spread(messages.Died(life.rank, life.number, how, True, tuple(life.estranged)))
+        how = worker.ending().how
+        self._spread(messages.Died(worker.rank, worker.number, how, True, tuple(worker.estranged)))
 
     def post_waiting(self) -> None:
         """If that has changed."""
-        if (badges := self._roster.waiting) != self._waiting.get(self._node, ()):
-            self._spread(NodeWaiting(self._node, badges))
+        if (process_ids := self._roster.waiting) != self._waiting.get(self._node, ()):
+            self._spread(NodeWaiting(self._node, process_ids))
 
-    def hear(self, bulletin: Bulletin) -> None:
+    def hear(self, notification: Notification) -> None:
         """Act on what has happened, on this node or another."""
-        lives = self._roster.lives
-        match bulletin:
-            case messages.Directions():
-                self._directions = bulletin
+        workers = self._roster.workers
+        match notification:
+            case messages.RendezvousAddress():
+                self._directions = notification
                 self._answer()
             case messages.RankEnded():
-                self._ended.append(bulletin)
+                self._ended.append(notification)
                 for visitor in self._visitors:
-                    visitor.send(bulletin)
-            case messages.Unfit() | messages.Died():
-                self._losses.append(bulletin)
-                self._publish(bulletin)
-            case NodeWaiting(node, badges):
-                self._waiting[node] = badges
+                    visitor.send(notification)
+            case messages.Evict() | messages.Died():
+                self._losses.append(notification)
+                self._publish(notification)
+            case NodeWaiting(node, process_ids):
+                self._waiting[node] = process_ids
                 self._publish(self._all_waiting())
-            case messages.Regrouped(rank, newcomers):
+            case messages.GroupHealed(rank, newcomers):
                 self._roster.blame.pop(rank, None)
-                for who in lives.keys() & newcomers:
-                    lives[who].admitted = True
-            case messages.Dropped(rank, number, reason) if life := lives.get((rank, number)):
-                self._on_dropped(life, reason)
+                for who in workers.keys() & newcomers:
+                    workers[who].admitted = True
+            case messages.Dropped(rank, number, reason) if worker := workers.get((rank, number)):
+                self._on_dropped(worker, reason)
                 self.post_waiting()
 
     def catch_up(self) -> None:
@@ -118,15 +118,17 @@ class Noticeboard:
         for descriptor in self._kit[1] if self._kit else ():
             os.close(descriptor)
 
-    def _spread(self, bulletin: Bulletin) -> None:
-        if bulletin not in self._told:  # every survivor reports whom it has dropped
-            self._tell(bulletin)
-        if isinstance(bulletin, messages.Dropped):
-            self._told.add(bulletin)
-        self.hear(bulletin)
+    def _spread(self, notification: Notification) -> None:
+        if notification not in self._told:  # every survivor reports whom it has dropped
+            self._tell(notification)
+        if isinstance(notification, messages.Dropped):
+            self._told.add(notification)
+        self.hear(notification)
 
     def _all_waiting(self) -> messages.Waiting:
-        return messages.Waiting(tuple(badge for some in self._waiting.values() for badge in some))
+        return messages.Waiting(
+            tuple(process_id for some in self._waiting.values() for process_id in some)
+        )
 
     def _publish(self, notice: framing.Message) -> None:
         for subscriber in self._subscribers:
@@ -144,7 +146,7 @@ class Noticeboard:
         # A rank tells each thing on a connection of its own, and the order matters.
         for earlier in [one for one in self._visitors if one not in self._subscribers]:
             earlier.catch_up()
-        visitor: Visitor = Line(
+        visitor: RankConnection = Connection(
             self._loop,
             framing.Channel(connection, Request),
             lambda request: self._serve(visitor, request),
@@ -155,7 +157,7 @@ class Noticeboard:
             visitor.send(notice)
         visitor.catch_up()
 
-    def _dismiss(self, visitor: Visitor) -> None:
+    def _dismiss(self, visitor: RankConnection) -> None:
         visitor.close()
         self._visitors.remove(visitor)
         self._subscribers.pop(visitor, None)
@@ -164,37 +166,41 @@ class Noticeboard:
         for descriptor in visitor.channel.descriptors:
             os.close(descriptor)
 
-    def _serve(self, visitor: Visitor, request: Request) -> None:
-        lives = self._roster.lives
+    def _serve(self, visitor: RankConnection, request: Request) -> None:
+        workers = self._roster.workers
         match request:
-            case messages.Blame(rank, culprits, replacements):
+            case messages.FailureCause(rank, culprits, replacements):
                 numbers = dict(replacements)
                 self._roster.blame[rank] = culprits
-                if life := lives.get((rank, numbers.get(rank, 0))):
-                    life.blames |= {(other, numbers.get(other, 0)) for other in culprits}
-            case messages.GaveUp(rank, number) if life := lives.get((rank, number)):
-                life.gave_up = True
-            case messages.Subscribe(rank, number) if life := lives.get((rank, number)):
-                life.subscribed = True
-                life.engines.add(unix.credentials(visitor.channel.socket)[0])
-                self._subscribers[visitor] = life
+                if worker := workers.get((rank, numbers.get(rank, 0))):
+                    worker.blames |= {(other, numbers.get(other, 0)) for other in culprits}
+            case messages.GaveUp(rank, number) if worker := workers.get((rank, number)):
+                worker.gave_up = True
+            case messages.Subscribe(rank, number) if worker := workers.get((rank, number)):
+                worker.subscribed = True
+                worker.engines.add(unix.credentials(visitor.channel.socket)[0])
+                self._subscribers[visitor] = worker
                 for notice in (*self._losses, self._all_waiting()):
                     visitor.send(notice)
-            case messages.LostTouch(rank, number) if life := self._subscribers.get(visitor):
-                life.estranged.add((rank, number))
-            case messages.Kit() if self._kit is None:
+            case messages.LostTouch(rank, number) if worker := self._subscribers.get(visitor):
+                worker.estranged.add((rank, number))
+            case messages.JoinState() if self._kit is None:
                 self._kit, visitor.channel.descriptors = (request, visitor.channel.descriptors), []
-            case messages.WantKit():
+            case messages.GetJoinState():
                 self._want_kit.add(visitor)
-            case messages.WantDirections():
+            case messages.GetRendezvousAddress():
                 self._want_directions.add(visitor)
-            case messages.Ready(badge) if life := lives.get((badge.rank, badge.life)):
-                life.badge = badge
-            case messages.Joined(badge) if life := lives.get((badge.rank, badge.life)):
-                life.joined = True
-            case messages.Regrouped(_, ()):
+            case messages.Ready(process_id) if worker := workers.get(
+                (process_id.rank, process_id.incarnation)
+            ):
+                worker.process_id = process_id
+            case messages.Joined(process_id) if worker := workers.get(
+                (process_id.rank, process_id.incarnation)
+            ):
+                worker.joined = True
+            case messages.GroupHealed(_, ()):
                 self.hear(request)
-            case messages.Directions() | messages.Regrouped() | messages.Dropped():
+            case messages.RendezvousAddress() | messages.GroupHealed() | messages.Dropped():
                 self._spread(request)
         self.post_waiting()
         self._answer()

@@ -5,25 +5,25 @@ from functools import partial
 from typing import Protocol
 
 from ringway.control.timers import Timers
-from ringway.launch.agent.spawn import CannotStart
-from ringway.launch.agent.terminate import Ender
-from ringway.launch.agent.workers import Life, Roster
-from ringway.launch.messages import Reseat, Seat
+from ringway.launch.agent.spawn import SpawnError
+from ringway.launch.agent.terminate import Terminator
+from ringway.launch.agent.workers import Worker, WorkerTable
+from ringway.launch.messages import Allocation, Reallocate
 
 # Peers often drop a rank before it has quite ended, and its exit status says more than they can.
 _STATUS_PAUSE = 0.2  # seconds
 
 
-class Pool(Protocol):
+class RestartBudget(Protocol):
     """A job's restarts. Each has a number from 1 on, which becomes the replacement's life."""
 
     def claim(self, rank: int, then: Callable[[int | None], None]) -> None:
         """`then` gets the number, at once or later, or None if no restart is left."""
 
-    def refund(self, life: int) -> None: ...
+    def refund(self, incarnation: int) -> None: ...
 
 
-class Restarts:
+class LocalBudget:
     """The pool itself."""
 
     def __init__(self, count: int) -> None:
@@ -32,22 +32,24 @@ class Restarts:
     def claim(self, rank: int, then: Callable[[int | None], None]) -> None:
         then(self._free.pop() if self._free else None)
 
-    def refund(self, life: int) -> None:
-        self._free = sorted([*self._free, life], reverse=True)
+    def refund(self, incarnation: int) -> None:
+        self._free = sorted([*self._free, incarnation], reverse=True)
 
 
-class Replacer:
+class RestartManager:
     def __init__(
         self,
         restarts: int,
-        pool: Pool,
-        roster: Roster,
+        pool: RestartBudget,
+        roster: WorkerTable,
         timers: Timers,
-        ender: Ender,
+        ender: Terminator,
         say: Callable[[str], None],
-        launch: Callable[[int, int, Seat | None], None],
+        launch: Callable[[int, int, Allocation | None], None],
     ) -> None:
-        self.ask_for_seat: Callable[[Reseat], None] | None = None  # if a sentry is watching
+        self.ask_for_seat: Callable[[Reallocate], None] | None = (
+            None  # if a GPU monitor is watching
+        )
         self.starting = 0  # replacements that have their seats, and wait for their turn
         self._restarts = restarts
         self._roster = roster
@@ -57,90 +59,92 @@ class Replacer:
         self._launch = launch
         self._pool = pool
         self._numbers: dict[int, int] = {}  # by rank: the restart that is claimed for it
-        self._due: dict[int, Life] = {}  # by rank: whose replacement is decided, but not started
-        self._asked: set[int] = set()  # the ranks among those for which the sentry seeks cards
-        self._swept: set[Life] = set()  # nothing of these is running
+        self._due: dict[int, Worker] = {}  # by rank: whose replacement is decided, but not started
+        self._asked: set[int] = set()  # the ranks among those for which the GPU monitor seeks cards
+        self._swept: set[Worker] = set()  # nothing of these is running
         self._closed = False
 
     def close(self) -> None:
         """The job is ending."""
         self._closed = True
 
-    def mourn_soon(self, life: Life, how: str) -> None:
-        self._timers.after(_STATUS_PAUSE, lambda: self.mourn(life, how))
+    def mourn_soon(self, worker: Worker, how: str) -> None:
+        self._timers.after(_STATUS_PAUSE, lambda: self.mourn(worker, how))
 
-    def mourn(self, life: Life, how: str) -> None:
+    def mourn(self, worker: Worker, how: str) -> None:
         """`how` completes "rank 3 ...". Only the first call for a process counts."""
-        if life.mourned or self._closed:
+        if worker.mourned or self._closed:
             return
-        life.mourned = True
-        news = f"ringway: {life.name} {how}"
+        worker.mourned = True
+        news = f"ringway: {worker.name} {how}"
         if not self._roster.has_members:
             self._say(f"{news}; no other rank is running.")
         elif not self._restarts:
             self._say(f"{news}; the job goes on without it.")
         else:
-            self._pool.claim(life.rank, partial(self._replace, life, news))
+            self._pool.claim(worker.rank, partial(self._replace, worker, news))
 
-    def _replace(self, life: Life, news: str, number: int | None) -> None:
+    def _replace(self, worker: Worker, news: str, number: int | None) -> None:
         if number is None:
             self._say(f"{news}; the job goes on without it, as no restart is left.")
             return
-        self._due[life.rank], self._numbers[life.rank] = life, number
-        if not (life.seat and life.seat.gpus):
+        self._due[worker.rank], self._numbers[worker.rank] = worker, number
+        if not (worker.seat and worker.seat.gpus):
             self._say(f"{news}; the job goes on, and a replacement starts ({self._count(number)}).")
-            self._start_soon(life.rank, life.seat)
+            self._start_soon(worker.rank, worker.seat)
             return
         self._say(f"{news}; the job goes on.")
-        if life in self._swept or (life.unfit and len(life.seat.gpus) == 1):
-            self._find_seat(life)  # a process that hangs on a failed card is in nobody's way
+        if worker in self._swept or (worker.unfit and len(worker.seat.gpus) == 1):
+            self._find_seat(worker)  # a process that hangs on a failed card is in nobody's way
         else:
-            self._ender.force_soon(life)
+            self._ender.force_soon(worker)
 
-    def release(self, life: Life) -> None:
+    def release(self, worker: Worker) -> None:
         """Nothing of a lost rank is running any more, so its cards are free."""
-        self._swept.add(life)
-        if self._due.get(life.rank) is life and life.seat and life.seat.gpus:
-            self._find_seat(life)
+        self._swept.add(worker)
+        if self._due.get(worker.rank) is worker and worker.seat and worker.seat.gpus:
+            self._find_seat(worker)
 
-    def reseated(self, rank: int, seat: Seat | None, reason: str) -> None:
+    def reseated(self, rank: int, seat: Allocation | None, reason: str) -> None:
         if seat is not None:
             self._start_soon(rank, seat)
         else:
             self._give_up(rank, reason)
 
-    def lose_sentry(self) -> None:
+    def lose_gpu_monitor(self) -> None:
         self.ask_for_seat = None
         for rank in list(self._asked):
             self._keep_seat(self._due[rank])
 
-    def _find_seat(self, life: Life) -> None:
-        if life.rank in self._asked:
+    def _find_seat(self, worker: Worker) -> None:
+        if worker.rank in self._asked:
             return
-        self._asked.add(life.rank)
+        self._asked.add(worker.rank)
         if self.ask_for_seat is None:
-            self._keep_seat(life)
+            self._keep_seat(worker)
         else:
             seats = [other.seat for other in self._roster.running if other.seat]
-            self.ask_for_seat(Reseat(life.rank, [card for seat in seats for card in seat.gpus]))
+            self.ask_for_seat(
+                Reallocate(worker.rank, [card for seat in seats for card in seat.gpus])
+            )
 
-    def _keep_seat(self, life: Life) -> None:
-        seat = None if life.unfit else life.seat
-        self.reseated(life.rank, seat, "no spare GPU can be found without the health monitor")
+    def _keep_seat(self, worker: Worker) -> None:
+        seat = None if worker.unfit else worker.seat
+        self.reseated(worker.rank, seat, "no spare GPU can be found without the health monitor")
 
-    def _start_soon(self, rank: int, seat: Seat | None) -> None:
+    def _start_soon(self, rank: int, seat: Allocation | None) -> None:
         """From a timer, so not while the job is suspended, and after other deaths are known."""
         self.starting += 1
         self._timers.after(0, lambda: self._start(rank, seat))
 
-    def _start(self, rank: int, seat: Seat | None) -> None:
+    def _start(self, rank: int, seat: Allocation | None) -> None:
         self.starting -= 1
         if self._closed or not self._roster.has_members:
             self._settle(rank)
             return
         try:
             self._launch(rank, self._numbers[rank], seat)
-        except CannotStart as error:
+        except SpawnError as error:
             self._give_up(rank, str(error))
             return
         count = self._count(self._numbers.pop(rank))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ringway.launch.messages import STDERR, STDOUT
-from ringway.launch.shares import Share
+from ringway.launch.shares import RankRange
 
 _RANK_VARIABLES = (b"RINGWAY_RANK", b"RANK")
 _SIZE_VARIABLES = (b"RINGWAY_SIZE", b"WORLD_SIZE")
@@ -29,7 +29,7 @@ _HINTS: dict[int | None, str] = {
 }
 
 
-class CannotStart(Exception):
+class SpawnError(Exception):
     """The message says why, for the user."""
 
 
@@ -38,10 +38,10 @@ def rank_variables(
     rank: int,
     size: int,
     threads: int,
-    share: Share | None = None,
+    share: RankRange | None = None,
 ) -> dict[bytes, bytes]:
     """With no `share`, all ranks are on this node."""
-    share = share or Share(0, 0, size)
+    share = share or RankRange(0, 0, size)
     variables = dict(environment)
     variables[b"LOCAL_RANK"] = b"%d" % (rank - share.first)
     variables[b"LOCAL_WORLD_SIZE"] = b"%d" % share.count
@@ -81,8 +81,8 @@ def spawn(
 ) -> subprocess.Popen[bytes]:
     """`open_stream` gives a descriptor for STDOUT or STDERR, which is closed here.
 
-    `prepare` runs in the new process. It costs a fork in place of a vfork, and is safe only in a
-    keeper with one thread.
+    `prepare` runs in the new process. It costs a fork in place of a vfork, and is safe only in an
+    agent with one thread.
     """
     streams: list[int] = []
     usual = os.sched_getaffinity(0)
@@ -103,7 +103,7 @@ def spawn(
     except (OSError, ValueError) as error:
         program = command[0].decode(errors="replace")
         why = _why(error, command[0], variables, folder)
-        raise CannotStart(f"cannot start {program} as rank {rank}: {why}") from None
+        raise SpawnError(f"cannot start {program} as rank {rank}: {why}") from None
     finally:
         _bind(usual if cpus else ())
         for descriptor in streams:

@@ -13,7 +13,7 @@ from functools import partial
 from ringway.control.loop import Callback
 from ringway.control.timers import Timers
 from ringway.launch import processes
-from ringway.launch.agent.workers import Life, Roster
+from ringway.launch.agent.workers import Worker, WorkerTable
 
 # In seconds:
 NOTICE_GRACE = 2.0  # for ranks to notice a failure, and to end by themselves
@@ -27,8 +27,8 @@ _SHELLS = {b"sh", b"bash", b"dash", b"ksh", b"zsh", b"csh", b"tcsh", b"fish"}
 _Group = dict[int, processes.Process]  # a rank's process group, by process id
 
 
-class Ender:
-    def __init__(self, timers: Timers, roster: Roster, find: Callable[[], set[int]]) -> None:
+class Terminator:
+    def __init__(self, timers: Timers, roster: WorkerTable, find: Callable[[], set[int]]) -> None:
         """`find` gives the living processes of the job."""
         self._timers = timers
         self._roster = roster
@@ -47,24 +47,24 @@ class Ender:
         self._in_grace, self._had_grace = False, True
         self.force(self._roster.running, signal.SIGKILL)
 
-    def ask(self, lives: Iterable[Life], number: int, *, delivered: bool = False) -> None:
+    def ask(self, workers: Iterable[Worker], number: int, *, delivered: bool = False) -> None:
         """Signal the ranks that have had no signal yet. If it is `delivered`, only note that."""
-        lives = [life for life in lives if life.pid not in self._told]
-        in_stages = lives and number == signal.SIGTERM and not delivered
+        workers = [worker for worker in workers if worker.pid not in self._told]
+        in_stages = workers and number == signal.SIGTERM and not delivered
         table = list(processes.all_processes()) if in_stages else []
-        for life in lives:
-            if life.running or delivered:
-                self._told[life.pid] = number
-            if life.running:
-                life.forced = True
-                group = _group_of(life, table)
-                if programs := _handling_programs(group, life.engines):
-                    self._terminate_in_stages(life, group, programs)
+        for worker in workers:
+            if worker.running or delivered:
+                self._told[worker.pid] = number
+            if worker.running:
+                worker.forced = True
+                group = _group_of(worker, table)
+                if programs := _handling_programs(group, worker.engines):
+                    self._terminate_in_stages(worker, group, programs)
                 else:
-                    target = -life.pid if os.getpgid(life.pid) == life.pid else life.pid
+                    target = -worker.pid if os.getpgid(worker.pid) == worker.pid else worker.pid
                     _urge([target], 0 if delivered else number)
 
-    def _terminate_in_stages(self, life: Life, group: _Group, programs: set[int]) -> None:
+    def _terminate_in_stages(self, worker: Worker, group: _Group, programs: set[int]) -> None:
         """Send SIGTERM to the programs and their wrappers now, and to the rest after their end.
 
         A program needs its helpers, such as a DataLoader's workers or `tee`, while it saves.
@@ -73,7 +73,7 @@ class Ender:
         _urge(first, signal.SIGTERM)
 
         def signal_helpers() -> None:
-            members = set(_group_of(life, processes.all_processes()))
+            members = set(_group_of(worker, processes.all_processes()))
             if members & programs:
                 self._timers.after(_SAVING, signal_helpers)
             else:
@@ -87,12 +87,12 @@ class Ender:
         A rank that handles RankFailedError gets no SIGTERM, which could end it while it saves.
         """
 
-        def unexcused() -> list[Life]:
+        def unexcused() -> list[Worker]:
             running, blame = self._roster.running, self._roster.blame
-            return [life for life in running if life.gave_up or life.rank not in blame]
+            return [worker for worker in running if worker.gave_up or worker.rank not in blame]
 
-        def end(lives: list[Life]) -> None:
-            self.ask(lives, signal.SIGTERM)
+        def end(workers: list[Worker]) -> None:
+            self.ask(workers, signal.SIGTERM)
             if self._in_grace and self._roster.running:  # a handler may yet raise
                 self._timers.after(NOTICE_GRACE, partial(end, unexcused()))
 
@@ -100,31 +100,31 @@ class Ender:
         end(unexcused())
 
     def force(
-        self, lives: Iterable[Life], number: int = signal.SIGTERM, grace: float = TERM_GRACE
+        self, workers: Iterable[Worker], number: int = signal.SIGTERM, grace: float = TERM_GRACE
     ) -> None:
         """Signal those that still run, and kill them after `grace`."""
-        running = [life for life in lives if life.running]
+        running = [worker for worker in workers if worker.running]
         if number == signal.SIGKILL:
-            for life in running:
-                life.forced = True
+            for worker in running:
+                worker.forced = True
             # Not yet their children: multiprocessing's tracker, for one, has files to remove.
-            processes.send([life.pid for life in running], number)
+            processes.send([worker.pid for worker in running], number)
         elif running:
             self.ask(running, number)
             self._timers.after(grace, lambda: self.force(running, signal.SIGKILL))
 
-    def force_soon(self, life: Life, grace: float = TERM_GRACE) -> None:
-        self._timers.after(NOTICE_GRACE, lambda: self.force([life], grace=grace))
+    def force_soon(self, worker: Worker, grace: float = TERM_GRACE) -> None:
+        self._timers.after(NOTICE_GRACE, lambda: self.force([worker], grace=grace))
 
-    def sweep_group(self, life: Life, then: Callback) -> None:
+    def sweep_group(self, worker: Worker, then: Callback) -> None:
         """End the process group of a rank that has just ended."""
         # An empty group's number is free for others, so each step needs the last to reach it.
         steps = [(0, LEFTOVER_PAUSE), (signal.SIGTERM, LEFTOVER_GRACE), (signal.SIGKILL, 0.0)]
 
         def step() -> None:
-            if self._in_grace and processes.send([-life.pid], 0):
+            if self._in_grace and processes.send([-worker.pid], 0):
                 self._timers.after(_SAVING, step)
-            elif steps and _urge([-life.pid], steps[0][0]):
+            elif steps and _urge([-worker.pid], steps[0][0]):
                 self._timers.after(steps.pop(0)[1], step)
             else:
                 then()
@@ -172,8 +172,8 @@ class Ender:
         return process.group in self._told or not process.ignores(signal.SIGTERM)
 
 
-def _group_of(life: Life, table: Iterable[processes.Process]) -> _Group:
-    return {one.pid: one for one in table if one.group == life.pid and not one.dead}
+def _group_of(worker: Worker, table: Iterable[processes.Process]) -> _Group:
+    return {one.pid: one for one in table if one.group == worker.pid and not one.dead}
 
 
 def _handling_programs(group: _Group, engines: set[int]) -> set[int]:

@@ -18,30 +18,30 @@ from ringway.launch import processes
 from ringway.launch.agent.broadcasts import Broadcasts
 from ringway.launch.agent.children import Children
 from ringway.launch.agent.notifier import Notifier, protect_ranks
-from ringway.launch.agent.output import Relay
-from ringway.launch.agent.rank_server import Noticeboard
-from ringway.launch.agent.restarts import Pool, Replacer, Restarts
-from ringway.launch.agent.spawn import CannotStart
+from ringway.launch.agent.output import OutputReader
+from ringway.launch.agent.rank_server import RankServer
+from ringway.launch.agent.restarts import LocalBudget, RestartBudget, RestartManager
+from ringway.launch.agent.spawn import SpawnError
 from ringway.launch.agent.starter import Starter
-from ringway.launch.agent.terminate import NOTICE_GRACE, TERM_GRACE, Ender
-from ringway.launch.agent.workers import Life, Roster
+from ringway.launch.agent.terminate import NOTICE_GRACE, TERM_GRACE, Terminator
+from ringway.launch.agent.workers import Worker, WorkerTable
 from ringway.launch.messages import (
-    CardFailed,
-    Concern,
-    Ending,
+    Allocated,
+    Allocation,
     Finding,
+    GpuFailed,
+    JobWarning,
+    NodeStatus,
+    RankExit,
+    Reallocated,
     Refused,
     Report,
-    Reseated,
-    Seat,
-    Seated,
-    Standing,
     Start,
 )
-from ringway.launch.shares import Bulletin
+from ringway.launch.shares import Notification
 
 if TYPE_CHECKING:
-    from ringway.launch.agent.gpu_monitor_client import SentryPost
+    from ringway.launch.agent.gpu_monitor_client import GpuMonitorClient
 
 # In seconds:
 _CARD_RETRY = 0.05
@@ -49,25 +49,25 @@ _HINT_AFTER = 3.0  # from Ctrl-C or a failure's SIGTERM until the user hears wha
 _ORPHAN_RETRY = 0.02
 
 
-class Company(NamedTuple):
-    """The way to the keepers of the job's other nodes."""
+class PeerAgents(NamedTuple):
+    """The way to the agents of the job's other nodes."""
 
-    tell: Callable[[Bulletin | Ending], None]
-    restarts: Pool
+    tell: Callable[[Notification | RankExit], None]
+    restarts: RestartBudget
 
 
-class Supervisor:
+class WorkerGroup:
     """Call `advance` after each turn of the loop, and within `patience()`, until it is `over`."""
 
     def __init__(
         self,
         loop: Loop,
         children: Children,
-        relay: Relay,
+        relay: OutputReader,
         start: Start,
         stdin: int | None,
-        warn: Callable[[Concern], None],
-        company: Company | None = None,
+        warn: Callable[[JobWarning], None],
+        company: PeerAgents | None = None,
     ) -> None:
         self.over = False
         self._children = children
@@ -76,19 +76,19 @@ class Supervisor:
         self._warn = warn
         self._timers = Timers()
         self._where = f"on {start.posting.name}, " if start.posting else ""
-        self._tell, pool = company or Company(lambda news: None, Restarts(start.restarts))
-        self._roster = Roster(start.share.count, start.share.first)
+        self._tell, pool = company or PeerAgents(lambda news: None, LocalBudget(start.restarts))
+        self._roster = WorkerTable(start.share.count, start.share.first)
         if company is not None:
-            self._roster.elsewhere = Standing.at_first()
-        self._ender = Ender(self._timers, self._roster, children.of_job)
+            self._roster.elsewhere = NodeStatus.at_first()
+        self._ender = Terminator(self._timers, self._roster, children.of_job)
         self._broadcasts = Broadcasts(children, self._timers)
         self._notifier = Notifier(self._roster, self._timers, self._broadcasts)
         protect_ranks(start.command)
-        self._noticeboard = Noticeboard(
+        self._rank_server = RankServer(
             loop, start.job, self._roster, self._on_dropped, start.share.node, self._tell
         )
         self._starter = Starter(start, relay, stdin)
-        self._replacer = Replacer(
+        self._replacer = RestartManager(
             start.restarts, pool, self._roster, self._timers, self._ender, relay.say, self._launch
         )
         self._seated = False
@@ -101,13 +101,13 @@ class Supervisor:
         self._signalling = False  # but they may not have had the signal yet
         self._ranks_gone = False
 
-        self._sentry: SentryPost[Finding] | None = None
+        self._gpu_monitor: GpuMonitorClient[Finding] | None = None
         if start.gpus is None:
             self._seat(None)
         elif start.gpus.per_rank == 0:
-            self._seat([Seat(())] * start.share.count)
+            self._seat([Allocation(())] * start.share.count)
         else:
-            self._timers.after(0, lambda: self._post_sentry(loop))
+            self._timers.after(0, lambda: self._post_gpu_monitor(loop))
 
     def patience(self) -> float | None:
         return self._timers.remaining()
@@ -125,28 +125,28 @@ class Supervisor:
             self._ranks_gone = True
             self._replacer.close()
             self._broadcasts.close()
-            if self._sentry is not None:
-                self._sentry.close()
+            if self._gpu_monitor is not None:
+                self._gpu_monitor.close()
             self._ender.sweep_all(then=lambda: setattr(self, "over", True))
         self.over |= not self._children.any
 
-    def standing(self) -> Standing:
+    def standing(self) -> NodeStatus:
         return replace(self._roster.standing(), failing=self._failing)
 
-    def hear(self, news: Bulletin | Standing) -> None:
+    def hear(self, news: Notification | NodeStatus) -> None:
         """From the job's other nodes."""
-        if isinstance(news, Standing):
+        if isinstance(news, NodeStatus):
             self._roster.elsewhere = news
             if news.failing:
                 self._fail()
         else:
-            self._noticeboard.hear(news)
+            self._rank_server.hear(news)
 
     def finish(self) -> Report:
-        self._noticeboard.catch_up()
-        self._noticeboard.close()
+        self._rank_server.catch_up()
+        self._rank_server.close()
         return Report(
-            [life.ending() for life in self._roster.ended],
+            [worker.ending() for worker in self._roster.ended],
             self._roster.blame,
             self._signal,
             self._refusal,
@@ -165,8 +165,8 @@ class Supervisor:
         elif is_first:
             self._start_no_more()
             self._signalling = True
-            for life in self._roster.running:
-                life.forced = True
+            for worker in self._roster.running:
+                worker.forced = True
             self._broadcasts.check(number, partial(self._pass_on, number))
 
     def notify(self, number: int) -> None:
@@ -184,7 +184,7 @@ class Supervisor:
 
     def _pass_on(self, number: int, was_broadcast: bool) -> None:
         self._signalling = False
-        self._ender.ask(self._roster.lives.values(), number, delivered=was_broadcast)
+        self._ender.ask(self._roster.workers.values(), number, delivered=was_broadcast)
         self._timers.after(self._start.grace, self._name_overdue)
         self._ender.begin_grace(self._start.grace)
         if number == signal.SIGINT and self._start.grace > _HINT_AFTER:
@@ -194,7 +194,7 @@ class Supervisor:
             )
 
     def _name_overdue(self) -> None:
-        if self._start.grace and (ranks := [life.rank for life in self._roster.running]):
+        if self._start.grace and (ranks := [worker.rank for worker in self._roster.running]):
             self._relay.say(
                 f"ringway: {self._where}killing {name_ranks(ranks)} after the grace period of "
                 f"{self._start.grace:g} s (--grace)."
@@ -202,7 +202,7 @@ class Supervisor:
 
     # Starting
 
-    def _seat(self, seats: list[Seat] | None) -> None:
+    def _seat(self, seats: list[Allocation] | None) -> None:
         self._seated = True
         self._starter.seat(seats)
         self._timers.after(0, self._start_next)
@@ -212,16 +212,16 @@ class Supervisor:
         if self._roster.unstarted:
             try:
                 self._launch(self._roster.unstarted.popleft(), 0, None)
-            except CannotStart as error:
+            except SpawnError as error:
                 self._refuse(str(error))
             else:
                 self._timers.after(0, self._start_next)
 
-    def _launch(self, rank: int, number: int, seat: Seat | None) -> None:
+    def _launch(self, rank: int, number: int, seat: Allocation | None) -> None:
         process, seat = self._starter.start(rank, number, seat)
-        life = Life(rank, number, process.pid, seat, joined=number == 0)
-        self._roster.add(life)
-        self._children.watch(process, lambda status: self._on_exit(life, status))
+        worker = Worker(rank, number, process.pid, seat, joined=number == 0)
+        self._roster.add(worker)
+        self._children.watch(process, lambda status: self._on_exit(worker, status))
 
     def _refuse(self, reason: str) -> None:
         self._refusal = reason
@@ -229,38 +229,38 @@ class Supervisor:
 
     # Failures
 
-    def _on_exit(self, life: Life, status: int) -> None:
-        self._roster.end(life, status)
-        ending = life.ending()
+    def _on_exit(self, worker: Worker, status: int) -> None:
+        self._roster.end(worker, status)
+        ending = worker.ending()
         self._tell(ending)
-        self._noticeboard.catch_up()  # on what it and the others had said by then
-        if life.number == 0:  # only those are awaited while the first world forms
-            blamed = self._roster.blame.get(life.rank, ())
-            self._noticeboard.post_ending(messages.RankEnded(life.rank, ending.how, blamed))
+        self._rank_server.catch_up()  # on what it and the others had said by then
+        if worker.number == 0:  # only those are awaited while the first world forms
+            blamed = self._roster.blame.get(worker.rank, ())
+            self._rank_server.post_ending(messages.RankEnded(worker.rank, ending.how, blamed))
         if not self._start.survive:
             if ending.failed:
                 self._fail()
             return
-        self._noticeboard.post_waiting()
+        self._rank_server.post_waiting()
         if self._roster.stillborn:
             self._replacer.close()
-        self._vouch(life)
-        if ending.failed or life.dropped:
-            self._ender.sweep_group(life, then=lambda: self._replacer.release(life))
+        self._vouch(worker)
+        if ending.failed or worker.dropped:
+            self._ender.sweep_group(worker, then=lambda: self._replacer.release(worker))
         if ending.failed:
-            self._replacer.mourn(life, ending.how)
+            self._replacer.mourn(worker, ending.how)
 
-    def _vouch(self, life: Life) -> None:
+    def _vouch(self, worker: Worker) -> None:
         """Tell the job of a rank's end. If it was a wrapper, the program must have ended too."""
-        if processes.send(life.engines, 0):
-            self._timers.after(_ORPHAN_RETRY, lambda: self._vouch(life))
-        elif life.engines:
-            self._noticeboard.post_death(life)
+        if processes.send(worker.engines, 0):
+            self._timers.after(_ORPHAN_RETRY, lambda: self._vouch(worker))
+        elif worker.engines:
+            self._rank_server.post_death(worker)
 
-    def _on_dropped(self, life: Life, reason: str) -> None:
-        if self._start.survive and not life.dropped:
-            life.dropped = True
-            self._replacer.mourn_soon(life, reason)
+    def _on_dropped(self, worker: Worker, reason: str) -> None:
+        if self._start.survive and not worker.dropped:
+            worker.dropped = True
+            self._replacer.mourn_soon(worker, reason)
 
     def _review(self) -> None:
         """Under --survive: end those whom the job has no more use for."""
@@ -273,8 +273,8 @@ class Supervisor:
         elif not self._winding_up:
             self._winding_up = True
             self._timers.after(NOTICE_GRACE, self._end_stragglers)
-        idle = [life for life in self._roster.running if not (life.joined or life.admitted)]
-        self._ender.force([life for life in idle if not life.forced], signal.SIGKILL)
+        idle = [worker for worker in self._roster.running if not (worker.joined or worker.admitted)]
+        self._ender.force([worker for worker in idle if not worker.forced], signal.SIGKILL)
 
     def _end_stragglers(self) -> None:
         if not self._roster.at_work and not self._forced:  # a newcomer may have turned up
@@ -293,7 +293,7 @@ class Supervisor:
                 self._timers.after(_HINT_AFTER, self._name_awaited)
 
     def _name_awaited(self) -> None:
-        ranks = [life.rank for life in self._roster.running]
+        ranks = [worker.rank for worker in self._roster.running]
         if ranks or self._children.of_job():
             whom = name_ranks(ranks) if ranks else "the processes that the ranks started"
             self._relay.say(
@@ -313,11 +313,11 @@ class Supervisor:
 
     # GPUs
 
-    def _post_sentry(self, loop: Loop) -> None:
-        from ringway.launch.agent.gpu_monitor_client import SentryPost
+    def _post_gpu_monitor(self, loop: Loop) -> None:
+        from ringway.launch.agent.gpu_monitor_client import GpuMonitorClient
 
         try:
-            self._sentry = SentryPost(
+            self._gpu_monitor = GpuMonitorClient(
                 loop,
                 self._children,
                 "ringway.launch.agent.gpu_monitor",
@@ -328,49 +328,55 @@ class Supervisor:
         except OSError as error:
             self._on_blind(f"cannot start: {error.strerror}")
         else:
-            self._sentry.send(self._start)
+            self._gpu_monitor.send(self._start)
 
     def _on_finding(self, finding: Finding) -> None:
         match finding:
-            case Seated(seats, concerns):
+            case Allocated(seats, concerns):
                 for concern in concerns:
-                    self._warn(Concern(self._where + concern))
+                    self._warn(JobWarning(self._where + concern))
                 self._seat(seats)
-                assert self._sentry is not None
+                assert self._gpu_monitor is not None
                 if seats is None:
-                    self._sentry.close()
+                    self._gpu_monitor.close()
                 else:
-                    self._replacer.ask_for_seat = self._sentry.send
+                    self._replacer.ask_for_seat = self._gpu_monitor.send
             case Refused(reason):
                 self._refuse(reason)
-            case Concern(text):
+            case JobWarning(text):
                 self._relay.say(f"warning: {self._where}{text}")
-            case CardFailed():
+            case GpuFailed():
                 self._evict(finding)
-            case Reseated(rank, seat, reason):
+            case Reallocated(rank, seat, reason):
                 self._replacer.reseated(rank, seat, reason)
 
     def _on_blind(self, how: str) -> None:
         if not self._seated:
             self._refuse(f"cannot choose GPUs: the health monitor {how}")
         else:
-            self._on_finding(Concern(f"the health monitor {how}; the job goes on unwatched"))
-            self._replacer.lose_sentry()
+            self._on_finding(JobWarning(f"the health monitor {how}; the job goes on unwatched"))
+            self._replacer.lose_gpu_monitor()
 
-    def _evict(self, failure: CardFailed) -> None:
+    def _evict(self, failure: GpuFailed) -> None:
         self._failed_cards[failure.card] = failure.reason
         if self._roster.unstarted or self._replacer.starting:  # the card's holder may be among them
             self._timers.after(_CARD_RETRY, lambda: self._evict(failure))
             return
-        for life in list(self._roster.running):
-            if life.seat and failure.card in life.seat.gpus and not (life.unfit or life.forced):
-                life.unfit = f"{failure.card} {failure.reason}"
-                self._noticeboard.post_loss(messages.Unfit(life.rank, life.number, life.unfit))
+        for worker in list(self._roster.running):
+            if (
+                worker.seat
+                and failure.card in worker.seat.gpus
+                and not (worker.unfit or worker.forced)
+            ):
+                worker.unfit = f"{failure.card} {failure.reason}"
+                self._rank_server.post_loss(
+                    messages.Evict(worker.rank, worker.number, worker.unfit)
+                )
                 # Under --survive, the other ranks and a replacement may be waiting for its end.
                 self._ender.force_soon(
-                    life, TERM_GRACE if self._start.survive else self._start.grace
+                    worker, TERM_GRACE if self._start.survive else self._start.grace
                 )
                 if self._start.survive:
-                    life.dropped = True
-                    self._noticeboard.post_waiting()
-                    self._replacer.mourn(life, f"was evicted: {life.unfit}")
+                    worker.dropped = True
+                    self._rank_server.post_waiting()
+                    self._replacer.mourn(worker, f"was evicted: {worker.unfit}")

@@ -5,20 +5,20 @@ from collections import deque
 import msgspec
 
 from ringway.control import messages
-from ringway.launch.messages import Ending, Seat, Standing
+from ringway.launch.messages import Allocation, NodeStatus, RankExit
 
 
-class Life(msgspec.Struct, eq=False):
+class Worker(msgspec.Struct, eq=False):
     """One process of a rank."""
 
     rank: int
     number: int  # 0, or which of the job's replacements it is
     pid: int
-    seat: Seat | None
+    seat: Allocation | None
     status: int | None = None  # once it has ended
-    forced: bool = False  # the keeper has told it to end
+    forced: bool = False  # the agent has told it to end
     subscribed: bool = False  # its init() has got as far as a running engine
-    badge: messages.Badge | None = None  # of a replacement that is ready
+    process_id: messages.ProcessId | None = None  # of a replacement that is ready
     admitted: bool = False  # a survivor has healed with this replacement,
     joined: bool = True  # and it has heard so
     dropped: bool = False
@@ -42,13 +42,13 @@ class Life(msgspec.Struct, eq=False):
     def name(self) -> str:
         return f"rank {self.rank}" if self.joined else f"the replacement of rank {self.rank}"
 
-    def ending(self) -> Ending:
+    def ending(self) -> RankExit:
         assert self.status is not None
-        return Ending(
+        return RankExit(
             self.rank,
             self.status,
             self.forced,
-            life=self.number,
+            incarnation=self.number,
             joined=self.joined,
             dropped=self.dropped,
             unfit=self.unfit,
@@ -56,35 +56,35 @@ class Life(msgspec.Struct, eq=False):
         )
 
 
-class Roster:
+class WorkerTable:
     def __init__(self, count: int, first: int = 0) -> None:
         self.unstarted = deque(range(first, first + count))
-        self.elsewhere = Standing()  # on the job's other nodes
-        self.lives: dict[messages.Who, Life] = {}
-        self.running: list[Life] = []
-        self.ended: list[Life] = []  # in that order
+        self.elsewhere = NodeStatus()  # on the job's other nodes
+        self.workers: dict[messages.Who, Worker] = {}
+        self.running: list[Worker] = []
+        self.ended: list[Worker] = []  # in that order
         self.blame: dict[int, tuple[int, ...]] = {}  # whom each rank last blamed, unless it healed
         self.called_init = False  # some rank of this node has
 
-    def add(self, life: Life) -> None:
-        self.lives[life.rank, life.number] = life
-        self.running.append(life)
+    def add(self, worker: Worker) -> None:
+        self.workers[worker.rank, worker.number] = worker
+        self.running.append(worker)
 
-    def end(self, life: Life, status: int) -> None:
-        life.status = status
-        self.running.remove(life)
-        self.ended.append(life)
+    def end(self, worker: Worker, status: int) -> None:
+        worker.status = status
+        self.running.remove(worker)
+        self.ended.append(worker)
 
-    def standing(self) -> Standing:
+    def standing(self) -> NodeStatus:
         """Of this node alone."""
         to_come = bool(self.unstarted)
-        return Standing(
+        return NodeStatus(
             busy=to_come or bool(self.running),
-            working=to_come or any(not life.dropped for life in self.running),
-            members=to_come or any(life.joined and not life.dropped for life in self.running),
-            forming=to_come or any(life.is_forming for life in self.running),
+            working=to_come or any(not worker.dropped for worker in self.running),
+            members=to_come or any(worker.joined and not worker.dropped for worker in self.running),
+            forming=to_come or any(worker.is_forming for worker in self.running),
             called_init=self.called_init,
-            miscarried=any(life.is_forming for life in self.ended),
+            miscarried=any(worker.is_forming for worker in self.ended),
         )
 
     @property
@@ -106,9 +106,9 @@ class Roster:
         return called_init and (self.standing().miscarried or self.elsewhere.miscarried)
 
     @property
-    def waiting(self) -> tuple[messages.Badge, ...]:
+    def waiting(self) -> tuple[messages.ProcessId, ...]:
         return tuple(
-            life.badge
-            for life in self.running
-            if life.badge and not (life.joined or life.dropped or life.forced)
+            worker.process_id
+            for worker in self.running
+            if worker.process_id and not (worker.joined or worker.dropped or worker.forced)
         )

@@ -1,8 +1,8 @@
-"""The owner's end of a carrier.
+"""The owner's end of a backend.
 
-with Carrier("slurm", "ringway.launch.multinode.agent", Gang(ranks=8, nodes=2)) as carrier:
-    while select.select([carrier], [], []):
-        for event in carrier.receive():
+with BackendClient("slurm", "ringway.launch.multinode.agent", Gang(ranks=8, nodes=2)) as backend:
+    while select.select([backend], [], []):
+        for event in backend.receive():
             ...
 """
 
@@ -18,26 +18,26 @@ from ringway.control.process import boot
 from ringway.launch import processes
 from ringway.launch.backends import variables
 from ringway.launch.backends.messages import (
-    CarrierError,
+    BackendError,
     EveryNode,
     Failed,
     Gang,
-    Gone,
-    Landed,
+    NodeConnected,
+    NodeLost,
     Notice,
     Request,
 )
 from ringway.launch.masks import blocked
 
 __all__ = [
-    "Arrived",
-    "Carrier",
-    "CarrierError",
+    "BackendClient",
+    "BackendError",
+    "ClusterNode",
     "Event",
     "EveryNode",
     "Gang",
-    "Gone",
-    "Node",
+    "NodeLost",
+    "NodesReady",
     "Notice",
 ]
 
@@ -48,7 +48,7 @@ _CLOSING_PATIENCE = 30.0
 
 
 @dataclass(frozen=True)
-class Node:
+class ClusterNode:
     """A machine on which the program runs."""
 
     id: int  # in a gang 0, 1, ...; a node that comes back has a new one
@@ -66,20 +66,20 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Arrived:
+class NodesReady:
     """A whole gang in its order, or for `EveryNode` one node."""
 
-    nodes: tuple[Node, ...]
+    nodes: tuple[ClusterNode, ...]
 
 
-Event = Arrived | Gone | Notice
+Event = NodesReady | NodeLost | Notice
 
 
-class Carrier:
+class BackendClient:
     """Runs `main()` of the module `program` on each node. Only `close` waits for the engine.
 
     The program must end when its standard input does. It may fork. Its parent is a subreaper that
-    passes signals on, and kills what is left when the carrier is closed, when our process dies, or
+    passes signals on, and kills what is left when the backend is closed, when our process dies, or
     when it has heard nothing for `silence` seconds; but not within `grace` seconds of a signal
     from the engine that asks for the end. The program starts with SIGUSR1 and SIGUSR2 blocked.
     What it writes to its standard error is lost, but for the last line if it fails.
@@ -99,15 +99,15 @@ class Carrier:
         if isinstance(wish, Gang) and wish.nodes is not None and not 0 < wish.nodes <= wish.ranks:
             raise ValueError(f"{wish.ranks} ranks cannot be spread over {wish.nodes} nodes")
         try:
-            with blocked():  # the courier ends with us, and not on a signal to the whole job
-                self._courier, sock = boot(f"{__package__}.{engine}")
+            with blocked():  # the backend driver ends with us, and not on a signal to the whole job
+                self._driver, sock = boot(f"{__package__}.{engine}")
         except OSError as error:
-            raise CarrierError(f"cannot start a process: {error.strerror}") from error
-        self._channel: Channel[Landed | Gone | Notice | Failed]
-        self._channel = Channel(sock, Landed | Gone | Notice | Failed)
-        self._landed: list[Node] = []
+            raise BackendError(f"cannot start a process: {error.strerror}") from error
+        self._channel: Channel[NodeConnected | NodeLost | Notice | Failed]
+        self._channel = Channel(sock, NodeConnected | NodeLost | Notice | Failed)
+        self._landed: list[ClusterNode] = []
         self._failure = ""
-        with suppress(ConnectionError):  # `receive` will find that the courier has died
+        with suppress(ConnectionError):  # `receive` will find that the backend driver has died
             self._channel.send(Request(program, wish, silence, grace))
         sock.setblocking(False)
 
@@ -117,7 +117,7 @@ class Carrier:
     def receive(self) -> list[Event]:
         """What has happened, perhaps nothing. Call it when `fileno()` is readable.
 
-        The sockets of nodes that arrive are the caller's to close. After CarrierError, all nodes
+        The sockets of nodes that arrive are the caller's to close. After BackendError, all nodes
         are lost, and only `close` is left to do.
         """
         try:
@@ -125,19 +125,19 @@ class Carrier:
         except BlockingIOError:
             return []
         except EOFError:
-            raise CarrierError(
+            raise BackendError(
                 self._failure or "the process that held the nodes has died"
             ) from None
         events: list[Event] = []
         for message in messages:
             if isinstance(message, Failed):
                 self._failure = message.reason  # the channel ends next
-            elif not isinstance(message, Landed):
+            elif not isinstance(message, NodeConnected):
                 events.append(message)
             else:
                 self._landed.append(self._node(message))
                 if message.last:
-                    events.append(Arrived(tuple(self._landed)))
+                    events.append(NodesReady(tuple(self._landed)))
                     self._landed.clear()
         return events
 
@@ -148,10 +148,10 @@ class Carrier:
         while self._landed:
             self._landed.pop().socket.close()
         deadline = time.monotonic() + _CLOSING_PATIENCE
-        while self._couriers() and time.monotonic() < deadline:
+        while self._drivers() and time.monotonic() < deadline:
             time.sleep(0.01)
-        processes.kill(self._couriers)
-        self._courier.wait()
+        processes.kill(self._drivers)
+        self._driver.wait()
 
     def __enter__(self) -> Self:
         return self
@@ -159,15 +159,15 @@ class Carrier:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _couriers(self) -> set[int]:
-        """The courier's living processes. It may have forked, and is then no child of ours."""
-        session = self._courier.pid
+    def _drivers(self) -> set[int]:
+        """The backend driver's living processes. It may have forked, and is then no child of ours."""
+        session = self._driver.pid
         found = processes.all_processes()
         return {process.pid for process in found if process.session == session and not process.dead}
 
-    def _node(self, landed: Landed) -> Node:
+    def _node(self, landed: NodeConnected) -> ClusterNode:
         sock = socket.socket(fileno=self._channel.descriptors.pop(0))
         sock.setblocking(True)
         hello = landed.hello
         facts = landed.ranks, hello.cpus, hello.python, hello.variables
-        return Node(hello.seat, hello.name, hello.address, sock, *facts)
+        return ClusterNode(hello.seat, hello.name, hello.address, sock, *facts)

@@ -1,4 +1,4 @@
-"""Where porters dial in. Nothing that a caller sends is parsed until it has proved the secret."""
+"""Where node shims dial in. Nothing that a caller sends is parsed until it has proved the secret."""
 
 import errno
 import socket
@@ -10,7 +10,7 @@ from functools import partial
 from ringway.comm.bootstrap.handshake import Handshake, as_host
 from ringway.comm.bootstrap.secret import Secret
 from ringway.control.loop import Loop
-from ringway.launch.backends.messages import CarrierError
+from ringway.launch.backends.messages import BackendError
 
 _PATIENCE = 20.0  # seconds for a caller to prove itself
 _MOST_CALLERS = 512  # so that strangers cannot use up our descriptors
@@ -79,5 +79,5 @@ def listen(ports: Iterable[int]) -> socket.socket:
             )
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
-                raise CarrierError(f"cannot listen for the nodes: {error.strerror}") from None
-    raise CarrierError("cannot listen for the nodes: no port is free")
+                raise BackendError(f"cannot listen for the nodes: {error.strerror}") from None
+    raise BackendError("cannot listen for the nodes: no port is free")

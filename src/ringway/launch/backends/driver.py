@@ -20,14 +20,14 @@ from ringway.control.framing import Channel, Message, encode
 from ringway.control.loop import Loop
 from ringway.errors import summarize
 from ringway.launch.backends import door
-from ringway.launch.backends.messages import CarrierError, Failed, Notice, Request, Ticket
-from ringway.launch.backends.nodes import Seat, Seats
+from ringway.launch.backends.messages import BackendError, Failed, Notice, Request, ShimConfig
+from ringway.launch.backends.nodes import NodeRecord, NodeTable
 
-_PORTERS_PATIENCE = 5.0  # seconds for them to end their programs
+_SHIMS_PATIENCE = 5.0  # seconds for them to end their programs
 _ENGINE_PATIENCE = 15.0  # seconds for it to give back what it holds
 
 # This runs on the node before anything of ringway does, so it suits any Python and any version.
-_PORTER = """\
+_SHIM = """\
 import signal, sys
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGUSR2])
 path, wanted = sys.argv[1:]
@@ -44,14 +44,14 @@ main()
 """
 
 
-def porter_arguments() -> list[str]:
+def shim_arguments() -> list[str]:
     """What follows the name of a node's Python."""
     from ringway.version import __version__
 
-    return ["-P", "-c", _PORTER, process.HOME, __version__]
+    return ["-P", "-c", _SHIM, process.HOME, __version__]
 
 
-class Courier:
+class BackendDriver:
     """Its public methods are for the engine's thread, but for `run`."""
 
     def __init__(self, owner: Channel[Request], request: Request) -> None:
@@ -65,7 +65,7 @@ class Courier:
         self._numbers = itertools.count()
         self._over = False
         self._loop = Loop()
-        self._seats = Seats(self._loop, request, self._tell)
+        self._seats = NodeTable(self._loop, request, self._tell)
         self._door = door.Door(self._loop, self._secret, self._seats.admit)
         self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC)
@@ -77,20 +77,20 @@ class Courier:
         self._port, self.holding = listener.getsockname()[1], True
         self._post(partial(self._door.open, listener))
 
-    def seats(self, shares: Sequence[int], cpus: Sequence[int] = ()) -> list[Seat]:
-        """Expect a porter for each number of ranks."""
+    def seats(self, shares: Sequence[int], cpus: Sequence[int] = ()) -> list[NodeRecord]:
+        """Expect a node shim for each number of ranks."""
         pairs = itertools.zip_longest(shares, cpus)
-        seats = [Seat(next(self._numbers), ranks, count) for ranks, count in pairs]
+        seats = [NodeRecord(next(self._numbers), ranks, count) for ranks, count in pairs]
         self._post(partial(self._seats.add, seats))
         return seats
 
-    def ticket(self, seat: Seat, address: str = "") -> bytes:
-        """The porter's standard input."""
+    def ticket(self, seat: NodeRecord, address: str = "") -> bytes:
+        """The node shim's standard input."""
         terms = self._request.program, self._request.silence, self._request.grace
-        return encode(Ticket(self._secret.value, address, self._port, seat.id, *terms))
+        return encode(ShimConfig(self._secret.value, address, self._port, seat.id, *terms))
 
-    def ended(self, seat: Seat, name: str, reason: str) -> None:
-        """If the porter has landed, `reason` completes "node2 ..."; if not, it is a sentence."""
+    def ended(self, seat: NodeRecord, name: str, reason: str) -> None:
+        """If the node shim has landed, `reason` completes "node2 ..."; if not, it is a sentence."""
         self._post(partial(self._seats.end, seat, name, reason))
 
     def say(self, text: str) -> None:
@@ -99,7 +99,7 @@ class Courier:
     def fail(self, reason: str) -> None:
         self._post(partial(self._tell, Failed(reason)))
 
-    def run(self, engine: Callable[["Courier"], None], owner_pid: int) -> None:
+    def run(self, engine: Callable[["BackendDriver"], None], owner_pid: int) -> None:
         self._loop.on_readable(self._owner.fileno(), self._finish)
         self._loop.on_exit(owner_pid, self._finish)
         thread = threading.Thread(target=self._drive, args=[engine], daemon=True)
@@ -113,17 +113,17 @@ class Courier:
         self._loop.on_readable(self._owner.fileno(), None)
         self._door.close()
         self._seats.dismiss()
-        deadline = time.monotonic() + _PORTERS_PATIENCE
+        deadline = time.monotonic() + _SHIMS_PATIENCE
         while self._seats.connected and time.monotonic() < deadline:
             self._loop.turn(deadline - time.monotonic())
         self.closing.set()
         if self.holding:
             thread.join(_ENGINE_PATIENCE)
 
-    def _drive(self, engine: Callable[["Courier"], None]) -> None:
+    def _drive(self, engine: Callable[["BackendDriver"], None]) -> None:
         try:
             engine(self)
-        except CarrierError as error:
+        except BackendError as error:
             self.fail(str(error))
         except Exception as error:
             self.fail(f"the engine has failed: {summarize(error)}")
@@ -150,7 +150,7 @@ class Courier:
         self._over = True
 
 
-def serve(engine: Callable[[Courier], None], *, as_orphan: bool = False) -> None:
+def serve(engine: Callable[[BackendDriver], None], *, as_orphan: bool = False) -> None:
     """The `main` of an engine's module calls this. As an orphan, it still ends with its owner."""
     owner_pid = os.getppid()
     if as_orphan and os.fork():
@@ -160,5 +160,5 @@ def serve(engine: Callable[[Courier], None], *, as_orphan: bool = False) -> None
     os.dup2(nowhere, 0)
     os.dup2(nowhere, 2)  # engines log from C++, and whoever reads the owner's must see it end
     with suppress(EOFError):
-        Courier(owner, owner.receive()).run(engine, owner_pid)
+        BackendDriver(owner, owner.receive()).run(engine, owner_pid)
     os._exit(0)

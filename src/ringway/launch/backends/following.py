@@ -1,30 +1,30 @@
-"""Keeping a porter on every node that an engine has."""
+"""Keeping a node shim on every node that an engine has."""
 
 import time
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from ringway.launch.backends.driver import Courier
+from ringway.launch.backends.driver import BackendDriver
 
 TICK = 0.1  # seconds between looks at what an engine has started
 
-_FIRST_PAUSE = 1.0  # seconds before a node is tried again; it doubles while the porter fails
+_FIRST_PAUSE = 1.0  # seconds before a node is tried again; it doubles while the node shim fails
 _LONGEST_PAUSE = 60.0
 
 
 class Launch(Protocol):
-    """Porters that an engine was asked to start."""
+    """Node shims that an engine was asked to start."""
 
     def is_over(self) -> bool:
-        """Tell the courier what has happened since the last call."""
+        """Tell the backend driver what has happened since the last call."""
 
     def close(self) -> None: ...
 
 
 def follow(
-    courier: Courier, nodes: Callable[[], Iterable[str]], start: Callable[[str], Launch]
+    driver: BackendDriver, nodes: Callable[[], Iterable[str]], start: Callable[[str], Launch]
 ) -> None:
-    """Until the courier closes. `nodes` gives those that the engine has now."""
+    """Until the backend driver closes. `nodes` gives those that the engine has now."""
     launches: dict[str, Launch] = {}
     started: dict[str, float] = {}
     pauses: dict[str, float] = {}
@@ -41,17 +41,17 @@ def follow(
                 longer = min(2 * pauses.get(node, 0), _LONGEST_PAUSE)
                 pauses[node] = _FIRST_PAUSE if lasted else max(_FIRST_PAUSE, longer)
                 due[node] = now + pauses[node]
-            if courier.closing.wait(TICK):
+            if driver.closing.wait(TICK):
                 return
     finally:
         for launch in launches.values():
             launch.close()
 
 
-def attend(courier: Courier, launch: Launch) -> None:
-    """Until the courier closes."""
+def attend(driver: BackendDriver, launch: Launch) -> None:
+    """Until the backend driver closes."""
     try:
-        while not courier.closing.wait(TICK):
+        while not driver.closing.wait(TICK):
             launch.is_over()
     finally:
         launch.close()

@@ -1,4 +1,4 @@
-"""What an owner may ask of a carrier, and what passes between owner, courier and porter."""
+"""What an owner may ask of a backend, and what passes between owner, backend driver and node shim."""
 
 from ringway.control.framing import Message
 from ringway.errors import Error
@@ -6,7 +6,7 @@ from ringway.errors import Error
 BEATS_PER_SILENCE = 10
 
 
-class CarrierError(Error):
+class BackendError(Error):
     """The engine cannot give what was asked. The text is one line, for the user."""
 
 
@@ -22,7 +22,7 @@ class EveryNode(Message, frozen=True):
     """All of the Ray cluster or the Slurm allocation, as nodes join, leave and come back."""
 
 
-# From the owner to the courier:
+# From the owner to the backend driver:
 
 
 class Request(Message, frozen=True):
@@ -32,14 +32,14 @@ class Request(Message, frozen=True):
     grace: float
 
 
-# From the courier to a porter, through the engine:
+# From the backend driver to a node shim, through the engine:
 
 
-class Ticket(Message, frozen=True):
-    """It is all of the porter's standard input."""
+class ShimConfig(Message, frozen=True):
+    """It is all of the node shim's standard input."""
 
     secret: bytes
-    address: str  # of the courier; if empty, srun knows it
+    address: str  # of the backend driver; if empty, srun knows it
     port: int
     seat: int  # the tasks of one srun have this one and the next ones
     program: str
@@ -47,7 +47,7 @@ class Ticket(Message, frozen=True):
     grace: float
 
 
-# From a porter to the courier:
+# From a node shim to the backend driver:
 
 
 class Hello(Message, frozen=True):
@@ -62,12 +62,12 @@ class Hello(Message, frozen=True):
 
 
 class Stream(Message, frozen=True):
-    """The only message on a stream. The courier answers with a `Beat` on the lifeline."""
+    """The only message on a stream. The backend driver answers with a `Heartbeat` on the lifeline."""
 
     seat: int
 
 
-class Beat(Message, frozen=True):
+class Heartbeat(Message, frozen=True):
     """It goes both ways."""
 
 
@@ -77,10 +77,10 @@ class Exited(Message, frozen=True):
     reason: str  # completes "node2 ..."
 
 
-# From the courier to the owner:
+# From the backend driver to the owner:
 
 
-class Landed(Message, frozen=True):
+class NodeConnected(Message, frozen=True):
     """It comes with the stream's descriptor."""
 
     hello: Hello
@@ -88,11 +88,11 @@ class Landed(Message, frozen=True):
     last: bool  # of those that arrive together
 
 
-class Gone(Message, frozen=True):
+class NodeLost(Message, frozen=True):
     """The program on that node is lost for good. Its stream ends, after all that has arrived.
 
     With `ended`, the engine or the node says so, or its connection has closed, which is no proof
-    that its processes are gone. Otherwise the node has only fallen silent, and a second `Gone`
+    that its processes are gone. Otherwise the node has only fallen silent, and a second `NodeLost`
     follows if the engine gives it up. Every node ends this way, also one whose program has exited.
     """
 

@@ -1,4 +1,4 @@
-"""The program that an engine starts on a node. It runs the keeper, and outlives it."""
+"""The program that an engine starts on a node. It runs the agent, and outlives it."""
 
 import fcntl
 import os
@@ -18,7 +18,14 @@ from ringway.errors import Error
 from ringway.launch import processes
 from ringway.launch.agent.children import Children
 from ringway.launch.backends import variables
-from ringway.launch.backends.messages import BEATS_PER_SILENCE, Beat, Exited, Hello, Stream, Ticket
+from ringway.launch.backends.messages import (
+    BEATS_PER_SILENCE,
+    Exited,
+    Heartbeat,
+    Hello,
+    ShimConfig,
+    Stream,
+)
 from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS, blocked
 from ringway.launch.messages import how_it_ended
 
@@ -26,9 +33,9 @@ _DIAL_PATIENCE = 20.0  # seconds
 _GRACE = 3.0  # seconds for the program to end its jobs, once its stream has ended
 
 
-class Porter:
+class NodeShim:
     def __init__(
-        self, ticket: Ticket, lifeline: framing.Channel[Beat], stream: socket.socket
+        self, ticket: ShimConfig, lifeline: framing.Channel[Heartbeat], stream: socket.socket
     ) -> None:
         self._silence = ticket.silence
         self._grace = ticket.grace
@@ -56,7 +63,7 @@ class Porter:
         interval = self._silence / BEATS_PER_SILENCE
         while self._wanted and time.monotonic() - self._heard < self._silence:
             if not self._children.any and not _in_flight(self._stream):
-                self._tell(Exited(self._how()))  # which has the courier cut the stream
+                self._tell(Exited(self._how()))  # which has the backend driver cut the stream
                 return
             until_beat = self._beaten + interval - time.monotonic()
             self._loop.turn(until_beat if self._children.any else 0.01)
@@ -65,7 +72,7 @@ class Porter:
                 self._heard = now
             if now >= self._beaten + interval:
                 self._beaten = now
-                self._tell(Beat())
+                self._tell(Heartbeat())
 
     def end_program(self) -> None:
         self._loop.on_readable(self._lifeline.fileno(), None)
@@ -84,7 +91,7 @@ class Porter:
         except (EOFError, OSError):
             self._wanted = False
 
-    def _tell(self, message: Beat | Exited) -> None:
+    def _tell(self, message: Heartbeat | Exited) -> None:
         with suppress(OSError):
             self._lifeline.send(message)
 
@@ -113,7 +120,7 @@ class Porter:
             processes.kill(processes.descendants)
 
     def _how(self) -> str:
-        how = f"lost its keeper process, which {how_it_ended(self._status)}"
+        how = f"lost its agent process, which {how_it_ended(self._status)}"
         if self._status <= 0:
             return how
         os.set_blocking(self._errors, False)
@@ -132,7 +139,7 @@ def _in_flight(stream: socket.socket) -> bool:
     return any(fcntl.ioctl(stream, termios.TIOCOUTQ, bytes(4)))
 
 
-def _dial(address: str, ticket: Ticket) -> socket.socket:
+def _dial(address: str, ticket: ShimConfig) -> socket.socket:
     connection = socket.create_connection((address, ticket.port), _DIAL_PATIENCE)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     handshake = Handshake(connection, as_guest(connection, Secret(ticket.secret), address))
@@ -151,24 +158,24 @@ def _hello(seat: int, lifeline: socket.socket) -> Hello:
 
 def main() -> None:
     linux.adopt_orphans()
-    ticket = framing.read(sys.stdin.buffer, Ticket)
+    ticket = framing.read(sys.stdin.buffer, ShimConfig)
     address, seat = ticket.address, ticket.seat
     if not address:
         address = os.environ["SLURM_LAUNCH_NODE_IPADDR"]
         seat += int(os.environ["SLURM_PROCID"])
     try:
-        lifeline: framing.Channel[Beat] = framing.Channel(_dial(address, ticket), Beat)
+        lifeline: framing.Channel[Heartbeat] = framing.Channel(_dial(address, ticket), Heartbeat)
         lifeline.send(_hello(seat, lifeline.socket))
         stream = _dial(address, ticket)
-        framing.Channel(stream, Beat).send(Stream(seat))
-        lifeline.receive()  # the courier reads no more from the stream
+        framing.Channel(stream, Heartbeat).send(Stream(seat))
+        lifeline.receive()  # the backend driver reads no more from the stream
     except (OSError, EOFError, Error) as error:
         why = getattr(error, "strerror", None) or "no answer"
         sys.exit(f"it cannot connect back to {address}, port {ticket.port}: {why}")
     stream.settimeout(None)
-    porter = Porter(ticket, lifeline, stream)
+    shim = NodeShim(ticket, lifeline, stream)
     try:
-        porter.serve()
+        shim.serve()
     finally:
-        porter.end_program()
+        shim.end_program()
     os._exit(0)

@@ -1,4 +1,4 @@
-"""The courier's record of its porters: who has landed, who is heard from, and who is gone."""
+"""The backend driver's record of its node shims: who has landed, who is heard from, and who is gone."""
 
 import socket
 import time
@@ -9,35 +9,35 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ringway.control.connection import Line
+from ringway.control.connection import Connection
 from ringway.control.framing import Channel, Message
 from ringway.control.loop import Loop
 from ringway.launch.backends.messages import (
     BEATS_PER_SILENCE,
-    Beat,
     Exited,
     Failed,
     Gang,
-    Gone,
+    Heartbeat,
     Hello,
-    Landed,
+    NodeConnected,
+    NodeLost,
     Notice,
     Request,
     Stream,
 )
 
-FromPorter = Hello | Stream | Beat | Exited
+FromShim = Hello | Stream | Heartbeat | Exited
 
 
 @dataclass
-class Seat:
-    """One porter that an engine starts. The engine's thread only reads it."""
+class NodeRecord:
+    """One node shim that an engine starts. The engine's thread only reads it."""
 
     id: int
     ranks: int
     cpus: int | None
     hello: Hello | None = None
-    lifeline: Line[FromPorter] | None = None
+    lifeline: Connection[FromShim] | None = None
     stream: socket.socket | None = None
     heard: float = 0.0
     landed: bool = False  # the owner has it
@@ -45,7 +45,7 @@ class Seat:
     ended: bool = False
 
 
-class Seats:
+class NodeTable:
     def __init__(
         self, loop: Loop, request: Request, tell: Callable[[Message, Sequence[int]], None]
     ) -> None:
@@ -53,26 +53,28 @@ class Seats:
         self._together = isinstance(request.wish, Gang)
         self._silence = request.silence
         self._tell = tell
-        self._seats: dict[int, Seat] = {}
+        self._seats: dict[int, NodeRecord] = {}
         self._any_landed = False
         self._beaten = 0.0
         self._complaints: set[str] = set()
 
     @property
     def complete(self) -> bool:
-        """Whether no more porters will dial in."""
+        """Whether no more node shims will dial in."""
         return self._together and self._any_landed
 
     @property
     def connected(self) -> bool:
         return any(seat.lifeline for seat in self._seats.values())
 
-    def add(self, seats: Sequence[Seat]) -> None:
+    def add(self, seats: Sequence[NodeRecord]) -> None:
         self._seats |= {seat.id: seat for seat in seats}
 
     def admit(self, connection: socket.socket) -> None:
-        channel: Channel[FromPorter] = Channel(connection, FromPorter)
-        line: Line[FromPorter] = Line(self._loop, channel, lambda first: self._greet(line, first))
+        channel: Channel[FromShim] = Channel(connection, FromShim)
+        line: Connection[FromShim] = Connection(
+            self._loop, channel, lambda first: self._greet(line, first)
+        )
 
     def keep_watch(self) -> float:
         """Send heartbeats, and give up on the silent. Returns the seconds until it is due again."""
@@ -86,11 +88,11 @@ class Seats:
                 if seat.lifeline and now - seat.heard > self._silence:
                     self._lose(seat, f"has not been heard from for {self._silence:g} s", False)
                 elif seat.lifeline and seat.stream:
-                    seat.lifeline.send(Beat())
+                    seat.lifeline.send(Heartbeat())
         return self._beaten + interval - now
 
-    def end(self, seat: Seat, name: str, reason: str) -> None:
-        """The engine says that this porter is no more."""
+    def end(self, seat: NodeRecord, name: str, reason: str) -> None:
+        """The engine says that this node shim is no more."""
         if seat.landed:
             self._lose(seat, reason, True)
         elif not seat.gone:
@@ -105,13 +107,13 @@ class Seats:
                 self._tell(Notice(complaint), ())
 
     def dismiss(self) -> None:
-        """Each porter now ends its program, and then its lifeline."""
+        """Each node shim now ends its program, and then its lifeline."""
         for seat in self._seats.values():
             if seat.lifeline:
                 with suppress(OSError):
                     seat.lifeline.channel.socket.shutdown(socket.SHUT_WR)
 
-    def _greet(self, line: Line[FromPorter], first: FromPorter) -> None:
+    def _greet(self, line: Connection[FromShim], first: FromShim) -> None:
         seat = self._seats.get(first.seat) if isinstance(first, Hello | Stream) else None
         if seat is None or seat.gone or seat.stream:
             line.close()
@@ -123,14 +125,14 @@ class Seats:
         else:
             seat.stream = line.release()
         if seat.lifeline and seat.stream:
-            seat.lifeline.send(Beat())
+            seat.lifeline.send(Heartbeat())
             party = list(self._seats.values()) if self._together else [seat]
             if all(one.lifeline and one.stream for one in party):
                 self._land(party)
 
-    def _land(self, party: Sequence[Seat]) -> None:
+    def _land(self, party: Sequence[NodeRecord]) -> None:
         self._any_landed = True
-        # A porter on this machine may have come through loopback, where others cannot reach it.
+        # A node shim on this machine may have come through loopback, where others cannot reach it.
         ours = (_local_address(seat.stream) for seat in party if seat.stream)
         outer = next((address for address in ours if not _is_loopback(address)), None)
         for seat in party:
@@ -140,25 +142,27 @@ class Seats:
             if outer and _is_loopback(hello.address):
                 hello = replace(hello, address=outer)
             seat.landed = True
-            self._tell(Landed(hello, seat.ranks, last=seat is party[-1]), [seat.stream.fileno()])
+            self._tell(
+                NodeConnected(hello, seat.ranks, last=seat is party[-1]), [seat.stream.fileno()]
+            )
 
-    def _hear(self, seat: Seat, message: FromPorter) -> None:
+    def _hear(self, seat: NodeRecord, message: FromShim) -> None:
         seat.heard = time.monotonic()
         if isinstance(message, Exited):
             self._lose(seat, message.reason, True)
 
-    def _lose(self, seat: Seat, reason: str, ended: bool) -> None:
+    def _lose(self, seat: NodeRecord, reason: str, ended: bool) -> None:
         if not seat.landed:
             self.end(seat, seat.hello.name if seat.hello else "a node", f"it {reason}")
             return
         self._hang_up(seat)
         if not seat.ended and (ended or not seat.gone):
             seat.gone, seat.ended = True, ended
-            self._tell(Gone(seat.id, ended, reason), ())
+            self._tell(NodeLost(seat.id, ended, reason), ())
         if seat.ended:
             self._seats.pop(seat.id, None)
 
-    def _hang_up(self, seat: Seat) -> None:
+    def _hang_up(self, seat: NodeRecord) -> None:
         if seat.lifeline:
             seat.lifeline.close()
         if seat.stream:

@@ -1,4 +1,4 @@
-"""The courier for Ray: it is a driver of the user's cluster, and an actor runs each porter."""
+"""The backend driver for Ray: it is a driver of the user's cluster, and an actor runs each node shim."""
 
 import importlib.util
 import logging
@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 
 from ringway.errors import summarize
 from ringway.launch.backends import following
-from ringway.launch.backends.driver import Courier, porter_arguments, serve
-from ringway.launch.backends.messages import CarrierError, Gang, spread
-from ringway.launch.backends.nodes import Seat
+from ringway.launch.backends.driver import BackendDriver, serve, shim_arguments
+from ringway.launch.backends.messages import BackendError, Gang, spread
+from ringway.launch.backends.nodes import NodeRecord
 
 Resources = Mapping[str, float]
 
@@ -74,9 +74,9 @@ def _runner() -> type:
 class Cluster:
     """The user's, as a driver sees it."""
 
-    def __init__(self, courier: Courier) -> None:
-        self.courier = courier
-        self.ray = _attach(courier)
+    def __init__(self, driver: BackendDriver) -> None:
+        self.driver = driver
+        self.ray = _attach(driver)
         self.address: str = self.ray.util.get_node_ip_address()
         self.runner = self.ray.remote(_runner())
         self._nodes: dict[str, Any] = {}
@@ -101,10 +101,10 @@ class Cluster:
 
 
 class Actor:
-    """One porter."""
+    """One node shim."""
 
     def __init__(
-        self, cluster: Cluster, node: str, seat: Seat, resources: Resources, strategy: object
+        self, cluster: Cluster, node: str, seat: NodeRecord, resources: Resources, strategy: object
     ) -> None:
         self._cluster = cluster
         self._node = node
@@ -121,13 +121,13 @@ class Actor:
             scheduling_strategy=strategy,
             runtime_env={"env_vars": env},
         ).remote()
-        ticket = cluster.courier.ticket(seat, cluster.address)
-        self._result = self._actor.run.remote(porter_arguments(), ticket, cpus)
+        ticket = cluster.driver.ticket(seat, cluster.address)
+        self._result = self._actor.run.remote(shim_arguments(), ticket, cpus)
         self._over = False
 
     def is_over(self) -> bool:
         if not self._over and (reason := self._ending()) is not None:
-            self._cluster.courier.ended(self._seat, self._name, reason)
+            self._cluster.driver.ended(self._seat, self._name, reason)
             self._over = True
         return self._over
 
@@ -146,7 +146,7 @@ class Actor:
             if not landed:
                 return f"Ray cannot run an actor there: {summarize(error)}"
             if isinstance(error, ray.exceptions.ActorUnavailableError) and not self._seat.ended:
-                # It is only out of reach. Ask again: the answer comes when the porter has ended.
+                # It is only out of reach. Ask again: the answer comes when the node shim has ended.
                 self._result = self._actor.run.remote(["-c", ""], b"", 0)
                 return None
             return "lost its Ray actor"
@@ -166,21 +166,21 @@ class Group:
         self._actors: list[Actor] = []
 
     def start(self) -> None:
-        """Wait for the resources, unless the courier closes first."""
+        """Wait for the resources, unless the backend driver closes first."""
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as InBundle
 
-        cluster, courier = self._cluster, self._cluster.courier
+        cluster, driver = self._cluster, self._cluster.driver
         began, told = time.monotonic(), False
         while (table := cluster.ray.util.placement_group_table(self._group))["state"] != "CREATED":
             waited = time.monotonic() - began
-            if courier.closing.wait(min(following.TICK, waited / 2)):
+            if driver.closing.wait(min(following.TICK, waited / 2)):
                 return
             if waited > _QUIET_WAIT and not told and table["stats"]["scheduling_state"] in _NO_ROOM:
                 told, count = True, len(self._bundles)
                 wanted = f"{count} node{'s' * (count > 1)} with {describe(self._bundles[0])} free"
-                courier.say(f"waiting for Ray to have {wanted}; Ctrl-C withdraws the request")
+                driver.say(f"waiting for Ray to have {wanted}; Ctrl-C withdraws the request")
         cluster.recount()
-        seats = courier.seats(self._shares, [int(one["CPU"]) for one in self._bundles])
+        seats = driver.seats(self._shares, [int(one["CPU"]) for one in self._bundles])
         places, here = table["bundles_to_node_id"], cluster.ray.get_runtime_context().get_node_id()
         # If the job is cut in halves, that of rank 0 goes on. So let it be the one that has us.
         order = sorted(places, key=lambda n: (-self._shares[n], places[n] != here))
@@ -207,12 +207,12 @@ def _shares(cluster: Cluster, gang: Gang) -> list[int]:
     has = ", ".join(f"{kinds.count(kind)} with {kind}" for kind in sorted(set(kinds)))
     wanted = f"{gang.ranks} rank{'s' * (gang.ranks > 1)} with {describe(bundle(gang, 1))} each"
     wanted += f" on {gang.nodes} node{'s' * (gang.nodes > 1)}" if gang.nodes else ""
-    raise CarrierError(f"the Ray cluster has no room for {wanted}; its nodes are {has}")
+    raise BackendError(f"the Ray cluster has no room for {wanted}; its nodes are {has}")
 
 
 def _check_address(address: str) -> None:
     if address == "local" or "://" in address:  # a new cluster; one that we are not a part of
-        raise CarrierError(
+        raise BackendError(
             f"RAY_ADDRESS={address} will not do: run ringway on a node of the cluster, "
             "with the head's HOST:PORT or with none"
         )
@@ -224,54 +224,54 @@ def _check_address(address: str) -> None:
             raise ValueError
         socket.create_connection((place.hostname, place.port), _CONNECT_PATIENCE).close()
     except ValueError:
-        raise CarrierError(f"RAY_ADDRESS={address!r} is not valid; it takes HOST:PORT") from None
+        raise BackendError(f"RAY_ADDRESS={address!r} is not valid; it takes HOST:PORT") from None
     except OSError as error:
         why = error.strerror or "no answer"
-        raise CarrierError(f"cannot reach the Ray cluster at {address}: {why}") from None
+        raise BackendError(f"cannot reach the Ray cluster at {address}: {why}") from None
 
 
-def _attach(courier: Courier) -> Any:
+def _attach(driver: BackendDriver) -> Any:
     if importlib.util.find_spec("ray") is None:
-        raise CarrierError("the engine ray needs Ray: pip install 'ringway[ray]'")
+        raise BackendError("the engine ray needs Ray: pip install 'ringway[ray]'")
     address = os.environ["RAY_ADDRESS"] = os.environ.get("RAY_ADDRESS") or "auto"
     _check_address(address)
     import ray
 
     which = "that was last started on this machine" if address == "auto" else f"at {address}"
     late = f"the Ray cluster {which} has not answered in {_ATTACH_PATIENCE:g} s"
-    timer = threading.Timer(_ATTACH_PATIENCE, courier.fail, [late])
+    timer = threading.Timer(_ATTACH_PATIENCE, driver.fail, [late])
     timer.start()
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:
         if address == "auto" and isinstance(error, ConnectionError):
-            raise CarrierError(
+            raise BackendError(
                 "no Ray cluster runs on this machine: start one, or set RAY_ADDRESS"
             ) from None
-        raise CarrierError(f"cannot attach to the Ray cluster: {summarize(error)}") from None
+        raise BackendError(f"cannot attach to the Ray cluster: {summarize(error)}") from None
     finally:
         timer.cancel()
     return ray
 
 
-def _run(courier: Courier) -> None:
-    cluster = Cluster(courier)
+def _run(driver: BackendDriver) -> None:
+    cluster = Cluster(driver)
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
 
     def start(node: str) -> Actor:
         cpus = int(cluster.nodes().get(node, {}).get("Resources", {}).get("CPU", 0))
-        return Actor(cluster, node, courier.seats([0], [cpus])[0], {}, OnNode(node, soft=False))
+        return Actor(cluster, node, driver.seats([0], [cpus])[0], {}, OnNode(node, soft=False))
 
     def workers() -> list[str]:  # a head that is given no CPUs is meant to run nothing
         return [key for key, node in cluster.nodes().items() if node["Resources"].get("CPU")]
 
-    courier.listen()
-    if isinstance(courier.wish, Gang):
-        group = Group(cluster, courier.wish)
+    driver.listen()
+    if isinstance(driver.wish, Gang):
+        group = Group(cluster, driver.wish)
         group.start()
-        following.attend(courier, group)
+        following.attend(driver, group)
     else:
-        following.follow(courier, workers, start)
+        following.follow(driver, workers, start)
 
 
 def main() -> None:

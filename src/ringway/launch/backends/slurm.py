@@ -1,4 +1,4 @@
-"""The courier for Slurm: porters are the tasks of `srun`, one on each node."""
+"""The backend driver for Slurm: node shims are the tasks of `srun`, one on each node."""
 
 import os
 import random
@@ -12,8 +12,8 @@ from contextlib import suppress
 
 from ringway import linux
 from ringway.launch.backends import following, srun
-from ringway.launch.backends.driver import Courier, porter_arguments, serve
-from ringway.launch.backends.messages import CarrierError, Gang
+from ringway.launch.backends.driver import BackendDriver, serve, shim_arguments
+from ringway.launch.backends.messages import BackendError, Gang
 
 # In seconds:
 _LAST_WORDS = 0.3  # srun may tell of a task's end before it passes on what the task wrote
@@ -25,18 +25,18 @@ class Step:
     """One srun."""
 
     def __init__(
-        self, courier: Courier, shares: Sequence[int], options: Sequence[str], where: str
+        self, driver: BackendDriver, shares: Sequence[int], options: Sequence[str], where: str
     ) -> None:
-        self._courier = courier
+        self._driver = driver
         self._where = where
-        self._seats = courier.seats(shares)
+        self._seats = driver.seats(shares)
         self._name = f"ringway-{os.urandom(4).hex()}"
         self._unread = b""
         self._said: dict[int, str] = {}
         self._ended: dict[int, tuple[float, srun.TaskEnded]] = {}
         self._complaint = "srun has exited"
         self._process = subprocess.Popen(
-            ["srun", f"--job-name={self._name}", *options, sys.executable, *porter_arguments()],
+            ["srun", f"--job-name={self._name}", *options, sys.executable, *shim_arguments()],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -50,7 +50,7 @@ class Step:
         self._output = self._process.stdout
         os.set_blocking(self._output.fileno(), False)
         with self._process.stdin as stdin, suppress(BrokenPipeError):
-            stdin.write(courier.ticket(self._seats[0]))  # it reaches every task
+            stdin.write(driver.ticket(self._seats[0]))  # it reaches every task
 
     def is_over(self) -> bool:
         over = self._process.poll() is not None
@@ -60,13 +60,13 @@ class Step:
         for task, (when, ending) in list(self._ended.items()):
             if over or time.monotonic() - when > _LAST_WORDS:
                 del self._ended[task]
-                self._courier.ended(self._seats[task], ending.node, self._why(ending))
+                self._driver.ended(self._seats[task], ending.node, self._why(ending))
         if over:
             why = self._complaint
             for seat in self._seats:
                 if not seat.ended:
                     reason = f"was given up by Slurm: {why}" if seat.landed else why
-                    self._courier.ended(seat, self._where, reason)
+                    self._driver.ended(seat, self._where, reason)
         return over
 
     def close(self) -> None:
@@ -97,16 +97,16 @@ class Step:
                 case srun.NodeFailed(node):
                     for seat in self._seats:
                         if seat.hello and seat.hello.name == node:
-                            self._courier.ended(seat, node, "has failed, as Slurm reports")
+                            self._driver.ended(seat, node, "has failed, as Slurm reports")
                     if not any(seat.landed for seat in self._seats):
-                        self._courier.ended(self._seats[0], node, "Slurm reports that it failed")
+                        self._driver.ended(self._seats[0], node, "Slurm reports that it failed")
                 case srun.Queued(job):
                     answer = _ask("squeue", "--noheader", "--format=%r", f"--jobs={job}")
                     reason = answer.stdout.strip() if answer else ""
-                    self._courier.say(srun.why_queued(job, reason, self._where))
+                    self._driver.say(srun.why_queued(job, reason, self._where))
                 case srun.Waiting(text):
-                    self._courier.say(text)
-                case srun.Complaint(text):
+                    self._driver.say(text)
+                case srun.SrunError(text):
                     self._complaint = text
 
     def _why(self, ending: srun.TaskEnded) -> str:
@@ -138,37 +138,37 @@ def _ports() -> list[int]:
     if not shutil.which("scontrol"):
         return [0]
     if (answer := _ask("scontrol", "show", "config")) is None:
-        raise CarrierError(f"Slurm's controller has not answered in {_CONTROLLER_PATIENCE:g} s")
+        raise BackendError(f"Slurm's controller has not answered in {_CONTROLLER_PATIENCE:g} s")
     if answer.returncode != 0:
         why = (answer.stderr.strip() or "scontrol has failed").splitlines()[-1]
-        raise CarrierError(f"cannot reach Slurm: {why.removeprefix('scontrol: ')}")
+        raise BackendError(f"cannot reach Slurm: {why.removeprefix('scontrol: ')}")
     ports = srun.port_range(answer.stdout)
     return random.sample(ports, len(ports)) if ports else [0]
 
 
-def _run(courier: Courier) -> None:
+def _run(driver: BackendDriver) -> None:
     if not shutil.which("srun"):
-        raise CarrierError(
+        raise BackendError(
             "there is no `srun` on the PATH; the engine slurm needs Slurm's commands"
         )
-    wish, nodes = courier.wish, srun.allocation(os.environ)
+    wish, nodes = driver.wish, srun.allocation(os.environ)
     if isinstance(wish, Gang):
         shares = srun.shares(wish, len(nodes))
         cpus, gpus = shares[0], shares[0] * wish.gpus_per_rank
         where = srun.describe(len(shares), 0 if nodes else cpus, gpus)
         options = srun.options(len(shares), cpus, gpus, os.environ)
-        courier.listen(_ports())
-        following.attend(courier, Step(courier, shares, options, where))
+        driver.listen(_ports())
+        following.attend(driver, Step(driver, shares, options, where))
     elif not nodes:
-        raise CarrierError("this is no Slurm allocation; start the server from sbatch or salloc")
+        raise BackendError("this is no Slurm allocation; start the server from sbatch or salloc")
     else:
         # A step for each node, so that one can be started again while the others go on.
         options = srun.options(1, 0, 0, os.environ)
-        courier.listen(_ports())
+        driver.listen(_ports())
         following.follow(
-            courier,
+            driver,
             lambda: nodes,
-            lambda node: Step(courier, [0], [*options, f"--nodelist={node}"], node),
+            lambda node: Step(driver, [0], [*options, f"--nodelist={node}"], node),
         )
 
 

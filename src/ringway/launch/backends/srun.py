@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from ringway.comm.bootstrap.slurm import expand_nodes
 from ringway.launch.backends import variables
-from ringway.launch.backends.messages import CarrierError, Gang, spread
+from ringway.launch.backends.messages import BackendError, Gang, spread
 
 _ALWAYS = (
     "--ntasks-per-node=1",
-    "--cpu-bind=none",  # the keeper binds its ranks
+    "--cpu-bind=none",  # the agent binds its ranks
     "--mpi=none",
     "--export=ALL",
     "--input=all",
@@ -59,12 +59,12 @@ def allocation(environ: Mapping[str, str]) -> list[str]:
     try:
         return expand_nodes(environ.get("SLURM_JOB_NODELIST", ""))
     except ValueError as error:
-        raise CarrierError(f"SLURM_JOB_NODELIST is not valid: {error}") from None
+        raise BackendError(f"SLURM_JOB_NODELIST is not valid: {error}") from None
 
 
 def shares(gang: Gang, allocated: int) -> list[int]:
     if allocated and gang.nodes and gang.nodes > allocated:
-        raise CarrierError(f"the job asks for {gang.nodes} nodes; its allocation has {allocated}")
+        raise BackendError(f"the job asks for {gang.nodes} nodes; its allocation has {allocated}")
     return spread(gang.ranks, gang.nodes or min(allocated or 1, gang.ranks))
 
 
@@ -92,7 +92,7 @@ def _gpus_to_ask_for(nodes: int, needed: int, environ: Mapping[str, str]) -> int
     if (total := count("SLURM_GPUS")) and nodes < count("SLURM_JOB_NUM_NODES"):
         return max(needed, total // count("SLURM_JOB_NUM_NODES"))
     enough = max(count("SLURM_GPUS_ON_NODE"), count("SLURM_GPUS_PER_NODE")) >= needed
-    return 0 if enough else needed  # with them all, the keeper can choose the healthy ones
+    return 0 if enough else needed  # with them all, the agent can choose the healthy ones
 
 
 def environment(environ: Mapping[str, str]) -> dict[str, str]:
@@ -115,9 +115,9 @@ def describe(nodes: int, cpus: int, gpus: int) -> str:
 
 
 def why_queued(job: str, reason: str, wanted: str) -> str:
-    """`reason` is squeue's. CarrierError if no wait would help."""
+    """`reason` is squeue's. BackendError if no wait would help."""
     if reason in _HOPELESS:
-        raise CarrierError(f"the partition can never give {wanted} (Slurm says: {reason})")
+        raise BackendError(f"the partition can never give {wanted} (Slurm says: {reason})")
     reason = "" if reason in ("", "None") else f", {reason}"
     return f"waiting for {wanted} (job {job}{reason}); Ctrl-C withdraws the request"
 
@@ -151,11 +151,11 @@ class Waiting(NamedTuple):
     text: str
 
 
-class Complaint(NamedTuple):
+class SrunError(NamedTuple):
     text: str
 
 
-def read(line: str) -> list[TaskEnded | TaskSaid | NodeFailed | Queued | Waiting | Complaint]:
+def read(line: str) -> list[TaskEnded | TaskSaid | NodeFailed | Queued | Waiting | SrunError]:
     """What one line of srun's output tells."""
     if match := _TASK_SAID.fullmatch(line):
         return [TaskSaid(int(match[1]), match[2])]
@@ -169,5 +169,5 @@ def read(line: str) -> list[TaskEnded | TaskSaid | NodeFailed | Queued | Waiting
     if match := _DELAYED.match(line):
         return [Waiting(f"waiting for Slurm, which says: {match[1]}")]
     if match := re.match(r"srun: (?:error|fatal): (.*)", line):
-        return [Complaint(match[1])]
+        return [SrunError(match[1])]
     return []

@@ -1,10 +1,10 @@
 """One job on several nodes.
 
-    owner --- foreman --- a carrier's stream --- keeper --- its share of the ranks
-                    '---- a carrier's stream --- keeper --- ...
+    owner --- coordinator --- a backend's stream --- agent --- its share of the ranks
+                    '---- a backend's stream --- agent --- ...
 
-To the owner, the *foreman* is the job's keeper: it takes the same orders and gives the same report,
-so that output, signals and the judgement of the outcome know nothing of nodes. It asks a carrier
-for the nodes, and passes on what each keeper must know of the others. The keepers decide as they
+To the owner, the *coordinator* is the job's agent: it takes the same orders and gives the same report,
+so that output, signals and the judgement of the outcome know nothing of nodes. It asks a backend
+for the nodes, and passes on what each agent must know of the others. The agents decide as they
 would on one machine.
 """

@@ -1,4 +1,4 @@
-"""The program of a keeper that has a share of a job. Its standard input leads to the foreman."""
+"""The program of an agent that has a share of a job. Its standard input leads to the coordinator."""
 
 import os
 import signal
@@ -7,38 +7,38 @@ from collections import deque
 from collections.abc import Callable
 
 from ringway import linux
-from ringway.control.connection import Line
+from ringway.control.connection import Connection
 from ringway.control.framing import Channel
 from ringway.control.loop import Callback, Loop
 from ringway.control.timers import Timers
 from ringway.launch import processes
 from ringway.launch.agent.children import Children
-from ringway.launch.agent.output import Relay
-from ringway.launch.agent.worker_group import Company, Supervisor
+from ringway.launch.agent.output import OutputReader
+from ringway.launch.agent.worker_group import PeerAgents, WorkerGroup
 from ringway.launch.environment import free_port
 from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS
-from ringway.launch.messages import Notify, Output, Resume, Standing, Start, Stop, Suspend
+from ringway.launch.messages import NodeStatus, Notify, Output, Resume, Start, Stop, Suspend
 from ringway.launch.multinode.messages import (
     BEATS,
-    Awake,
-    Claim,
-    FromForeman,
-    Grant,
+    AgentReady,
+    FromCoordinator,
     Input,
-    Refund,
-    Taken,
+    OutputAck,
+    RestartGrant,
+    RestartRelease,
+    RestartRequest,
 )
-from ringway.launch.multinode.stdin import Spout
+from ringway.launch.multinode.stdin import StdinReceiver
 
 
-class Metered:
-    """The way of the ranks' output. Its backlog is what the foreman has not yet taken."""
+class CreditedOutput:
+    """The way of the ranks' output. Its backlog is what the coordinator has not yet taken."""
 
-    def __init__(self, line: Line[FromForeman]) -> None:
+    def __init__(self, line: Connection[FromCoordinator]) -> None:
         self.backlog = 0
         self._line = line
 
-    def connect(self, on_sent: Callback) -> "Metered":
+    def connect(self, on_sent: Callback) -> "CreditedOutput":
         self._on_sent = on_sent
         return self
 
@@ -52,44 +52,44 @@ class Metered:
         self._on_sent()
 
 
-class ForemansRestarts:
-    """The job's restarts, which the foreman holds for all nodes."""
+class RemoteBudget:
+    """The job's restarts, which the coordinator holds for all nodes."""
 
-    def __init__(self, line: Line[FromForeman]) -> None:
+    def __init__(self, line: Connection[FromCoordinator]) -> None:
         self._line = line
         self._claims: deque[Callable[[int | None], None]] = deque()
 
     def claim(self, rank: int, then: Callable[[int | None], None]) -> None:
         self._claims.append(then)
-        self._line.send(Claim(rank))
+        self._line.send(RestartRequest(rank))
 
-    def refund(self, life: int) -> None:
-        self._line.send(Refund(life))
+    def refund(self, incarnation: int) -> None:
+        self._line.send(RestartRelease(incarnation))
 
-    def answer(self, life: int | None) -> None:
-        self._claims.popleft()(life)
+    def answer(self, incarnation: int | None) -> None:
+        self._claims.popleft()(incarnation)
 
 
-class Keeper:
+class NodeAgent:
     def __init__(self, sock: socket.socket) -> None:
         self._loop = Loop()
         self._children = Children()
         self._beats = Timers()  # not the job's, which stand still while it is suspended
-        self._line: Line[FromForeman] = Line(
-            self._loop, Channel(sock, FromForeman), self._obey, self._lose_foreman
+        self._line: Connection[FromCoordinator] = Connection(
+            self._loop, Channel(sock, FromCoordinator), self._obey, self._lose_coordinator
         )
-        self._output = Metered(self._line)
-        self._relay = Relay(self._loop, self._output.connect)
-        self._restarts = ForemansRestarts(self._line)
-        self._spout = Spout(self._loop, self._line.send)
-        self._job: Supervisor | None = None
-        self._told: Standing | None = None
+        self._output = CreditedOutput(self._line)
+        self._relay = OutputReader(self._loop, self._output.connect)
+        self._restarts = RemoteBudget(self._line)
+        self._spout = StdinReceiver(self._loop, self._line.send)
+        self._job: WorkerGroup | None = None
+        self._told: NodeStatus | None = None
         self._signalled = False  # the engine or the node has asked for the end
         self._early_signals: set[int] = set()  # to pass on once there is a job
         self._loop.on_signals([signal.SIGCHLD, *STOP_SIGNALS, *USER_SIGNALS], self._on_signal)
 
     def serve(self) -> None:
-        self._line.send(Awake(free_port("")))
+        self._line.send(AgentReady(free_port("")))
         while self._job is None:
             self._loop.turn()
         job = self._job
@@ -110,8 +110,8 @@ class Keeper:
     def _start(self, start: Start) -> None:
         assert start.posting is not None
         stdin = self._spout.reader if start.posting.has_stdin else None
-        company = Company(self._line.send, self._restarts)
-        self._job = Supervisor(
+        company = PeerAgents(self._line.send, self._restarts)
+        self._job = WorkerGroup(
             self._loop, self._children, self._relay, start, stdin, self._line.send, company
         )
         self._beat(start.posting.silence / BEATS)
@@ -122,7 +122,7 @@ class Keeper:
         self._told = None
         self._beats.after(interval, lambda: self._beat(interval))
 
-    def _obey(self, message: FromForeman) -> None:
+    def _obey(self, message: FromCoordinator) -> None:
         if isinstance(message, Start):
             self._start(message)
             return
@@ -137,12 +137,12 @@ class Keeper:
                 job.suspend()
             case Resume():
                 job.resume()
-            case Taken(length):
+            case OutputAck(length):
                 self._output.credit(length)
             case Input(data):
                 self._spout.pour(data)
-            case Grant(life):
-                self._restarts.answer(life)
+            case RestartGrant(worker):
+                self._restarts.answer(worker)
             case _:
                 job.hear(message)
 
@@ -154,7 +154,7 @@ class Keeper:
         elif number in USER_SIGNALS:
             (self._job.notify if self._job else self._early_signals.add)(number)
 
-    def _lose_foreman(self) -> None:
+    def _lose_coordinator(self) -> None:
         """Slurm may kill the launcher as soon as it has signalled the job, whose grace goes on."""
         if self._signalled:
             self._output.credit(self._output.backlog)
@@ -169,9 +169,9 @@ class Keeper:
 
 def main() -> None:
     linux.adopt_orphans()
-    linux.on_parent_death(signal.SIGCONT)  # a keeper that somebody stopped must still clean up
+    linux.on_parent_death(signal.SIGCONT)  # an agent that somebody stopped must still clean up
     try:
-        Keeper(socket.socket(fileno=0)).serve()
+        NodeAgent(socket.socket(fileno=0)).serve()
     except BaseException:
         processes.kill(processes.descendants)
         raise

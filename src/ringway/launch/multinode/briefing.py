@@ -1,4 +1,4 @@
-"""Makes each keeper's `Start` out of the owner's. There is no I/O here."""
+"""Makes each agent's `Start` out of the owner's. There is no I/O here."""
 
 import os
 import sys
@@ -6,25 +6,27 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ringway.launch.backends.client import Node
-from ringway.launch.messages import Posting, Start
+from ringway.launch.backends.client import ClusterNode
+from ringway.launch.messages import NodeSpec, Start
 from ringway.launch.shares import deal
 
 
-def brief(start: Start, nodes: Sequence[Node], port: int | None, has_stdin: bool) -> list[Start]:
+def brief(
+    start: Start, nodes: Sequence[ClusterNode], port: int | None, has_stdin: bool
+) -> list[Start]:
     """`port` is free on the first node."""
     spread = start.spread
     assert spread is not None
     ours = {os.fsdecode(name): os.fsdecode(text) for name, text in start.environment.items()}
-    meeting = {"MASTER_ADDR": nodes[0].address} | ({"MASTER_PORT": str(port)} if port else {})
+    rendezvous = {"MASTER_ADDR": nodes[0].address} | ({"MASTER_PORT": str(port)} if port else {})
     chosen = {name: ours[name] for name in map(os.fsdecode, spread.chosen) if name in ours}
     program, *arguments = start.command
     is_our_python = program == os.fsencode(sys.executable)
 
     starts = []
     for node, share in zip(nodes, deal([node.ranks for node in nodes]), strict=True):
-        variables = meeting | node.environment(ours) | chosen
-        posting = Posting(
+        variables = rendezvous | node.environment(ours) | chosen
+        posting = NodeSpec(
             share,
             node.name,
             spread.folder,

@@ -1,4 +1,4 @@
-"""Stands where a job's keeper would, and has the keepers of several nodes do the work."""
+"""Stands where a job's agent would, and has the agents of several nodes do the work."""
 
 import signal
 from collections.abc import Callable, Sequence
@@ -6,22 +6,30 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ringway.control import framing, messages
-from ringway.control.connection import Line
+from ringway.control.connection import Connection
 from ringway.control.loop import Loop
 from ringway.control.timers import Timers
 from ringway.errors import name_ranks
 from ringway.launch import processes
-from ringway.launch.agent.output import Relay
-from ringway.launch.agent.restarts import Restarts
-from ringway.launch.backends.client import Arrived, Carrier, CarrierError, Gang, Gone, Node, Notice
+from ringway.launch.agent.output import OutputReader
+from ringway.launch.agent.restarts import LocalBudget
+from ringway.launch.backends.client import (
+    BackendClient,
+    BackendError,
+    ClusterNode,
+    Gang,
+    NodeLost,
+    NodesReady,
+    Notice,
+)
 from ringway.launch.messages import (
-    Concern,
-    Ending,
+    JobWarning,
+    NodeStatus,
     Notify,
     Output,
+    RankExit,
     Report,
     Resume,
-    Standing,
     Start,
     Stop,
     Suspend,
@@ -30,48 +38,48 @@ from ringway.launch.messages import (
 from ringway.launch.multinode.briefing import brief
 from ringway.launch.multinode.messages import (
     BEATS,
-    Awake,
-    Claim,
-    Fed,
-    FromKeeper,
-    Grant,
-    Refund,
-    Taken,
+    AgentReady,
+    FromAgent,
+    InputAck,
+    OutputAck,
+    RestartGrant,
+    RestartRelease,
+    RestartRequest,
 )
-from ringway.launch.multinode.state import Ledger
-from ringway.launch.multinode.stdin import Intake
+from ringway.launch.multinode.state import JobState
+from ringway.launch.multinode.stdin import StdinSender
 from ringway.launch.shares import NodeWaiting, deal
 
-_KEEPER = "ringway.launch.multinode.agent"
-_MISSED_BEATS = BEATS + 2  # so that the carrier, which knows more, speaks first
-_KILL_PATIENCE = 2.0  # seconds for a report after SIGKILL; closing the carrier sees to the rest
+_AGENT = "ringway.launch.multinode.agent"
+_MISSED_BEATS = BEATS + 2  # so that the backend, which knows more, speaks first
+_KILL_PATIENCE = 2.0  # seconds for a report after SIGKILL; closing the backend sees to the rest
 
 
 @dataclass(eq=False)
-class _Post:
-    """A node's keeper."""
+class _AgentLink:
+    """A node's agent."""
 
-    node: Node
-    line: Line[FromKeeper] = field(init=False)
-    awake: Awake | None = None
-    told: Standing = field(default_factory=Standing.at_first)  # of the other nodes
+    node: ClusterNode
+    line: Connection[FromAgent] = field(init=False)
+    awake: AgentReady | None = None
+    told: NodeStatus = field(default_factory=NodeStatus.at_first)  # of the other nodes
     untaken: int = 0  # bytes of its output
     missed: int = 0  # beats
-    gone: Gone | None = None  # the carrier's first word on it
-    signalled: bool = False  # Slurm signals a keeper twice: directly, and through its porter
+    gone: NodeLost | None = None  # the backend's first word on it
+    signalled: bool = False  # Slurm signals an agent twice: directly, and through its node shim
     settled: bool = False  # it has reported, or is lost
 
 
-class Foreman:
+class Coordinator:
     """It is driven as a `Supervisor` is."""
 
     def __init__(
         self,
         loop: Loop,
-        relay: Relay,
+        relay: OutputReader,
         start: Start,
         stdin: int | None,
-        warn: Callable[[Concern], None],
+        warn: Callable[[JobWarning], None],
     ) -> None:
         assert start.spread is not None
         self.over = False
@@ -81,30 +89,30 @@ class Foreman:
         self._silence = start.spread.silence
         self._warn = warn
         self._timers = Timers()
-        self._restarts = Restarts(start.restarts)
-        self._posts: list[_Post] = []
-        self._ledger = Ledger([], [])
+        self._restarts = LocalBudget(start.restarts)
+        self._posts: list[_AgentLink] = []
+        self._ledger = JobState([], [])
         self._intake = None
         if stdin is not None:
-            self._intake = Intake(loop, stdin, lambda piece: self._posts[0].line.send(piece))
+            self._intake = StdinSender(loop, stdin, lambda piece: self._posts[0].line.send(piece))
         self._started = False
         self._suspended = False
-        self._stale = False  # some keeper may not know how the others stand
+        self._stale = False  # some agent may not know how the others stand
         self._signal: int | None = None
-        self._early_signals: set[int] = set()  # to pass on once the keepers have the job
+        self._early_signals: set[int] = set()  # to pass on once the agents have the job
         self._refusal: str | None = None
 
         gpus = start.gpus.per_rank if start.gpus else None
         gang = Gang(start.size, start.spread.nodes, gpus_per_rank=gpus or 0)
-        self._carrier: Carrier | None = None
+        self._backend: BackendClient | None = None
         try:
-            self._carrier = Carrier(
-                start.spread.engine, _KEEPER, gang, silence=self._silence, grace=start.grace
+            self._backend = BackendClient(
+                start.spread.engine, _AGENT, gang, silence=self._silence, grace=start.grace
             )
-        except CarrierError as error:
+        except BackendError as error:
             self._refuse(str(error))
         else:
-            loop.on_readable(self._carrier.fileno(), self._hear_carrier)
+            loop.on_readable(self._backend.fileno(), self._hear_backend)
 
     def patience(self) -> float | None:
         return self._timers.remaining()
@@ -117,7 +125,7 @@ class Foreman:
             return
         for post in self._posts:
             if post.untaken and self._relay.has_room:
-                post.line.send(Taken(post.untaken))
+                post.line.send(OutputAck(post.untaken))
                 post.untaken = 0
             if self._stale and (others := self._ledger.elsewhere(post.node.id)) != post.told:
                 post.line.send(others)
@@ -129,9 +137,9 @@ class Foreman:
         self._stop_feeding()
         for post in self._posts:
             post.line.close()
-        if self._carrier is not None:
-            self._loop.on_readable(self._carrier.fileno(), None)
-            self._carrier.close()
+        if self._backend is not None:
+            self._loop.on_readable(self._backend.fileno(), None)
+            self._backend.close()
         processes.kill(processes.descendants)
         return self._ledger.report(self._signal, self._refusal)
 
@@ -161,12 +169,12 @@ class Foreman:
 
     # Starting
 
-    def _hear_carrier(self) -> None:
-        assert self._carrier is not None
+    def _hear_backend(self) -> None:
+        assert self._backend is not None
         try:
-            events = self._carrier.receive()
-        except CarrierError as error:
-            self._loop.on_readable(self._carrier.fileno(), None)
+            events = self._backend.receive()
+        except BackendError as error:
+            self._loop.on_readable(self._backend.fileno(), None)
             if not self._started:
                 self._refuse(str(error))
             for post in self._posts:
@@ -174,27 +182,29 @@ class Foreman:
             return
         for event in events:
             match event:
-                case Arrived(nodes):
+                case NodesReady(nodes):
                     self._welcome(nodes)
                 case Notice(text):
                     self._relay.say(f"ringway: {text}")
-                case Gone() if self._posts:
+                case NodeLost() if self._posts:
                     post = self._posts[event.id]
                     post.gone = post.gone or event
                     self._mourn(post)
 
-    def _welcome(self, nodes: Sequence[Node]) -> None:
-        self._posts = [_Post(node) for node in nodes]
+    def _welcome(self, nodes: Sequence[ClusterNode]) -> None:
+        self._posts = [_AgentLink(node) for node in nodes]
         for post in self._posts:
             hear, mourn = partial(self._hear, post), partial(self._mourn, post)
-            post.line = Line(self._loop, framing.Channel(post.node.socket, FromKeeper), hear, mourn)
+            post.line = Connection(
+                self._loop, framing.Channel(post.node.socket, FromAgent), hear, mourn
+            )
 
     def _begin(self) -> None:
         if self.over:
             return
         self._started = True
         nodes = [post.node for post in self._posts]
-        self._ledger = Ledger(deal([node.ranks for node in nodes]), [node.name for node in nodes])
+        self._ledger = JobState(deal([node.ranks for node in nodes]), [node.name for node in nodes])
         self._stale = True
         first = self._posts[0].awake
         starts = brief(self._start, nodes, first.free_port if first else None, bool(self._intake))
@@ -212,52 +222,52 @@ class Foreman:
 
     # Running
 
-    def _hear(self, post: _Post, message: FromKeeper) -> None:
+    def _hear(self, post: _AgentLink, message: FromAgent) -> None:
         node = post.node.id
         post.missed = 0
         match message:
-            case Awake():
+            case AgentReady():
                 post.awake = message
             case Output():
                 self._relay.pass_on(message)
                 post.untaken += len(message.data)
-            case Concern():
+            case JobWarning():
                 self._warn(message)
-            case Fed():
+            case InputAck():
                 if self._intake is not None:
                     self._intake.want()
-            case Standing():
+            case NodeStatus():
                 self._ledger.stand(node, message)
                 self._stale = True
-            case Ending():
+            case RankExit():
                 self._ledger.end(node, message)
-            case Claim(rank):
+            case RestartRequest(rank):
                 self._restarts.claim(rank, partial(self._grant, post, rank))
-            case Refund(life):
-                self._restarts.refund(life)
-                self._ledger.refund(node, life)
+            case RestartRelease(incarnation):
+                self._restarts.refund(incarnation)
+                self._ledger.refund(node, incarnation)
             case Stop(number):
                 self._on_signalled(post, number)
             case Report():
                 self._close(post, message)
             case _:
-                if isinstance(message, messages.Regrouped):
+                if isinstance(message, messages.GroupHealed):
                     self._ledger.admit(message.newcomers)
                 self._tell_all(message, but=post)
 
-    def _grant(self, post: _Post, rank: int, life: int | None) -> None:
-        post.line.send(Grant(life))
-        if life is not None:
-            self._ledger.grant(post.node.id, (rank, life))
+    def _grant(self, post: _AgentLink, rank: int, incarnation: int | None) -> None:
+        post.line.send(RestartGrant(incarnation))
+        if incarnation is not None:
+            self._ledger.grant(post.node.id, (rank, incarnation))
 
-    def _tell_all(self, message: framing.Message, but: _Post | None = None) -> None:
+    def _tell_all(self, message: framing.Message, but: _AgentLink | None = None) -> None:
         for post in self._posts if self._started else ():
             if post is not but:
                 post.line.send(message)
 
     # Ending
 
-    def _on_signalled(self, post: _Post, number: int) -> None:
+    def _on_signalled(self, post: _AgentLink, number: int) -> None:
         """As when its node shuts down, or the engine cancels the job on every node."""
         if not self._start.survive:
             self.stop(number)
@@ -269,15 +279,15 @@ class Foreman:
         self._tell_all(Stop(number))
         self.over |= not self._started
 
-    def _close(self, post: _Post, report: Report) -> None:
+    def _close(self, post: _AgentLink, report: Report) -> None:
         self._settle(post)
         self._ledger.close(post.node.id, report)
         if report.refusal is not None:
             self._refuse(f"on {post.node.name}, {report.refusal}")
 
-    def _settle(self, post: _Post) -> None:
+    def _settle(self, post: _AgentLink) -> None:
         post.settled = self._stale = True
-        post.line.close()  # which makes its keeper end, should it still be there
+        post.line.close()  # which makes its agent end, should it still be there
         self._tell_all(NodeWaiting(post.node.id, ()))
         if post.node.id == 0:
             self._stop_feeding()
@@ -292,18 +302,18 @@ class Foreman:
         for post in self._posts:
             post.missed += 1
             if post.missed > _MISSED_BEATS:
-                self._lose(post, "has a keeper that does not answer")
+                self._lose(post, "has an agent that does not answer")
 
     def _abandon(self) -> None:
         for post in self._posts:
             self._lose(post, "does not answer")
 
-    def _mourn(self, post: _Post) -> None:
-        """Once the carrier has given its word, and the stream all that the keeper had said."""
+    def _mourn(self, post: _AgentLink) -> None:
+        """Once the backend has given its word, and the stream all that the agent had said."""
         if post.gone is not None and not post.line.open:
             self._lose(post, post.gone.reason, ended=post.gone.ended)
 
-    def _lose(self, post: _Post, how: str, *, ended: bool = False) -> None:
+    def _lose(self, post: _AgentLink, how: str, *, ended: bool = False) -> None:
         """`how` completes "node2 ...".
 
         If the node seems to have `ended`, the other ranks stop waiting for its ranks. They still
@@ -318,10 +328,10 @@ class Foreman:
         forced, survive = bool(self._signal or self._refusal), self._start.survive
         lost = self._ledger.lose(post.node.id, how, forced=forced, survive=survive)
         for ending in lost:
-            if not ending.life:
+            if not ending.incarnation:
                 self._tell_all(messages.RankEnded(ending.rank, ending.how))
             if ended:
-                self._tell_all(messages.Died(ending.rank, ending.life, ending.how))
+                self._tell_all(messages.Died(ending.rank, ending.incarnation, ending.how))
         if survive and lost and not forced:
             ranks = name_ranks(sorted({ending.rank for ending in lost}))
             others = self._ledger.elsewhere(post.node.id)

@@ -1,4 +1,4 @@
-"""What a foreman knows of its job, and makes of the loss of a node. There is no I/O here."""
+"""What a coordinator knows of its job, and makes of the loss of a node. There is no I/O here."""
 
 import signal
 from collections import Counter
@@ -7,45 +7,45 @@ from collections.abc import Sequence
 from msgspec.structs import asdict, replace
 
 from ringway.control import messages
-from ringway.launch.messages import Ending, Report, Standing
-from ringway.launch.shares import Share
+from ringway.launch.messages import NodeStatus, RankExit, Report
+from ringway.launch.shares import RankRange
 
 
-class Ledger:
-    def __init__(self, shares: Sequence[Share], names: Sequence[str]) -> None:
+class JobState:
+    def __init__(self, shares: Sequence[RankRange], names: Sequence[str]) -> None:
         self._names = names
         self._running = [{(rank, 0) for rank in share.ranks} for share in shares]  # by node
         self._newcomers: set[messages.Who] = set()  # the replacements that a group has taken in
-        self._endings: dict[messages.Who, Ending] = {}  # in the order in which they became known
+        self._endings: dict[messages.Who, RankExit] = {}  # in the order in which they became known
         self._reports: list[Report] = []
-        self._standings = [Standing()] * len(shares)
+        self._standings = [NodeStatus()] * len(shares)
         self._counts: Counter[str] = Counter()  # of the nodes on which each fact holds
         for share in shares:
-            self.stand(share.node, Standing.at_first())
+            self.stand(share.node, NodeStatus.at_first())
 
-    def stand(self, node: int, standing: Standing) -> None:
+    def stand(self, node: int, standing: NodeStatus) -> None:
         self._counts.subtract(asdict(self._standings[node]))
         self._counts.update(asdict(standing))
         self._standings[node] = standing
 
-    def elsewhere(self, node: int) -> Standing:
+    def elsewhere(self, node: int) -> NodeStatus:
         """What holds on any node but that one."""
         own = asdict(self._standings[node])
-        return Standing(**{fact: self._counts[fact] > holds for fact, holds in own.items()})
+        return NodeStatus(**{fact: self._counts[fact] > holds for fact, holds in own.items()})
 
     def grant(self, node: int, who: messages.Who) -> None:
         self._running[node].add(who)
 
-    def refund(self, node: int, life: int) -> None:
-        self._running[node] = {who for who in self._running[node] if who[1] != life}
+    def refund(self, node: int, incarnation: int) -> None:
+        self._running[node] = {who for who in self._running[node] if who[1] != incarnation}
 
     def admit(self, newcomers: Sequence[messages.Who]) -> None:
         self._newcomers.update(newcomers)
 
-    def end(self, node: int, ending: Ending) -> None:
+    def end(self, node: int, ending: RankExit) -> None:
         """A later word on the same process keeps the first one's place in the order."""
-        self._running[node].discard((ending.rank, ending.life))
-        self._endings[ending.rank, ending.life] = replace(ending, node=self._names[node])
+        self._running[node].discard((ending.rank, ending.incarnation))
+        self._endings[ending.rank, ending.incarnation] = replace(ending, node=self._names[node])
 
     def close(self, node: int, report: Report) -> None:
         self._reports.append(report)
@@ -53,18 +53,18 @@ class Ledger:
             self.end(node, ending)
         self._retire(node, miscarried=False, failing=False)
 
-    def lose(self, node: int, how: str, *, forced: bool, survive: bool) -> list[Ending]:
+    def lose(self, node: int, how: str, *, forced: bool, survive: bool) -> list[RankExit]:
         """The endings of the processes that the node has taken with it."""
         lost = [
-            Ending(
+            RankExit(
                 rank,
                 -signal.SIGKILL,
                 forced,
-                life,
-                joined=not life or (rank, life) in self._newcomers,
+                incarnation,
+                joined=not incarnation or (rank, incarnation) in self._newcomers,
                 lost=f"{self._names[node]} {how}",
             )
-            for rank, life in sorted(self._running[node])
+            for rank, incarnation in sorted(self._running[node])
         ]
         for ending in lost:
             self.end(node, ending)
@@ -73,7 +73,7 @@ class Ledger:
         return lost
 
     def report(self, number: int | None, refusal: str | None) -> Report:
-        """`number` is the signal that has stopped the whole job, if the foreman knows of one."""
+        """`number` is the signal that has stopped the whole job, if the coordinator knows of one."""
         reports = self._reports
         if number is None and reports and all(report.signal for report in reports):
             number = reports[0].signal
@@ -90,7 +90,7 @@ class Ledger:
 
     def _retire(self, node: int, *, miscarried: bool, failing: bool) -> None:
         last = self._standings[node]
-        lasting = Standing(
+        lasting = NodeStatus(
             called_init=last.called_init,
             miscarried=last.miscarried or miscarried,
             failing=last.failing or failing,

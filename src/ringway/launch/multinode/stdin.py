@@ -5,13 +5,13 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ringway.control.loop import Loop
-from ringway.launch.multinode.messages import Fed, Input
+from ringway.launch.multinode.messages import Input, InputAck
 
 _CHUNK = 1 << 16
 
 
-class Intake:
-    """The foreman's end. It reads one piece after each `want`."""
+class StdinSender:
+    """The coordinator's end. It reads one piece after each `want`."""
 
     def __init__(self, loop: Loop, source: int, send: Callable[[Input], None]) -> None:
         self._loop = loop
@@ -45,10 +45,10 @@ class Intake:
         self._send(Input(data))
 
 
-class Spout:
-    """The keeper's end. It keeps `reader` open, for rank 0 and its replacements."""
+class StdinReceiver:
+    """The agent's end. It keeps `reader` open, for rank 0 and its replacements."""
 
-    def __init__(self, loop: Loop, send: Callable[[Fed], None]) -> None:
+    def __init__(self, loop: Loop, send: Callable[[InputAck], None]) -> None:
         self.reader, self._writer = os.pipe()
         os.set_blocking(self._writer, False)
         self._loop = loop
@@ -67,4 +67,4 @@ class Spout:
             self._rest = self._rest[os.write(self._writer, self._rest) :]
         if not self._rest:
             self._loop.on_writable(self._writer, None)
-            self._send(Fed())
+            self._send(InputAck())

@@ -1,4 +1,4 @@
-"""All of a keeper's attempts: it obeys the server's orders, and tells of the ends."""
+"""All of an agent's attempts: it obeys the server's orders, and tells of the ends."""
 
 import os
 import resource
@@ -15,20 +15,20 @@ from ringway.launch import process_tags, processes
 from ringway.launch.agent.children import Children
 from ringway.launch.environment import free_port, inherit
 from ringway.launch.queue_agent import logs
-from ringway.launch.queue_agent.journal import Notes, Started
+from ringway.launch.queue_agent.journal import MemoryJournal, Started
 from ringway.launch.queue_agent.messages import (
+    Abort,
     Acknowledge,
     Attached,
     Attempt,
     Cancel,
-    Doom,
     Ended,
     Forget,
     Launch,
-    Machine,
     News,
+    NodeResources,
+    Notify,
     Order,
-    Posted,
     Program,
     Quit,
     Result,
@@ -39,11 +39,11 @@ from ringway.launch.queue_agent.run import JOB_VARIABLE, Run
 _DISK_RETRY = 1.0
 _DYING = 0.05
 
-_DESCRIPTORS_PER_RANK = 4  # two pipes; and two logs, or its connection to the noticeboard
+_DESCRIPTORS_PER_RANK = 4  # two pipes; and two logs, or its connection to the rank server
 _OWN_DESCRIPTORS = 64
 
 
-class Service:
+class AttemptManager:
     """Call `advance` after each turn of the loop, and within `patience()`."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Service:
         find_orphans: Callable[[], list[int]],
         tell: Callable[[News], None],
         *,
-        journal: Notes,
+        journal: MemoryJournal,
         christen: Callable[[Attempt], Started],
         open_log: Callable[[Attempt], logs.Log],
     ) -> None:
@@ -102,10 +102,10 @@ class Service:
                 self._programs.pop(job, None)
             case Cancel(attempt):
                 self._stop(attempt, "cancelled", "was cancelled")
-            case Doom(attempt) if attempt in self._runs:
+            case Abort(attempt) if attempt in self._runs:
                 self._runs[attempt].doom()
-            case Posted(attempt, bulletin) if attempt in self._runs:
-                self._runs[attempt].hear(bulletin)
+            case Notify(attempt, notification) if attempt in self._runs:
+                self._runs[attempt].hear(notification)
             case Quit():
                 self.quit("cancelled", "the queue was stopped")
 
@@ -125,7 +125,7 @@ class Service:
                 run.scribe.listen(wanted)
         self._taking_output = wanted
 
-    def note_health(self, machine: Machine) -> None:
+    def note_health(self, machine: NodeResources) -> None:
         self._failed_cards = {
             card.uuid: f"its GPU failed: {card.uuid} {', '.join(card.reasons)}"
             for card in machine.gpus
@@ -163,13 +163,13 @@ class Service:
         attempt, journal = launch.attempt, self._journal
         if attempt in journal.started or attempt in journal.ended or attempt in self._held:
             return
-        if self.quitting:  # the next keeper will say that it never started
+        if self.quitting:  # the next agent will say that it never started
             return
         program = self._programs.get(attempt.job)
         if self.barred:
             self._refuse(attempt, "lost", self.barred)
         elif program is None or not program.command:
-            self._refuse(attempt, "failed", "the keeper was sent no program for it")
+            self._refuse(attempt, "failed", "the agent was sent no program for it")
         elif len({len(place.gpus) for place in launch.places}) != 1:
             self._refuse(attempt, "failed", "it needs one or more ranks, with as many GPUs each")
         elif self._held or not self._start(launch, program):
@@ -232,7 +232,7 @@ class Service:
         return next(filter(None, map(self._failed_cards.get, cards)), None)
 
     def _bury(self, lost: list[Started]) -> None:
-        """Kill what an earlier keeper has left. Until that is gone, the attempts still run."""
+        """Kill what an earlier agent has left. Until that is gone, the attempts still run."""
         theirs = {started.mark for started in lost}
         names = {b"%s=%s" % (JOB_VARIABLE, started.name) for started in lost}
 
@@ -241,7 +241,7 @@ class Service:
                 return False
             return mark in theirs or not names.isdisjoint(processes.environment(process.pid))
 
-        def find() -> set[int]:  # one of those jobs may have started this keeper
+        def find() -> set[int]:  # one of those jobs may have started this agent
             return processes.families(is_theirs) - processes.descendants() - {os.getpid()}
 
         processes.freeze(find)
@@ -249,13 +249,13 @@ class Service:
             self.timers.after(_DYING, lambda: self._bury(lost))
             return
         for started in lost:
-            reason = "its keeper process died, or the machine was restarted"
+            reason = "its agent process died, or the machine was restarted"
             self._end(Ended(started.attempt, "lost", None, reason, started.time, time.time()))
 
 
 def _with_usual_variables(program: Program) -> Program:
     given = {os.fsdecode(name): os.fsdecode(text) for name, text in program.environment.items()}
-    usual = inherit(given, {settings.LIFE_VARIABLE: "0"})
+    usual = inherit(given, {settings.INCARNATION_VARIABLE: "0"})
     environment = {os.fsencode(name): os.fsencode(text) for name, text in usual.items()}
     return msgspec.structs.replace(program, environment=environment)
 

@@ -1,4 +1,4 @@
-"""The server's end of a queue's keeper."""
+"""The server's end of a queue's agent."""
 
 import os
 import socket
@@ -10,35 +10,35 @@ from ringway.control import framing, unix
 from ringway.control.process import boot
 from ringway.errors import Error
 from ringway.launch.queue_agent.address import SOCKET, short_address
-from ringway.launch.queue_agent.messages import LINGER, News, Settle, Unsettled
+from ringway.launch.queue_agent.messages import LINGER, InitFailed, InitLocal, News
 
 
-class KeeperError(Error):
-    """No keeper can run in that folder."""
+class AgentError(Error):
+    """No agent can run in that folder."""
 
 
 class Link:
-    """A socket to a keeper, which never blocks. Call `receive` when it is readable."""
+    """A socket to an agent, which never blocks. Call `receive` when it is readable."""
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
         sock.setblocking(False)
-        self._channel: framing.Channel[News | Unsettled] = framing.Channel(sock, News | Unsettled)
+        self._channel: framing.Channel[News | InitFailed] = framing.Channel(sock, News | InitFailed)
 
     def receive(self) -> list[News]:
-        """What has arrived, perhaps nothing. EOFError if the keeper has gone; or KeeperError."""
+        """What has arrived, perhaps nothing. EOFError if the agent has gone; or AgentError."""
         try:
             messages = self._channel.receive_ready()
         except BlockingIOError:
             return []
         except framing.ProtocolError as error:
-            raise KeeperError(f"the keeper may be of another version: {error}") from None
+            raise AgentError(f"the agent may be of another version: {error}") from None
         except OSError:  # TCP has given up
             raise EOFError from None
         news = []
         for message in messages:
-            if isinstance(message, Unsettled):
-                raise KeeperError(message.reason)
+            if isinstance(message, InitFailed):
+                raise AgentError(message.reason)
             news.append(message)
         return news
 
@@ -46,23 +46,23 @@ class Link:
         self._channel.close()
 
 
-class KeeperLink(Link):
-    """Attaches to the keeper of `folder`, and starts one if none runs.
+class AgentLink(Link):
+    """Attaches to the agent of `folder`, and starts one if none runs.
 
-    After EOFError, close the link and make a new one: its keeper reports what the old one has left.
-    That may also happen before `Attached`, if a keeper was just coming or going.
+    After EOFError, close the link and make a new one: its agent reports what the old one has left.
+    That may also happen before `Attached`, if an agent was just coming or going.
     """
 
     def __init__(self, folder: Path, *, linger: float = LINGER) -> None:
-        """`folder` is for the keeper alone, and is created if need be. Raises KeeperError."""
+        """`folder` is for the agent alone, and is created if need be. Raises AgentError."""
         self._booting: subprocess.Popen[bytes] | None = None
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if (sock := _connect(folder)) is None:
                 self._booting, sock = boot("ringway.launch.queue_agent.local")
-                sock.sendall(framing.encode(Settle(os.fsencode(folder.absolute()), linger)))
+                sock.sendall(framing.encode(InitLocal(os.fsencode(folder.absolute()), linger)))
         except OSError as error:
-            raise KeeperError(Unsettled.by(error, os.fsencode(folder)).reason) from error
+            raise AgentError(InitFailed.by(error, os.fsencode(folder)).reason) from error
         super().__init__(sock)
 
     def receive(self) -> list[News]:
@@ -72,12 +72,12 @@ class KeeperLink(Link):
         return news
 
     def close(self) -> None:
-        """The keeper and its jobs go on."""
+        """The agent and its jobs go on."""
         super().close()
         self._reap()
 
     def _reap(self) -> None:
-        """The process that we started only forks the keeper, and exits."""
+        """The process that we started only forks the agent, and exits."""
         if self._booting is not None:
             self._booting.wait()
             self._booting = None

@@ -1,4 +1,4 @@
-"""How a queue's server and its keepers cut their ties to whoever has booted them."""
+"""How a queue's server and its agents cut their ties to whoever has booted them."""
 
 import fcntl
 import os

@@ -1,7 +1,7 @@
 """The starts and ends that no server has acknowledged, in memory and in a file.
 
 A start is written before its first rank exists, and an end before it is told. Entries are not
-synced: they outlive the keeper, and after a crash of the machine the journal says that it may have
+synced: they outlive the agent, and after a crash of the machine the journal says that it may have
 gaps. Room for an end is set aside before its start, so a full disk delays starts and loses no end.
 """
 
@@ -22,7 +22,7 @@ _SPARE_ROOM = 1 << 19  # when that is used up, the file is written anew
 
 
 class Started(Message, frozen=True):
-    """With the two signs by which a later keeper finds the attempt's processes."""
+    """With the two signs by which a later agent finds the attempt's processes."""
 
     attempt: Attempt
     name: bytes  # RINGWAY_JOB
@@ -33,7 +33,7 @@ class Started(Message, frozen=True):
 class Opened(Message, frozen=True):
     """The first entry."""
 
-    boot: str | None  # of the machine; None if the keeper has synced the file and left
+    boot: str | None  # of the machine; None if the agent has synced the file and left
     complete: bool
 
 
@@ -44,8 +44,8 @@ class NewerJournal(Exception):
     """It has an intact entry that we cannot read, and would lose by writing the file anew."""
 
 
-class Notes:
-    """A journal with no file, for a keeper whose jobs end with its one server."""
+class MemoryJournal:
+    """A journal with no file, for an agent whose jobs end with its one server."""
 
     def __init__(self) -> None:
         self.started: dict[Attempt, Started] = {}  # and not ended
@@ -82,7 +82,7 @@ class Notes:
                 self.ended.pop(attempt, None)
 
 
-class Journal(Notes):
+class Journal(MemoryJournal):
     def __init__(self, path: Path) -> None:
         """Raises NewerJournal, or OSError if the file cannot be read."""
         super().__init__()
@@ -213,4 +213,4 @@ def _boot_id() -> str:
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text()
     except OSError:
-        return os.urandom(8).hex()  # so that no later keeper takes it for the same boot
+        return os.urandom(8).hex()  # so that no later agent takes it for the same boot

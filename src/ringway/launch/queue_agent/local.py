@@ -1,4 +1,4 @@
-"""The program of a queue's keeper. Its standard input is a socket to its first server."""
+"""The program of a queue's agent. Its standard input is a socket to its first server."""
 
 import os
 import signal
@@ -10,56 +10,65 @@ from pathlib import Path
 
 from ringway import linux
 from ringway.control import framing, unix
-from ringway.control.loop import Loop, Outbox
+from ringway.control.loop import Loop, SendBuffer
 from ringway.launch import process_tags
 from ringway.launch.agent.children import Children
 from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS
 from ringway.launch.messages import signal_name
 from ringway.launch.queue_agent import daemon, logs, orphans
 from ringway.launch.queue_agent.address import SOCKET
-from ringway.launch.queue_agent.attempts import Service
+from ringway.launch.queue_agent.attempts import AttemptManager
 from ringway.launch.queue_agent.journal import Journal, NewerJournal, Started
-from ringway.launch.queue_agent.lookout import Lookout
-from ringway.launch.queue_agent.messages import Attempt, Machine, News, Order, Settle, Unsettled
+from ringway.launch.queue_agent.lookout import QueueGpuMonitorClient
+from ringway.launch.queue_agent.messages import (
+    Attempt,
+    InitFailed,
+    InitLocal,
+    News,
+    NodeResources,
+    Order,
+)
 
 # In seconds:
-_LOCK_PATIENCE = 1.0  # for a keeper that is on its way out
+_LOCK_PATIENCE = 1.0  # for an agent that is on its way out
 _LAST_WORDS = 5.0  # for a server to read them
 _LONGEST_SLEEP = 3600.0  # `poll` cannot wait for months, and a time limit may be that long
 
 _HERE = Path()  # the folder, even if it is renamed, and never a new one of the same name
 
 
-class Keeper:
+class LocalQueueAgent:
     """Has at most one server: the last that has connected."""
 
-    def __init__(self, listener: socket.socket, orphanage: orphans.Orphanage) -> None:
+    def __init__(self, listener: socket.socket, reaper: orphans.OrphanReaper) -> None:
         self._listener = listener
         self._loop = loop = Loop()
         self._children = Children()
-        self._server: tuple[framing.Channel[Order], Outbox] | None = None
+        self._server: tuple[framing.Channel[Order], SendBuffer] | None = None
         self._idle_since: float | None = None
-        self._service = Service(
+        self._service = AttemptManager(
             loop,
             self._children,
-            orphanage.orphans,
+            reaper.orphans,
             self._tell,
             journal=Journal(_HERE / "journal"),
             christen=_christen,
             open_log=partial(logs.Files, _HERE),
         )
-        self._lookout = Lookout(loop, self._children, self._service.timers, self._on_change)
+        self._gpu_monitor = QueueGpuMonitorClient(
+            loop, self._children, self._service.timers, self._on_change
+        )
         loop.on_readable(listener.fileno(), self._admit)
         loop.on_signals([signal.SIGCHLD, *STOP_SIGNALS, *USER_SIGNALS], self._on_signal)
 
     def attach(self, sock: socket.socket) -> None:
         self._detach()  # with all that the last server has sent, and we have not read
         sock.setblocking(False)
-        self._server = framing.Channel(sock, Order), Outbox(self._loop, sock)
+        self._server = framing.Channel(sock, Order), SendBuffer(self._loop, sock)
         self._loop.on_readable(sock.fileno(), self._hear)
         self._tell(self._service.attach())
-        if self._lookout.machine is not None:
-            self._tell(self._lookout.machine)
+        if self._gpu_monitor.machine is not None:
+            self._tell(self._gpu_monitor.machine)
 
     def serve(self, linger: float) -> None:
         service = self._service
@@ -70,7 +79,7 @@ class Keeper:
             if self._server is not None:
                 self._server[1].flush()
         self._listener.close()
-        self._lookout.close()
+        self._gpu_monitor.close()
         service.close()
 
     def _time_to_stay(self, linger: float) -> float:
@@ -111,7 +120,7 @@ class Keeper:
         if self._server is not None:
             self._server[1].send(news)
 
-    def _on_change(self, machine: Machine) -> None:
+    def _on_change(self, machine: NodeResources) -> None:
         self._tell(machine)
         self._service.note_health(machine)
 
@@ -119,7 +128,7 @@ class Keeper:
         if number == signal.SIGCHLD:
             self._children.reap()
         elif number in STOP_SIGNALS:
-            self._service.quit("lost", f"its keeper process was ended by {signal_name(number)}")
+            self._service.quit("lost", f"its agent process was ended by {signal_name(number)}")
 
 
 def _christen(attempt: Attempt) -> Started:
@@ -127,7 +136,7 @@ def _christen(attempt: Attempt) -> Started:
 
 
 def _take(folder: bytes) -> socket.socket:
-    """Lock the folder for good, and listen there. TimeoutError if it has a keeper."""
+    """Lock the folder for good, and listen there. TimeoutError if it has an agent."""
     os.chdir(folder)
     _HERE.chmod(0o700)
     daemon.lock(_HERE / "keeper.lock", _LOCK_PATIENCE)
@@ -139,20 +148,20 @@ def _take(folder: bytes) -> socket.socket:
 
 
 def main() -> None:
-    first: framing.Channel[Settle] = framing.Channel(daemon.detach(), Settle)
+    first: framing.Channel[InitLocal] = framing.Channel(daemon.detach(), InitLocal)
     linux.adopt_orphans()
     try:
         settle = first.receive()
     except EOFError:
         return
-    orphanage = orphans.Orphanage()
+    reaper = orphans.OrphanReaper()
     try:
-        keeper = Keeper(_take(settle.folder), orphanage)
+        agent = LocalQueueAgent(_take(settle.folder), reaper)
     except TimeoutError:
         return  # the server will try again, and find the other
     except (OSError, NewerJournal) as error:
-        first.send(Unsettled.by(error, settle.folder))
+        first.send(InitFailed.by(error, settle.folder))
         return
-    keeper.attach(first.socket)
-    orphanage.run(lambda: keeper.serve(settle.linger))
+    agent.attach(first.socket)
+    reaper.run(lambda: agent.serve(settle.linger))
     os._exit(0)  # the lock and the server's socket go together

@@ -1,4 +1,4 @@
-"""The log files in a keeper's folder: plain text, one for each stream of each attempt.
+"""The log files in an agent's folder: plain text, one for each stream of each attempt.
 
 A file appears with its first byte, so a silent task costs none.
 """

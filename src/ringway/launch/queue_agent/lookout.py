@@ -1,4 +1,4 @@
-"""Keeps a sentry posted for as long as the machine has GPUs, or may have."""
+"""Keeps a GPU monitor posted for as long as the machine has GPUs, or may have."""
 
 from collections.abc import Callable
 
@@ -7,49 +7,53 @@ from msgspec.structs import replace
 from ringway.control.loop import Loop
 from ringway.control.timers import Timers
 from ringway.launch.agent.children import Children
-from ringway.launch.agent.gpu_monitor_client import SentryPost
+from ringway.launch.agent.gpu_monitor_client import GpuMonitorClient
 from ringway.launch.queue_agent.machine import without_gpus
-from ringway.launch.queue_agent.messages import Machine
+from ringway.launch.queue_agent.messages import NodeResources
 
-# Seconds until the next sentry starts:
+# Seconds until the next GPU monitor starts:
 _RELIEF = 2.0  # if cards are unwatched
 _SECOND_LOOK = 60.0  # if a problem may have hidden some
 
 
-class Lookout:
+class QueueGpuMonitorClient:
     def __init__(
-        self, loop: Loop, children: Children, timers: Timers, on_change: Callable[[Machine], None]
+        self,
+        loop: Loop,
+        children: Children,
+        timers: Timers,
+        on_change: Callable[[NodeResources], None],
     ) -> None:
-        self.machine: Machine | None = None  # once it is known
+        self.machine: NodeResources | None = None  # once it is known
         self._loop = loop
         self._children = children
         self._timers = timers
         self._on_change = on_change
-        self._sentry: SentryPost[Machine] | None = None
-        self._heard = False  # from the present sentry
+        self._gpu_monitor: GpuMonitorClient[NodeResources] | None = None
+        self._heard = False  # from the present GPU monitor
         timers.after(0, self._post)
 
     def close(self) -> None:
-        if self._sentry is not None:
-            self._sentry.close()
+        if self._gpu_monitor is not None:
+            self._gpu_monitor.close()
 
     def _post(self) -> None:
         self._heard = False
         try:
-            self._sentry = SentryPost(
+            self._gpu_monitor = GpuMonitorClient(
                 self._loop,
                 self._children,
                 "ringway.launch.queue_agent.sentry",
-                Machine,
+                NodeResources,
                 self._hear,
                 self._on_lost,
             )
         except OSError as error:
             self._on_lost(f"cannot start: {error.strerror}")
         else:
-            self._sentry.send(self.machine or without_gpus())
+            self._gpu_monitor.send(self.machine or without_gpus())
 
-    def _hear(self, machine: Machine) -> None:
+    def _hear(self, machine: NodeResources) -> None:
         self._heard = True
         if machine != self.machine:
             self.machine = machine

@@ -2,11 +2,11 @@
 
 import os
 
-from ringway.launch.queue_agent.messages import Machine
+from ringway.launch.queue_agent.messages import NodeResources
 from ringway.topology.cpus import cpu_quota, memory_limit, usable_cores
 
 
-def without_gpus(problem: str = "") -> Machine:
+def without_gpus(problem: str = "") -> NodeResources:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     memory = min(memory, memory_limit() or memory)
-    return Machine(usable_cores(), cpu_quota(), memory, problem=problem)
+    return NodeResources(usable_cores(), cpu_quota(), memory, problem=problem)

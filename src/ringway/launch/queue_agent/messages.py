@@ -1,12 +1,12 @@
-"""What a queue's server and a machine's keeper say to each other.
+"""What a queue's server and a machine's agent say to each other.
 
-On each connection the keeper first sends `Attached`, and the server sends nothing before it has
-that. `Machine` follows once it is known, and again at each change. Every `Launch` leads to one
+On each connection the agent first sends `Attached`, and the server sends nothing before it has
+that. `NodeResources` follows once it is known, and again at each change. Every `Launch` leads to one
 `Ended`, which is told to each new server until one has sent `Acknowledge`.
 
-A keeper that an engine has carried to a node has only one connection, which begins with `Enlist`.
+An agent that an engine has carried to a node has only one connection, which begins with `InitRemote`.
 
-A keeper may outlast an upgrade, and its journal holds `Ended` and `Acknowledge`. So keep the names
+An agent may outlast an upgrade, and its journal holds `Ended` and `Acknowledge`. So keep the names
 of classes and fields, and give a new field a default.
 """
 
@@ -16,11 +16,11 @@ from msgspec import field
 
 from ringway.control.framing import Message
 from ringway.launch.grace import GRACE
-from ringway.launch.messages import Ending
-from ringway.launch.shares import Bulletin, Share
+from ringway.launch.messages import RankExit
+from ringway.launch.shares import Notification, RankRange
 from ringway.topology.cpus import Core
 
-LINGER = 60.0  # seconds for which a keeper stays with no job and no server
+LINGER = 60.0  # seconds for which an agent stays with no job and no server
 LOG_CHUNK = 1 << 20
 PULSES_PER_LEASE = 20
 
@@ -52,7 +52,7 @@ class Forget(Message, frozen=True):
     job: int
 
 
-class Place(Message, frozen=True, array_like=True):
+class RankResources(Message, tag="Place", frozen=True, array_like=True):
     """What one rank gets."""
 
     cpus: tuple[int, ...] = ()  # hardware threads, as in `Core.cpus`; none leaves it unbound
@@ -60,10 +60,10 @@ class Place(Message, frozen=True, array_like=True):
     threads: int = 1  # OMP_NUM_THREADS, unless the program's environment has a number of threads
 
 
-class Span(Message, frozen=True):
-    """A keeper's part in an attempt that has ranks on several machines."""
+class NodePart(Message, tag="Span", frozen=True):
+    """An agent's part in an attempt that has ranks on several machines."""
 
-    share: Share
+    share: RankRange
     size: int
     address: str  # of rank 0's machine
     port: int  # there, for MASTER_PORT
@@ -73,11 +73,11 @@ class Launch(Message, frozen=True):
     """Run the job's `Program`. Ignored if the attempt runs, or has an unacknowledged end."""
 
     attempt: Attempt
-    places: list[Place]  # by rank
+    places: list[RankResources]  # by rank
     variables: dict[bytes, bytes] = field(default_factory=dict)  # on top of the program's
     time_limit: float | None = None  # seconds
     grace: float = GRACE  # seconds from SIGTERM to SIGKILL
-    span: Span | None = None
+    span: NodePart | None = None
 
 
 class Cancel(Message, frozen=True):
@@ -86,27 +86,27 @@ class Cancel(Message, frozen=True):
     attempt: Attempt
 
 
-class Doom(Message, frozen=True):
-    """A rank has failed. The server tells the attempt's other keepers, which then end theirs."""
+class Abort(Message, tag="Doom", frozen=True):
+    """A rank has failed. The server tells the attempt's other agents, which then end theirs."""
 
     attempt: Attempt
 
 
-class Posted(Message, frozen=True):
-    """From one keeper of an attempt, through the server, to its other keepers."""
+class Notify(Message, tag="Posted", frozen=True):
+    """From one agent of an attempt, through the server, to its other agents."""
 
     attempt: Attempt
-    bulletin: Bulletin
+    notification: Notification
 
 
-class Renew(Message, frozen=True):
-    """The answer to the `Pulse` of that time."""
+class LeaseGrant(Message, tag="Renew", frozen=True):
+    """The answer to the `LeaseRequest` of that time."""
 
     time: float
 
 
 class Acknowledge(Message, frozen=True):
-    """These ends are safely recorded. If the keeper is killed, one may still be told again."""
+    """These ends are safely recorded. If the agent is killed, one may still be told again."""
 
     attempts: list[Attempt]
 
@@ -115,12 +115,12 @@ class Quit(Message, frozen=True):
     """Cancel whatever runs, tell the ends, and exit. Unacknowledged ends stay in the journal."""
 
 
-Order = Program | Forget | Launch | Cancel | Doom | Posted | Renew | Acknowledge | Quit
+Order = Program | Forget | Launch | Cancel | Abort | Notify | LeaseGrant | Acknowledge | Quit
 
 
-# From the keeper:
+# From the agent:
 
-# "lost": its keeper died under it. "gpu-failed" and "lost" are no fault of the job's.
+# "lost": its agent died under it. "gpu-failed" and "lost" are no fault of the job's.
 Result = Literal["succeeded", "failed", "timed-out", "cancelled", "gpu-failed", "lost"]
 
 
@@ -134,8 +134,8 @@ class Ended(Message, frozen=True):
     started: float  # seconds since the epoch
     ended: float
     began: bool = True  # false if not even its first rank could be started
-    # With a `Span`, if nothing but its ranks has ended it: what it takes to find the first cause.
-    endings: tuple[Ending, ...] = ()
+    # With a `NodePart`, if nothing but its ranks has ended it: what it takes to find the first cause.
+    endings: tuple[RankExit, ...] = ()
     blame: tuple[tuple[int, tuple[int, ...]], ...] = ()
 
 
@@ -145,7 +145,7 @@ class Attached(Message, frozen=True):
     No order of an earlier server acts from now on, so send `Program` and `Cancel` again.
     """
 
-    pid: int  # the keeper's
+    pid: int  # the agent's
     running: list[Attempt]
     ended: list[Ended]
     # False after a crash of the machine or damage to the journal. Then an attempt in neither list
@@ -153,7 +153,7 @@ class Attached(Message, frozen=True):
     complete: bool = True
 
 
-class Card(Message, frozen=True):
+class Gpu(Message, tag="Card", frozen=True):
     uuid: str
     name: str
     near: tuple[int, ...]  # the CPUs that are nearest, if known
@@ -162,60 +162,60 @@ class Card(Message, frozen=True):
     reasons: tuple[str, ...]  # for the state, the worst first
 
 
-class Machine(Message, frozen=True):
-    """What the keeper may use. Cards keep their places in the list."""
+class NodeResources(Message, tag="Machine", frozen=True):
+    """What the agent may use. Cards keep their places in the list."""
 
-    cores: list[Core]  # those of the keeper's affinity mask
+    cores: list[Core]  # those of the agent's affinity mask
     quota: float | None  # how many CPUs' worth of time the cgroup allows
     memory: int  # bytes, within the cgroup's limit
-    gpus: list[Card] = field(default_factory=list)
+    gpus: list[Gpu] = field(default_factory=list)
     bandwidths: list[list[float]] = field(default_factory=list)  # between them; 0 if unknown
     problem: str = ""  # why GPUs may be missing, or are not watched
 
 
 class LogText(Message, frozen=True):
-    """At most LOG_CHUNK bytes of output. A carried keeper sends all of it so, in order."""
+    """At most LOG_CHUNK bytes of output. A carried agent sends all of it so, in order."""
 
     attempt: Attempt
     stream: int  # 1 for stdout, 2 for stderr
     data: bytes
 
 
-class Pulse(Message, frozen=True):
-    """A carried keeper asks for its lease to be renewed."""
+class LeaseRequest(Message, tag="Pulse", frozen=True):
+    """A carried agent asks for its lease to be renewed."""
 
     time: float  # on its own clock
 
 
 class Leaving(Message, frozen=True):
-    """A carried keeper has been told to end. It starts nothing more, and its ends follow."""
+    """A carried agent has been told to end. It starts nothing more, and its ends follow."""
 
 
-News = Attached | Machine | Ended | LogText | Doom | Posted | Pulse | Leaving
+News = Attached | NodeResources | Ended | LogText | Abort | Notify | LeaseRequest | Leaving
 
 
-# To a new keeper, before all else:
+# To a new agent, before all else:
 
 
-class Settle(Message, frozen=True):
+class InitLocal(Message, tag="Settle", frozen=True):
     folder: bytes
     linger: float
 
 
-class Enlist(Message, frozen=True):
-    """In place of `Settle`, to a carried keeper."""
+class InitRemote(Message, tag="Enlist", frozen=True):
+    """In place of `InitLocal`, to a carried agent."""
 
     secret: bytes  # of the queue; the names of attempts follow from it
     lease: float  # seconds
-    leftovers: list[Attempt]  # of earlier keepers there: it ends them, and tells them as lost
+    leftovers: list[Attempt]  # of earlier agents there: it ends them, and tells them as lost
 
 
-class Unsettled(Message, frozen=True):
-    """The keeper's only message, if it cannot use its folder."""
+class InitFailed(Message, tag="Unsettled", frozen=True):
+    """The agent's only message, if it cannot use its folder."""
 
     reason: str
 
     @classmethod
     def by(cls, error: Exception, folder: bytes) -> Self:
         why = getattr(error, "strerror", None) or error
-        return cls(f"cannot start a keeper in {folder.decode(errors='backslashreplace')}: {why}")
+        return cls(f"cannot start an agent in {folder.decode(errors='backslashreplace')}: {why}")

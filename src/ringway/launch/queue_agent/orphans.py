@@ -1,6 +1,6 @@
 """Tells whether jobs have left processes behind.
 
-What loses its parent becomes a child of a subreaper's main thread. So the keeper does its work, and
+What loses its parent becomes a child of a subreaper's main thread. So the agent does its work, and
 starts its ranks, on a second thread. Then the main thread's children are just the orphans, and
 one system call says that there are none.
 """
@@ -17,7 +17,7 @@ _OF_THIS_THREAD = 0x20000000  # __WNOTHREAD
 _PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT | _OF_THIS_THREAD
 
 
-class Orphanage:
+class OrphanReaper:
     def __init__(self) -> None:
         self._questions: SimpleQueue[bool] = SimpleQueue()
         self._answers: SimpleQueue[list[int]] = SimpleQueue()
@@ -32,7 +32,7 @@ class Orphanage:
                 self._questions.put(False)
 
         cpus = os.sched_getaffinity(0)
-        thread = threading.Thread(target=worker, name="keeper")
+        thread = threading.Thread(target=worker, name="agent")
         thread.start()
         while self._questions.get():
             self._answers.put(_children())

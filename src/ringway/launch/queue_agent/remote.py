@@ -1,7 +1,7 @@
-"""The program of a queue's keeper on a cluster's node. Its standard input leads to the server.
+"""The program of a queue's agent on a cluster's node. Its standard input leads to the server.
 
 It has no folder: output goes straight to the server, and its jobs end when its stream does. It may
-run jobs only while it holds a *lease*, which lasts from the sending of a `Pulse` that the server
+run jobs only while it holds a *lease*, which lasts from the sending of a `LeaseRequest` that the server
 has answered. So a server that has stopped answering knows by when the jobs are gone.
 """
 
@@ -13,38 +13,38 @@ from functools import partial
 
 from ringway import linux
 from ringway.control import framing
-from ringway.control.loop import Loop, Outbox
+from ringway.control.loop import Loop, SendBuffer
 from ringway.launch import process_tags
 from ringway.launch.agent.children import Children
 from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS
 from ringway.launch.messages import signal_name
 from ringway.launch.queue_agent import daemon, orphans
-from ringway.launch.queue_agent.attempts import Service
-from ringway.launch.queue_agent.journal import Notes, Started
-from ringway.launch.queue_agent.lookout import Lookout
+from ringway.launch.queue_agent.attempts import AttemptManager
+from ringway.launch.queue_agent.journal import MemoryJournal, Started
+from ringway.launch.queue_agent.lookout import QueueGpuMonitorClient
 from ringway.launch.queue_agent.messages import (
     LOG_CHUNK,
     PULSES_PER_LEASE,
     Attempt,
-    Enlist,
+    InitRemote,
+    LeaseGrant,
+    LeaseRequest,
     Leaving,
     LogText,
-    Machine,
     News,
+    NodeResources,
     Order,
-    Pulse,
-    Renew,
 )
 
 _BACKLOG = 1 << 18  # bytes that may wait for the server before the ranks must; a pulse waits too
 
 
-class Forwarded:
+class RemoteLog:
     """An attempt's log, which the server keeps."""
 
     error = ""
 
-    def __init__(self, outbox: Outbox, attempt: Attempt) -> None:
+    def __init__(self, outbox: SendBuffer, attempt: Attempt) -> None:
         self._outbox = outbox
         self._attempt = attempt
 
@@ -56,9 +56,12 @@ class Forwarded:
         pass
 
 
-class Keeper:
+class RemoteQueueAgent:
     def __init__(
-        self, server: framing.Channel[Enlist | Order], terms: Enlist, orphanage: orphans.Orphanage
+        self,
+        server: framing.Channel[InitRemote | Order],
+        terms: InitRemote,
+        reaper: orphans.OrphanReaper,
     ) -> None:
         self._server = server
         self._lease = terms.lease
@@ -66,20 +69,22 @@ class Keeper:
         self._connected = True
         self._loop = loop = Loop()
         self._children = Children()
-        self._outbox = Outbox(loop, server.socket)
-        christen, notes = partial(_christen, terms.secret), Notes()
+        self._outbox = SendBuffer(loop, server.socket)
+        christen, notes = partial(_christen, terms.secret), MemoryJournal()
         for attempt in terms.leftovers:
             notes.start(christen(attempt))
-        self._service = service = Service(
+        self._service = service = AttemptManager(
             loop,
             self._children,
-            orphanage.orphans,
+            reaper.orphans,
             self._tell,
             journal=notes,
             christen=christen,
-            open_log=partial(Forwarded, self._outbox),
+            open_log=partial(RemoteLog, self._outbox),
         )
-        self._lookout = Lookout(loop, self._children, service.timers, self._on_change)
+        self._gpu_monitor = QueueGpuMonitorClient(
+            loop, self._children, service.timers, self._on_change
+        )
         server.socket.setblocking(False)
         loop.on_readable(server.fileno(), self._hear)
         loop.on_signals([signal.SIGCHLD, *STOP_SIGNALS, *USER_SIGNALS], self._on_signal)
@@ -94,16 +99,16 @@ class Keeper:
             service.advance()
             self._outbox.flush()
             service.take_output(self._outbox.backlog < _BACKLOG)
-        self._lookout.close()
+        self._gpu_monitor.close()
 
     def _pulse(self) -> None:
-        self._tell(Pulse(_now()))
+        self._tell(LeaseRequest(_now()))
         self._service.timers.after(self._lease / PULSES_PER_LEASE, self._pulse)
 
     def _check_lease(self) -> None:
         if self._expiry is not None and _now() >= self._expiry:
             self._expiry = None
-            self._service.abandon(f"its keeper had not heard from the server for {self._lease:g} s")
+            self._service.abandon(f"its agent had not heard from the server for {self._lease:g} s")
 
     def _hear(self) -> None:
         try:
@@ -116,18 +121,18 @@ class Keeper:
             self._service.quit("lost", "its server has gone")
             return
         for order in orders:
-            if isinstance(order, Renew):
+            if isinstance(order, LeaseGrant):
                 if _now() < order.time + self._lease:
                     self._expiry = order.time + self._lease
                     self._service.barred = ""
-            elif not isinstance(order, Enlist):
+            elif not isinstance(order, InitRemote):
                 self._check_lease()  # an order may have been long on its way
                 self._service.obey(order)
 
     def _tell(self, news: News) -> None:
         self._outbox.send(news)
 
-    def _on_change(self, machine: Machine) -> None:
+    def _on_change(self, machine: NodeResources) -> None:
         self._tell(machine)
         self._service.note_health(machine)
 
@@ -136,11 +141,11 @@ class Keeper:
             self._children.reap()
         elif number in STOP_SIGNALS:
             self._tell(Leaving())
-            self._service.quit("lost", f"its keeper process was ended by {signal_name(number)}")
+            self._service.quit("lost", f"its agent process was ended by {signal_name(number)}")
 
 
 def _christen(secret: bytes, attempt: Attempt) -> Started:
-    """Alike on all nodes, so that a gang shares its name, and a later keeper finds what is left."""
+    """Alike on all nodes, so that a gang shares its name, and a later agent finds what is left."""
     digest = hmac.digest(secret, b"%d.%d.%d" % attempt, "sha256")
     return Started(
         attempt, digest[:16].hex().encode(), process_tags.made_of(digest[16:]), time.time()
@@ -154,12 +159,14 @@ def _now() -> float:
 def main() -> None:
     process_tags.wear(process_tags.SERVICE)
     linux.adopt_orphans()
-    server: framing.Channel[Enlist | Order] = framing.Channel(daemon.take_stdin(), Enlist | Order)
+    server: framing.Channel[InitRemote | Order] = framing.Channel(
+        daemon.take_stdin(), InitRemote | Order
+    )
     try:
         terms = server.receive()
     except EOFError:
         return
-    assert isinstance(terms, Enlist)
-    orphanage = orphans.Orphanage()
-    orphanage.run(Keeper(server, terms, orphanage).serve)
+    assert isinstance(terms, InitRemote)
+    reaper = orphans.OrphanReaper()
+    reaper.run(RemoteQueueAgent(server, terms, reaper).serve)
     os._exit(0)

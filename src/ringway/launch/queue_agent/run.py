@@ -14,16 +14,16 @@ from ringway.control.loop import Loop
 from ringway.control.timers import Timers
 from ringway.launch import process_tags, processes
 from ringway.launch.agent.children import Children
-from ringway.launch.agent.rank_server import Noticeboard
-from ringway.launch.agent.spawn import CannotStart, gpu_variables, rank_variables, spawn
-from ringway.launch.agent.terminate import NOTICE_GRACE, Ender
-from ringway.launch.agent.workers import Life, Roster
+from ringway.launch.agent.rank_server import RankServer
+from ringway.launch.agent.spawn import SpawnError, gpu_variables, rank_variables, spawn
+from ringway.launch.agent.terminate import NOTICE_GRACE, Terminator
+from ringway.launch.agent.workers import Worker, WorkerTable
 from ringway.launch.cause import explain, first_cause
 from ringway.launch.queue_agent import logs
 from ringway.launch.queue_agent.journal import Started
-from ringway.launch.queue_agent.messages import Doom, Ended, Launch, News, Posted, Program, Result
+from ringway.launch.queue_agent.messages import Abort, Ended, Launch, News, Notify, Program, Result
 from ringway.launch.queue_agent.scribe import Scribe
-from ringway.launch.shares import Bulletin
+from ringway.launch.shares import Notification
 
 JOB_VARIABLE = settings.JOB_VARIABLE.encode()
 
@@ -41,20 +41,20 @@ class Run:
         started: Started,
         all_marks: Collection[int],
     ) -> None:
-        """`all_marks` are, at any time, those of all of the keeper's attempts."""
+        """`all_marks` are, at any time, those of all of the agent's attempts."""
         self.launch = launch
         self.started = started
         self.timers = Timers()
-        self.port: int | None = None  # that the keeper chose for it
+        self.port: int | None = None  # that the agent chose for it
         self._loop = loop
         self._children = children
         self._tell = tell
         self._marks = all_marks
-        self._roster = Roster(len(launch.places))
-        self._ender = Ender(self.timers, self._roster, self._find)
+        self._roster = WorkerTable(len(launch.places))
+        self._ender = Terminator(self.timers, self._roster, self._find)
         self.scribe = Scribe(loop, self.timers, log, tag=self._is_gang)
-        self._noticeboard: Noticeboard | None = None
-        self._stopped: tuple[Result, str] | None = None  # why the keeper has ended it
+        self._rank_server: RankServer | None = None
+        self._stopped: tuple[Result, str] | None = None  # why the agent has ended it
         self._refused = False
         self._failing = False  # a rank has failed by itself
         self._ending = False  # its ranks have been told to end
@@ -78,7 +78,7 @@ class Run:
         process_tags.wear(self.started.mark)
         try:
             if self._is_gang:  # a rank that is alone has nobody to hear of
-                self._noticeboard = Noticeboard(
+                self._rank_server = RankServer(
                     self._loop, name.decode(), self._roster, lambda *_: None, node, self._post
                 )
             for rank, place in enumerate(launch.places, first):
@@ -89,15 +89,15 @@ class Run:
                     variables,
                     rank,
                     cpus=place.cpus,
-                    stdin=None,  # the keeper's is /dev/null
+                    stdin=None,  # the agent's is /dev/null
                     open_stream=partial(self.scribe.open, rank),
                     folder=program.folder,
                     umask=program.umask,
                 )
-                life = Life(rank, 0, process.pid, None)
-                self._roster.add(life)
-                self._children.watch(process, partial(self._on_exit, life))
-        except (CannotStart, OSError) as error:
+                worker = Worker(rank, 0, process.pid, None)
+                self._roster.add(worker)
+                self._children.watch(process, partial(self._on_exit, worker))
+        except (SpawnError, OSError) as error:
             self._refused = True
             self._stopped = "failed", str(error)
             self._ending = True
@@ -111,7 +111,7 @@ class Run:
     def stop(self, result: Result, reason: str) -> None:
         """Whatever began its end first remains the cause."""
         if self.has_ranks and not self._ending:
-            # A rank often dies of a failed card before the sentry has seen the failure.
+            # A rank often dies of a failed card before the GPU monitor has seen the failure.
             if not self._failing or result == "gpu-failed":
                 self._stopped = result, reason
             self._ending = True
@@ -130,12 +130,12 @@ class Run:
         processes.freeze(self._find)
         processes.send(self._find(), signal.SIGKILL)
 
-    def hear(self, bulletin: Bulletin) -> None:
-        if self._noticeboard is not None:
-            self._noticeboard.hear(bulletin)
+    def hear(self, notification: Notification) -> None:
+        if self._rank_server is not None:
+            self._rank_server.hear(notification)
 
     def sweep(self, strays: Collection[int]) -> bool:
-        """Whether nothing of it is left, given all of the keeper's orphans. If not, see to that."""
+        """Whether nothing of it is left, given all of the agent's orphans. If not, see to that."""
         if not (strays and processes.send(filter(self._owns, strays), 0)):
             return True
         if not self._sweeping:
@@ -144,9 +144,9 @@ class Run:
         return False
 
     def finish(self) -> Ended:
-        if self._noticeboard is not None:
-            self._noticeboard.catch_up()
-            self._noticeboard.close()
+        if self._rank_server is not None:
+            self._rank_server.catch_up()
+            self._rank_server.close()
         self.scribe.close()
         result, code, reason = self._judge()
         if self.scribe.log.error:
@@ -158,11 +158,11 @@ class Run:
             reason,
             self.started.time,
             time.time(),
-            began=bool(self._roster.lives),
+            began=bool(self._roster.workers),
         )
         if self.launch.span is None or self._stopped is not None:
             return end
-        endings = tuple(life.ending() for life in self._roster.ended)
+        endings = tuple(worker.ending() for worker in self._roster.ended)
         return replace(end, endings=endings, blame=tuple(self._roster.blame.items()))
 
     @property
@@ -170,7 +170,7 @@ class Run:
         return len(self.launch.places) > 1 or self.launch.span is not None
 
     def _judge(self) -> tuple[Result, int | None, str]:
-        endings = [life.ending() for life in self._roster.ended]
+        endings = [worker.ending() for worker in self._roster.ended]
         if self._stopped is not None:
             code = next((ending.exit_code for ending in endings if ending.status), 0)
             return self._stopped[0], None if self._refused else code, self._stopped[1]
@@ -179,18 +179,18 @@ class Run:
         who = f"rank {cause.ending.rank} " if self._is_gang else ""
         return "failed", cause.ending.exit_code, who + explain(cause)
 
-    def _on_exit(self, life: Life, status: int) -> None:
-        self._roster.end(life, status)
-        if self._noticeboard is not None:
-            self._noticeboard.post_ending(messages.RankEnded(life.rank, life.ending().how))
-        if status and not life.forced:
+    def _on_exit(self, worker: Worker, status: int) -> None:
+        self._roster.end(worker, status)
+        if self._rank_server is not None:
+            self._rank_server.post_ending(messages.RankEnded(worker.rank, worker.ending().how))
+        if status and not worker.forced:
             if self.launch.span is not None and not self._failing:
-                self._tell(Doom(self.launch.attempt))
+                self._tell(Abort(self.launch.attempt))
             self.doom()
 
-    def _post(self, bulletin: Bulletin) -> None:
+    def _post(self, notification: Notification) -> None:
         if self.launch.span is not None:
-            self._tell(Posted(self.launch.attempt, bulletin))
+            self._tell(Notify(self.launch.attempt, notification))
 
     def _end_survivors(self) -> None:
         if not self._ending:
@@ -198,17 +198,17 @@ class Run:
             self._ender.end_after_failure(self.launch.grace)
 
     def _find(self) -> set[int]:
-        keeper = os.getpid()
-        return processes.families(lambda head: head.parent == keeper and self._owns(head.pid))
+        agent = os.getpid()
+        return processes.families(lambda head: head.parent == agent and self._owns(head.pid))
 
     def _owns(self, child: int) -> bool:
-        """One of the keeper's children. If it has shed its mark, weaker signs must do."""
+        """One of the agent's children. If it has shed its mark, weaker signs must do."""
         if (mark := process_tags.of(child)) in self._marks:
             return mark == self.started.mark
         if mark == process_tags.SERVICE or self._children.is_apart(child):
             return False
         return (
             len(self._marks) == 1  # then it is nobody else's
-            or processes.group(child) in [life.pid for life in self._roster.ended]
+            or processes.group(child) in [worker.pid for worker in self._roster.ended]
             or b"%s=%s" % (JOB_VARIABLE, self.started.name) in processes.environment(child)
         )

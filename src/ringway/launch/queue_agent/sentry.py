@@ -1,7 +1,7 @@
-"""The program of the machine's sentry: it finds the GPUs, and watches their health.
+"""The program of the machine's GPU monitor: it finds the GPUs, and watches their health.
 
-Its standard input is a socket to the keeper, which sends the `Machine` as it knows it, and gets a
-new one at each change. Where there is no card, the sentry says so and exits.
+Its standard input is a socket to the agent, which sends the `NodeResources` as it knows it, and gets a
+new one at each change. Where there is no card, the GPU monitor says so and exits.
 """
 
 import os
@@ -18,13 +18,15 @@ from ringway import linux, settings
 from ringway.control.framing import Channel
 from ringway.health.monitor import Monitor
 from ringway.health.status import State, Status
-from ringway.launch.queue_agent.messages import Card, Machine
+from ringway.launch.queue_agent.messages import Gpu, NodeResources
 
 if TYPE_CHECKING:
     from ringway.health.survey import Survey
 
 
-def with_gpus(known: Machine, found: "Survey", gpus: list[Status], host: Status) -> Machine:
+def with_gpus(
+    known: NodeResources, found: "Survey", gpus: list[Status], host: Status
+) -> NodeResources:
     """Only the wiring is taken from `found`. A card keeps its place, even once it has gone."""
     from ringway.launch.gpus import if_named
 
@@ -36,7 +38,7 @@ def with_gpus(known: Machine, found: "Survey", gpus: list[Status], host: Status)
         for card in known.gpus
     }
     for status in map(if_named, gpus):
-        cards[status.id] = Card(
+        cards[status.id] = Gpu(
             status.id,
             status.name or "",
             found.near[places[status.id]] if status.id in places else (),
@@ -57,12 +59,12 @@ def with_gpus(known: Machine, found: "Survey", gpus: list[Status], host: Status)
     return replace(known, gpus=list(cards.values()), bandwidths=bandwidths, problem=problem)
 
 
-def watch(keeper: Channel[Machine], known: Machine, chosen: settings.Settings) -> None:
+def watch(agent: Channel[NodeResources], known: NodeResources, chosen: settings.Settings) -> None:
     monitor = Monitor(os.environ, chosen)
     *gpus, host = monitor.check()
     if not gpus and not known.gpus:
         monitor.stop()
-        keeper.send(replace(known, problem=host.readings.driver_problem or ""))
+        agent.send(replace(known, problem=host.readings.driver_problem or ""))
         return
 
     from ringway.health.survey import survey  # with NumPy, which only GPUs need
@@ -73,20 +75,20 @@ def watch(keeper: Channel[Machine], known: Machine, chosen: settings.Settings) -
             found = survey(os.environ, chosen)
         known = with_gpus(known, found, gpus, host)
         if known != told:
-            keeper.send(told := known)
+            agent.send(told := known)
         time.sleep(chosen.health_interval)
         *gpus, host = monitor.check()
 
 
 def main() -> None:
     linux.on_parent_death(signal.SIGKILL)
-    keeper: Channel[Machine] = Channel(socket.socket(fileno=0), Machine)
+    agent: Channel[NodeResources] = Channel(socket.socket(fileno=0), NodeResources)
     with suppress(EOFError, ConnectionError):
-        known = keeper.receive()
+        known = agent.receive()
         try:
             with warnings.catch_warnings(action="ignore"):  # there is nobody to read them
                 chosen = settings.load({})
         except ValueError as error:
-            keeper.send(replace(known, problem=str(error)))
+            agent.send(replace(known, problem=str(error)))
         else:
-            watch(keeper, known, chosen)
+            watch(agent, known, chosen)

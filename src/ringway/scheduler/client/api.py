@@ -29,7 +29,7 @@ from ringway.scheduler.records import (
     label,
     legible,
 )
-from ringway.scheduler.state_dir import Home, explained
+from ringway.scheduler.state_dir import StateDir, explained
 from ringway.settings import MAX_RANKS, STATE_VARIABLE
 
 _BATCH = 5000  # jobs that the server prunes at a time
@@ -43,7 +43,7 @@ class Client:
     """
 
     def __init__(self, state_dir: str | os.PathLike[str] | None = None) -> None:
-        self._home = Home.under(state_dir)
+        self._home = StateDir.under(state_dir)
         self._named = state_dir is not None or bool(os.environ.get(STATE_VARIABLE))
 
     def submit(
@@ -178,10 +178,10 @@ class Client:
 
     def logs(self, id: Id, *, follow: bool = False) -> Iterator[Output]:
         """What the job wrote, task by task and attempt by attempt. With `follow`, until it ends."""
-        from ringway.scheduler.client.logs import Reader
+        from ringway.scheduler.client.logs import LogReader
 
         ref = arguments.ref(id)
-        reader = Reader(self._home, ref)
+        reader = LogReader(self._home, ref)
         return reader.follow() if self._not_ended([ref]) and follow else reader.news()
 
     def cancel(self, *ids: Id, wait: bool = False) -> int:
@@ -242,7 +242,7 @@ class Client:
             jobs = [] if view is None else queries.ended_before(view, time.time() - age)
         if refs:
             jobs = sorted({job for job, _ in refs}.intersection(jobs))
-        logs.remove(self._home.keeper, jobs)  # first, since on a full disk the rest needs room
+        logs.remove(self._home.agent, jobs)  # first, since on a full disk the rest needs room
         for first in range(0, len(jobs), _BATCH):
             connection.ask(self._home, protocol.Prune(jobs[first : first + _BATCH]))
         if jobs:

@@ -28,7 +28,7 @@ OWN_VARIABLES = (
     settings.JOINED_VARIABLE,
     settings.GPUS_VARIABLE,
     settings.SPARES_VARIABLE,
-    settings.LIFE_VARIABLE,
+    settings.INCARNATION_VARIABLE,
     settings.NODE_VARIABLE,
     settings.QUEUED_VARIABLE,
     settings.TASK_VARIABLE,

@@ -9,7 +9,7 @@ from ringway import linux
 from ringway.control import framing
 from ringway.scheduler.protocol import Answer, Cancel, Done, Failed, Prune, Request, Serve, Stop
 from ringway.scheduler.records import QueueError, RefusedError
-from ringway.scheduler.state_dir import Home, explained
+from ringway.scheduler.state_dir import StateDir, explained
 
 HANG_UPS = (EOFError, BrokenPipeError, ConnectionResetError)
 UNREACHABLE = "cannot reach the queue's server"
@@ -18,19 +18,19 @@ _PATIENCE = 120.0  # seconds for a server to start, or to answer
 _TRIES = 20
 
 
-def ask(home: Home, request: Request, engine: str | None = None, *, delay: float = 0) -> Done:
+def ask(home: StateDir, request: Request, engine: str | None = None, *, delay: float = 0) -> Done:
     """`engine` is for a server that must be started. The request may take `delay` seconds."""
     done = _ask(home, request, start=True, engine=engine, delay=delay)
     assert done is not None
     return done
 
 
-def ask_if_running(home: Home, request: Request, *, delay: float = 0) -> Done | None:
+def ask_if_running(home: StateDir, request: Request, *, delay: float = 0) -> Done | None:
     return _ask(home, request, start=False, delay=delay)
 
 
 def _ask(
-    home: Home, request: Request, start: bool, engine: str | None = None, delay: float = 0
+    home: StateDir, request: Request, start: bool, engine: str | None = None, delay: float = 0
 ) -> Done | None:
     try:
         frame = framing.encode(request)
@@ -56,7 +56,7 @@ def _ask(
     raise QueueError(f"the server died {_TRIES} times before it could answer; see {home.log}")
 
 
-def connect_anew(home: Home) -> socket.socket:
+def connect_anew(home: StateDir) -> socket.socket:
     """To a server that is started for it. Raises OSError, or one of HANG_UPS."""
     with ExitStack() as starting:
         return _start(home, starting)
@@ -79,7 +79,7 @@ def accepted(answer: Answer) -> Done:
 
 
 def _start(
-    home: Home, stack: ExitStack, engine: str | None = None, needs_nodes: bool = True
+    home: StateDir, stack: ExitStack, engine: str | None = None, needs_nodes: bool = True
 ) -> socket.socket:
     """A connection to a new server, which starts no job until `stack` ends. EOFError if it dies."""
     from ringway.control.process import boot

@@ -11,14 +11,14 @@ from ringway.scheduler import database, queries
 from ringway.scheduler.client.waiting import Waiter
 from ringway.scheduler.protocol import Ref
 from ringway.scheduler.records import Output, State
-from ringway.scheduler.state_dir import Home, explained
+from ringway.scheduler.state_dir import StateDir, explained
 
 _STREAMS = {STDOUT: "stdout", STDERR: "stderr"}
 _PAUSE = 0.05  # seconds between looks at the files
 
 
-class Reader:
-    def __init__(self, home: Home, ref: Ref) -> None:
+class LogReader:
+    def __init__(self, home: StateDir, ref: Ref) -> None:
         self._home = home
         self._ref = ref
         self._complete: dict[int, int] = {}  # by task, how many attempts have been read to the end
@@ -51,7 +51,7 @@ class Reader:
     def _read(self, attempt: Attempt, stream: int, over: bool) -> Iterator[bytes]:
         offset = self._offsets.pop((attempt, stream), 0)
         with explained("cannot read a log"):
-            while data := logs.read(self._home.keeper, attempt, stream, offset):
+            while data := logs.read(self._home.agent, attempt, stream, offset):
                 offset += len(data)
                 yield data
                 if not over and len(data) < LOG_CHUNK:

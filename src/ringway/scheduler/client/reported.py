@@ -14,12 +14,12 @@ from typing import BinaryIO
 
 from ringway.scheduler import queries
 from ringway.scheduler.records import Job, State
-from ringway.scheduler.state_dir import Home, explained
+from ringway.scheduler.state_dir import StateDir, explained
 
 _FAILURES = (State.FAILED, State.TIMED_OUT)
 
 
-def unreported_failures(home: Home, database: sqlite3.Connection) -> list[Job]:
+def unreported_failures(home: StateDir, database: sqlite3.Connection) -> list[Job]:
     """An array has been reported if it was as a whole, or if each of its failed tasks was."""
     if not (failures := queries.find(database, states=_FAILURES)):
         return []
@@ -38,7 +38,7 @@ def unreported_failures(home: Home, database: sqlite3.Connection) -> list[Job]:
     return [job for job in failures if not is_reported(job)]
 
 
-def remember(home: Home, ended: Iterable[Job]) -> None:
+def remember(home: StateDir, ended: Iterable[Job]) -> None:
     if lines := [_line(job) for job in ended if job.state in _FAILURES]:
         try:
             with _locked(home) as file:
@@ -48,7 +48,7 @@ def remember(home: Home, ended: Iterable[Job]) -> None:
             warnings.warn(text, RuntimeWarning, stacklevel=3)
 
 
-def forget(home: Home, jobs: Collection[int]) -> None:
+def forget(home: StateDir, jobs: Collection[int]) -> None:
     """Drop the lines of pruned jobs. If that fails, they only take up room."""
     pruned = {b"%d" % job for job in jobs}
     with suppress(OSError), _locked(home) as file:
@@ -62,7 +62,7 @@ def _line(job: Job) -> bytes:
 
 
 @contextmanager
-def _locked(home: Home) -> Iterator[BinaryIO]:
+def _locked(home: StateDir) -> Iterator[BinaryIO]:
     with home.reported.open("a+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         try:

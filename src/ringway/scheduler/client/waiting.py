@@ -9,7 +9,7 @@ from ringway.control import framing
 from ringway.scheduler.client import connection
 from ringway.scheduler.protocol import Answer, Ref, Stalled, Wait
 from ringway.scheduler.records import QueueError
-from ringway.scheduler.state_dir import Home, explained
+from ringway.scheduler.state_dir import StateDir, explained
 
 # In seconds:
 _LOOK = 0.1  # between looks for the next server
@@ -26,7 +26,7 @@ class Waiter:
     While no job can start, it says why in a `RuntimeWarning`, once for each reason.
     """
 
-    def __init__(self, home: Home, refs: Sequence[Ref]) -> None:
+    def __init__(self, home: StateDir, refs: Sequence[Ref]) -> None:
         self._home = home
         self._request = Wait(list(refs))
         self._channel: framing.Channel[Answer | Stalled] | None = None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ringway.scheduler.policy.gpus import UNIT, Cards
+from ringway.scheduler.policy.gpus import UNIT, Gpus
 
 GPUS = "gpus"
 MANY = 10**9  # more of one thing than ever start at once
@@ -24,7 +24,7 @@ def fixed(amounts: Mapping[str, float]) -> dict[str, int]:
     return found
 
 
-class Need(NamedTuple):
+class Demand(NamedTuple):
     """Its GPUs are either whole `cards`, or so many `shares` of the size `share`."""
 
     amounts: tuple[tuple[str, int], ...]
@@ -33,30 +33,30 @@ class Need(NamedTuple):
     shares: int = 0
 
     @staticmethod
-    def of(amounts: Mapping[str, int]) -> "Need":
+    def of(amounts: Mapping[str, int]) -> "Demand":
         cards, share = divmod(amounts.get(GPUS, 0), UNIT)
         if cards and share:
             raise ValueError(
                 f"gpus must be a whole number or a share of one card, not {amounts[GPUS] / UNIT:g}"
             )
-        return Need(tuple(amounts.items()), cards, share, int(share > 0))
+        return Demand(tuple(amounts.items()), cards, share, int(share > 0))
 
-    def times(self, count: int) -> "Need":
+    def times(self, count: int) -> "Demand":
         amounts = tuple((name, amount * count) for name, amount in self.amounts)
-        return Need(amounts, self.cards * count, self.share, self.shares * count)
+        return Demand(amounts, self.cards * count, self.share, self.shares * count)
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """What is left of a worker or a gap. GPUs must also fit on each of the sets of `cards`."""
 
     amounts: dict[str, int]
-    cards: tuple[Cards, ...]
+    cards: tuple[Gpus, ...]
 
     @staticmethod
-    def of(capacity: Need) -> "Room":
-        return Room(dict(capacity.amounts), (Cards(capacity.cards),))
+    def of(capacity: Demand) -> "Capacity":
+        return Capacity(dict(capacity.amounts), (Gpus(capacity.cards),))
 
-    def fit(self, need: Need, most: int = MANY) -> int:
+    def fit(self, need: Demand, most: int = MANY) -> int:
         """How many times `need` fits, up to `most`."""
         for name, amount in need.amounts:
             if (count := self.amounts.get(name, 0) // amount) < most:
@@ -68,7 +68,7 @@ class Room(NamedTuple):
                 most = cards.fit(need.cards, need.share, need.shares, most)
         return most
 
-    def minus(self, need: Need, count: int) -> "Room":
+    def minus(self, need: Demand, count: int) -> "Capacity":
         amounts, cards = self.amounts.copy(), self.cards
         for name, amount in need.amounts:
             amounts[name] -= amount * count
@@ -76,15 +76,15 @@ class Room(NamedTuple):
             cards = tuple(
                 c.minus(need.cards * count, need.share, need.shares * count) for c in cards
             )
-        return Room(amounts, cards)
+        return Capacity(amounts, cards)
 
-    def within(self, other: "Room") -> "Room":
+    def within(self, other: "Capacity") -> "Capacity":
         """The room for what must fit in both."""
         amounts = {name: min(x, other.amounts.get(name, 0)) for name, x in self.amounts.items()}
-        return Room(amounts, self.cards + tuple(c for c in other.cards if c not in self.cards))
+        return Capacity(amounts, self.cards + tuple(c for c in other.cards if c not in self.cards))
 
 
-NO_ROOM = Room({}, (Cards(0),))
+NO_ROOM = Capacity({}, (Gpus(0),))
 
 
 def number(name: str, amount: int) -> str:
@@ -101,7 +101,7 @@ def spell(name: str, amount: int) -> str:
     return f"{number(name, amount)} " + (noun + "s" * (amount != UNIT) if noun else f"of {name}")
 
 
-def spell_need(need: Need) -> str:
+def spell_need(need: Demand) -> str:
     return " and ".join(
         f"{need.shares} shares of {number(name, need.share)} of a GPU"
         if name == GPUS and need.shares > 1

@@ -5,15 +5,17 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 
 from ringway.scheduler.policy.rule import Plan, Run
-from ringway.scheduler.policy.shapes import Kind, Mode, Shape
-from ringway.scheduler.policy.waitlist import Line
+from ringway.scheduler.policy.shapes import Mode, NodeType, Shape
+from ringway.scheduler.policy.waitlist import Waitlist
 from ringway.scheduler.policy.workers import Worker
 
 _TRIES = 150_000  # of a task on a worker
 
 
 def in_strict_order(
-    lines: Mapping[Shape, Line], kinds: Mapping[Kind, list[Worker]], holds: Mapping[Worker, Shape]
+    lines: Mapping[Shape, Waitlist],
+    kinds: Mapping[NodeType, list[Worker]],
+    holds: Mapping[Worker, Shape],
 ) -> Iterator[Plan]:
     """Plans of one task each, to be started one by one.
 
@@ -38,7 +40,7 @@ def in_strict_order(
                 rings.pop(kind, None)
 
 
-def _offers(shape: Shape, rings: dict[Kind, deque[Worker]]) -> Iterator[tuple[Worker, int]]:
+def _offers(shape: Shape, rings: dict[NodeType, deque[Worker]]) -> Iterator[tuple[Worker, int]]:
     """From the worker that took the last task on, since those before it are likely full."""
     for ring in (rings[kind] for kind in shape.capable if kind in rings):
         for _ in range(len(ring)):

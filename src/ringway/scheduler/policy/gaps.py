@@ -3,15 +3,15 @@
 import math
 from functools import lru_cache
 
-from ringway.scheduler.policy.amounts import GPUS, NO_ROOM, Need, Room
-from ringway.scheduler.policy.gpus import UNIT, Cards
+from ringway.scheduler.policy.amounts import GPUS, NO_ROOM, Capacity, Demand
+from ringway.scheduler.policy.gpus import UNIT, Gpus
 from ringway.scheduler.policy.shapes import Mode, Shape
 from ringway.scheduler.policy.workers import Worker
 
 _STEPS = 20_000  # mixes of variants tried for one resource
 
 
-def gap(worker: Worker, shape: Shape) -> Room:
+def gap(worker: Worker, shape: Shape) -> Capacity:
     """The gap, less the running jobs of other shapes."""
     if shape.mode is not Mode.SINGLE:
         return NO_ROOM
@@ -24,23 +24,23 @@ def gap(worker: Worker, shape: Shape) -> Room:
                 amounts[name] = max(amounts.get(name, 0) - amount * ranks, 0)
     cards = empty.cards[0]
     if not amounts.get(GPUS):
-        cards = Cards(0)
+        cards = Gpus(0)
     elif any(need.shares for need in shape.variants):
         cards = _shaved(cards, empty.amounts[GPUS] - amounts[GPUS])
     else:
         # The shape wants whole cards, so any share denies it all of one.
         remains = tuple(UNIT - worker.shared[label] for label in worker.labels)
         spare = cards.spare - whole - len(remains)
-        cards = Cards(spare, remains) if spare >= 0 else Cards(0)
-    return Room(amounts, (cards,))
+        cards = Gpus(spare, remains) if spare >= 0 else Gpus(0)
+    return Capacity(amounts, (cards,))
 
 
 @lru_cache(maxsize=4096)
-def empty_gap(variants: tuple[Need, ...], capacity: Need) -> Room:
-    room = Room.of(capacity)
+def empty_gap(variants: tuple[Demand, ...], capacity: Demand) -> Capacity:
+    room = Capacity.of(capacity)
     amounts = {name: total - _most_used(room, variants, name) for name, total in capacity.amounts}
     if not any(need.shares for need in variants):
-        return Room(amounts, (Cards(amounts.get(GPUS, 0) // UNIT),))
+        return Capacity(amounts, (Gpus(amounts.get(GPUS, 0) // UNIT),))
     spare, remains = capacity.cards, []
     for need in variants:
         count = room.fit(need)
@@ -51,10 +51,10 @@ def empty_gap(variants: tuple[Need, ...], capacity: Need) -> Room:
             spare -= full + (rest > 0)
             remains += [UNIT % need.share] * full + [UNIT - rest * need.share] * (rest > 0)
     # Where the slivers lie depends on the mix, so several variants leave only untouched cards.
-    return Room(amounts, (Cards(max(spare, 0), tuple(remains) if len(variants) == 1 else ()),))
+    return Capacity(amounts, (Gpus(max(spare, 0), tuple(remains) if len(variants) == 1 else ()),))
 
 
-def _most_used(room: Room, variants: tuple[Need, ...], name: str) -> int:
+def _most_used(room: Capacity, variants: tuple[Demand, ...], name: str) -> int:
     """By any mix. If there are too many to try, a bound from above, which narrows the gap."""
     users = sorted((n for n in variants if name in dict(n.amounts) and room.fit(n)), key=room.fit)
     if not users:
@@ -74,14 +74,14 @@ def _most_used(room: Room, variants: tuple[Need, ...], name: str) -> int:
     return best
 
 
-def _shaved(cards: Cards, amount: int) -> Cards:
+def _shaved(cards: Gpus, amount: int) -> Gpus:
     """With `amount` taken off the emptiest cards."""
     whole = min(cards.spare, amount // UNIT)
     spare, amount = cards.spare - whole, amount - whole * UNIT
     if spare and amount:
-        return Cards(spare - 1, (*cards.remains, UNIT - amount))
+        return Gpus(spare - 1, (*cards.remains, UNIT - amount))
     remains = []
     for free in sorted(cards.remains, reverse=True):
         remains.append(max(free - amount, 0))
         amount = max(amount - free, 0)
-    return Cards(spare, tuple(remains))
+    return Gpus(spare, tuple(remains))

@@ -9,18 +9,18 @@ _SECOND_THOUGHTS = 2000  # steps of backtracking before shares are taken not to 
 Shares = tuple[tuple[int, int], ...]  # size and count, the largest first
 
 
-class Cards(NamedTuple):
+class Gpus(NamedTuple):
     spare: int  # cards that nothing touches
     remains: tuple[int, ...] = ()  # what is free on each of the others
     promised: Shares = ()  # not yet laid, since later ones may be better laid first
 
-    def minus(self, cards: int, share: int, shares: int) -> "Cards":
+    def minus(self, cards: int, share: int, shares: int) -> "Gpus":
         promised = self.promised
         if shares:
             counts = dict(promised)
             counts[share] = counts.get(share, 0) + shares
             promised = tuple(sorted(counts.items(), reverse=True))
-        return Cards(self.spare - cards, self.remains, promised)
+        return Gpus(self.spare - cards, self.remains, promised)
 
     def fit(self, cards: int, share: int, shares: int, most: int) -> int:
         """How many times either the whole cards or the shares fit, up to `most`."""
@@ -40,7 +40,7 @@ class Cards(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def lay(cards: Cards) -> tuple[int, ...] | None:
+def lay(cards: Gpus) -> tuple[int, ...] | None:
     """A card for each promised share, or None. Cards are numbered from `remains` on into `spare`.
 
     Each share goes to the fullest card that takes it, which keeps whole cards whole.

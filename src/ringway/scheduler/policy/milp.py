@@ -8,11 +8,11 @@ plan, which keeps them on few.
 import math
 from collections import Counter, defaultdict
 
-from ringway.scheduler.policy.amounts import Need, Room
+from ringway.scheduler.policy.amounts import Capacity, Demand
 from ringway.scheduler.policy.gpus import UNIT
 from ringway.scheduler.policy.greedy import shortfall
 from ringway.scheduler.policy.rule import Plan, Problem, Run, fit, jobs_held_for, takes
-from ringway.scheduler.policy.shapes import Kind, Mode, Shape
+from ringway.scheduler.policy.shapes import Mode, NodeType, Shape
 from ringway.scheduler.policy.solver import Model, Terms
 from ringway.scheduler.policy.workers import Worker
 
@@ -24,7 +24,7 @@ class TooLarge(Exception):
     pass
 
 
-class Programme:
+class Milp:
     """`full` workers have room for nothing, so they cost nothing to hold."""
 
     def __init__(
@@ -102,7 +102,7 @@ class Programme:
         return {column: 1 for terms in parts.values() for column in terms}
 
     def _add_holds(self, full: list[Worker]) -> None:
-        kinds: dict[Kind, list[Worker]] = {}
+        kinds: dict[NodeType, list[Worker]] = {}
         for worker in full:
             kinds.setdefault(worker.kind, []).append(worker)
         for alike in [*([worker] for worker in self._window), *kinds.values()]:
@@ -148,7 +148,7 @@ class Programme:
     def _limit(
         self,
         worker: Worker,
-        room: Room,
+        room: Capacity,
         below: float,
         closed: Terms | None = None,
         lifted: int | None = None,
@@ -179,7 +179,7 @@ class Programme:
         self._check_size()
 
     def _limit_cards(
-        self, worker: Worker, room: Room, needs: dict[int, Need], lifted: int | None
+        self, worker: Worker, room: Capacity, needs: dict[int, Demand], lifted: int | None
     ) -> None:
         """Each card is taken whole, or holds shares that add up to no more than is free on it."""
         model, (cards,) = self.model, room.cards

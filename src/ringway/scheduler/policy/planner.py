@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from ringway.scheduler.policy.greedy import greedy, shortfall
-from ringway.scheduler.policy.milp import Programme, TooLarge
+from ringway.scheduler.policy.milp import Milp, TooLarge
 from ringway.scheduler.policy.rule import Plan, Problem
 from ringway.scheduler.policy.search import TOLERANCE, search
 from ringway.scheduler.policy.shapes import Mode
@@ -61,7 +61,7 @@ def _solve_windows(problem: Problem, plan: Plan, solver: Solver, end: float | No
         if late or solver.busy:
             break
         try:
-            programme = Programme(problem, plan, window, full)
+            programme = Milp(problem, plan, window, full)
         except TooLarge:
             break
         if any(programme.model.gains) and (

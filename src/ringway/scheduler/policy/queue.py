@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
 from ringway.scheduler.policy import gaps, placing, reasons
-from ringway.scheduler.policy.amounts import GPUS, NO_ROOM, Need, fixed
+from ringway.scheduler.policy.amounts import GPUS, NO_ROOM, Demand, fixed
 from ringway.scheduler.policy.fallback import in_strict_order
 from ringway.scheduler.policy.planner import plan_round
 from ringway.scheduler.policy.request import Place, Request, Start
 from ringway.scheduler.policy.rule import Plan, Problem, jobs_held_for
-from ringway.scheduler.policy.shapes import Catalogue, Form, Kind, Mode, Shape
+from ringway.scheduler.policy.shapes import Form, Mode, NodeType, Shape, ShapeCache
 from ringway.scheduler.policy.solver import Solver
-from ringway.scheduler.policy.waitlist import Ageing, Line, Waiting
+from ringway.scheduler.policy.waitlist import Ageing, Waiting, Waitlist
 from ringway.scheduler.policy.workers import Worker
 
 AGEING = 3600.0
@@ -32,13 +32,13 @@ class Queue:
         self, *, ageing: float | None = AGEING, deadline: float | None = 0.2, fill_gaps: bool = True
     ) -> None:
         self._ageing, self._deadline, self._fill_gaps = Ageing(ageing), deadline, fill_gaps
-        self._solver, self._catalogue = Solver(), Catalogue()
+        self._solver, self._catalogue = Solver(), ShapeCache()
         self._workers: dict[str, Worker] = {}
         self._gone: dict[str, Worker] = {}  # with tasks that have not been finished
-        self._kinds: dict[Kind, list[Worker]] = {}
+        self._kinds: dict[NodeType, list[Worker]] = {}
         self._surveyed = True
         self._waiting: dict[int, Waiting] = {}
-        self._lines: dict[Shape, Line] = {}
+        self._lines: dict[Shape, Waitlist] = {}
         self._running: dict[int, tuple[Form, int]] = {}  # with the count of tasks
         self._holds: dict[Worker, Shape] = {}
         self._serial = itertools.count()
@@ -61,7 +61,7 @@ class Queue:
         amounts = fixed(capacity)
         if capacity.get(GPUS, 0) % 1:
             raise ValueError(f"a worker has a whole number of GPUs, not {capacity[GPUS]:g}")
-        kind = Kind(Need.of(amounts), group)
+        kind = NodeType(Demand.of(amounts), group)
         if name not in self._workers:
             self._workers[name] = self._gone.pop(name, Worker(name))
             self._surveyed = False
@@ -263,7 +263,7 @@ class Queue:
         waiting.origin = self._ageing.origin(waiting)
         self._waiting[waiting.job] = waiting
         if (line := self._lines.get(waiting.form.shape)) is None:
-            line = self._lines[waiting.form.shape] = Line()
+            line = self._lines[waiting.form.shape] = Waitlist()
         line.insert(waiting)
 
     def _unfile(self, waiting: Waiting) -> None:

@@ -4,17 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from ringway.scheduler.policy.amounts import GPUS, MANY, Need, Room, number, spell, spell_need
+from ringway.scheduler.policy.amounts import GPUS, MANY, Capacity, Demand, number, spell, spell_need
 from ringway.scheduler.policy.gpus import UNIT
 from ringway.scheduler.policy.greedy import shortfall
 from ringway.scheduler.policy.rule import fit
-from ringway.scheduler.policy.shapes import Form, Kind, Mode, Shape
+from ringway.scheduler.policy.shapes import Form, Mode, NodeType, Shape
 from ringway.scheduler.policy.workers import Worker
 
 _NAMED = 4  # jobs or workers in one list
 
 
-def never(form: Form, census: Counter[Kind]) -> str:
+def never(form: Form, census: Counter[NodeType]) -> str:
     """For a form that no worker is capable of."""
     shape = form.shape
     kinds = [kind for kind in census if form.group in (None, kind.group)]
@@ -26,7 +26,7 @@ def never(form: Form, census: Counter[Kind]) -> str:
         for need in shape.variants:
             totals: Counter[str] = Counter()
             for kind in kinds:
-                each = Room.of(kind.capacity).fit(need, 1 if shape.mode is Mode.WHOLE else MANY)
+                each = Capacity.of(kind.capacity).fit(need, 1 if shape.mode is Mode.WHOLE else MANY)
                 totals[kind.group] += census[kind] * each
             most = max(most, *totals.values())
         where = " in one group" if len({kind.group for kind in kinds}) > 1 else ""
@@ -35,7 +35,7 @@ def never(form: Form, census: Counter[Kind]) -> str:
     return "needs " + "; or ".join(causes)
 
 
-def _too_large(need: Need, kinds: list[Kind], alone: bool) -> str:
+def _too_large(need: Demand, kinds: list[NodeType], alone: bool) -> str:
     for name, amount in need.amounts:
         if amount > (most := max(dict(kind.capacity.amounts).get(name, 0) for kind in kinds)):
             if not most:
@@ -53,7 +53,7 @@ class Situation:
     own: list[Worker]  # held for this very job
     held: Mapping[Worker, int]  # for other jobs
     blockers: list[tuple[Shape, int]]  # with their first job that is not served, most urgent first
-    gap: Callable[[Worker, Shape], Room]
+    gap: Callable[[Worker, Shape], Capacity]
     behind: tuple[int, int] | None  # the first job of its shape, and how many jobs are ahead
     named: bool  # whether there are several workers to tell apart
 
@@ -92,12 +92,12 @@ def _why_single(case: Situation) -> str:
         case.own or case.workers,
         key=lambda w: (not any(map(w.free.fit, shape.variants)), shortfall(w, shape)),
     )
-    empty = Room.of(nearest.kind.capacity)
+    empty = Capacity.of(nearest.kind.capacity)
     causes = (_lack(case, nearest, need) for need in shape.variants if empty.fit(need))
     return "needs " + "; or ".join(causes)
 
 
-def _lack(case: Situation, worker: Worker, need: Need) -> str:
+def _lack(case: Situation, worker: Worker, need: Demand) -> str:
     where = f"on worker {worker.name}, " if case.named else ""
     free, part = worker.free, {name: _only(need, name) for name, _ in need.amounts}
     if owners := [job for job, form, _ in worker.running if form.nodes > 1]:
@@ -152,9 +152,9 @@ def _gang(shape: Shape) -> str:
     return f"{shape.width:,} {pieces}" + (f" with {each} each" if each else "")
 
 
-def _only(need: Need, name: str) -> Need:
+def _only(need: Demand, name: str) -> Demand:
     amounts = ((name, dict(need.amounts)[name]),)
-    return need._replace(amounts=amounts) if name == GPUS else Need(amounts)
+    return need._replace(amounts=amounts) if name == GPUS else Demand(amounts)
 
 
 def _is(name: str, amount: int) -> str:

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ringway.scheduler.policy import gaps
-from ringway.scheduler.policy.amounts import MANY, NO_ROOM, Need, Room
-from ringway.scheduler.policy.shapes import Kind, Mode, Shape
+from ringway.scheduler.policy.amounts import MANY, NO_ROOM, Capacity, Demand
+from ringway.scheduler.policy.shapes import Mode, NodeType, Shape
 from ringway.scheduler.policy.workers import Worker
 
 Runs = Callable[[Shape, int], Iterable[tuple[int, int]]]
@@ -57,11 +57,11 @@ def jobs_held_for(shape: Shape, workers: list[Worker]) -> int:
     return int(sum(shape.capable.get(worker.kind, 0) for worker in workers) >= shape.width)
 
 
-def takes(worker: Worker, shape: Shape, variant: int) -> Need:
+def takes(worker: Worker, shape: Shape, variant: int) -> Demand:
     return worker.kind.capacity if shape.mode is Mode.WHOLE else shape.variants[variant]
 
 
-def fit(worker: Worker, room: Room, shape: Shape, variant: int, most: int) -> int:
+def fit(worker: Worker, room: Capacity, shape: Shape, variant: int, most: int) -> int:
     """How many pieces fit in `room`, a part of the worker."""
     if shape.mode is not Mode.WHOLE:
         return room.fit(shape.variants[variant], most)
@@ -75,7 +75,7 @@ class Problem:
 
     def __init__(
         self,
-        kinds: Mapping[Kind, list[Worker]],
+        kinds: Mapping[NodeType, list[Worker]],
         shapes: Iterable[Shape],
         runs: Runs,
         standing: Mapping[Worker, Shape],
@@ -87,7 +87,7 @@ class Problem:
         self.fitting: dict[Shape, dict[Worker, int]] = {}  # a bound on the pieces that fit now
         self.runs: dict[Shape, list[Run]] = {}
         self._fill_gaps = fill_gaps
-        self._gaps: dict[tuple[Worker, Shape], Room] = {}
+        self._gaps: dict[tuple[Worker, Shape], Capacity] = {}
         for shape in shapes:
             capable = [worker for kind in shape.capable for worker in kinds[kind]]
             fitting = _fitting(shape, capable)
@@ -103,7 +103,7 @@ class Problem:
     def waiting(self, shape: Shape) -> int:
         return self.runs[shape][-1].before + self.runs[shape][-1].count
 
-    def gap(self, worker: Worker, shape: Shape) -> Room:
+    def gap(self, worker: Worker, shape: Shape) -> Capacity:
         if (room := self._gaps.get((worker, shape))) is None:
             room = gaps.gap(worker, shape) if self._fill_gaps else NO_ROOM
             self._gaps[worker, shape] = room
@@ -125,7 +125,7 @@ class Problem:
                     found[name] = found.get(name, 0) + amount
         return found
 
-    def worth(self, need: Need) -> float:
+    def worth(self, need: Demand) -> float:
         return sum(amount / self.free[name] for name, amount in need.amounts if name in self.free)
 
     def value(self, plan: Plan) -> float:
@@ -188,7 +188,7 @@ def _fitting(shape: Shape, capable: list[Worker]) -> dict[Worker, int]:
 
 
 def _first_misfit(
-    worker: Worker, room: Room, load: Iterable[tuple[tuple[Run, int], int]]
+    worker: Worker, room: Capacity, load: Iterable[tuple[tuple[Run, int], int]]
 ) -> Run | None:
     for (run, variant), count in load:
         if fit(worker, room, run.shape, variant, count) < count:

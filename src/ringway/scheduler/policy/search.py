@@ -2,7 +2,7 @@
 would have read the problem. No hold is of any use there.
 """
 
-from ringway.scheduler.policy.amounts import Room
+from ringway.scheduler.policy.amounts import Capacity
 from ringway.scheduler.policy.rule import Plan, Problem, Run
 from ringway.scheduler.policy.shapes import Shape
 
@@ -27,7 +27,7 @@ def search(problem: Problem, plan: Plan) -> tuple[Plan, bool]:
     best, steps = problem.value(plan), 0
     # The run and variant to decide on, and how many of that run have started; then the shapes that
     # were left unserved at this urgency, and at any.
-    stack: list[tuple[int, int, int, Room, float, Shapes, Shapes, Chosen]]
+    stack: list[tuple[int, int, int, Capacity, float, Shapes, Shapes, Chosen]]
     stack = [(0, 0, 0, worker.free, 0.0, (), (), ())]
     while stack:
         index, variant, done, room, value, fresh, stuck, chosen = stack.pop()

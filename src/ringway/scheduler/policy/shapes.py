@@ -6,14 +6,14 @@ from enum import Enum
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from ringway.scheduler.policy.amounts import Need, Room, fixed
+from ringway.scheduler.policy.amounts import Capacity, Demand, fixed
 from ringway.scheduler.policy.request import Request
 
 
-class Kind(NamedTuple):
+class NodeType(NamedTuple):
     """Workers of one kind are alike when empty."""
 
-    capacity: Need
+    capacity: Demand
     group: str
 
 
@@ -28,18 +28,18 @@ class Mode(Enum):
 @dataclass(eq=False)
 class Shape:
     mode: Mode
-    variants: tuple[Need, ...]  # of one piece
+    variants: tuple[Demand, ...]  # of one piece
     width: int  # pieces in a job
     group: str | None
-    capable: dict[Kind, int] = field(default_factory=dict)  # pieces on an empty worker
+    capable: dict[NodeType, int] = field(default_factory=dict)  # pieces on an empty worker
 
-    def survey(self, census: Counter[Kind]) -> None:
+    def survey(self, census: Counter[NodeType]) -> None:
         """Find the capable kinds. Those of a group that cannot hold an entire job are not."""
         self.capable = {}
         kinds = [kind for kind in census if self.group in (None, kind.group)]
         most = self.width if self.mode is Mode.SPANNING else 1
         for need in self.variants:
-            pieces = {kind: Room.of(kind.capacity).fit(need, most) for kind in kinds}
+            pieces = {kind: Capacity.of(kind.capacity).fit(need, most) for kind in kinds}
             totals: Counter[str] = Counter()
             for kind, count in pieces.items():
                 totals[kind.group] += count * census[kind]
@@ -52,7 +52,7 @@ class Shape:
 class Form:
     """A request in fixed point. A gang's shape depends on whether it fits one worker."""
 
-    needs: tuple[Need, ...]  # of one rank
+    needs: tuple[Demand, ...]  # of one rank
     ranks: int
     nodes: int
     group: str | None
@@ -60,11 +60,11 @@ class Form:
     variant_of: tuple[int, ...] = field(init=False)  # the request's, for each of the shape's
 
 
-class Catalogue:
+class ShapeCache:
     """One Form for like requests, and one Shape for like forms, for as long as they are in use."""
 
     def __init__(self) -> None:
-        self.census: Counter[Kind] = Counter()
+        self.census: Counter[NodeType] = Counter()
         self._forms: WeakValueDictionary[object, Form] = WeakValueDictionary()
         self._shapes: WeakValueDictionary[object, Shape] = WeakValueDictionary()
 
@@ -77,7 +77,7 @@ class Catalogue:
             self._classify(form)
         return form
 
-    def update(self, census: Counter[Kind]) -> bool:
+    def update(self, census: Counter[NodeType]) -> bool:
         """The workers have changed. Tells whether any form has a new shape."""
         self.census = census
         for shape in list(self._shapes.values()):
@@ -108,7 +108,7 @@ def _parse(request: Request) -> Form:
     for name, count in (("ranks", request.ranks), ("nodes", request.nodes)):
         if count < 1:
             raise ValueError(f"{name} must be 1 or more, not {count}")
-    needs = tuple(Need.of(fixed(variant)) for variant in request.variants)
+    needs = tuple(Demand.of(fixed(variant)) for variant in request.variants)
     if not needs or (request.nodes == 1 and not all(need.amounts for need in needs)):
         raise ValueError("a job must ask for some of at least one resource")
     return Form(needs, max(request.ranks, request.nodes), request.nodes, request.group)

@@ -48,7 +48,7 @@ class Ageing:
         return max(waiting.since, tick - STEPS // 2 * self._step)
 
 
-class Line:
+class Waitlist:
     def __init__(self) -> None:
         self.jobs: list[Waiting] = []
 

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from ringway.launch.queue_agent.messages import Card
-from ringway.scheduler.database import Seat
+from ringway.launch.queue_agent.messages import Gpu
+from ringway.scheduler.database import RankAllocation
 from ringway.topology.cpus import Core
 
 WHOLE = 10_000  # the load of a CPU that is all taken
@@ -14,10 +14,10 @@ WHOLE = 10_000  # the load of a CPU that is all taken
 def choose_seats(
     cores: Sequence[Core],
     load: Mapping[int, int],
-    cards: Sequence[Card],
+    cards: Sequence[Gpu],
     hands: Sequence[tuple[int, ...]],
     cpus: float,
-) -> tuple[Seat, ...]:
+) -> tuple[RankAllocation, ...]:
     """A seat for each rank, with its hand of cards and `cpus` CPUs, near those where possible."""
     taken = Counter(load)
     seats = []
@@ -26,7 +26,7 @@ def choose_seats(
         chosen = _choose_cpus(cores, taken, cpus, near)
         for cpu in chosen:
             taken[cpu] += weight(cpus, len(chosen))
-        seats.append(Seat(chosen, hand, tuple(cards[place].uuid for place in hand)))
+        seats.append(RankAllocation(chosen, hand, tuple(cards[place].uuid for place in hand)))
     return tuple(seats)
 
 
@@ -54,7 +54,7 @@ def _choose_cpus(
 
 
 def deal_cards(
-    cards: Sequence[Card],
+    cards: Sequence[Gpu],
     bandwidths: Sequence[Sequence[float]],
     busy: Collection[int],
     shared: Mapping[int, int],
@@ -82,7 +82,7 @@ def deal_cards(
 
 
 def _best_linked(
-    cards: Sequence[Card], bandwidths: Sequence[Sequence[float]], free: Sequence[int], count: int
+    cards: Sequence[Gpu], bandwidths: Sequence[Sequence[float]], free: Sequence[int], count: int
 ) -> list[int]:
     from ringway.health import State, Status, ring_order  # with NumPy, which only GPUs need
 

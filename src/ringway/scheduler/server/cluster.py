@@ -1,7 +1,7 @@
 """The nodes of a Slurm allocation or a Ray cluster, as the queue's workers.
 
 An engine may call a node dead that is only out of reach, so its word frees no job. A lost node's
-jobs count as running until its lease has run out, or until a new keeper there has ended them.
+jobs count as running until its lease has run out, or until a new agent there has ended them.
 """
 
 import itertools
@@ -12,15 +12,29 @@ from pathlib import Path
 
 from ringway.control.loop import Loop
 from ringway.launch.backends import srun
-from ringway.launch.backends.client import Arrived, Carrier, CarrierError, EveryNode, Gone, Node
+from ringway.launch.backends.client import (
+    BackendClient,
+    BackendError,
+    ClusterNode,
+    EveryNode,
+    NodeLost,
+    NodesReady,
+)
 from ringway.launch.queue_agent import logs
 from ringway.launch.queue_agent.client import Link
-from ringway.launch.queue_agent.messages import Enlist, Leaving, LogText, News, Pulse, Renew
+from ringway.launch.queue_agent.messages import (
+    InitRemote,
+    LeaseGrant,
+    LeaseRequest,
+    Leaving,
+    LogText,
+    News,
+)
 from ringway.scheduler.backend_config import LOCAL
 from ringway.scheduler.server.dispatch import Dispatcher
-from ringway.scheduler.server.node import Worker
+from ringway.scheduler.server.node import Node
 
-_KEEPER = "ringway.launch.queue_agent.remote"
+_AGENT = "ringway.launch.queue_agent.remote"
 _WAY_OUT = "`ringway server start --engine` gives the queue other workers"
 
 # In seconds:
@@ -41,8 +55,8 @@ class Cluster:
         self._pool = dispatcher.pool
         self._engine = dispatcher.pool.engine
         self._folder = folder
-        self._carrier: Carrier | None = None
-        self._workers: dict[int, Worker] = {}  # by the id of the node
+        self._backend: BackendClient | None = None
+        self._workers: dict[int, Node] = {}  # by the id of the node
         self._notices: list[str] = []
         self._expected = 0
         self._seen: set[str] = set()
@@ -77,16 +91,16 @@ class Cluster:
 
     def do_chores(self) -> None:
         now = time.monotonic()
-        if self._carrier is None and now - self._changed > _RETRY:
+        if self._backend is None and now - self._changed > _RETRY:
             self._open()
         for worker in self._workers.values():
             self._pool.set_silent(worker, now - worker.heard > self._engine.lease / 4 + 1)
 
     def close(self) -> None:
-        if self._carrier is not None:
-            self._loop.on_readable(self._carrier.fileno(), None)
-            self._carrier.close()
-            self._carrier = None
+        if self._backend is not None:
+            self._loop.on_readable(self._backend.fileno(), None)
+            self._backend.close()
+            self._backend = None
 
     def _open(self) -> None:
         self._changed = time.monotonic()
@@ -94,17 +108,19 @@ class Cluster:
             if self._engine.name == "slurm":
                 self._expected = len(srun.allocation(os.environ))
             lease = self._engine.lease  # no job may outlive the server by more
-            carrier = Carrier(self._engine.name, _KEEPER, EveryNode(), silence=lease, grace=lease)
-        except CarrierError as error:
+            backend = BackendClient(
+                self._engine.name, _AGENT, EveryNode(), silence=lease, grace=lease
+            )
+        except BackendError as error:
             self.failure = str(error)
         else:
-            self._carrier = carrier
-            self._loop.on_readable(carrier.fileno(), partial(self._hear_carrier, carrier))
+            self._backend = backend
+            self._loop.on_readable(backend.fileno(), partial(self._hear_backend, backend))
 
-    def _hear_carrier(self, carrier: Carrier) -> None:
+    def _hear_backend(self, backend: BackendClient) -> None:
         try:
-            events = carrier.receive()
-        except CarrierError as error:
+            events = backend.receive()
+        except BackendError as error:
             self.failure, self._changed = str(error), time.monotonic()
             self.close()
             while self._workers:
@@ -113,15 +129,15 @@ class Cluster:
                 worker.line.close()
             return
         for event in events:
-            if isinstance(event, Arrived):
+            if isinstance(event, NodesReady):
                 for node in event.nodes:
                     self._enlist(node)
-            elif not isinstance(event, Gone):
+            elif not isinstance(event, NodeLost):
                 self._notices = [*self._notices[-9:], event.text]
             elif gone := self._workers.pop(event.id, None):  # its stream is about to end
                 gone.loss = event.reason
 
-    def _enlist(self, node: Node) -> None:
+    def _enlist(self, node: ClusterNode) -> None:
         # An engine may have several nodes on one machine.
         names = itertools.chain([node.name], (f"{node.name}#{n}" for n in itertools.count(2)))
         taken = {LOCAL} | {name for name, w in self._pool.workers.items() if w.line.is_open}
@@ -137,12 +153,14 @@ class Cluster:
         worker.line.open(
             lambda: Link(node.socket), partial(self._hear, worker), partial(self._lose, worker)
         )
-        worker.line.send(Enlist(self._engine.secret, self._engine.lease, list(worker.leftovers)))
+        worker.line.send(
+            InitRemote(self._engine.secret, self._engine.lease, list(worker.leftovers))
+        )
 
-    def _hear(self, worker: Worker, news: News) -> None:
-        if isinstance(news, Pulse):
+    def _hear(self, worker: Node, news: News) -> None:
+        if isinstance(news, LeaseRequest):
             worker.heard = time.monotonic()
-            worker.line.send(Renew(news.time))
+            worker.line.send(LeaseGrant(news.time))
             self._pool.set_silent(worker, False)
         elif isinstance(news, Leaving):  # a task that it got now would be lost without having run
             worker.leaving = True
@@ -155,7 +173,7 @@ class Cluster:
             log.close()
             run.log_error = log.error or run.log_error
 
-    def _lose(self, worker: Worker) -> None:
-        if worker in self._workers.values():  # else the carrier has said why
+    def _lose(self, worker: Node) -> None:
+        if worker in self._workers.values():  # else the backend has said why
             worker.loss = worker.line.problem or "has hung up"
         self._dispatcher.lose(worker, worker.heard + self._engine.lease)

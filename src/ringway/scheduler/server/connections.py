@@ -15,7 +15,7 @@ _PATIENCE = 60.0  # seconds for a request to arrive
 _SPARE_DESCRIPTORS = 32
 
 
-class Caller:
+class ClientConnection:
     """One connection, which carries one request."""
 
     def __init__(self, sock: socket.socket) -> None:
@@ -24,13 +24,13 @@ class Caller:
         self.on_hang_up: Callable[[], None] | None = None
 
 
-class Callers:
-    def __init__(self, loop: Loop, on_request: Callable[[Caller, Request], None]) -> None:
+class ClientConnections:
+    def __init__(self, loop: Loop, on_request: Callable[[ClientConnection, Request], None]) -> None:
         self._loop = loop
         self._on_request = on_request
         self._listener: socket.socket | None = None
-        self._silent: dict[Caller, None] = {}  # oldest first, as are the others
-        self._asked: dict[Caller, None] = {}
+        self._silent: dict[ClientConnection, None] = {}  # oldest first, as are the others
+        self._asked: dict[ClientConnection, None] = {}
         self._most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
 
     def listen(self, listener: socket.socket | None) -> None:
@@ -42,14 +42,14 @@ class Callers:
             listener.setblocking(False)
             self._loop.on_readable(listener.fileno(), self._accept)
 
-    def answer(self, caller: Caller, answer: Answer) -> None:
+    def answer(self, caller: ClientConnection, answer: Answer) -> None:
         """Answers are small, so the socket's buffer takes one whole."""
         if caller in self._asked:
             with suppress(OSError):
                 caller.channel.send(answer)
             self._drop(caller)
 
-    def tell(self, caller: Caller, news: Stalled) -> None:
+    def tell(self, caller: ClientConnection, news: Stalled) -> None:
         try:
             caller.channel.send(news)
         except OSError:
@@ -75,11 +75,11 @@ class Callers:
             return
         if sock is not None:
             sock.setblocking(False)
-            caller = Caller(sock)
+            caller = ClientConnection(sock)
             self._silent[caller] = None
             self._loop.on_readable(sock.fileno(), lambda: self._hear(caller))
 
-    def _hear(self, caller: Caller) -> None:
+    def _hear(self, caller: ClientConnection) -> None:
         try:
             requests = caller.channel.receive_ready()
         except BlockingIOError:
@@ -96,7 +96,7 @@ class Callers:
                 self._asked[caller] = self._silent.pop(caller)
                 self._on_request(caller, requests[0])
 
-    def _drop(self, caller: Caller) -> None:
+    def _drop(self, caller: ClientConnection) -> None:
         self._silent.pop(caller, None)
         self._asked.pop(caller, None)
         self._loop.on_readable(caller.channel.fileno(), None)

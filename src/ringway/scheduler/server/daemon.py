@@ -13,7 +13,7 @@ from ringway.scheduler import database
 from ringway.scheduler.client.arguments import OWN_VARIABLES
 from ringway.scheduler.protocol import Done, Failed, Serve
 from ringway.scheduler.records import QueueError
-from ringway.scheduler.state_dir import Home, explained
+from ringway.scheduler.state_dir import StateDir, explained
 
 _PATIENCE = 30.0  # seconds for the last server to leave
 _DESCRIPTORS = 16384  # each `wait` takes one
@@ -26,7 +26,7 @@ def main() -> None:
         serve = starter.receive()
     except EOFError:
         return
-    home = Home(Path(os.fsdecode(serve.folder)))
+    home = StateDir(Path(os.fsdecode(serve.folder)))
     daemon.log_errors_to(home.log)
     os.environ[settings.STATE_VARIABLE] = str(home.root)  # it may have been relative
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -72,7 +72,7 @@ def _undo_binding() -> None:
     with suppress(psutil.Error, OSError):
         for ancestor in psutil.Process().parents():
             if signs.isdisjoint(outside := ancestor.environ()):
-                # A queue's keeper binds its main thread to one CPU.
+                # A queue's agent binds its main thread to one CPU.
                 masks = [os.sched_getaffinity(thread.id) for thread in ancestor.threads()]
                 os.sched_setaffinity(0, set().union(*masks))
                 os.environ.pop("CUDA_VISIBLE_DEVICES", None)
@@ -83,7 +83,7 @@ def _undo_binding() -> None:
         os.environ.pop(name, None)
 
 
-def _last_logged_job(home: Home) -> int:
+def _last_logged_job(home: StateDir) -> int:
     """A database that replaces a damaged one must not give new jobs the old ones' logs."""
-    names = (path.name for path in home.keeper.glob("logs/*"))
+    names = (path.name for path in home.agent.glob("logs/*"))
     return max((int(name) for name in names if name.isdecimal()), default=0)

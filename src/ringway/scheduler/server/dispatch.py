@@ -1,7 +1,7 @@
 """Between the ledger and the workers: starts what the policy picks, and books what has ended.
 
-A start is committed before its keeper hears of it, and an end before the keeper may forget it.
-So after a crash, the records and the keeper's report together tell what became of every attempt.
+A start is committed before its agent hears of it, and an end before the agent may forget it.
+So after a crash, the records and the agent's report together tell what became of every attempt.
 """
 
 import time
@@ -11,15 +11,15 @@ from msgspec.structs import replace
 
 from ringway import settings
 from ringway.launch.queue_agent import logs, messages
-from ringway.launch.queue_agent.messages import Attached, Ended, Machine, News
+from ringway.launch.queue_agent.messages import Attached, Ended, News, NodeResources
 from ringway.scheduler.backend_config import LOCAL
 from ringway.scheduler.policy import Place, Start
 from ringway.scheduler.protocol import Ref, Submit
 from ringway.scheduler.records import QueueError, RefusedError
 from ringway.scheduler.server import gangs
-from ringway.scheduler.server.jobs import CANCELLED, Ledger, Run, request_of
-from ringway.scheduler.server.node import Worker
-from ringway.scheduler.server.nodes import Pool
+from ringway.scheduler.server.jobs import CANCELLED, JobTable, RunningAttempt, request_of
+from ringway.scheduler.server.node import Node
+from ringway.scheduler.server.nodes import NodePool
 from ringway.scheduler.server.store import Store
 
 _JOB_ID = settings.QUEUED_VARIABLE.encode()
@@ -27,15 +27,15 @@ _TASK_ID = settings.TASK_VARIABLE.encode()
 _ATTEMPT = settings.ATTEMPT_VARIABLE.encode()
 _VARIANT = settings.VARIANT_VARIABLE.encode()
 
-_MARGIN = 2.0  # seconds for a keeper whose lease has run out to kill its jobs
+_MARGIN = 2.0  # seconds for an agent whose lease has run out to kill its jobs
 _INTERRUPTED = "it was ended with its server"
 
 
 class Dispatcher:
-    def __init__(self, store: Store, pool: Pool) -> None:
+    def __init__(self, store: Store, pool: NodePool) -> None:
         """Go on from what is on record."""
         self.pool = pool
-        self.ledger = Ledger(store, pool.policy)
+        self.ledger = JobTable(store, pool.policy)
         self._store = store
         self._workers = pool.workers
         self.ledger.load()
@@ -102,8 +102,8 @@ class Dispatcher:
                 self._vacate(run)
                 self.ledger.end(run, Ended(run.attempt, "failed", None, str(error), now, now))
 
-    def lose(self, worker: Worker, expiry: float = 0.0) -> None:
-        """Its keeper has gone. The next one will tell what became of the runs.
+    def lose(self, worker: Node, expiry: float = 0.0) -> None:
+        """Its agent has gone. The next one will tell what became of the runs.
 
         On a cluster's node they are lost, and have ended by the `expiry` of its lease.
         """
@@ -116,7 +116,7 @@ class Dispatcher:
             for run in worker.runs.values():
                 if worker.name not in run.ends:
                     worker.leftovers.add(run.attempt)
-                    self._order(run, messages.Doom(run.attempt))
+                    self._order(run, messages.Abort(run.attempt))
 
     def do_chores(self) -> None:
         self.pool.shun_only_for(self.ledger.entries)
@@ -127,7 +127,7 @@ class Dispatcher:
             if worker.carried and not worker.line.is_open:
                 self._write_off(worker)
 
-    def _write_off(self, worker: Worker) -> None:
+    def _write_off(self, worker: Node) -> None:
         if time.monotonic() > worker.fence:
             for attempt in list(worker.leftovers):
                 started, now = self._store.started(attempt), time.time()
@@ -135,7 +135,7 @@ class Dispatcher:
         if not worker.runs:
             self.pool.remove(worker)
 
-    def _launch(self, run: Run) -> None:
+    def _launch(self, run: RunningAttempt) -> None:
         entry, (job, task, number), parts = run.entry, run.attempt, run.seating.parts
         workers = [self._workers[part.worker] for part in parts]
         if lacking := [worker for worker in workers if job not in worker.programs]:
@@ -152,19 +152,21 @@ class Dispatcher:
             variables[_TASK_ID] = b"%d" % task
         spans = gangs.spans(run, workers) if len(parts) > 1 else [None]
         for worker, part, span in zip(workers, parts, spans, strict=True):
-            places = [messages.Place(seat.cpus, seat.gpus, len(seat.cpus)) for seat in part.seats]
+            places = [
+                messages.RankResources(seat.cpus, seat.gpus, len(seat.cpus)) for seat in part.seats
+            ]
             launch = messages.Launch(
                 run.attempt, places, variables, entry.time_limit, entry.grace, span
             )
             worker.line.hold(launch)
 
-    def _order(self, run: Run, order: messages.Order, but: Worker | None = None) -> None:
+    def _order(self, run: RunningAttempt, order: messages.Order, but: Node | None = None) -> None:
         for part in run.seating.parts:
             if (worker := self._workers[part.worker]) is not but:
                 worker.line.hold(order)
 
-    def hear(self, worker: Worker, news: News) -> None:
-        if isinstance(news, Machine):
+    def hear(self, worker: Node, news: News) -> None:
+        if isinstance(news, NodeResources):
             worker.machine, worker.ready = news, True
             self.pool.offer(worker)
             while worker.early:
@@ -173,13 +175,13 @@ class Dispatcher:
             worker.early.append(news)
         elif isinstance(news, Ended):
             self._end(worker, news)
-        elif isinstance(news, messages.Doom | messages.Posted):
+        elif isinstance(news, messages.Abort | messages.Notify):
             if (run := worker.runs.get(news.attempt)) is not None:
                 self._order(run, news, but=worker)
         elif isinstance(news, Attached):
             self._reconcile(worker, news)
 
-    def _reconcile(self, worker: Worker, report: Attached) -> None:
+    def _reconcile(self, worker: Node, report: Attached) -> None:
         known = [*report.running, *(end.attempt for end in report.ended)]
         self._store.ids_are_used_up_to(max((attempt.job for attempt in known), default=0))
         for end in report.ended:
@@ -196,7 +198,7 @@ class Dispatcher:
                 reason = "it was lost, as when the machine restarts"
                 self._end(worker, Ended(run.attempt, "lost", None, reason, now, now))
 
-    def _end(self, worker: Worker, end: Ended) -> None:
+    def _end(self, worker: Node, end: Ended) -> None:
         worker.line.hold(messages.Acknowledge([end.attempt]))
         if (run := worker.runs.get(end.attempt)) is None or worker.name in run.ends:
             return  # it is being told again
@@ -209,7 +211,7 @@ class Dispatcher:
             run.ends[worker.name] = end
             if len(run.ends) < len(run.seating.parts):
                 if end.result != "succeeded":
-                    self._order(run, messages.Doom(run.attempt), but=worker)
+                    self._order(run, messages.Abort(run.attempt), but=worker)
                 return
             end = gangs.verdict(run.ends)
         is_cut_short = end.result in ("cancelled", "lost")
@@ -222,7 +224,7 @@ class Dispatcher:
         self._vacate(run)
         self.ledger.end(run, end)
 
-    def _try_elsewhere(self, worker: Worker, run: Run, end: Ended) -> bool:
+    def _try_elsewhere(self, worker: Node, run: RunningAttempt, end: Ended) -> bool:
         """False if no other worker could run it."""
         entry = run.entry
         if (request := self.pool.shun(worker, entry.id, entry.request, end.reason)) is None:
@@ -232,7 +234,7 @@ class Dispatcher:
         self.ledger.take_back(run)
         return True
 
-    def _vacate(self, run: Run) -> None:
+    def _vacate(self, run: RunningAttempt) -> None:
         self.pool.policy.finish(_start_of(run))
         self.pool.changed = True
         for part in run.seating.parts:
@@ -242,6 +244,6 @@ class Dispatcher:
                 self.pool.offer(worker)
 
 
-def _start_of(run: Run) -> Start:
+def _start_of(run: RunningAttempt) -> Start:
     places = [Place(part.worker, len(part.seats), part.shares) for part in run.seating.parts]
     return Start(run.entry.id, run.seating.variant, tuple(places))

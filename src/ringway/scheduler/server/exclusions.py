@@ -14,7 +14,7 @@ from ringway.scheduler.records import Amounts
 _PLENTY = 1e6
 
 
-class Shunning:
+class Exclusions:
     def __init__(self) -> None:
         self._reasons: dict[int, dict[str, str]] = {}  # by job and worker
 

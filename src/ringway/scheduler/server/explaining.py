@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 from ringway.scheduler.backend_config import LOCAL, cluster_of
 from ringway.scheduler.records import Amounts, ServerStatus, label, legible
-from ringway.scheduler.server.jobs import Entry, Ledger
-from ringway.scheduler.server.nodes import Pool
-from ringway.scheduler.state_dir import Home
+from ringway.scheduler.server.jobs import JobEntry, JobTable
+from ringway.scheduler.server.nodes import NodePool
+from ringway.scheduler.state_dir import StateDir
 
 
-def why(entry: Entry, task: int | None, pool: Pool, problems: Iterable[str]) -> str:
+def why(entry: JobEntry, task: int | None, pool: NodePool, problems: Iterable[str]) -> str:
     """Completes "job 17 ...". `problems` are those of the cluster as a whole."""
     runs = [run for number, run in entry.running.items() if task in (None, number)]
     if runs and (task is not None or not entry.waiting):
@@ -37,7 +37,7 @@ def why(entry: Entry, task: int | None, pool: Pool, problems: Iterable[str]) -> 
 
 
 def status(
-    home: Home, started: float, ledger: Ledger, pool: Pool, problems: Iterable[str]
+    home: StateDir, started: float, ledger: JobTable, pool: NodePool, problems: Iterable[str]
 ) -> ServerStatus:
     """`problems` are those that are no single worker's."""
     from ringway.version import __version__

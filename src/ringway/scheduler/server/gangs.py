@@ -7,10 +7,10 @@ from ipaddress import ip_address
 from msgspec.structs import replace
 
 from ringway.launch.cause import explain, first_cause
-from ringway.launch.queue_agent.messages import Ended, Span
+from ringway.launch.queue_agent.messages import Ended, NodePart
 from ringway.launch.shares import deal
-from ringway.scheduler.server.jobs import Run
-from ringway.scheduler.server.node import Worker
+from ringway.scheduler.server.jobs import RunningAttempt
+from ringway.scheduler.server.node import Node
 
 _PORTS = range(20000, 29400)  # below those that Linux hands out, and those of torchrun
 
@@ -18,7 +18,7 @@ _PORTS = range(20000, 29400)  # below those that Linux hands out, and those of t
 _CAUSES = ("lost", "gpu-failed", "failed", "timed-out", "cancelled")
 
 
-def spans(run: Run, workers: Sequence[Worker]) -> list[Span]:
+def spans(run: RunningAttempt, workers: Sequence[Node]) -> list[NodePart]:
     """Also picks the run's port."""
     taken = {other.port for other in workers[0].runs.values()}
     run.port = next((port for port in random.sample(_PORTS, 20) if port not in taken), _PORTS[0])
@@ -27,7 +27,7 @@ def spans(run: Run, workers: Sequence[Worker]) -> list[Span]:
     addresses = [workers[0].node.address, *(worker.our_address for worker in workers)]
     address = next((one for one in addresses if not ip_address(one).is_loopback), addresses[0])
     counts = [len(part.seats) for part in run.seating.parts]
-    return [Span(share, sum(counts), address, run.port) for share in deal(counts)]
+    return [NodePart(share, sum(counts), address, run.port) for share in deal(counts)]
 
 
 def verdict(ends: Mapping[str, Ended]) -> Ended:

@@ -13,15 +13,17 @@ from ringway.scheduler import backend_config, protocol
 from ringway.scheduler.protocol import Done, Failed, Ref, Request, Stalled
 from ringway.scheduler.records import QueueError, RefusedError, ServerStatus, State
 from ringway.scheduler.server import explaining
-from ringway.scheduler.server.connections import Caller, Callers
+from ringway.scheduler.server.connections import ClientConnection, ClientConnections
 from ringway.scheduler.server.dispatch import Dispatcher
-from ringway.scheduler.server.providers import Source
-from ringway.scheduler.state_dir import Home
+from ringway.scheduler.server.providers import NodeProvider
+from ringway.scheduler.state_dir import StateDir
 
 
-class Desk:
-    def __init__(self, home: Home, loop: Loop, dispatcher: Dispatcher, source: Source) -> None:
-        self.callers = Callers(loop, self._serve)
+class RequestHandler:
+    def __init__(
+        self, home: StateDir, loop: Loop, dispatcher: Dispatcher, source: NodeProvider
+    ) -> None:
+        self.callers = ClientConnections(loop, self._serve)
         self.stop: protocol.Stop | None = None  # once it has been asked for
         self.trouble = ""  # why the last commit failed
         self._home = home
@@ -31,8 +33,8 @@ class Desk:
         self._source = source
         self._started = time.time()
         self._held: list[Callable[[], None]] = []  # until this turn's commit
-        self._waiters: dict[Caller, str] = {}  # with the last stall that each was told of
-        self._stoppers: list[Caller] = []
+        self._waiters: dict[ClientConnection, str] = {}  # with the last stall that each was told of
+        self._stoppers: list[ClientConnection] = []
 
     def after_commit(self, trouble: str) -> None:
         self.trouble = trouble
@@ -65,7 +67,7 @@ class Desk:
         for caller in self._stoppers:
             self.callers.answer(caller, Done(status=last))
 
-    def _serve(self, caller: Caller, request: Request) -> None:
+    def _serve(self, caller: ClientConnection, request: Request) -> None:
         try:
             self._obey(caller, request)
         except Exception as error:  # one bad request must not take the queue from everybody
@@ -74,7 +76,7 @@ class Desk:
                 error = QueueError(f"the server met {error!r}; see {self._home.log}")
             self.callers.answer(caller, Failed.by(error))
 
-    def _obey(self, caller: Caller, request: Request) -> None:
+    def _obey(self, caller: ClientConnection, request: Request) -> None:
         match request:
             case protocol.Submit():
                 self._answer(caller, self._submit(request))
@@ -101,7 +103,7 @@ class Desk:
                 self._stop(caller, request)
         self._pool.changed = True
 
-    def _answer(self, caller: Caller, done: Done, unless: str = "") -> None:
+    def _answer(self, caller: ClientConnection, done: Done, unless: str = "") -> None:
         """After this turn's commit. If that fails, the answer is `unless`, where one is given."""
 
         def send() -> None:
@@ -121,7 +123,7 @@ class Desk:
             raise QueueError(f"the job was not queued: {error}") from error
         return Done(id, misfit if self._pool.workers else "; ".join(self._source.problems()))
 
-    def _wait(self, caller: Caller, refs: list[Ref]) -> None:
+    def _wait(self, caller: ClientConnection, refs: list[Ref]) -> None:
         pending = {ref for ref in refs if self._ledger.is_open(ref)}
 
         def answer_if_over() -> None:
@@ -159,7 +161,7 @@ class Desk:
             pool.engine = engine
         pool.configure(({} if request.detect else pool.by_hand) | request.amounts)
 
-    def _stop(self, caller: Caller, request: protocol.Stop) -> None:
+    def _stop(self, caller: ClientConnection, request: protocol.Stop) -> None:
         if request.cancel:
             self._dispatcher.cancel([(job, None) for job in self._ledger.entries])
         elif request.requeue:

@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 
 from ringway.launch.grace import GRACE
 from ringway.launch.queue_agent.messages import Attempt, Ended
-from ringway.scheduler.database import Seating
+from ringway.scheduler.database import Allocation
 from ringway.scheduler.policy import Queue, Request
 from ringway.scheduler.protocol import Ref, Spec, Submit
 from ringway.scheduler.records import RefusedError, State, label
@@ -26,7 +26,7 @@ _FATES = {State.CANCELLED: "was cancelled", State.TIMED_OUT: "timed out", State.
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class JobEntry:
     """A job. Its command and environment stay in the database, since 100,000 may be waiting."""
 
     id: int
@@ -38,17 +38,17 @@ class Entry:
     is_array: bool
     # The attempts that each waiting task has had. The last is next, since that one pops cheaply.
     waiting: dict[int, int] = field(default_factory=dict)
-    running: dict[int, "Run"] = field(default_factory=dict)
+    running: dict[int, "RunningAttempt"] = field(default_factory=dict)
     awaited: set[Ref] | None = None  # the dependencies that have not ended
     started: bool = False
     worst: State = State.SUCCEEDED  # of the tasks that have ended
 
 
 @dataclass(slots=True, eq=False)
-class Run:
-    entry: Entry
+class RunningAttempt:
+    entry: JobEntry
     attempt: Attempt
-    seating: Seating
+    seating: Allocation
     cancelling: bool = False
     interrupted: bool = False  # it ends because its server does, and is to run again
     log_error: str = ""
@@ -69,9 +69,9 @@ def _shared_request(
     return Request(tuple(map(dict, variants)), ranks, nodes, group)
 
 
-class Ledger:
+class JobTable:
     def __init__(self, store: Store, policy: Queue) -> None:
-        self.entries: dict[int, Entry] = {}
+        self.entries: dict[int, JobEntry] = {}
         self._store = store
         self._policy = policy
         self._watchers: dict[int, dict[int | None, list[Watcher]]] = {}
@@ -85,14 +85,14 @@ class Ledger:
             for task, state, attempts, cancelling, seating in job.tasks:
                 if seating is not None:
                     attempt = Attempt(job.id, task, attempts)
-                    entry.running[task] = Run(entry, attempt, seating, cancelling)
+                    entry.running[task] = RunningAttempt(entry, attempt, seating, cancelling)
                 elif state is State.WAITING:
                     entry.waiting[task] = attempts
                 else:
                     entry.worst = max(entry.worst, state, key=_BEST_TO_WORST.index)
             self._admit(entry, job.spec.after, job.submitted)
 
-    def runs(self) -> Iterator[Run]:
+    def runs(self) -> Iterator[RunningAttempt]:
         return (run for entry in self.entries.values() for run in entry.running.values())
 
     def is_open(self, ref: Ref) -> bool:
@@ -132,14 +132,14 @@ class Ledger:
     def prune(self, jobs: list[int]) -> None:
         self._store.prune([job for job in jobs if job not in self.entries])
 
-    def change_request(self, entry: Entry, request: Request) -> None:
+    def change_request(self, entry: JobEntry, request: Request) -> None:
         """For its tasks that have yet to start. It is not recorded."""
         if request != entry.request:
             entry.request = request
             self._policy.cancel(entry.id)
             self._policy.add(entry.id, request, time.time(), entry.priority, len(entry.waiting))
 
-    def cancel(self, ref: Ref) -> tuple[int, list[Run]]:
+    def cancel(self, ref: Ref) -> tuple[int, list[RunningAttempt]]:
         """How many waiting tasks that has ended, and the runs that must now be told to end."""
         if not self.is_open(ref):
             return 0, []
@@ -152,23 +152,25 @@ class Ledger:
         self._tell()
         return count, runs
 
-    def start(self, entry: Entry, seating: Seating, now: float) -> Run:
+    def start(self, entry: JobEntry, seating: Allocation, now: float) -> RunningAttempt:
         task, attempts = entry.waiting.popitem()
-        run = entry.running[task] = Run(entry, Attempt(entry.id, task, attempts + 1), seating)
+        run = entry.running[task] = RunningAttempt(
+            entry, Attempt(entry.id, task, attempts + 1), seating
+        )
         self._store.task_starts(run.attempt, seating, now)
         if not (entry.is_array and entry.started):
             entry.started = True
             self._store.job_is(entry.id, State.RUNNING)
         return run
 
-    def take_back(self, run: Run) -> None:
+    def take_back(self, run: RunningAttempt) -> None:
         """It was recorded as running, but it never started."""
         self._wait_again(run, run.attempt.number - 1, "")
         if run.cancelling:
             self._drop_waiting(run.entry, run.attempt.task, CANCELLED)
             self._tell()
 
-    def end(self, run: Run, end: Ended) -> None:
+    def end(self, run: RunningAttempt, end: Ended) -> None:
         entry, (_, task, number) = run.entry, run.attempt
         state = _RESULTS.get(end.result, State.FAILED)
         may_retry = number <= entry.retries or (run.interrupted and end.result == "lost")
@@ -180,15 +182,15 @@ class Ledger:
         self._tasks_ended(entry, [task], state)
         self._tell()
 
-    def _enter(self, id: int, spec: Spec, priority: int, is_array: bool) -> Entry:
+    def _enter(self, id: int, spec: Spec, priority: int, is_array: bool) -> JobEntry:
         grace = GRACE if spec.grace is None else spec.grace
-        entry = Entry(
+        entry = JobEntry(
             id, request_of(spec), priority, spec.retries, spec.time_limit, grace, is_array
         )
         self.entries[id] = entry
         return entry
 
-    def _admit(self, entry: Entry, after: tuple[Ref, ...], since: float) -> None:
+    def _admit(self, entry: JobEntry, after: tuple[Ref, ...], since: float) -> None:
         awaited = {ref for ref in after if self.is_open(ref)}
         for ref in after:
             if ref not in awaited and (state := self._fate(ref)) is not State.SUCCEEDED:
@@ -211,7 +213,7 @@ class Ledger:
             return State.SUCCEEDED  # it was pruned; had it failed, its dependents would have ended
         return state if state.ended else State.CANCELLED  # just now, by `load`
 
-    def _dependency_ended(self, entry: Entry, ref: Ref, state: State) -> None:
+    def _dependency_ended(self, entry: JobEntry, ref: Ref, state: State) -> None:
         if entry.id not in self.entries or not entry.awaited:
             return
         if state is not State.SUCCEEDED:
@@ -223,10 +225,10 @@ class Ledger:
                 entry.id, entry.request, time.time(), entry.priority, len(entry.waiting)
             )
 
-    def _give_up(self, entry: Entry, ref: Ref, state: State) -> None:
+    def _give_up(self, entry: JobEntry, ref: Ref, state: State) -> None:
         self._drop_waiting(entry, None, f"it depends on job {label(*ref)}, which {_FATES[state]}")
 
-    def _wait_again(self, run: Run, attempts: int, reason: str) -> None:
+    def _wait_again(self, run: RunningAttempt, attempts: int, reason: str) -> None:
         entry, task = run.entry, run.attempt.task
         del entry.running[task]
         entry.waiting[task] = attempts
@@ -235,7 +237,7 @@ class Ledger:
             self._store.job_is(entry.id, State.WAITING)
         self._policy.add(entry.id, entry.request, time.time(), entry.priority, 1)
 
-    def _drop_waiting(self, entry: Entry, task: int | None, reason: str) -> int:
+    def _drop_waiting(self, entry: JobEntry, task: int | None, reason: str) -> int:
         """Cancel one task or all, if they wait. Returns how many did."""
         tasks = list(entry.waiting) if task is None else [task] * (task in entry.waiting)
         if tasks:
@@ -246,7 +248,7 @@ class Ledger:
             self._tasks_ended(entry, tasks, State.CANCELLED)
         return len(tasks)
 
-    def _tasks_ended(self, entry: Entry, tasks: list[int], state: State) -> None:
+    def _tasks_ended(self, entry: JobEntry, tasks: list[int], state: State) -> None:
         if state is not State.SUCCEEDED:
             entry.worst = max(entry.worst, state, key=_BEST_TO_WORST.index)
         watched = self._watchers.get(entry.id, {})

@@ -1,20 +1,20 @@
-"""The server's connection to a keeper."""
+"""The server's connection to an agent."""
 
 from collections.abc import Callable
 
-from ringway.control.loop import Loop, Outbox
-from ringway.launch.queue_agent.client import KeeperError, Link
-from ringway.launch.queue_agent.messages import Enlist, News, Order
+from ringway.control.loop import Loop, SendBuffer
+from ringway.launch.queue_agent.client import AgentError, Link
+from ringway.launch.queue_agent.messages import InitRemote, News, Order
 
 
 class Line:
     """Orders wait in it until what they rest on is committed."""
 
     def __init__(self, loop: Loop) -> None:
-        self.problem = ""  # why there is no keeper
+        self.problem = ""  # why there is no agent
         self._loop = loop
         self._on_lost: Callable[[], None] = lambda: None
-        self._ends: tuple[Link, Outbox] | None = None
+        self._ends: tuple[Link, SendBuffer] | None = None
         self._held: list[Order] = []
 
     @property
@@ -30,11 +30,11 @@ class Line:
         if self._ends is None:
             try:
                 link = connect()
-            except KeeperError as error:
+            except AgentError as error:
                 self.problem = str(error)
             else:
                 self.problem, self._on_lost = "", on_lost
-                self._ends = link, Outbox(self._loop, link.socket)
+                self._ends = link, SendBuffer(self._loop, link.socket)
                 self._loop.on_readable(link.socket.fileno(), lambda: self._hear(link, on_news))
 
     def close(self) -> None:
@@ -47,7 +47,7 @@ class Line:
             self._on_lost()
 
     def hold(self, order: Order) -> None:
-        """If the keeper goes first the order is dropped, and the next `Attached` shows that."""
+        """If the agent goes first the order is dropped, and the next `Attached` shows that."""
         if self.is_open:
             self._held.append(order)
 
@@ -56,7 +56,7 @@ class Line:
             held, self._held = self._held, []
             self.send(*held)
 
-    def send(self, *orders: Order | Enlist) -> None:
+    def send(self, *orders: Order | InitRemote) -> None:
         if self._ends is not None:
             _, outbox = self._ends
             for order in orders:
@@ -66,7 +66,7 @@ class Line:
     def _hear(self, link: Link, on_news: Callable[[News], None]) -> None:
         try:
             news = link.receive()
-        except (EOFError, KeeperError) as error:
+        except (EOFError, AgentError) as error:
             self.problem = str(error)
             self.close()
         else:

@@ -1,4 +1,4 @@
-"""One machine as the server sees it: what it has, what runs on it, and the line to its keeper."""
+"""One machine as the server sees it: what it has, what runs on it, and the line to its agent."""
 
 import os
 import sys
@@ -7,40 +7,40 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ringway.launch.queue_agent.messages import Attempt, Card, Ended, Machine, News, Program
+from ringway.launch.queue_agent.messages import Attempt, Ended, Gpu, News, NodeResources, Program
 from ringway.scheduler.backend_config import LOCAL
-from ringway.scheduler.database import Seating
+from ringway.scheduler.database import Allocation
 from ringway.scheduler.policy import Place, Request
 from ringway.scheduler.records import Amounts, WorkerStatus
 from ringway.scheduler.server import allocate
-from ringway.scheduler.server.jobs import Run
+from ringway.scheduler.server.jobs import RunningAttempt
 from ringway.scheduler.server.line import Line
 
 if TYPE_CHECKING:
-    from ringway.launch.backends.client import Node
+    from ringway.launch.backends.client import ClusterNode
 
 
-class Worker:
+class Node:
     def __init__(self, name: str, line: Line) -> None:
         self.name = name
         self.line = line
-        self.machine: Machine | None = None  # None until a keeper first tells
-        self.ready = False  # a keeper is attached, and we agree with it on what runs
+        self.machine: NodeResources | None = None  # None until an agent first tells
+        self.ready = False  # an agent is attached, and we agree with it on what runs
         self.early: list[News] = []  # heard before it was ready
-        self.programs: set[int] = set()  # the jobs whose `Program` its keeper has
-        self.runs: dict[Attempt, Run] = {}
-        self.cards: list[Card] = []
+        self.programs: set[int] = set()  # the jobs whose `Program` its agent has
+        self.runs: dict[Attempt, RunningAttempt] = {}
+        self.cards: list[Gpu] = []
         self.capacity: Amounts = {}  # counting the cards that are not usable now
         self._load: Counter[int] = Counter()
         # If it is a cluster's node:
         self.carried = name != LOCAL
-        self.node: Node | None = None
+        self.node: ClusterNode | None = None
         self.our_address = ""  # by which it reaches the server's machine
         self.heard = 0.0  # when its lease was last renewed
         self.silent = False
         self.leaving = False
         self.loss = ""  # how it last went; completes "node2 ..."
-        self.leftovers: set[Attempt] = set()  # that may have outlived its last keeper,
+        self.leftovers: set[Attempt] = set()  # that may have outlived its last agent,
         self.fence = 0.0  # but not beyond this time
 
     @property
@@ -48,13 +48,13 @@ class Worker:
         return not self.carried or (self.ready and not self.silent and not self.leaving)
 
     def measure(self, by_hand: Amounts) -> None:
-        """Work out the capacity from the keeper's report, and from what the user has set."""
+        """Work out the capacity from the agent's report, and from what the user has set."""
         machine = self.machine
         assert machine is not None
         wanted = int(by_hand.get("gpus", len(machine.gpus)))
         # Cards that only the user knows of go by their CUDA indices.
         self.cards = machine.gpus[:wanted] or [
-            Card(str(index), "", (), "healthy", True, ()) for index in range(wanted)
+            Gpu(str(index), "", (), "healthy", True, ()) for index in range(wanted)
         ]
         threads = sum(len(core.cpus) for core in machine.cores)
         cpus = min(threads, max(1.0, machine.quota or threads))
@@ -116,7 +116,7 @@ class Worker:
         if not self.line.is_open:
             return [f"{self.name} {self.loss}; its jobs are held until they have surely ended"]
         found.append("it does not answer, and gets no work" * self.silent)
-        found.append("its keeper is ending" * self.leaving)
+        found.append("its agent is ending" * self.leaving)
         return [f"{self.name}: {problem}" for problem in found if problem]
 
     def adapt(self, program: Program) -> Program:
@@ -141,7 +141,7 @@ class Worker:
             return replace(end, reason=f"on {self.name}, {end.reason}")
         return end
 
-    def seat(self, place: Place, request: Request, variant: int) -> Seating:
+    def seat(self, place: Place, request: Request, variant: int) -> Allocation:
         assert self.machine is not None
         need = request.variants[variant]
         busy, shared = self._cards_in_use() if "gpus" in need else (set(), {})
@@ -157,17 +157,17 @@ class Worker:
         chosen = allocate.choose_seats(
             self.machine.cores, self._load, self.cards, hands, need["cpus"]
         )
-        return Seating(self.name, variant, chosen, place.shares)
+        return Allocation(self.name, variant, chosen, place.shares)
 
-    def add(self, run: Run) -> None:
+    def add(self, run: RunningAttempt) -> None:
         self.runs[run.attempt] = run
         self._weigh(run, +1)
 
-    def remove(self, run: Run) -> None:
+    def remove(self, run: RunningAttempt) -> None:
         del self.runs[run.attempt]
         self._weigh(run, -1)
 
-    def _weigh(self, run: Run, sign: int) -> None:
+    def _weigh(self, run: RunningAttempt, sign: int) -> None:
         cpus = run.entry.request.variants[run.seating.variant]["cpus"]
         for seat in run.seating.on(self.name).seats:
             for cpu in seat.cpus:

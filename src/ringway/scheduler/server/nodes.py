@@ -4,39 +4,39 @@ import time
 from collections.abc import Collection
 
 from ringway.control.loop import Loop
-from ringway.scheduler.backend_config import DEFAULT_GROUP, LOCAL, Engine
+from ringway.scheduler.backend_config import DEFAULT_GROUP, LOCAL, BackendConfig
 from ringway.scheduler.policy import Queue, Request
 from ringway.scheduler.records import Amounts, RefusedError
 from ringway.scheduler.server import exclusions
 from ringway.scheduler.server.line import Line
-from ringway.scheduler.server.node import Worker
+from ringway.scheduler.server.node import Node
 from ringway.scheduler.server.store import Store
 
 
-class Pool:
-    def __init__(self, store: Store, loop: Loop, engine: Engine) -> None:
-        self.workers: dict[str, Worker] = {}
+class NodePool:
+    def __init__(self, store: Store, loop: Loop, engine: BackendConfig) -> None:
+        self.workers: dict[str, Node] = {}
         self.engine = engine
         self.by_hand = store.capacity()
         self.policy = Queue()
         self.changed = True  # since the policy's last round
         self._store = store
         self._loop = loop
-        self._shunning = exclusions.Shunning()
+        self._shunning = exclusions.Exclusions()
         self._at_best = Queue()  # with every card usable: one that is too hot now refuses no job
 
     @property
     def is_ready(self) -> bool:
-        """False while this machine is the worker, and has no keeper."""
+        """False while this machine is the worker, and has no agent."""
         return (local := self.workers.get(LOCAL)) is None or local.ready
 
-    def worker(self, name: str) -> Worker:
+    def worker(self, name: str) -> Node:
         """A new one if need be."""
         if name not in self.workers:
-            self.workers[name] = Worker(name, Line(self._loop))
+            self.workers[name] = Node(name, Line(self._loop))
         return self.workers[name]
 
-    def remove(self, worker: Worker) -> None:
+    def remove(self, worker: Node) -> None:
         del self.workers[worker.name]
         if self.engine.may_grow:
             self._at_best.remove_worker(worker.name)
@@ -70,12 +70,12 @@ class Pool:
             self.by_hand = by_hand
         self._offer_all()  # the groups may have changed too
 
-    def set_silent(self, worker: Worker, silent: bool) -> None:
+    def set_silent(self, worker: Node, silent: bool) -> None:
         if silent != worker.silent:
             worker.silent = silent
             self.offer(worker)
 
-    def shun(self, worker: Worker, job: int, request: Request, reason: str) -> Request | None:
+    def shun(self, worker: Node, job: int, request: Request, reason: str) -> Request | None:
         """A request that keeps the job off that worker. None if no other could run it."""
         picky = exclusions.picky(job, request)
         self._shunning.add(job, worker.name, reason)
@@ -90,7 +90,7 @@ class Pool:
         if self._shunning.keep_only(jobs):
             self._offer_all()
 
-    def offer(self, worker: Worker) -> None:
+    def offer(self, worker: Node) -> None:
         """Tell the policy what the worker has now."""
         if worker.machine is None:
             return

@@ -5,18 +5,18 @@ from functools import partial
 from typing import Protocol
 
 from ringway.control.loop import Loop
-from ringway.launch.queue_agent.client import KeeperLink
+from ringway.launch.queue_agent.client import AgentLink
 from ringway.launch.queue_agent.messages import Quit
 from ringway.scheduler.backend_config import LOCAL
 from ringway.scheduler.records import QueueError
 from ringway.scheduler.server.dispatch import Dispatcher
-from ringway.scheduler.state_dir import Home
+from ringway.scheduler.state_dir import StateDir
 
-_KEEPER_TRIES = 6
-_FAREWELL = 5.0  # seconds for an idle keeper to leave
+_AGENT_TRIES = 6
+_FAREWELL = 5.0  # seconds for an idle agent to leave
 
 
-class Source(Protocol):
+class NodeProvider(Protocol):
     @property
     def is_complete(self) -> bool:
         """Whether no worker can join that has not been here before."""
@@ -33,23 +33,23 @@ class Source(Protocol):
     def close(self) -> None: ...
 
 
-class ThisMachine:
+class LocalProvider:
     is_complete = True
 
-    def __init__(self, loop: Loop, dispatcher: Dispatcher, home: Home) -> None:
-        """Returns once the keeper has told what it has, and what became of the running jobs."""
+    def __init__(self, loop: Loop, dispatcher: Dispatcher, home: StateDir) -> None:
+        """Returns once the agent has told what it has, and what became of the running jobs."""
         self._loop = loop
         self._dispatcher = dispatcher
-        self._folder = home.keeper
+        self._folder = home.agent
         self._worker = worker = dispatcher.pool.worker(LOCAL)
-        for _ in range(_KEEPER_TRIES):  # the last keeper may just be leaving
+        for _ in range(_AGENT_TRIES):  # the last agent may just be leaving
             self._open()
             while worker.line.is_open and not worker.ready:
                 loop.turn()
             if worker.ready or self.outage:
                 break
         if not worker.ready:
-            raise QueueError(self.outage or f"the keeper died; see {home.log}")
+            raise QueueError(self.outage or f"the agent died; see {home.log}")
 
     @property
     def outage(self) -> str:
@@ -62,7 +62,7 @@ class ThisMachine:
         self._open()
 
     def close(self) -> None:
-        """A keeper with jobs goes on."""
+        """An agent with jobs goes on."""
         worker = self._worker
         if worker.ready and not worker.runs:
             worker.line.send(Quit())
@@ -73,7 +73,7 @@ class ThisMachine:
     def _open(self) -> None:
         dispatcher, worker = self._dispatcher, self._worker
         worker.line.open(
-            partial(KeeperLink, self._folder),
+            partial(AgentLink, self._folder),
             partial(dispatcher.hear, worker),
             partial(dispatcher.lose, worker),
         )

@@ -13,41 +13,41 @@ from ringway.scheduler.backend_config import LOCAL
 from ringway.scheduler.protocol import Serve, Stop
 from ringway.scheduler.records import QueueError
 from ringway.scheduler.server.dispatch import Dispatcher
-from ringway.scheduler.server.handlers import Desk, log
-from ringway.scheduler.server.nodes import Pool
-from ringway.scheduler.server.providers import Source, ThisMachine
+from ringway.scheduler.server.handlers import RequestHandler, log
+from ringway.scheduler.server.nodes import NodePool
+from ringway.scheduler.server.providers import LocalProvider, NodeProvider
 from ringway.scheduler.server.store import Store
-from ringway.scheduler.state_dir import Home
+from ringway.scheduler.state_dir import StateDir
 
 _TICK = 1.0  # seconds between chores
 _STARTER_PATIENCE = 5.0
 
 
 class Server:
-    def __init__(self, home: Home, lock: int, serve: Serve) -> None:
+    def __init__(self, home: StateDir, lock: int, serve: Serve) -> None:
         """`lock` is the descriptor that holds `home.server_lock`. Raises QueueError."""
         self._home = home
         self._lock = lock
         self._loop = Loop()
         self._store = Store(home.database)
         recorded = backend_config.load(home)
-        self._pool = Pool(self._store, self._loop, recorded)
+        self._pool = NodePool(self._store, self._loop, recorded)
         self._dispatcher = Dispatcher(self._store, self._pool)  # under the last server's lease
         if serve.engine is not None:
             self._pool.engine = backend_config.chosen(serve.engine, recorded)
         self._source = self._attach(serve)
         if self._pool.engine != recorded:
             backend_config.save(home, self._pool.engine)
-        self._desk = Desk(home, self._loop, self._dispatcher, self._source)
+        self._desk = RequestHandler(home, self._loop, self._dispatcher, self._source)
         self._paused_until = 0.0
         self._loop.on_signals([signal.SIGTERM, signal.SIGINT, *USER_SIGNALS], self._on_signal)
         self._commit()
         self._desk.callers.listen(home.listen())
 
-    def _attach(self, serve: Serve) -> Source:
+    def _attach(self, serve: Serve) -> NodeProvider:
         engine = self._pool.engine
         if engine.name == LOCAL:
-            return ThisMachine(self._loop, self._dispatcher, self._home)
+            return LocalProvider(self._loop, self._dispatcher, self._home)
         from ringway.scheduler.server.cluster import Cluster
 
         if LOCAL in self._pool.workers:
@@ -57,7 +57,7 @@ class Server:
             )
         os.environb.clear()
         os.environb.update(engine.environment)
-        cluster = Cluster(self._loop, self._dispatcher, self._home.keeper)
+        cluster = Cluster(self._loop, self._dispatcher, self._home.agent)
         while serve.needs_nodes and not (cluster.failure or cluster.has_settled):
             self._loop.turn(0.1)
         if serve.needs_nodes and cluster.failure:
@@ -141,7 +141,7 @@ class Server:
 
     def _leave(self) -> None:
         with self._desk.closing():
-            self._store.sync()  # before the keeper's journal says that it lacks nothing
+            self._store.sync()  # before the agent's journal says that it lacks nothing
             self._source.close()
             self._store.close()
             os.close(self._lock)

@@ -16,7 +16,7 @@ import msgspec
 
 from ringway.launch.queue_agent.messages import Attempt, Ended, Program
 from ringway.scheduler import database, queries
-from ringway.scheduler.database import Seating, in_words
+from ringway.scheduler.database import Allocation, in_words
 from ringway.scheduler.protocol import Ref, Spec, Submit
 from ringway.scheduler.records import Amounts, State
 
@@ -30,7 +30,7 @@ class StoredTask(NamedTuple):
     state: State
     attempts: int
     cancelling: bool
-    seating: Seating | None  # if it runs
+    seating: Allocation | None  # if it runs
 
 
 class StoredJob(NamedTuple):
@@ -93,7 +93,7 @@ class Store:
         seating = None
         if state == "running":
             with in_words(self._path):
-                seating = msgspec.msgpack.decode(packed, type=Seating)
+                seating = msgspec.msgpack.decode(packed, type=Allocation)
         return StoredTask(task, State(state), attempts, bool(cancelling), seating)
 
     def program(self, job: int) -> Program:
@@ -164,7 +164,7 @@ class Store:
 
     # These wait for the next commit:
 
-    def task_starts(self, attempt: Attempt, seating: Seating, now: float) -> None:
+    def task_starts(self, attempt: Attempt, seating: Allocation, now: float) -> None:
         self._change(
             "UPDATE tasks SET state = 'running', attempts = ?, started = ?, seating = ?, "
             "exit_code = NULL, reason = '' WHERE job = ? AND task = ?",

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from ringway.files import blaming
 from ringway.scheduler.policy import Place, Request, Start
-from ringway.scheduler.policy.amounts import GPUS, Need, Room, fixed
+from ringway.scheduler.policy.amounts import GPUS, Capacity, Demand, fixed
 from ringway.scheduler.policy.gpus import lay
 from ringway.simulate.queue.workload import LONGEST, MOST_TASKS, MOST_WORKERS, Job, Workload
 from ringway.units import parse_size
@@ -102,11 +102,11 @@ def _job(job: _Job, index: int) -> Job:
 
 
 def _running(case: _Case, capacities: list[dict[str, float]]) -> Iterator[tuple[Start, Job]]:
-    rooms = [Room.of(Need.of(fixed(capacity))) for capacity in capacities]
+    rooms = [Capacity.of(Demand.of(fixed(capacity))) for capacity in capacities]
     requests = []
     for index, job in enumerate(case.running):
         requests.append(_amounts(job.request, where := f"running[{index}]"))
-        need = Need.of(fixed(requests[-1]))
+        need = Demand.of(fixed(requests[-1]))
         if job.worker >= len(rooms):
             raise ValueError(f"{where}: there is no worker {job.worker}; they count from 0")
         if not need.amounts:
@@ -126,7 +126,7 @@ def _running(case: _Case, capacities: list[dict[str, float]]) -> Iterator[tuple[
 def _amounts(given: Amounts, where: str) -> dict[str, float]:
     try:
         amounts = {name: _number(name, amount) for name, amount in given.items()}
-        Need.of(fixed(amounts))
+        Demand.of(fixed(amounts))
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
     return amounts
