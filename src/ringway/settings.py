@@ -230,6 +230,9 @@ class Settings:
         "The budget for the engine's own buffers, per rank and over all groups.",
         shared=True,
     )
+    log = Setting(
+        "off", _choices("off", "debug"), "With debug, print each change of state on standard error."
+    )
     health_interval = Setting(
         5.0, _numbers(0.01, 86400, "s"), "Seconds between the health monitor's checks."
     )

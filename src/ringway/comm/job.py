@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ringway import errors
+from ringway import errors, log
 from ringway.comm import user_signals
 from ringway.comm.agent_client import AgentClient, Notice
 from ringway.comm.bootstrap import children, claims, startup
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 class Job:
     def __init__(self, identity: Identity, chosen: Settings, launcher: AgentClient) -> None:
         _check_interfaces(chosen)
+        if chosen.log == "debug":
+            log.enable()
         if JOB_VARIABLE in os.environ:
             user_signals.hold_instead_of_ignoring()
         self.settings = chosen
