@@ -4,7 +4,7 @@ Public are the names here, and those in the `__all__` of the packages that the m
 """
 
 from ringway import lazy
-from ringway.comm.bootstrap import claims as _claims
+from ringway.control import claims as _claims
 from ringway.errors import (
     DeadlineError,
     Error,

@@ -75,7 +75,7 @@ def _own(engine, wish, silence):
                 for event in backend.receive():
                     if isinstance(event, client.NodesReady):
                         streams |= {node.id: node.socket for node in event.nodes}
-                        _tell("Arrived", nodes=[vars(n) | {"socket": None} for n in event.nodes])
+                        _tell("NodesReady", nodes=[vars(n) | {"socket": None} for n in event.nodes])
                     else:
                         fields = {name: getattr(event, name) for name in event.__struct_fields__}
                         _tell(type(event).__name__, **fields)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ringway import errors, log
 from ringway.comm import user_signals
 from ringway.comm.agent_client import AgentClient, Notice
-from ringway.comm.bootstrap import children, claims, startup
+from ringway.comm.bootstrap import children, startup
 from ringway.comm.bootstrap.ancestry import inherited_variables
 from ringway.comm.bootstrap.identity import ALONE, Identity, agents_job, by_store, identify
 from ringway.comm.bootstrap.rendezvous import Rendezvous
@@ -21,7 +21,7 @@ from ringway.comm.membership.peers import PeerTable
 from ringway.comm.membership.thread import MembershipThread
 from ringway.comm.planner import Planner
 from ringway.comm.subgroups import group_id
-from ringway.control import messages
+from ringway.control import claims, messages
 from ringway.plans import Placement
 from ringway.settings import GPUS_VARIABLE, JOB_VARIABLE, TABLE, Settings, load, variable
 

@@ -3,7 +3,7 @@
 import os
 
 from ringway import errors
-from ringway.comm.bootstrap import claims
+from ringway.control import claims
 from ringway.settings import INCARNATION_VARIABLE, SPARES_VARIABLE, variable
 
 

@@ -59,7 +59,8 @@ def test_by_ipv6_between_hosts_of_one_name_with_unequal_mtus(site, cluster):
     ],
 )
 def test_a_bad_record_names_its_host(site, pair, change, shown):
-    site.script("from ringway.comm import network, startup", f"if rank: {change}", WORK, ATTEMPT)
+    imports = "from ringway.comm.bootstrap import startup; from ringway.comm.net import routes"
+    site.script(imports, f"if rank: {change}", WORK, ATTEMPT)
     for rank in [site.rank(n, 2, pair[n], address="10.0.0.1:7000") for n in range(2)]:
         assert rank["work"].error == "MismatchError"
         assert shown in rank["work"].text

@@ -30,7 +30,7 @@ def plain(tmp_path):
 
 def test_closing_ends_what_the_programs_have_started(lab, plain):
     owner = Owner(lab, "slurm", plain.env, ranks=5, nodes=2)
-    nodes = owner.expect("Arrived")["nodes"]
+    nodes = owner.expect("NodesReady")["nodes"]
     assert [(node["name"], node["ranks"]) for node in nodes] == [("a", 3), ("b", 2)]
     assert owner.ask(nodes[0], "'x' * 100_000") == "x" * 100_000
     owner.ask(nodes[0], SLEEPER)
@@ -41,10 +41,10 @@ def test_closing_ends_what_the_programs_have_started(lab, plain):
 
 def test_a_program_that_fails_is_reported_with_its_last_line(lab, plain):
     owner = Owner(lab, "slurm", plain.env, ranks=2, nodes=2)
-    first, second = owner.expect("Arrived")["nodes"]
+    first, second = owner.expect("NodesReady")["nodes"]
     owner.ask(second, SLEEPER)
     assert owner.ask(second, "1 / 0") is None
-    gone = owner.expect("Gone")
+    gone = owner.expect("NodeLost")
     assert (gone["id"], gone["ended"]) == (1, True)
     assert "exited with code 1 (ZeroDivisionError: division by zero)" in gone["reason"]
     assert not lab.processes("sleep")
@@ -53,12 +53,12 @@ def test_a_program_that_fails_is_reported_with_its_last_line(lab, plain):
 
 def test_silence_is_not_an_end_until_the_engine_says_so(lab, plain):
     owner = Owner(lab, "slurm", plain.env, silence=1.5, ranks=1)
-    (node,) = owner.expect("Arrived")["nodes"]
+    (node,) = owner.expect("NodesReady")["nodes"]
     shim = owner.ask(node, "os.getppid()")
     os.kill(shim, signal.SIGSTOP)
-    assert owner.expect("Gone")["ended"] is False
+    assert owner.expect("NodeLost")["ended"] is False
     plain.leave("a")
-    assert owner.expect("Gone")["ended"] is True
+    assert owner.expect("NodeLost")["ended"] is True
     os.kill(shim, signal.SIGCONT)
     wait_until(lambda: not lab.processes("backends.node_shim"))
 
@@ -66,12 +66,12 @@ def test_silence_is_not_an_end_until_the_engine_says_so(lab, plain):
 def test_every_node_is_followed_as_it_joins_and_comes_back(lab, plain):
     plain.leave("b")
     owner = Owner(lab, "ray", plain.env)
-    (first,) = owner.expect("Arrived")["nodes"]
+    (first,) = owner.expect("NodesReady")["nodes"]
     plain.join("c")
-    assert owner.expect("Arrived")["nodes"][0]["name"] == "c"
+    assert owner.expect("NodesReady")["nodes"][0]["name"] == "c"
     owner.ask(first, "os._exit(3)")
-    assert owner.expect("Gone")["id"] == first["id"]
-    (again,) = owner.expect("Arrived")["nodes"]
+    assert owner.expect("NodeLost")["id"] == first["id"]
+    (again,) = owner.expect("NodesReady")["nodes"]
     assert (again["name"], again["id"]) == ("a", 2)
 
     # The door stays open. A caller without the secret is told so, and harms nothing.

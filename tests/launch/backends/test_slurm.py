@@ -33,7 +33,7 @@ def cluster(slurm):
 def test_in_an_allocation_an_agent_gets_all_of_the_jobs_share(cluster, own):
     salloc = ["salloc", "--quiet", "--nodes=2", "--ntasks-per-node=2", "--cpus-per-task=1"]
     owner = own(enter=salloc, ranks=6)
-    nodes = owner.expect("Arrived")["nodes"]
+    nodes = owner.expect("NodesReady")["nodes"]
     assert [(node["ranks"], node["cpus"]) for node in nodes] == [(3, 2), (3, 2)]
     assert len(cluster.jobs()) == 1
     assert owner.close() == ""

@@ -8,12 +8,12 @@ import os
 import random
 from collections import Counter
 
-import exhaustive_policy as exhaustive
 import pytest
 
 from ringway.scheduler.policy import gaps, planner
 from ringway.scheduler.policy.amounts import Demand, fixed
 from tests import DATA
+from tests.oracles import exhaustive_policy as exhaustive
 
 CASES = DATA / "scheduler-cases.json"
 needs_cases = pytest.mark.skipif(not CASES.exists(), reason="the known cases are absent")

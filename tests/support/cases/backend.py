@@ -36,7 +36,7 @@ def is_clear(cluster):
 
 def test_a_gang_holds_its_nodes_until_its_owner_is_killed(cluster, own):
     owner = own(ranks=3, nodes=2)
-    nodes = owner.expect("Arrived")["nodes"]
+    nodes = owner.expect("NodesReady")["nodes"]
     assert [(node["id"], node["ranks"]) for node in nodes] == [(0, 2), (1, 1)]
     found = sorted((node["name"], node["address"]) for node in nodes)
     assert found == [(host.name, host.ip) for host in cluster.hosts]
@@ -64,12 +64,12 @@ def test_a_gang_that_can_never_fit_is_refused(own):
 
 def lose_a_node_silently(cluster, own, give_up=lambda: None):
     owner = own(ranks=2, nodes=2, silence=3)
-    one, two = sorted(owner.expect("Arrived")["nodes"], key=lambda node: node["name"])
+    one, two = sorted(owner.expect("NodesReady")["nodes"], key=lambda node: node["name"])
     cluster.lose(silently=True)
-    gone = owner.expect("Gone")
+    gone = owner.expect("NodeLost")
     give_up()
     if not gone["ended"]:
-        gone = owner.expect("Gone")
+        gone = owner.expect("NodeLost")
     assert (gone["id"], gone["ended"]) == (two["id"], True)
     assert owner.ask(one, "socket.gethostname()") == "node1"
     assert owner.close() == ""

@@ -10,9 +10,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from ringway import errors
-from ringway.comm.bootstrap import ancestry, claims
-from ringway.comm.bootstrap.launchers import CONVENTIONS
-from ringway.control import unix
+from ringway.comm.bootstrap import ancestry
+from ringway.control import claims, unix
+from ringway.control.launchers import CONVENTIONS
 from ringway.settings import INCARNATION_VARIABLE, JOINED_VARIABLE
 
 _GENERATIONS = 4  # of ancestors that are compared with the other ranks

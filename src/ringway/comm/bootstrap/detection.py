@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import NamedTuple
 
-from ringway.comm.bootstrap import ancestry, children, launchers
-from ringway.comm.bootstrap.launchers import (
+from ringway.comm.bootstrap import ancestry, children
+from ringway.control import launchers
+from ringway.control.launchers import (
     HYDRA,
     OPEN_MPI,
     SAGEMAKER,

@@ -6,11 +6,12 @@ from collections.abc import Collection, Mapping
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
-from ringway.comm.bootstrap import ancestry, children, claims, detection, secret
+from ringway.comm.bootstrap import ancestry, children, detection, secret
 from ringway.comm.bootstrap.agent_endpoint import AgentEndpoint
 from ringway.comm.bootstrap.detection import HOW_TO_RUN_ALONE, Launched
 from ringway.comm.bootstrap.endpoints import Connector, TcpEndpoint, UnixEndpoint
-from ringway.comm.bootstrap.launchers import RINGWAY, SRUN, TORCH_ENV, TORCHRUN, WITH_RENDEZVOUS
+from ringway.control import claims
+from ringway.control.launchers import RINGWAY, SRUN, TORCH_ENV, TORCHRUN, WITH_RENDEZVOUS
 from ringway.settings import JOB_VARIABLE, NODE_VARIABLE, Settings
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Mapping
 
-from ringway.comm.bootstrap.launchers import CONVENTIONS, RINGWAY, TORCH_ENV
+from ringway.control.launchers import CONVENTIONS, RINGWAY, TORCH_ENV
 
 _VARIABLE = "RINGWAY_JOINED"  # settings.py, which has these two names, is slow to import
 ADDRESS = "RINGWAY_ADDRESS"
