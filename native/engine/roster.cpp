@@ -77,7 +77,8 @@ bool Roster::has_gone(Peer peer, double elapsed) {
   its.presence = by_rumour ? its.rumour : seen;
   if (its.presence == Presence::kHere) return false;
   if (!by_rumour) its.last_words = transport_.last_words(peer).substr(0, kMostLastWords);
-  if (transport_.shares_memory(peer)) transport_.fence(peer);  // in case only its link has failed
+  // Only its link may have failed. A peer that has ended is not fenced, which would hide how.
+  if (!ended && transport_.shares_memory(peer)) transport_.fence(peer);
   its.proven |= ended || transport_.shares_memory(peer);
   return true;
 }

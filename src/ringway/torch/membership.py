@@ -104,7 +104,8 @@ class Membership:
         except errors.Error as error:
             # Raising would leave PyTorch with half its groups destroyed, unable to start again.
             warnings.warn(f"ringway: {error}", RuntimeWarning, stacklevel=4)
-            raise_at_exit(error)
+            if not isinstance(error, errors.DeadlineError):  # the rank that timed out has raised
+                raise_at_exit(error)
 
     def abort(self) -> None:
         """Make all calls on the group fail, here and on the other ranks."""

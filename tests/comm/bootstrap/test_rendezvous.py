@@ -114,7 +114,9 @@ def test_workers_join_by_arguments_but_not_by_inheritance(site):
     site.forks = False  # workers look up the variables that their parent started with
     site.script(WORK, body)
     ranks = [site.rank(number, 2) for number in range(2)]
-    assert [(rank.wait(), rank.output()) for rank in ranks] == [(0, "")] * 2
+    assert [rank.wait() for rank in ranks] == [0, 0]
+    for rank in ranks:  # only the worker from before `init` might have been meant as the rank
+        assert rank.output().count("Warning") == rank.output().count("is a world of one") == 1
     sizes = [ranks[1][name].value[1] for name in ("before", "after", "inner 0", "inner 1")]
     assert (sizes, ranks[1]["program"].value) == ([1, 1, 2, 2], 1)
 
