@@ -5,7 +5,7 @@ import os
 import socket
 
 from ringway import _engine
-from tests.support.faults import ward as ward
+from tests.support.faults import runner as runner
 from tests.support.launcher import RINGWAY
 from tests.support.network import site as site
 from tests.support.network import succeed
@@ -13,8 +13,8 @@ from tests.support.network import succeed
 DOCTOR = [*RINGWAY, "doctor"]
 
 
-def test_alone(ward):
-    report = json.loads(ward.ringway("doctor", "--json").stdout)
+def test_alone(runner):
+    report = json.loads(runner.ringway("doctor", "--json").stdout)
     (host,) = report["hosts"]
     assert (host["name"], host["kernels"]) == (socket.gethostname(), _engine.KERNELS)
     assert host["cpus"] == sorted(os.sched_getaffinity(0))
@@ -22,22 +22,22 @@ def test_alone(ward):
     assert (host["left_out"]["lo"], report["paths"]) == ("loopback", [])
 
 
-def test_single_copy_turned_off(ward):
-    result = ward.ringway("doctor", env={"RINGWAY_SINGLE_COPY_LIMIT": "0"})
+def test_single_copy_turned_off(runner):
+    result = runner.ringway("doctor", env={"RINGWAY_SINGLE_COPY_LIMIT": "0"})
     assert "single copy no:" in " ".join(result.stdout.split())
 
 
-def test_a_bad_setting_is_refused(ward):
-    result = ward.ringway("doctor", env={"RINGWAY_INTERFACES": "10.0.0.0/99"})
+def test_a_bad_setting_is_refused(runner):
+    result = runner.ringway("doctor", env={"RINGWAY_INTERFACES": "10.0.0.0/99"})
     assert (result.returncode, result.stdout) == (2, "")
     assert "10.0.0.0/99" in result.stderr
     assert "Traceback" not in result.stderr
 
 
-def test_in_a_job_on_one_host(ward):
+def test_in_a_job_on_one_host(runner):
     for transport, shown in (("auto", "shared memory"), ("tcp", "tcp")):
         env = {"RINGWAY_TRANSPORT": transport}
-        result = ward.ringway("run", "-n", "2", "--no-tag", "--", *DOCTOR, "--json", env=env)
+        result = runner.ringway("run", "-n", "2", "--no-tag", "--", *DOCTOR, "--json", env=env)
         report = json.loads(result.stdout)
         assert [(host["ranks"], host["cpus"]) for host in report["hosts"]] == [
             ([0, 1], sorted(os.sched_getaffinity(0)))

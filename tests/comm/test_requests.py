@@ -13,7 +13,7 @@ import pytest
 import ringway
 from ringway.units import MiB
 from tests.support import forkserver
-from tests.support.ranks import PATIENCE, descriptors, memory_in_use, on_ranks, pattern, until
+from tests.support.ranks import TIMEOUT, descriptors, memory_in_use, on_ranks, pattern, until
 
 
 def start_a_mix(world):
@@ -62,7 +62,7 @@ def test_progress_with_no_call(tmp_path, settings):
 
     def by_polling_alone(world):
         requests, check = start_a_mix(world)
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not all(request.done() for request in requests):
             assert time.monotonic() < deadline
         check()
@@ -251,7 +251,7 @@ def test_asyncio():
             giving_up_leaves_the_request_under_way,
             errors_reach_the_awaiting_task,
         ):
-            asyncio.run(asyncio.wait_for(main(world), PATIENCE / 2))
+            asyncio.run(asyncio.wait_for(main(world), TIMEOUT / 2))
             world.barrier()
         assert descriptors() == before
 

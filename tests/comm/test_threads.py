@@ -11,7 +11,7 @@ import pytest
 
 import ringway
 from ringway.units import KiB, MiB
-from tests.support.ranks import PATIENCE, on_ranks, pattern
+from tests.support.ranks import TIMEOUT, on_ranks, pattern
 
 SIZES = [1, 100, 5 * KiB, 100 * KiB, 8, MiB]
 
@@ -89,7 +89,7 @@ def many_wait_for_one_request(world):
     receive = world.irecv(np.zeros(4)[::2], world.rank)
 
     async def wait():
-        async with asyncio.timeout(PATIENCE / 4):
+        async with asyncio.timeout(TIMEOUT / 4):
             return await receive
 
     def in_a_loop():

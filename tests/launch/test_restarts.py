@@ -57,13 +57,13 @@ def test_rank_0_is_replaced_again_and_again(lab, transport):
         sys.exit(3)
     if life in (2, 3):
         from ringway.comm.agent_client import AgentClient
-        def tell(self, message, real=Launcher.tell):
+        def send(self, message, real=AgentClient.send):
             if type(message).__name__ == "Joined":
                 die()
             real(self, message)
             if life == 2:
                 die()
-        Launcher.tell = tell
+        AgentClient.send = send
     world = ringway.init()
     while True:
         if rank == 0 and life < 5:

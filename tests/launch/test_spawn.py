@@ -13,7 +13,7 @@ import pytest
 
 import ringway
 from ringway.units import MiB
-from tests.support.ranks import PATIENCE, descriptors, pattern
+from tests.support.ranks import TIMEOUT, descriptors, pattern
 
 # Runs its arguments as IPython runs cells: in __main__, with their source only in linecache.
 NOTEBOOK = """
@@ -27,7 +27,7 @@ for number, cell in enumerate(sys.argv[1:], 1):
 
 def python(*arguments, **options):
     command = [sys.executable, *map(textwrap.dedent, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, **options)
 
 
 def test_arguments_results_output_and_settings(capsys):

@@ -54,7 +54,7 @@ def wait_for_file(name):
     while not os.path.exists(name):
         time.sleep(0.01)
 
-def meet(name):
+def file_barrier(name):
     "Wait for all ranks, with no call on a group: one that a rank has left may yet fail on others."
     touch(f"{name}{rank}")
     for peer in range(int(os.environ["RINGWAY_SIZE"])):
@@ -101,7 +101,7 @@ class Rank:
         wait_until(lambda: psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED)
 
 
-class Ward(Lab):
+class RankRunner(Lab):
     """With `forks`, which the mark `forked_ranks` sets, ranks come from the fork server."""
 
     def __init__(self, folder, forks=False):
@@ -161,9 +161,9 @@ def wants_forks(request):
 
 
 @pytest.fixture
-def ward(tmp_path, request):
-    with Ward(tmp_path, wants_forks(request)) as ward:
-        yield ward
+def runner(tmp_path, request):
+    with RankRunner(tmp_path, wants_forks(request)) as runner:
+        yield runner
 
 
 def summary(result):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import hosts
-from tests.support.faults import Ward, wants_forks
+from tests.support.faults import RankRunner, wants_forks
 
 MiB = 1 << 20
 PORT = 29500  # each test has hosts of its own, so it is free
@@ -23,7 +23,7 @@ PRELUDE = """
 """
 
 
-class Site(Ward):
+class Site(RankRunner):
     def __init__(self, folder, cluster, forks=False):
         super().__init__(folder, forks)
         self.cluster = cluster

@@ -9,7 +9,7 @@ import numpy as np
 
 from tests.support import forkserver
 
-PATIENCE = 60  # seconds; only a failing test waits that long
+TIMEOUT = 60  # seconds; only a failing test waits that long
 
 
 def on_ranks(n, *checks, spawn=forkserver.spawn, **settings):
@@ -21,7 +21,7 @@ def on_ranks(n, *checks, spawn=forkserver.spawn, **settings):
             world.barrier()
         return world.rank
 
-    assert spawn(run, n, **{"timeout": PATIENCE, **settings}) == list(range(n))
+    assert spawn(run, n, **{"timeout": TIMEOUT, **settings}) == list(range(n))
 
 
 def pattern(nbytes, seed=0):
@@ -32,7 +32,7 @@ def pattern(nbytes, seed=0):
 
 def until(condition):
     """Sleep until `condition` holds."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.002)

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from tests.support import hosts
-from tests.support.faults import Ward, wants_forks
+from tests.support.faults import RankRunner, wants_forks
 
 TOKEN = "a-token-for-tests"
 
@@ -40,7 +40,7 @@ def free_port():
     return address[1]
 
 
-class Site(Ward):
+class Site(RankRunner):
     """Its config folder is its own, so that no test reads or makes the user's key file."""
 
     def __init__(self, folder, forks=False):

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-PATIENCE = 90  # seconds; only a failing test waits that long
+TIMEOUT = 90  # seconds; only a failing test waits that long
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -36,7 +36,7 @@ def on_ranks(size, function, *arguments, backend="ringway", dying=()):
         for process in ranks:
             process.start()
         try:
-            deadline = time.monotonic() + PATIENCE
+            deadline = time.monotonic() + TIMEOUT
             for process in ranks:
                 process.join(max(deadline - time.monotonic(), 0))
             codes = [process.exitcode for process in ranks]
@@ -53,7 +53,7 @@ def _main(rank, size, backend, folder, function, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     try:
-        store, timeout = (folder / "store").as_uri(), timedelta(seconds=PATIENCE / 2)
+        store, timeout = (folder / "store").as_uri(), timedelta(seconds=TIMEOUT / 2)
         dist.init_process_group(backend, store, timeout, size, rank)
         function(rank, *arguments)
         if dist.is_initialized():

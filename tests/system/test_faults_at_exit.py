@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.faults import ward as ward
+from tests.support.faults import runner as runner
 
 pytestmark = pytest.mark.forked_ranks
 
@@ -17,7 +17,7 @@ def failures(ranks):
 @pytest.mark.parametrize(
     ("caller", "call"), [(0, "broadcast(np.ones(4))"), (1, "reduce(np.ones(4))")]
 )
-def test_a_last_call_that_only_sends_needs_the_others_too(ward, caller, call, late):
+def test_a_last_call_that_only_sends_needs_the_others_too(runner, caller, call, late):
     body = f"""
         world = init()
         world.barrier()
@@ -25,28 +25,28 @@ def test_a_last_call_that_only_sends_needs_the_others_too(ward, caller, call, la
         if rank == {caller}:
             world.{call}
     """
-    outputs = failures(ward.ranks(2, body))
+    outputs = failures(runner.ranks(2, body))
     assert outputs
     for output in outputs:
         assert f"rank {1 - caller} exited, or closed the group" in output
         assert f"{call.partition('(')[0]}(float64[4], root=0" in output
 
 
-def test_a_rank_finds_the_call_that_it_omitted_after_the_caller_has_gone(ward):
+def test_a_rank_finds_the_call_that_it_omitted_after_the_caller_has_gone(runner):
     body = """
         world = init()
         world.barrier()
         world.broadcast(np.ones(4)) if rank == 0 else wait_for_file("gone")
     """
-    root, other = ward.ranks(2, body)
+    root, other = runner.ranks(2, body)
     root.wait()
-    ward.touch("gone")
+    runner.touch("gone")
     assert other.wait() == 1
     assert "ranks disagree on collective 1 of the world group" in other.output()
     assert f"rank 0 called broadcast(float64[4], root=0)\n  rank 1 {OMITTED}" in other.output()
 
 
-def test_a_late_rank_finds_a_refusal_though_the_later_calls_match(ward):
+def test_a_late_rank_finds_a_refusal_though_the_later_calls_match(runner):
     body = """
         world = init()
         if rank == 0:
@@ -56,9 +56,9 @@ def test_a_late_rank_finds_a_refusal_though_the_later_calls_match(ward):
             world.broadcast(np.ones(4), root=1)
         world.broadcast(np.ones(4), root=0)
     """
-    early, late = ward.ranks(2, body)
+    early, late = runner.ranks(2, body)
     early.wait()
-    ward.touch("gone")
+    runner.touch("gone")
     assert late.wait() == 1
     assert "rank 0 made a call that raised an error before it began" in late.output()
 
@@ -73,13 +73,13 @@ def test_a_late_rank_finds_a_refusal_though_the_later_calls_match(ward):
         ),
     ],
 )
-def test_a_mistaken_call_fails_the_rank_though_nobody_waits_for_it(ward, calls, shown):
-    mistaken, other = ward.ranks(2, "world = init()", calls)
+def test_a_mistaken_call_fails_the_rank_though_nobody_waits_for_it(runner, calls, shown):
+    mistaken, other = runner.ranks(2, "world = init()", calls)
     assert (mistaken.wait(), other.wait()) == (1, 0)
     assert shown in mistaken.output()
 
 
-def test_a_mistaken_call_that_was_waited_for_is_not_raised_again(ward):
+def test_a_mistaken_call_that_was_waited_for_is_not_raised_again(runner):
     body = """
         world = init()
         request = world.irecv(np.ones(4, int))
@@ -88,33 +88,33 @@ def test_a_mistaken_call_that_was_waited_for_is_not_raised_again(ward):
         world.ibarrier().wait()
         attempt("wait", request.wait)
     """
-    for rank in ward.finish(2, body):
+    for rank in runner.finish(2, body):
         assert (rank["wait"].error, rank.output()) == ("MessageMismatchError", "")
 
 
-def test_healing_after_different_numbers_of_calls_is_no_failure(ward):
+def test_healing_after_different_numbers_of_calls_is_no_failure(runner):
     body = """
         world = init()
         if rank == 0:
             world.broadcast(np.ones(4))
             world.ibarrier()
-        meet("called")
+        file_barrier("called")
         note("sum", world.heal().allreduce(1))
     """
-    assert [rank["sum"].value for rank in ward.finish(2, body)] == [2, 2]
+    assert [rank["sum"].value for rank in runner.finish(2, body)] == [2, 2]
 
 
 @pytest.mark.parametrize("carry_on", ["world.heal()", "attempt('lost', world.barrier)"])
-def test_a_rank_that_the_program_went_on_without_has_omitted_no_call(ward, carry_on):
+def test_a_rank_that_the_program_went_on_without_has_omitted_no_call(runner, carry_on):
     body = f"""
         world = init()
         everyone = world.split(0)
         if rank == 0:
             everyone.broadcast(np.ones(4))
-            meet("sent")
+            file_barrier("sent")
             {carry_on}
         else:
-            meet("sent")
+            file_barrier("sent")
     """
-    survivor, _ = ward.ranks(2, body)
+    survivor, _ = runner.ranks(2, body)
     assert survivor.wait() == 0, survivor.output()

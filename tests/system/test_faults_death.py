@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.faults import assert_prompt, summary
-from tests.support.faults import ward as ward
+from tests.support.faults import runner as runner
 
 pytestmark = pytest.mark.forked_ranks
 
@@ -29,7 +29,7 @@ WAITS = {
 
 
 @pytest.mark.parametrize("how", ENDINGS)
-def test_every_wait_for_the_rank_names_it(ward, how):
+def test_every_wait_for_the_rank_names_it(runner, how):
     ending, shown = ENDINGS[how]
     body = f"""
         world = init()
@@ -49,11 +49,11 @@ def test_every_wait_for_the_rank_names_it(ward, how):
             thread.join()
         attempt("later", world.barrier)
     """
-    first, victim, last = ward.ranks(3, NO_CORE, f"WAITS = {WAITS}", body)
+    first, victim, last = runner.ranks(3, NO_CORE, f"WAITS = {WAITS}", body)
     for rank in (first, last):
         for name in WAITS:
             rank[f"before {name}"]
-    ward.touch("go")
+    runner.touch("go")
     for rank in (first, last):
         for name in [*WAITS, "later"]:
             assert (rank[name].error, rank[name].ranks) == ("RankFailedError", [1]), name
@@ -63,19 +63,19 @@ def test_every_wait_for_the_rank_names_it(ward, how):
 
 
 @pytest.mark.parametrize("how", ["killed", "raises", "exits"])
-def test_a_receive_from_any_rank_ends_with_the_last_sender(ward, how):
+def test_a_receive_from_any_rank_ends_with_the_last_sender(runner, how):
     body = f"""
         world = init()
         if rank == 1:
             {ENDINGS[how][0]}
         attempt("recv", world.recv, np.ones(1))
     """
-    outcome = ward.ranks(2, body)[0]["recv"]
+    outcome = runner.ranks(2, body)[0]["recv"]
     assert (outcome.error, outcome.ranks) == ("RankFailedError", [1])
 
 
 @pytest.mark.parametrize(("victim", "count"), [(0, 1), (1, 1 << 20), (2, 20_000)])
-def test_death_in_full_flow_gives_no_wrong_sum(ward, victim, count):
+def test_death_in_full_flow_gives_no_wrong_sum(runner, victim, count):
     body = f"""
         world = init()
         def work():
@@ -85,14 +85,14 @@ def test_death_in_full_flow_gives_no_wrong_sum(ward, victim, count):
                     note("running")
         attempt("work", work)
     """
-    ranks = ward.ranks(3, body)
+    ranks = runner.ranks(3, body)
     ranks[victim]["running"]
     ranks.pop(victim).process.kill()
     for rank in ranks:
         assert (rank["work"].error, rank["work"].ranks) == ("RankFailedError", [victim])
 
 
-def test_what_a_rank_sent_before_it_finished_still_arrives(ward):
+def test_what_a_rank_sent_before_it_finished_still_arrives(runner):
     body = """
         world = init()
         if rank == 1:
@@ -105,30 +105,30 @@ def test_what_a_rank_sent_before_it_finished_still_arrives(ward):
             word, y = world.recv_object(1), world.broadcast(np.zeros(5, int), root=1)
             note("got", [x.tolist(), word, y.tolist()])
     """
-    late, early = ward.ranks(2, body)
+    late, early = runner.ranks(2, body)
     assert early.wait() == 0
-    ward.touch("go")
+    runner.touch("go")
     assert late["got"].value == [[0, 1, 2], "bye", [0, 1, 2, 3, 4]]
     assert (late.wait(), late.output()) == (0, "")
 
 
-def test_groups_without_the_rank_go_on_and_others_use_their_own_numbers(ward):
+def test_groups_without_the_rank_go_on_and_others_use_their_own_numbers(runner):
     body = """
         world = init()
         backwards, rest = world.split(0, -rank), world.split(rank == 2)
-        meet("split")
+        file_barrier("split")
         if rank == 2:
             die()
         attempt("backwards", backwards.barrier)
         attempt("rest", rest.allreduce, 1)
     """
-    for rank in ward.ranks(3, body)[:2]:
+    for rank in runner.ranks(3, body)[:2]:
         assert rank["backwards"].ranks == [0]
         assert rank["backwards"].text.startswith("rank 0 (world rank 2) died")
         assert rank["rest"].value == 2
 
 
-def test_a_rank_that_raises_is_missed_though_a_thread_keeps_it_alive(ward):
+def test_a_rank_that_raises_is_missed_though_a_thread_keeps_it_alive(runner):
     body = """
         world = init()
         if rank == 1:
@@ -136,26 +136,26 @@ def test_a_rank_that_raises_is_missed_though_a_thread_keeps_it_alive(ward):
             1 / 0
         attempt("barrier", world.barrier)
     """
-    assert "rank 1 raised ZeroDivisionError" in ward.ranks(2, body)[0]["barrier"].text
+    assert "rank 1 raised ZeroDivisionError" in runner.ranks(2, body)[0]["barrier"].text
 
 
-def test_an_exception_leaves_a_with_block_though_a_call_is_under_way(ward):
+def test_an_exception_leaves_a_with_block_though_a_call_is_under_way(runner):
     body = """
         world = init(timeout=20)
         with world.split(0) as group:
-            meet("split")
+            file_barrier("split")
             if rank == 1:
                 group.iallreduce(1)
                 note("end")
                 1 / 0
             attempt("barrier", world.barrier)
     """
-    rank, raiser = ward.ranks(2, body)
+    rank, raiser = runner.ranks(2, body)
     assert "rank 1 raised ZeroDivisionError" in rank["barrier"].text
     assert_prompt("with", rank["barrier"].at - raiser["end"].at, 0.5)
 
 
-def test_closing_does_not_wait_for_a_rank_that_has_left(ward):
+def test_closing_does_not_wait_for_a_rank_that_has_left(runner):
     body = """
         world = init()
         if rank == 0:
@@ -165,25 +165,25 @@ def test_closing_does_not_wait_for_a_rank_that_has_left(ward):
             attempt("close", world.close)
         wait_for_file("sent")
     """
-    sender, leaver = ward.ranks(2, body)
+    sender, leaver = runner.ranks(2, body)
     leaver.wait()
-    ward.touch("gone")
+    runner.touch("gone")
     assert sender["close"].at - sender["close"].began < 2  # a rank that is still there gets 3 s
 
 
-def test_an_exception_that_a_test_runner_survived_is_no_failure(ward):
+def test_an_exception_that_a_test_runner_survived_is_no_failure(runner):
     body = """
         world = init()
-        def runner():
+        def run():
             try:
                 1 / 0
             except ZeroDivisionError:
                 sys.last_type, sys.last_value, sys.last_traceback = sys.exc_info()
-        runner()
+        run()
         if rank == 0:
             attempt("barrier", world.barrier)
     """
-    assert ward.finish(2, body)[0]["barrier"].text.startswith("rank 1 exited")
+    assert runner.finish(2, body)[0]["barrier"].text.startswith("rank 1 exited")
 
 
 @pytest.mark.parametrize(
@@ -195,7 +195,7 @@ def test_an_exception_that_a_test_runner_survived_is_no_failure(ward):
         ("exits with 3", 3, "rank 1 exited with code 3"),
     ],
 )
-def test_the_launcher_shows_the_first_cause_last(ward, how, code, shown):
+def test_the_launcher_shows_the_first_cause_last(runner, how, code, shown):
     body = f"""
         import atexit
         atexit.register(time.sleep, 0.3 * (rank == 1))  # so that its victims end before it
@@ -204,13 +204,13 @@ def test_the_launcher_shows_the_first_cause_last(ward, how, code, shown):
             {ENDINGS[how][0]}
         world.barrier()
     """
-    result = ward.launch(3, body)
+    result = runner.launch(3, body)
     assert result.returncode == code
     assert shown in summary(result)
     assert result.stderr.count("ringway.RankFailedError: rank 1 ") >= 2
 
 
-def test_a_harmless_timeout_does_not_shift_the_blame(ward):
+def test_a_harmless_timeout_does_not_shift_the_blame(runner):
     body = """
         import atexit
         atexit.register(time.sleep, 0.3 * (rank == 0))
@@ -220,5 +220,5 @@ def test_a_harmless_timeout_does_not_shift_the_blame(ward):
             1 / 0
         world.barrier()
     """
-    assert "the job failed: rank 0 exited with code 1." in summary(ward.launch(2, body))
-    assert ward.launched(0)["poll"].error == "DeadlineError"
+    assert "the job failed: rank 0 exited with code 1." in summary(runner.launch(2, body))
+    assert runner.launched(0)["poll"].error == "DeadlineError"

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support.faults import Ward, assert_prompt, summary
-from tests.support.faults import ward as ward
+from tests.support.faults import RankRunner, assert_prompt, summary
+from tests.support.faults import runner as runner
 
 pytestmark = pytest.mark.forked_ranks
 
@@ -94,10 +94,10 @@ MAKE_CALLS = """
 @pytest.mark.parametrize(
     ("size", "algorithm"), [(2, "auto"), (3, "auto"), (3, "ring"), (3, "binomial-tree")]
 )
-def test_every_difference_is_shown_on_every_rank(ward: Ward, size, algorithm):
+def test_every_difference_is_shown_on_every_rank(runner: RankRunner, size, algorithm):
     cases = [tuple(map(tuple, case)) for case in CASES]
     tables = f"CASES, REDUCING, ROOTED = {cases}, {REDUCING}, {ROOTED}"
-    notes = [rank.notes() for rank in ward.finish(size, tables, MAKE_CALLS, algorithm=algorithm)]
+    notes = [rank.notes() for rank in runner.finish(size, tables, MAKE_CALLS, algorithm=algorithm)]
     slowest = 0
     for index, case in enumerate(CASES):
         calls = [case[rank == 1] for rank in range(size)]
@@ -118,14 +118,14 @@ def test_every_difference_is_shown_on_every_rank(ward: Ward, size, algorithm):
     assert_prompt("mismatch", slowest, 2)
 
 
-def test_the_error_as_a_user_sees_it(ward):
+def test_the_error_as_a_user_sees_it(runner):
     body = """
         world = init()
         for _ in range(41):
             world.barrier()
         world.allreduce(np.ones(1024 - 24 * rank, np.float32))
     """
-    result = ward.launch(2, body)
+    result = runner.launch(2, body)
     assert result.returncode == 1
     for line in (
         "ringway.MismatchError: ranks disagree on collective 41 of the world group",
@@ -138,24 +138,24 @@ def test_the_error_as_a_user_sees_it(ward):
 
 
 @pytest.mark.parametrize("delay", [0, 0.5])
-def test_ranks_that_only_send_fail_at_exit(ward, delay):
+def test_ranks_that_only_send_fail_at_exit(runner, delay):
     body = f"""
         world = init()
         time.sleep({delay} * rank)
         world.broadcast(np.ones(4), root=rank)
     """
-    for rank in ward.ranks(2, body):
+    for rank in runner.ranks(2, body):
         assert rank.wait() == 1
         assert "rank 0 called broadcast(float64[4], root=0)" in rank.output()
         assert "rank 1 called broadcast(float64[4], root=1)" in rank.output()
 
 
-def test_a_mismatch_that_was_caught_is_not_raised_again_at_exit(ward):
-    for rank in ward.finish(2, 'attempt("sum", init().allreduce, np.ones(1 + rank))'):
+def test_a_mismatch_that_was_caught_is_not_raised_again_at_exit(runner):
+    for rank in runner.finish(2, 'attempt("sum", init().allreduce, np.ones(1 + rank))'):
         assert (rank["sum"].error, rank.output()) == ("MismatchError", "")
 
 
-def test_a_mismatch_long_before_the_last_call_is_still_found(ward):
+def test_a_mismatch_long_before_the_last_call_is_still_found(runner):
     body = """
         world = init()
         def send_only():
@@ -165,10 +165,10 @@ def test_a_mismatch_long_before_the_last_call_is_still_found(ward):
             world.close()
         attempt("calls", send_only)
     """
-    assert [rank["calls"].error for rank in ward.finish(2, body)] == ["MismatchError"] * 2
+    assert [rank["calls"].error for rank in runner.finish(2, body)] == ["MismatchError"] * 2
 
 
-def test_a_mismatch_with_many_calls_queued_behind_it_is_found(ward):
+def test_a_mismatch_with_many_calls_queued_behind_it_is_found(runner):
     body = """
         world = init()
         first = world.ibroadcast(np.ones(4), root=1 - rank)  # nothing is sent
@@ -177,12 +177,12 @@ def test_a_mismatch_with_many_calls_queued_behind_it_is_found(ward):
                 request.wait()
         attempt("queue", queue_and_wait)
     """
-    for rank in ward.finish(2, body):
+    for rank in runner.finish(2, body):
         assert rank["queue"].error == "MismatchError"
         assert "rank 0 called broadcast(float64[4], root=1)" in rank["queue"].text
 
 
-def test_a_frame_for_a_forgotten_call_does_not_block_the_calls_behind_it(ward):
+def test_a_frame_for_a_forgotten_call_does_not_block_the_calls_behind_it(runner):
     body = """
         world = init()
         def queue_and_wait():
@@ -199,7 +199,7 @@ def test_a_frame_for_a_forgotten_call_does_not_block_the_calls_behind_it(ward):
                 request.wait()
         attempt("queue", queue_and_wait)
     """
-    for rank in ward.finish(2, body):
+    for rank in runner.finish(2, body):
         assert rank["queue"].error == "MismatchError"
         assert "collective 0 of" in rank["queue"].text
 
@@ -226,12 +226,12 @@ OTHER_CALLS = {
 }
 
 
-def test_other_kinds_of_calls(ward):
+def test_other_kinds_of_calls(runner):
     lines = [
         f"g = world.split(0); attempt({name!r}, lambda: ({call}, g.barrier()))"
         for name, (call, _) in OTHER_CALLS.items()
     ]
-    for rank in ward.finish(2, "world = init()", *lines):
+    for rank in runner.finish(2, "world = init()", *lines):
         for name, (_, shown) in OTHER_CALLS.items():
             assert rank[name].error == "MismatchError", name
             assert shown in rank[name].text
@@ -255,7 +255,7 @@ REFUSED = [
 ]
 
 
-def test_the_call_after_a_refused_one_is_not_paired_with_an_earlier_one(ward):
+def test_the_call_after_a_refused_one_is_not_paired_with_an_earlier_one(runner):
     body = """
         world = init()
         for call in REFUSED:
@@ -264,7 +264,7 @@ def test_the_call_after_a_refused_one_is_not_paired_with_an_earlier_one(ward):
                 attempt(f"refused {call}", eval, call, globals())
             attempt(call, g.allreduce, x)
     """
-    ranks = ward.finish(2, f"REFUSED = {REFUSED}", body)
+    ranks = runner.finish(2, f"REFUSED = {REFUSED}", body)
     for call in REFUSED:
         assert ranks[1][f"refused {call}"].error in ("TypeError", "ValueError"), call
         for rank in ranks:
@@ -275,7 +275,7 @@ def test_the_call_after_a_refused_one_is_not_paired_with_an_earlier_one(ward):
 @pytest.mark.parametrize(
     ("refusals", "shown"), [(1, "raised an error before it began"), (600, "too long ago")]
 )
-def test_a_late_rank_learns_of_a_refusal_from_one_that_waits_further_on(ward, refusals, shown):
+def test_a_late_rank_learns_of_a_refusal_from_one_that_waits_further_on(runner, refusals, shown):
     body = f"""
         world = init()
         if rank == 0:
@@ -286,13 +286,13 @@ def test_a_late_rank_learns_of_a_refusal_from_one_that_waits_further_on(ward, re
             time.sleep(1)  # the other asks first
             attempt("call", world.broadcast, 1)
     """
-    for rank in ward.finish(2, body):
+    for rank in runner.finish(2, body):
         assert rank["call"].error == "MismatchError"
         assert shown in rank["call"].text
 
 
 @pytest.mark.parametrize("root", [7, 0], ids=["refused", "sent"])
-def test_a_late_rank_learns_of_a_refusal_from_one_that_has_closed_the_group(ward, root):
+def test_a_late_rank_learns_of_a_refusal_from_one_that_has_closed_the_group(runner, root):
     body = f"""
         group = init().split(0)
         if rank == 0:
@@ -305,12 +305,12 @@ def test_a_late_rank_learns_of_a_refusal_from_one_that_has_closed_the_group(ward
             attempt("call", group.broadcast, 1)
         init().barrier()
     """
-    late = ward.finish(2, body)[1]["call"]
+    late = runner.finish(2, body)[1]["call"]
     assert late.error == "MismatchError"
     assert "collective 0" in late.text
 
 
-def test_a_call_that_all_ranks_get_wrong_harms_nothing(ward):
+def test_a_call_that_all_ranks_get_wrong_harms_nothing(runner):
     body = """
         g, x = init(), np.ones(4)
         for call in REFUSED:
@@ -320,17 +320,17 @@ def test_a_call_that_all_ranks_get_wrong_harms_nothing(ward):
             attempt("send", g.send, x, dest=9)  # messages are not numbered
         attempt("sum", g.allreduce, 1)
     """
-    for rank in ward.finish(2, f"REFUSED = {REFUSED}", body):
+    for rank in runner.finish(2, f"REFUSED = {REFUSED}", body):
         assert all(rank[f"refused {call}"].error for call in REFUSED)
         assert [rank[call].value for call in [*REFUSED, "sum"]] == [2] * (len(REFUSED) + 1)
 
 
-def test_peers_learn_of_a_refused_call_though_no_other_follows(ward):
+def test_peers_learn_of_a_refused_call_though_no_other_follows(runner):
     body = """
         world = init()
         attempt("sum", world.allreduce, "text" if rank else 1)
         wait_for_file("done")
     """
-    ranks = ward.ranks(2, body)
+    ranks = runner.ranks(2, body)
     assert ranks[0]["sum"].error == "MismatchError"
     assert_prompt("refusal", ranks[0]["sum"].at - ranks[1]["sum"].at, 2)

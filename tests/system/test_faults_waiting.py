@@ -8,7 +8,7 @@ import pytest
 
 from ringway.settings import load
 from tests.support.faults import assert_prompt, summary
-from tests.support.faults import ward as ward
+from tests.support.faults import runner as runner
 
 pytestmark = pytest.mark.forked_ranks
 
@@ -21,7 +21,7 @@ def test_the_defaults():
 FREEZE = """
     world = init()
     world.barrier()
-    meet("passed")
+    file_barrier("passed")
     if rank == 1:
         time.sleep(0.1)
         note("end")
@@ -29,9 +29,9 @@ FREEZE = """
 """
 
 
-def test_a_frozen_rank_fails_and_learns_of_it_when_it_wakes(ward):
+def test_a_frozen_rank_fails_and_learns_of_it_when_it_wakes(runner):
     body = 'attempt("sum", world.allreduce, 1)'
-    first, frozen, last = ward.ranks(3, FREEZE, body, heartbeat_timeout=1)
+    first, frozen, last = runner.ranks(3, FREEZE, body, heartbeat_timeout=1)
     for rank in (first, last):
         assert (rank["sum"].error, rank["sum"].ranks) == ("RankFailedError", [1])
         assert "rank 1 froze: no sign of life for 1 s" in rank["sum"].text
@@ -41,12 +41,12 @@ def test_a_frozen_rank_fails_and_learns_of_it_when_it_wakes(ward):
     assert frozen["sum"].error == "EvictedError"
 
 
-def test_the_launcher_names_a_frozen_rank(ward):
-    result = ward.launch(2, FREEZE, "world.barrier()", env={"RINGWAY_HEARTBEAT_TIMEOUT": "1"})
+def test_the_launcher_names_a_frozen_rank(runner):
+    result = runner.launch(2, FREEZE, "world.barrier()", env={"RINGWAY_HEARTBEAT_TIMEOUT": "1"})
     assert "rank 1 did not respond" in summary(result)
 
 
-def test_a_rank_that_holds_the_gil_is_not_failed(ward):
+def test_a_rank_that_holds_the_gil_is_not_failed(runner):
     body = """
         import ctypes
         world = init()
@@ -54,10 +54,10 @@ def test_a_rank_that_holds_the_gil_is_not_failed(ward):
             ctypes.PyDLL(None).sleep(3)
         note("sum", world.allreduce(1))
     """
-    assert [rank["sum"].value for rank in ward.finish(2, body, heartbeat_timeout=1)] == [2, 2]
+    assert [rank["sum"].value for rank in runner.finish(2, body, heartbeat_timeout=1)] == [2, 2]
 
 
-def test_a_job_that_was_suspended_goes_on(ward):
+def test_a_job_that_was_suspended_goes_on(runner):
     body = """
         world = init()
         note("ready")
@@ -65,7 +65,7 @@ def test_a_job_that_was_suspended_goes_on(ward):
             wait_for_file("go")
         note("sum", world.allreduce(1))
     """
-    ranks = ward.ranks(3, body, heartbeat_timeout=1)
+    ranks = runner.ranks(3, body, heartbeat_timeout=1)
     for rank in ranks:
         rank["ready"]
     for rank in ranks:
@@ -74,12 +74,12 @@ def test_a_job_that_was_suspended_goes_on(ward):
     for rank in ranks:
         rank.process.send_signal(signal.SIGCONT)
         time.sleep(0.05)
-    ward.touch("go")
+    runner.touch("go")
     assert [rank["sum"].value for rank in ranks] == [3, 3, 3]
 
 
 @pytest.mark.parametrize("algorithm", ["auto", "ring"])
-def test_a_warning_names_only_the_late_rank_and_points_at_the_call(ward, algorithm):
+def test_a_warning_names_only_the_late_rank_and_points_at_the_call(runner, algorithm):
     body = """
         world = init()
         def show(text, category, filename, *rest):
@@ -89,26 +89,26 @@ def test_a_warning_names_only_the_late_rank_and_points_at_the_call(ward, algorit
             wait_for_file("go")
         note("sum", world.allreduce(np.ones(8)[::2]).tolist())
     """
-    ranks = ward.ranks(4, body, warn_after=1, algorithm=algorithm)
+    ranks = runner.ranks(4, body, warn_after=1, algorithm=algorithm)
     for number in (0, 2, 3):
         text, filename = ranks[number]["warning"].value
         assert 's for rank 1 in allreduce(float64[4], op="sum") on the world group' in text
         assert filename == "job.py"
-    ward.touch("go")
+    runner.touch("go")
     assert [rank["sum"].value for rank in ranks] == [[4] * 4] * 4
 
 
 @pytest.mark.parametrize("call", ["barrier()", "recv(np.ones(1), 1)", "send(np.ones(BIG), 1)"])
-def test_a_deadline_names_the_late_rank(ward, call):
+def test_a_deadline_names_the_late_rank(runner, call):
     body = f"""
-        meet("started")
+        file_barrier("started")
         world = init(timeout=1)
         if rank == 1:
             wait_for_file("never")
         attempt("call", lambda: world.{call})
         wait_for_file("never")
     """
-    first, _, last = ward.ranks(3, body)
+    first, _, last = runner.ranks(3, body)
     began = min(first["call"].began, last["call"].began)
     for rank in (first, last):
         assert rank["call"].error == "DeadlineError"
@@ -117,9 +117,9 @@ def test_a_deadline_names_the_late_rank(ward, call):
         assert_prompt("deadline", rank["call"].at - began, 1)
 
 
-def test_a_rank_that_comes_after_the_deadline_is_told(ward):
+def test_a_rank_that_comes_after_the_deadline_is_told(runner):
     body = """
-        meet("started")
+        file_barrier("started")
         world = init(timeout=2 if rank == 0 else None)
         if rank == 1:
             wait_for_file("late")
@@ -127,7 +127,7 @@ def test_a_rank_that_comes_after_the_deadline_is_told(ward):
         attempt("again", world.allreduce, 1)
         touch("late")
     """
-    waiting, late = ward.finish(2, body)
+    waiting, late = runner.finish(2, body)
     assert waiting["sum"].error == waiting["again"].error == late["again"].error == "DeadlineError"
     assert late["sum"].error == "DeadlineError" or late["sum"].value == 2  # rank 0's part was there
     assert late["again"].text.startswith("rank 0 timed out waiting for rank 1")
@@ -156,7 +156,7 @@ def interrupt(rank, name):
     assert_prompt(f"Ctrl-C in {name}", rank[name].at - sent, 0.2)
 
 
-def test_ctrl_c_ends_every_wait(ward):
+def test_ctrl_c_ends_every_wait(runner):
     body = """
         import asyncio
         async def awaited(request):
@@ -170,7 +170,7 @@ def test_ctrl_c_ends_every_wait(ward):
         attempt("interrupted group", groups[0].barrier)
         note("world", world.allreduce(1))
     """
-    ranks = ward.ranks(2, f"WAITS = {WAITS}", body)
+    ranks = runner.ranks(2, f"WAITS = {WAITS}", body)
     for name in WAITS:
         interrupt(ranks[0], name)
     for rank in ranks:
@@ -179,18 +179,18 @@ def test_ctrl_c_ends_every_wait(ward):
 
 
 @pytest.mark.parametrize("present", [0, 1])
-def test_ctrl_c_ends_init(ward, present):
+def test_ctrl_c_ends_init(runner, present):
     body = f'attempt("init", init) if rank == {present} else wait_for_file("never")'
-    interrupt(ward.ranks(2, body)[present], "init")
+    interrupt(runner.ranks(2, body)[present], "init")
 
 
-def test_ctrl_c_ends_the_wait_at_exit(ward):
+def test_ctrl_c_ends_the_wait_at_exit(runner):
     body = """
         world = init()
         world.isend(np.ones(BIG), 1) if rank == 0 else wait_for_file("never")
         note("exiting")
     """
-    rank = ward.ranks(2, body)[0]
+    rank = runner.ranks(2, body)[0]
     rank["exiting"]
     time.sleep(0.5)
     rank.process.send_signal(signal.SIGINT)

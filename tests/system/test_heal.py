@@ -5,14 +5,14 @@ import signal
 import pytest
 
 from tests.support.faults import assert_prompt
-from tests.support.faults import ward as ward
+from tests.support.faults import runner as runner
 from tests.support.launcher import wait_until
 
 pytestmark = pytest.mark.forked_ranks
 
 
-def test_agree_gives_the_and_of_the_flags(ward):
-    ranks = ward.finish(
+def test_agree_gives_the_and_of_the_flags(runner):
+    ranks = runner.finish(
         3,
         """
         world = init()
@@ -27,8 +27,8 @@ def test_agree_gives_the_and_of_the_flags(ward):
 
 
 @pytest.mark.parametrize("size", [1, 3])
-def test_healing_works_when_nobody_has_died(ward, size):
-    ranks = ward.finish(
+def test_healing_works_when_nobody_has_died(runner, size):
+    ranks = runner.finish(
         size,
         """
         world = first = init()
@@ -48,13 +48,13 @@ def test_healing_works_when_nobody_has_died(ward, size):
 
 
 @pytest.mark.parametrize("victims", [[0], [2], [0, 1], [0, 1, 3]], ids=str)
-def test_survivors_get_the_same_error_and_go_on(ward, victims):
-    ranks = ward.ranks(
+def test_survivors_get_the_same_error_and_go_on(runner, victims):
+    ranks = runner.ranks(
         4,
         f"""
         world = init()
         assert world.agree(True)
-        meet("agreed")
+        file_barrier("agreed")
         if rank in {victims}:
             die()
         attempt("agree", world.agree, True)
@@ -74,8 +74,8 @@ def test_survivors_get_the_same_error_and_go_on(ward, victims):
     assert_prompt("recovery", ranks[members[0]]["world"].at - died, 0.1)
 
 
-def test_healing_without_a_vote_makes_agree_raise_everywhere(ward):
-    ranks = ward.finish(
+def test_healing_without_a_vote_makes_agree_raise_everywhere(runner):
+    ranks = runner.finish(
         3,
         """
         world = init()
@@ -90,8 +90,8 @@ def test_healing_without_a_vote_makes_agree_raise_everywhere(ward):
     assert [rank["members"].value for rank in ranks] == [[0, 1, 2]] * 3
 
 
-def test_agree_outlives_a_revocation(ward):
-    ranks = ward.finish(
+def test_agree_outlives_a_revocation(runner):
+    ranks = runner.finish(
         3,
         """
         world = init()
@@ -108,9 +108,9 @@ def test_agree_outlives_a_revocation(ward):
 
 
 @pytest.mark.parametrize("afterwards", ["computes", "exits"])
-def test_a_decision_that_one_survivor_holds_reaches_all(ward, afterwards):
+def test_a_decision_that_one_survivor_holds_reaches_all(runner, afterwards):
     """Rank 2 dies after its vote has reached rank 0, and before it has reached rank 1."""
-    ranks = ward.ranks(
+    ranks = runner.ranks(
         3,
         f"""
         from ringway.comm.collectives import Purpose
@@ -122,10 +122,10 @@ def test_a_decision_that_one_survivor_holds_reaches_all(ward, afterwards):
             # It votes, and then takes no notice of the result: as if that had been lost.
             vote = world._collectives.on_behalf_of(Purpose.AGREE)
             vote.reduction(Collective.ALLREDUCE, np.zeros(1, np.int64), "sum", None).run()
-            meet("voted")
+            file_barrier("voted")
             wait_for_file("dead")
         attempt("agree", world.agree, True)
-        meet("voted")
+        file_barrier("voted")
         if rank == 2:
             die()
         if {afterwards == "computes"}:
@@ -135,21 +135,21 @@ def test_a_decision_that_one_survivor_holds_reaches_all(ward, afterwards):
     ranks[2].wait()
     if afterwards == "exits":
         assert ranks[0].wait() == 0
-    ward.touch("dead")
+    runner.touch("dead")
     for rank in ranks[:2]:
         assert rank.wait() == 0, rank.output()
         assert (rank["agree"].value, rank["agree"].error) == (True, None)
 
 
-def test_subgroups_without_the_dead_rank_keep_working_and_others_heal(ward):
-    ranks = ward.ranks(
+def test_subgroups_without_the_dead_rank_keep_working_and_others_heal(runner):
+    ranks = runner.ranks(
         4,
         """
         world = init()
         half = world.split(rank // 2, key=-rank)
         backwards = world.split(0, key=-rank)
         world.agree(True)
-        meet("agreed")
+        file_barrier("agreed")
         if rank == 3:
             die()
         world = world.heal()
@@ -167,8 +167,8 @@ def test_subgroups_without_the_dead_rank_keep_working_and_others_heal(ward):
     assert ranks[2]["broken"].error == "RankFailedError"
 
 
-def test_nothing_of_the_old_epoch_reaches_the_new_group(ward):
-    ranks = ward.ranks(
+def test_nothing_of_the_old_epoch_reaches_the_new_group(runner):
+    ranks = runner.ranks(
         3,
         """
         world = init()
@@ -176,7 +176,7 @@ def test_nothing_of_the_old_epoch_reaches_the_new_group(ward):
             world.send(np.array([1]), 1, tag=5)
             world.send_object("old", 1)
             world.ibroadcast(np.array([1]))
-        meet("sent")
+        file_barrier("sent")
         if rank == 2:
             die()
         world = world.heal()
@@ -195,8 +195,8 @@ def test_nothing_of_the_old_epoch_reaches_the_new_group(ward):
     assert ranks[1]["broadcast"].value == [3]
 
 
-def test_heal_does_not_wait_for_a_rank_that_has_closed_the_group_or_exited(ward):
-    ranks = ward.finish(
+def test_heal_does_not_wait_for_a_rank_that_has_closed_the_group_or_exited(runner):
+    ranks = runner.finish(
         4,
         """
         world = init()
@@ -211,12 +211,12 @@ def test_heal_does_not_wait_for_a_rank_that_has_closed_the_group_or_exited(ward)
     assert [rank["members"].value for rank in ranks[1:3]] == [[1, 2]] * 2
 
 
-def test_a_frozen_rank_is_dropped_and_evicted_when_it_wakes(ward):
-    ranks = ward.ranks(
+def test_a_frozen_rank_is_dropped_and_evicted_when_it_wakes(runner):
+    ranks = runner.ranks(
         2,
         """
         world = init()
-        meet("joined")
+        file_barrier("joined")
         if rank == 0:
             os.kill(os.getpid(), signal.SIGSTOP)
         attempt("agree", world.agree, True)
@@ -230,15 +230,15 @@ def test_a_frozen_rank_is_dropped_and_evicted_when_it_wakes(ward):
     assert (ranks[0]["agree"].error, ranks[0]["heal"].error) == ("EvictedError", "EvictedError")
 
 
-def test_nobody_waits_for_a_rank_that_takes_itself_for_evicted(ward):
+def test_nobody_waits_for_a_rank_that_takes_itself_for_evicted(runner):
     """As when it hears itself called silent by a rank that the others do not believe."""
-    ranks = ward.ranks(
+    ranks = runner.ranks(
         3,
         """
         from ringway.comm import error_messages
 
         world = init()
-        meet("joined")
+        file_barrier("joined")
         if rank == 2:
             error_messages.evict(world._job)
             wait_for_file("stop")
@@ -248,12 +248,12 @@ def test_nobody_waits_for_a_rank_that_takes_itself_for_evicted(ward):
     )
     assert [rank["heal"].value for rank in ranks[:2]] == [[0, 1]] * 2
     assert "rank 2 was silent" in ranks[0]["agree"].text
-    ward.touch("stop")
+    runner.touch("stop")
     assert (ranks[2]["agree"].error, ranks[2]["heal"].error) == ("EvictedError", "EvictedError")
 
 
-def test_a_timeout_in_agree_is_the_same_error_on_the_late_rank(ward):
-    ranks = ward.finish(
+def test_a_timeout_in_agree_is_the_same_error_on_the_late_rank(runner):
+    ranks = runner.finish(
         3,
         """
         world = init()
@@ -273,8 +273,8 @@ def test_a_timeout_in_agree_is_the_same_error_on_the_late_rank(ward):
         assert rank["members"].value == [0, 1, 2]
 
 
-def test_a_long_heal_names_the_absent_rank_and_can_be_interrupted_and_resumed(ward):
-    ranks = ward.ranks(
+def test_a_long_heal_names_the_absent_rank_and_can_be_interrupted_and_resumed(runner):
+    ranks = runner.ranks(
         3,
         """
         world = init()
@@ -290,12 +290,12 @@ def test_a_long_heal_names_the_absent_rank_and_can_be_interrupted_and_resumed(wa
     wait_until(lambda: "for rank 2 in heal() on the world group" in ranks[1]["warning"].value)
     ranks[1].process.send_signal(signal.SIGINT)
     assert ranks[1]["first"].error == "KeyboardInterrupt"
-    ward.touch("go")
+    runner.touch("go")
     assert [rank["members"].value for rank in ranks] == [[0, 1, 2]] * 3
 
 
-def test_threads_heal_together_and_old_groups_are_forgotten(ward):
-    ranks = ward.finish(
+def test_threads_heal_together_and_old_groups_are_forgotten(runner):
+    ranks = runner.finish(
         2,
         """
         import gc
@@ -323,8 +323,8 @@ def test_threads_heal_together_and_old_groups_are_forgotten(ward):
         assert rank["groups"].value <= 5
 
 
-def test_threads_that_enter_heal_at_the_same_moment_all_get_the_new_group(ward):
-    ranks = ward.finish(
+def test_threads_that_enter_heal_at_the_same_moment_all_get_the_new_group(runner):
+    ranks = runner.finish(
         2,
         """
         import sys, threading

@@ -79,7 +79,7 @@ def test_a_neighbour_outside_the_group_vouches_for_a_killed_rank(site):
     body = """
         world = init()
         pair = world.split(0 if rank != 1 else None)
-        meet("split")
+        file_barrier("split")
         if rank == 0:
             die()
         if rank == 2:
@@ -102,7 +102,7 @@ def test_ranks_that_raise_need_no_witness(site):
     body = """
         world = init()
         world.agree(True)
-        meet("agreed")
+        file_barrier("agreed")
         assert rank == 2
         attempt("heal", lambda: world.heal().members)
     """

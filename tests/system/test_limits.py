@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support.faults import ward as ward
+from tests.support.faults import runner as runner
 
 WORK = """
     def work():
@@ -49,27 +49,27 @@ needs_seccomp = pytest.mark.skipif(
 )
 
 
-def test_a_tiny_and_full_dev_shm(ward):
+def test_a_tiny_and_full_dev_shm(runner):
     fill = "mount -t tmpfs -o size=4k none /dev/shm && head -c 4096 /dev/zero >/dev/shm/full"
     before = ["unshare", "-Urm", "sh", "-c", f'{fill} && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*before, "true"]).returncode:
         pytest.skip("no mount namespaces here")
     body = 'note("free", os.statvfs("/dev/shm").f_bavail); attempt("work", work)'
-    for rank in ward.finish(2, WORK, body, before=before):
+    for rank in runner.finish(2, WORK, body, before=before):
         assert (rank["free"].value, rank["work"].value) == (0, True)
 
 
 @needs_seccomp
 @pytest.mark.parametrize("denied", [[0], [2], [0, 1, 2]])
 @pytest.mark.forked_ranks
-def test_process_vm_readv_denied_from_the_start(ward, denied):
+def test_process_vm_readv_denied_from_the_start(runner, denied):
     body = f'rank in {denied} and deny_process_vm_readv(); attempt("work", work)'
-    assert [rank["work"].value for rank in ward.finish(3, WORK, DENY, body)] == [True] * 3
+    assert [rank["work"].value for rank in runner.finish(3, WORK, DENY, body)] == [True] * 3
 
 
 @needs_seccomp
 @pytest.mark.forked_ranks
-def test_process_vm_readv_denied_later(ward):
+def test_process_vm_readv_denied_later(runner):
     body = """
         world = init()
         rank and deny_process_vm_readv()
@@ -79,13 +79,13 @@ def test_process_vm_readv_denied_later(ward):
         note("message", np.array_equal(out, np.arange(BIG)))
         attempt("work", work)
     """
-    for rank in ward.finish(2, WORK, DENY, body):
+    for rank in runner.finish(2, WORK, DENY, body):
         assert rank["message"].value
         assert rank["work"].value is True
 
 
 @pytest.mark.parametrize(("victim", "spare"), [(0, 0), (0, 2), (0, 4), (1, 0), (1, 2)])
-def test_too_few_descriptors(ward, victim, spare):
+def test_too_few_descriptors(runner, victim, spare):
     body = f"""
         touch(f"started{{rank}}")
         for peer in range(3):
@@ -93,16 +93,16 @@ def test_too_few_descriptors(ward, victim, spare):
         rank == {victim} and spare_descriptors({spare})
         attempt("init", init)
     """
-    result = ward.launch(3, LIMIT, body)
+    result = runner.launch(3, LIMIT, body)
     assert result.returncode == 0, result.stderr
-    outcomes = [ward.launched(number)["init"] for number in range(3)]
+    outcomes = [runner.launched(number)["init"] for number in range(3)]
     assert "Raise the limit with `ulimit -n`" in outcomes[victim].text
     for outcome in outcomes:
         assert outcome.text.startswith(f"rank {victim} ")
 
 
 @pytest.mark.parametrize("error", ["KeyError", "ringway.Error"])
-def test_late_ranks_hear_of_the_cause_and_not_of_its_first_victim(ward, error):
+def test_late_ranks_hear_of_the_cause_and_not_of_its_first_victim(runner, error):
     """When rank 0 gives up, it has yet to accept the call of rank 2, and rank 3 has yet to call."""
     body = f"""
         from ringway.comm.bootstrap.rendezvous import Rendezvous
@@ -127,16 +127,16 @@ def test_late_ranks_hear_of_the_cause_and_not_of_its_first_victim(ward, error):
         touch(f"tried{{rank}}")
         rank in (1, 2) and wait_for_file("tried3")
     """
-    assert ward.launch(4, body).returncode == 0
-    first, _, unaccepted, absent = (ward.launched(number)["init"] for number in range(4))
+    assert runner.launch(4, body).returncode == 0
+    first, _, unaccepted, absent = (runner.launched(number)["init"] for number in range(4))
     assert first.text.startswith("rank 1 ")
     assert (unaccepted.error, unaccepted.text) == (first.error, first.text)
     assert (absent.error, absent.ranks) == ("RankFailedError", [1])
 
 
-def test_the_descriptors_that_the_error_asks_for_are_enough(ward):
-    result = ward.launch(3, LIMIT, WORK, 'spare_descriptors(3 + 4); attempt("work", work)')
-    assert [ward.launched(number)["work"].value for number in range(3)] == [True] * 3, result
+def test_the_descriptors_that_the_error_asks_for_are_enough(runner):
+    result = runner.launch(3, LIMIT, WORK, 'spare_descriptors(3 + 4); attempt("work", work)')
+    assert [runner.launched(number)["work"].value for number in range(3)] == [True] * 3, result
 
 
 @pytest.mark.parametrize(
@@ -148,22 +148,22 @@ def test_the_descriptors_that_the_error_asks_for_are_enough(ward):
     ],
 )
 @pytest.mark.forked_ranks
-def test_too_little_memory_to_start(ward, victim, limit, advice):
-    for rank in ward.finish(2, LIMIT, f'rank == {victim} and {limit}; attempt("init", init)'):
+def test_too_little_memory_to_start(runner, victim, limit, advice):
+    for rank in runner.finish(2, LIMIT, f'rank == {victim} and {limit}; attempt("init", init)'):
         assert rank["init"].text.startswith(f"rank {victim} cannot ")
         assert f"`{advice}`" in rank["init"].text
 
 
-def test_too_little_memory_for_a_thread(ward):
+def test_too_little_memory_for_a_thread(runner):
     before = ["sh", "-c", 'ulimit -s 1000000 && exec "$@"', "sh"]  # the size of a thread's stack
     body = 'rank and spare_memory(500 << 20); attempt("init", init)'
-    for rank in ward.finish(2, LIMIT, body, before=before):
+    for rank in runner.finish(2, LIMIT, body, before=before):
         assert rank["init"].text.startswith("rank 1 cannot start a thread")
 
 
 @pytest.mark.parametrize("large", ["bytes(100 << 20)", "np.ones(12 << 20)"])
 @pytest.mark.forked_ranks
-def test_too_little_memory_for_an_object(ward, large):
+def test_too_little_memory_for_an_object(runner, large):
     body = f"""
         world = init()
         if rank == 0:
@@ -174,6 +174,6 @@ def test_too_little_memory_for_an_object(ward, large):
             attempt("call", world.recv_object)
             wait_for_file("told")
     """
-    sender, receiver = ward.finish(2, LIMIT, body)
+    sender, receiver = runner.finish(2, LIMIT, body)
     assert receiver["call"].error == "MemoryError"
     assert (sender["call"].error, sender["call"].ranks) == ("RankFailedError", [1])

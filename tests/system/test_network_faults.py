@@ -102,7 +102,7 @@ def test_a_frozen_rank_fails_and_learns_of_it_when_it_wakes(site, layout):
     body = """
         world = init()
         world.barrier()
-        meet("passed")
+        file_barrier("passed")
         if rank == 2:
             time.sleep(0.2)
             note("end")

@@ -102,7 +102,7 @@ def test_a_rail_that_loses_large_frames_is_dropped(site, ends):
         deadline = time.monotonic() + 20
         while rank == 0 and "loses large" not in str(rails(1)) and time.monotonic() < deadline:
             time.sleep(0.02)
-        meet("probed")
+        file_barrier("probed")
     """
     first, _ = succeed(site.across([one, two], body, SUM))
     assert up(first) == ["node1 eth0 (10.0.0.1) to node2 eth0 (10.0.0.2)"]

@@ -18,7 +18,7 @@ import pytest
 
 import ringway
 from ringway.units import MiB
-from tests.support.ranks import PATIENCE, descriptors, memory_in_use, until
+from tests.support.ranks import TIMEOUT, descriptors, memory_in_use, until
 
 JOBS = {
     "2 ranks": (2, {}),
@@ -294,7 +294,7 @@ def run(world, seed, seconds):
 def test_stress(job, pytestconfig):
     n, settings = JOBS[job]
     seed, seconds = pytestconfig.getoption("stress_seed"), pytestconfig.getoption("stress_seconds")
-    results = ringway.spawn(run, n, seed, seconds / len(JOBS), timeout=PATIENCE, **settings)
+    results = ringway.spawn(run, n, seed, seconds / len(JOBS), timeout=TIMEOUT, **settings)
     steps, memory_growth, descriptor_growth = zip(*results, strict=True)
     print(f"seed {seed}: {steps[0]} steps; memory grew by {max(memory_growth) / MiB:.1f} MiB")
     assert steps[0] > 0

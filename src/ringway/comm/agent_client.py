@@ -61,10 +61,10 @@ class AgentClient:
             self._channel.close()
         self._channel = None
 
-    def leave_kit(self, terms: bytes, memory: int) -> None:
-        self.tell(messages.JoinState(terms), [memory] if memory >= 0 else [])
+    def store_join_state(self, terms: bytes, memory: int) -> None:
+        self.send(messages.JoinState(terms), [memory] if memory >= 0 else [])
 
-    def fetch_kit(self) -> tuple[bytes, int]:
+    def fetch_join_state(self) -> tuple[bytes, int]:
         """What a replacement needs to join: the job's terms, and its memory or -1."""
         connection = unix.connect(self._address) if self._address else None
         with contextlib.suppress(EOFError, ConnectionError):
@@ -83,7 +83,7 @@ class AgentClient:
             for process_id in process_ids
             if process_id.rank != self._rank
         }:
-            self.tell(
+            self.send(
                 messages.FailureCause(
                     self._rank,
                     tuple(incarnations),
@@ -95,12 +95,12 @@ class AgentClient:
 
     def _report_exit(self, error: BaseException | None) -> None:
         if error is not None:
-            self.tell(messages.GaveUp(self._rank, self.incarnation))
+            self.send(messages.GaveUp(self._rank, self.incarnation))
 
     def report_dropped(self, process_id: messages.ProcessId, reason: str) -> None:
         if self.listening and process_id not in self._dropped:
             self._dropped.add(process_id)
-            self.tell(messages.Dropped(process_id.rank, process_id.incarnation, reason))
+            self.send(messages.Dropped(process_id.rank, process_id.incarnation, reason))
 
     def report_lost_touch(self, process_id: messages.ProcessId) -> None:
         """On the subscription, which the agent reads to its end before it vouches for a death."""
@@ -110,13 +110,13 @@ class AgentClient:
 
     def report_healed(self, newcomers: Iterable[messages.ProcessId]) -> None:
         if self.listening:
-            self.tell(
+            self.send(
                 messages.GroupHealed(
                     self._rank, tuple((new.rank, new.incarnation) for new in newcomers)
                 )
             )
 
-    def tell(self, message: framing.Message, descriptors: Iterable[int] = ()) -> None:
+    def send(self, message: framing.Message, descriptors: Iterable[int] = ()) -> None:
         """On a connection of its own, so that any thread may."""
         with contextlib.suppress(OSError):
             if self._address and (connection := unix.connect(self._address)):

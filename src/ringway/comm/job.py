@@ -84,9 +84,9 @@ class Job:
             with self._starting():
                 arrival = self.membership_thread.await_welcome()
                 self.membership_thread.start()
-                self.launcher.tell(messages.Ready(process_id))
+                self.launcher.send(messages.Ready(process_id))
                 await_admission(self, arrival)
-                self.launcher.tell(messages.Joined(process_id))
+                self.launcher.send(messages.Joined(process_id))
 
     @contextlib.contextmanager
     def _starting(self) -> Iterator[None]:

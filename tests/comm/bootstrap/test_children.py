@@ -7,11 +7,11 @@ from importlib.util import find_spec
 import pytest
 
 from tests.support.faults import assert_prompt
-from tests.support.faults import ward as ward
+from tests.support.faults import runner as runner
 
 
 @pytest.mark.forked_ranks
-def test_a_forked_child_cannot_use_its_parents_groups(ward):
+def test_a_forked_child_cannot_use_its_parents_groups(runner):
     body = """
         import gc
         world = init()
@@ -30,7 +30,7 @@ def test_a_forked_child_cannot_use_its_parents_groups(ward):
         request.wait()
         note("parent", world.allreduce(x).tolist())
     """
-    for rank in ward.finish(2, body):
+    for rank in runner.finish(2, body):
         for name in ("allreduce", "send", "wait", "close"):
             assert "forked from a rank" in rank[name].text, name
         assert rank["own world"].value == [1, 5]
@@ -38,7 +38,7 @@ def test_a_forked_child_cannot_use_its_parents_groups(ward):
 
 
 @pytest.mark.forked_ranks
-def test_children_may_end_in_any_way_while_calls_are_under_way(ward):
+def test_children_may_end_in_any_way_while_calls_are_under_way(runner):
     body = """
         world = init()
         for ending in ["sys.exit()", "1 / 0", "os._exit(0)", "os.kill(os.getpid(), 9)"] * 2:
@@ -49,13 +49,13 @@ def test_children_may_end_in_any_way_while_calls_are_under_way(ward):
             os.wait()
         note("sum", world.allreduce(1))
     """
-    for rank in ward.finish(2, body):
+    for rank in runner.finish(2, body):
         assert rank["sum"].value == 2
         assert rank.output().count("Traceback") == rank.output().count("ZeroDivisionError") == 2
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_workers_are_worlds_of_one_before_and_after_init(ward, method):
+def test_workers_are_worlds_of_one_before_and_after_init(runner, method):
     body = f"""
         import multiprocessing
         def work(name):
@@ -70,13 +70,13 @@ def test_workers_are_worlds_of_one_before_and_after_init(ward, method):
             rank and run("after")
             note("sum", world.allreduce(1))
     """
-    _, rank = ward.finish(2, body)
+    _, rank = runner.finish(2, body)
     assert (rank["before"].value, rank["after"].value, rank["sum"].value) == ([1, 5], [1, 5], 2)
     assert rank.output().count("this process is a world of one") == 1
     assert "Traceback" not in rank.output()
 
 
-def test_a_program_that_a_rank_runs_is_a_world_of_one(ward):
+def test_a_program_that_a_rank_runs_is_a_world_of_one(runner):
     body = """
         import subprocess
         world = init()
@@ -84,7 +84,7 @@ def test_a_program_that_a_rank_runs_is_a_world_of_one(ward):
         note("child", subprocess.check_output(program, text=True))
         note("sum", world.allreduce(1))
     """
-    for rank in ward.finish(2, body):
+    for rank in runner.finish(2, body):
         assert (rank["child"].value, rank["sum"].value) == ("1\n", 2)
 
 
@@ -97,7 +97,7 @@ def test_a_program_that_a_rank_runs_is_a_world_of_one(ward):
         ("multiprocessing.Process(target=time.sleep, args=[600]).start()", "1 / 0"),
     ],
 )
-def test_a_child_does_not_hide_its_parents_end(ward, child, ending):
+def test_a_child_does_not_hide_its_parents_end(runner, child, ending):
     body = f"""
         world = init()
         if rank == 1:
@@ -108,7 +108,7 @@ def test_a_child_does_not_hide_its_parents_end(ward, child, ending):
             {ending}
         attempt("barrier", world.barrier)
     """
-    rank, parent = ward.ranks(2, body, heartbeat_timeout=600)
+    rank, parent = runner.ranks(2, body, heartbeat_timeout=600)
     barrier = rank["barrier"]
     for pid in parent["children"].value:
         os.kill(pid, signal.SIGKILL)
@@ -117,7 +117,7 @@ def test_a_child_does_not_hide_its_parents_end(ward, child, ending):
 
 
 @pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
-def test_a_dataloader(ward):
+def test_a_dataloader(runner):
     body = """
         import torch
         from torch.utils.data import DataLoader, Dataset
@@ -137,7 +137,7 @@ def test_a_dataloader(ward):
             die()
         attempt("barrier", world.barrier)
     """
-    rank, victim = ward.ranks(2, body, heartbeat_timeout=600)
+    rank, victim = runner.ranks(2, body, heartbeat_timeout=600)
     assert rank.wait() == 0
     assert rank["epoch 0"].value == rank["epoch 1"].value == 2 * sum(range(8))
     assert rank["barrier"].ranks == [1]

@@ -6,11 +6,11 @@ import textwrap
 import psutil
 import pytest
 
+from tests.support.faults import runner as runner
 from tests.support.faults import summary
-from tests.support.faults import ward as ward
 
 
-def test_names_load_on_use_and_a_rank_loads_only_what_it_needs(ward):
+def test_names_load_on_use_and_a_rank_loads_only_what_it_needs(runner):
     script = """
         import sys, ringway
         assert "numpy" not in sys.modules
@@ -20,11 +20,11 @@ def test_names_load_on_use_and_a_rank_loads_only_what_it_needs(ward):
         assert not late & sys.modules.keys(), late & sys.modules.keys()
         assert ringway.health.Monitor and not hasattr(ringway, "wealth")
     """
-    result = ward.call([sys.executable, "-c", textwrap.dedent(script)])
+    result = runner.call([sys.executable, "-c", textwrap.dedent(script)])
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_alone_and_twice(ward):
+def test_alone_and_twice(runner):
     body = """
         attempt("bad value", init, timeout="soon")
         attempt("half", init, rank=0)
@@ -35,9 +35,9 @@ def test_alone_and_twice(ward):
         note("same", init() is world and init(timeout=5) is world)
         attempt("changed", init, timeout=6)
     """
-    result = ward.call([sys.executable, ward.script(body)])
+    result = runner.call([sys.executable, runner.script(body)])
     assert (result.returncode, result.stderr) == (0, "")
-    rank = ward.launched(0)
+    rank = runner.launched(0)
     assert (rank["world"].value, rank["same"].value) == ([0, 1, 3], True)
     for name, shown in {
         "bad value": "timeout='soon' is not valid",
@@ -51,23 +51,23 @@ def test_alone_and_twice(ward):
 
 
 @pytest.mark.forked_ranks
-def test_threads_that_call_init_at_once_get_one_world(ward):
+def test_threads_that_call_init_at_once_get_one_world(runner):
     body = """
         from concurrent.futures import ThreadPoolExecutor
         worlds = set(ThreadPoolExecutor(4).map(lambda _: init(), range(4)))
         note("worlds", [world.allreduce(1) for world in worlds])
     """
-    assert [rank["worlds"].value for rank in ward.finish(2, body)] == [[2], [2]]
+    assert [rank["worlds"].value for rank in runner.finish(2, body)] == [[2], [2]]
 
 
-def test_an_unknown_name_is_warned_about_once(ward):
+def test_an_unknown_name_is_warned_about_once(runner):
     body = """
         if rank == 0:
             os.environ["RINGWAY_ALGORITM"] = "ring"
         init(**({"warn_afer": 1} if rank == 1 else {}))
         init()
     """
-    result = ward.launch(3, body, env={"RINGWAY_TIMEOT": "5"})
+    result = runner.launch(3, body, env={"RINGWAY_TIMEOT": "5"})
     assert result.returncode == 0
     for name in ("RINGWAY_TIMEOT", "RINGWAY_ALGORITM", "warn_afer"):
         assert result.stderr.count(f"no setting {name};") == 1
@@ -77,16 +77,16 @@ def test_an_unknown_name_is_warned_about_once(ward):
     ("name", "value", "shown"), [("reproducible", True, "true"), ("segment_size", "1M", "1 MiB")]
 )
 @pytest.mark.forked_ranks
-def test_ranks_that_disagree_on_a_setting(ward, name, value, shown):
+def test_ranks_that_disagree_on_a_setting(runner, name, value, shown):
     body = f'attempt("init", init, {name}={value!r} if rank == 2 else None)'
-    for rank in ward.finish(3, body):
+    for rank in runner.finish(3, body):
         assert rank["init"].error == "MismatchError"
         assert f"ranks disagree on the setting {name}\n" in rank["init"].text
         assert f"rank 2 has {shown}\n" in rank["init"].text
 
 
 @pytest.mark.forked_ranks
-def test_settings_that_may_differ(ward):
+def test_settings_that_may_differ(runner):
     body = """
         own = {"inline_limit": 0, "eager_limit": 0, "warn_after": 99, "heartbeat_timeout": 99}
         world = init(**own) if rank else init()
@@ -94,7 +94,7 @@ def test_settings_that_may_differ(ward):
             world.sendrecv(np.full(count, rank), 1 - rank, out := np.empty(count, int), 1 - rank)
             assert (out == 1 - rank).all() and (world.allreduce(out) == 1).all()
     """
-    assert [rank.output() for rank in ward.finish(2, body)] == ["", ""]
+    assert [rank.output() for rank in runner.finish(2, body)] == ["", ""]
 
 
 @pytest.mark.parametrize(
@@ -105,16 +105,16 @@ def test_settings_that_may_differ(ward):
     ],
 )
 @pytest.mark.forked_ranks
-def test_ranks_that_do_not_belong_together(ward, change, shown):
-    for rank in ward.finish(2, f"if rank: {change}", 'attempt("init", init)'):
+def test_ranks_that_do_not_belong_together(runner, change, shown):
+    for rank in runner.finish(2, f"if rank: {change}", 'attempt("init", init)'):
         assert rank["init"].error == "MismatchError"
         assert shown in rank["init"].text
 
 
 @pytest.mark.forked_ranks
-def test_two_processes_with_one_rank(ward):
+def test_two_processes_with_one_rank(runner):
     body = 'attempt("init", init, rank=min(rank, 1))'
-    for rank in ward.finish(3, body):
+    for rank in runner.finish(3, body):
         assert rank["init"].error == "MismatchError"
         assert "two processes claim to be rank 1" in rank["init"].text
         assert rank["init"].text.count("\n  process ") == 2
@@ -129,7 +129,7 @@ def test_two_processes_with_one_rank(ward):
         (1, "sys.exit()", 1, "rank 1 had exited early"),
     ],
 )
-def test_a_rank_that_ends_before_init(ward, victim, ending, code, shown):
+def test_a_rank_that_ends_before_init(runner, victim, ending, code, shown):
     body = f"""
         touch(f"started{{rank}}")
         if rank == {victim}:
@@ -138,7 +138,7 @@ def test_a_rank_that_ends_before_init(ward, victim, ending, code, shown):
             {ending}
         init()
     """
-    result = ward.launch(3, body)
+    result = runner.launch(3, body)
     assert result.returncode == code
     assert shown in summary(result)
     for number in {0, 1, 2} - {victim}:
@@ -148,7 +148,7 @@ def test_a_rank_that_ends_before_init(ward, victim, ending, code, shown):
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("exchanges", [1, 2])
 @pytest.mark.forked_ranks
-def test_a_rank_that_dies_within_init(ward, victim, exchanges):
+def test_a_rank_that_dies_within_init(runner, victim, exchanges):
     body = f"""
         from ringway.comm.bootstrap.rendezvous import Rendezvous
         if rank == {victim}:
@@ -156,7 +156,7 @@ def test_a_rank_that_dies_within_init(ward, victim, exchanges):
             Rendezvous.exchange = lambda *args: steps.pop(0)(*args)
         attempt("init", init)
     """
-    ranks = ward.ranks(3, body)
+    ranks = runner.ranks(3, body)
     del ranks[victim]
     for rank in ranks:
         assert (rank["init"].error, rank["init"].ranks) == ("RankFailedError", [victim])
@@ -165,7 +165,7 @@ def test_a_rank_that_dies_within_init(ward, victim, exchanges):
 
 @pytest.mark.parametrize("late", [0, 1])
 @pytest.mark.forked_ranks
-def test_a_late_rank_is_named_and_then_welcome(ward, late):
+def test_a_late_rank_is_named_and_then_welcome(runner, late):
     body = f"""
         def show(text, category, filename, *rest):
             if "for rank {late} to call ringway.init()" in str(text):
@@ -175,19 +175,19 @@ def test_a_late_rank_is_named_and_then_welcome(ward, late):
             wait_for_file("go")
         note("sum", init().allreduce(1))
     """
-    ranks = ward.ranks(3, body, warn_after=0.3)
+    ranks = runner.ranks(3, body, warn_after=0.3)
     assert ranks[1 - late]["warning"].value == ranks[2]["warning"].value == "job.py"
-    ward.touch("go")
+    runner.touch("go")
     assert [rank["sum"].value for rank in ranks] == [3, 3, 3]
 
 
-def test_a_deadline_at_init(ward):
-    result = ward.launch(2, 'wait_for_file("never") if rank else init(timeout=0.3)')
+def test_a_deadline_at_init(runner):
+    result = runner.launch(2, 'wait_for_file("never") if rank else init(timeout=0.3)')
     assert "rank 0 has waited 0.3 s for rank 1 to call ringway.init()" in result.stderr
     assert "rank 1 did not respond" in summary(result)
 
 
-def test_a_job_holds_no_socket_and_no_file_in_dev_shm(ward):
+def test_a_job_holds_no_socket_and_no_file_in_dev_shm(runner):
     body = """
         families = set()
         sys.addaudithook(lambda name, args: name == "socket.bind" and families.add(args[0].family))
@@ -195,7 +195,7 @@ def test_a_job_holds_no_socket_and_no_file_in_dev_shm(ward):
         note("bound", [family.name for family in families])
         wait_for_file("never")
     """
-    for rank in ward.ranks(2, body):
+    for rank in runner.ranks(2, body):
         assert set(rank["bound"].value) <= {"AF_UNIX"}
         process = psutil.Process(rank.process.pid)
         assert process.net_connections("inet") == []
@@ -213,7 +213,7 @@ def test_a_job_holds_no_socket_and_no_file_in_dev_shm(ward):
     ],
 )
 @pytest.mark.forked_ranks
-def test_a_daemon_thread_in_a_call_does_not_spoil_the_exit(ward, call):
+def test_a_daemon_thread_in_a_call_does_not_spoil_the_exit(runner, call):
     body = f"""
         world = init()
         *groups, last = [world.split(0) for _ in range(3)]
@@ -226,15 +226,15 @@ def test_a_daemon_thread_in_a_call_does_not_spoil_the_exit(ward, call):
         time.sleep(0.1)
         last.barrier()
     """
-    assert [rank.output() for rank in ward.finish(2, body)] == ["", ""]
+    assert [rank.output() for rank in runner.finish(2, body)] == ["", ""]
 
 
-def test_threads_and_exit_functions_may_outlast_the_script(ward):
+def test_threads_and_exit_functions_may_outlast_the_script(runner):
     body = """
         import atexit
         world = init()
         atexit.register(lambda: note("atexit", world.allreduce(2)))
         threading.Timer(0.2, lambda: note("thread", world.allreduce(1))).start()
     """
-    for rank in ward.finish(2, body):
+    for rank in runner.finish(2, body):
         assert (rank["thread"].value, rank["atexit"].value) == (2, 4)

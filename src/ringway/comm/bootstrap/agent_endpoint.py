@@ -37,7 +37,7 @@ class AgentEndpoint:
             ports, directions = routes.open_rendezvous(self._settings)
             on_failure.pop_all()
         agent = AgentClient(self._job, 0, replaceable=False)
-        agent.tell(messages.RendezvousAddress(msgspec.msgpack.encode(directions)))
+        agent.send(messages.RendezvousAddress(msgspec.msgpack.encode(directions)))
         return listeners + ports
 
     def follow(self, word: messages.RendezvousAddress) -> None:

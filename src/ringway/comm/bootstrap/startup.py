@@ -118,7 +118,7 @@ def start_together(
             terms.key = endpoint.secret.derive(b"rails", hellos[0].nonce)[:16]
             terms.ports = tuple(rendezvous.share(port, records.Port))
         if launcher.spares:  # every rank, since a host may have several agents
-            launcher.leave_kit(msgspec.msgpack.encode(terms), memory)
+            launcher.store_join_state(msgspec.msgpack.encode(terms), memory)
         return _start_engine(rank, terms, settings, memory, listeners), terms
 
 
@@ -126,7 +126,7 @@ def start_late(
     rank: int, settings: Settings, launcher: AgentClient
 ) -> tuple[_engine.Engine, JobConfig, messages.ProcessId]:
     """As the replacement of that rank, in a spare place."""
-    kit, memory = launcher.fetch_kit()
+    kit, memory = launcher.fetch_join_state()
     with ExitStack() as cleanup:
         if memory >= 0:
             cleanup.callback(os.close, memory)
