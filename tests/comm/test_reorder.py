@@ -132,7 +132,7 @@ def test_across_hosts_with_no_launcher(site, cluster):
     site.script(REORDER, body)
     ranks = [site.rank(n, 4, hosts[n % 2], envs[n % 2], address="10.0.0.1:7000") for n in range(4)]
     for number, rank in enumerate(ranks):
-        assert rank["orders"].value == [[number // 2], [3, 0, 1, 2], [3, 1, 0, 2]]
+        assert rank["orders"].value == [[number // 2], [3, 1, 0, 2], [3, 1, 0, 2]]
         assert (rank.wait(), rank.output()) == (0, "")
 
 
@@ -162,6 +162,23 @@ def test_a_rank_counts_as_its_worst_card_and_no_better_than_a_sick_host():
     assert decide(members, Strategy.AVAILABILITY) == [0]
     members.append(Member(1, host("b", [30], state=State.FAILED), (0,)))
     assert decide(members, Strategy.AVAILABILITY) == [0]
+
+
+@pytest.mark.parametrize("strategy", ["thermal", "load", "power", "memory", "scheduling"])
+def test_sorting_by_a_reading_keeps_the_ranks_of_a_host_together(strategy):
+    """Sorted by the reading alone, this ring would cross the network at every hop."""
+
+    def gpu(index, cost):
+        readings = Readings(temperature=cost, utilization=cost, power=cost, memory_free=9 - cost)
+        return Status(id=f"GPU-{cost}", index=index, state=list(State)[cost], readings=readings)
+
+    links = np.array([[0.0, 1], [9, 0]])  # uneven, which must not change the order
+    members = [
+        Member(number, host("h", [0, 0], links)._replace(gpus=gpus), (index,))
+        for number, gpus in enumerate([[gpu(0, 3), gpu(1, 1)], [gpu(0, 0), gpu(1, 2)]])
+        for index in range(2)
+    ]
+    assert decide(members, Strategy(strategy)) == [2, 3, 1, 0]
 
 
 def test_the_network_takes_the_place_of_a_hosts_slowest_hop():

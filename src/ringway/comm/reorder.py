@@ -83,7 +83,7 @@ def _look(settings: Settings) -> Survey:
 def decide(members: Sequence[Member], strategy: Strategy) -> list[int]:
     """The ranks in their new order."""
     devices = [_device_of(member, strategy) for member in members]
-    if not strategy.follows_links:
+    if strategy is Strategy.AVAILABILITY:
         return list(ring_order(devices, strategy).order)
 
     # A ring that enters each host once has the fewest hops over the network.
@@ -94,7 +94,8 @@ def decide(members: Sequence[Member], strategy: Strategy) -> list[int]:
     for ranks in hosts.values():
         links = _links([members[rank] for rank in ranks])
         ring = list(ring_order([devices[rank] for rank in ranks], strategy, bandwidths=links).order)
-        if len(hosts) > 1 and links is not None:  # the network takes the slowest hop's place
+        if strategy.follows_links and len(hosts) > 1 and links is not None:
+            # The network takes the slowest hop's place.
             cut = int(links[np.roll(ring, 1), ring].argmin())
             ring = ring[cut:] + ring[:cut]
         order += [ranks[place] for place in ring]
