@@ -11,9 +11,8 @@ from contextlib import contextmanager
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.nvml.test_reader import workers
 from tests.support.cli import call
-from tests.support.fake_nvml import CUBE_MESH, HANG, LOST, Standin
+from tests.support.fake_nvml import CUBE_MESH, HANG, LOST, Standin, workers
 from tests.support.launcher import RINGWAY, read_until, wait_until
 
 PACE = {"RINGWAY_HEALTH_INTERVAL": "0.05", "RINGWAY_HEALTH_DEADLINE": "30"}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from ringway.files import FileError
-from ringway.health.overrides import Override, read_orders, write_order
+from ringway.health.overrides import Override, read_overrides, write_override
 from ringway.simulate import run_flows
 from ringway.simulate.collective import predict, read_log
 from ringway.simulate.queue import read_workload
@@ -27,11 +27,11 @@ LOG = "# all_reduce_perf -b 1\nVALUE 2 float sum 1.0 0.01 0.01 0"
 def read_order(path):
     """An order that cannot be read is no error: it holds its device back."""
     environ = {"RINGWAY_STATE_DIR": "state"}
-    write_order(environ, "card", Override(None))
+    write_override(environ, "card", Override(None))
     (place,) = Path("state").rglob("card.json")
     place.unlink()
     place.symlink_to(Path(path).absolute())
-    if (order := read_orders(environ)["card"]).state == "failed":
+    if (order := read_overrides(environ)["card"]).state == "failed":
         raise FileError(path, order.reason)
 
 

@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from ringway.health import Monitor, State
-from tests.nvml.test_reader import workers
-from tests.support.fake_nvml import CRASH, DRIVER, HANG, LOST, MISMATCH, NO_DRIVER, Standin
+from tests.support.fake_nvml import CRASH, DRIVER, HANG, LOST, MISMATCH, NO_DRIVER, Standin, workers
 from tests.support.launcher import wait_until
 
 

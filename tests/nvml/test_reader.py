@@ -6,18 +6,13 @@ import time
 import pytest
 
 from ringway import nvml
-from ringway.nvml.cards import Card, visible
+from ringway.nvml.gpus import Gpu, visible
 from ringway.nvml.probe import Probe
 from tests.support import fake_nvml
-from tests.support.fake_nvml import CRASH, DRIVER, HANG, LOST, GiB, Standin
-from tests.support.launcher import processes_with, wait_until
+from tests.support.fake_nvml import CRASH, DRIVER, HANG, LOST, GiB, Standin, workers
+from tests.support.launcher import wait_until
 
 DEADLINE = 1.0
-
-
-def workers(gpus):
-    """The living processes that read these cards."""
-    return processes_with("NVML_STANDIN", gpus.env["NVML_STANDIN"], "worker.py")
 
 
 def read_once(gpus, deadline=30, **variables):
@@ -65,7 +60,7 @@ def test_functions_that_a_driver_lacks_are_unknown_fields(tmp_path):
     subprocess.run(compiler, input=source, text=True, check=True)
     with nvml.Reader({"LD_LIBRARY_PATH": str(tmp_path)}, 30) as reader:
         assert reader.read()[0][1] == {"temperature": 55, "xids": ()}
-        assert reader.survey() == ([Card(nvml_index=0, uuid="GPU-old")], None)
+        assert reader.survey() == ([Gpu(nvml_index=0, uuid="GPU-old")], None)
 
 
 def test_a_survey_finds_the_wiring(tmp_path):
@@ -83,7 +78,7 @@ def test_a_survey_finds_the_wiring(tmp_path):
 def test_a_survey_goes_round_a_card_that_hangs(tmp_path):
     gpus = Standin(tmp_path, 3, "switch")
     gpus.fault(1, HANG)
-    first, hung, last = nvml.survey(gpus.env, DEADLINE).cards
+    first, hung, last = nvml.survey(gpus.env, DEADLINE).gpus
     assert "no answer" in hung.problem
     assert first.ancestors == {last.uuid: "SYS"}
     assert [link.to_switch for link in last.nvlinks] == [True] * 12
@@ -102,7 +97,7 @@ def test_a_broken_driver_is_reported_and_a_missing_one_is_not(tmp_path, capfd, f
     gpus = Standin(tmp_path, 1)
     gpus.fault(DRIVER, fault, "init")
     found = nvml.survey(gpus.env, DEADLINE)
-    assert found.cards == []
+    assert found.gpus == []
     assert problem in found.problem if problem else found.problem is None
     assert capfd.readouterr() == ("", "")
     assert not workers(gpus)
@@ -209,14 +204,14 @@ def test_a_mig_instance_has_its_own_memory_and_its_cards_heat(tmp_path):
     ids=lambda value: str(value)[:20],
 )
 def test_cuda_visible_devices_is_read_as_cuda_reads_it(entries, chosen):
-    cards = [Card(nvml_index=i, uuid=f"GPU-{name}") for i, name in enumerate(["aa", "ab", "b"])]
+    cards = [Gpu(nvml_index=i, uuid=f"GPU-{name}") for i, name in enumerate(["aa", "ab", "b"])]
     found = visible(cards, {"CUDA_VISIBLE_DEVICES": entries})
     assert [card.nvml_index for card in found] == chosen
 
 
 def test_indices_count_the_fastest_card_first_unless_told_otherwise():
-    slow = Card(nvml_index=0, uuid="GPU-a", name="T4", bus_id="0000:01:00.0", speed=1)
-    fast = Card(nvml_index=1, uuid="GPU-b", name="A100", bus_id="0000:02:00.0", speed=2)
+    slow = Gpu(nvml_index=0, uuid="GPU-a", name="T4", bus_id="0000:01:00.0", speed=1)
+    fast = Gpu(nvml_index=1, uuid="GPU-b", name="A100", bus_id="0000:02:00.0", speed=2)
     first = {"CUDA_VISIBLE_DEVICES": "0"}
     assert visible([slow, fast], first)[0].name == "A100"
     assert visible([slow, fast], first | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})[0].name == "T4"

@@ -14,6 +14,7 @@ import uuid
 from pathlib import Path
 
 from tests import ROOT
+from tests.support.launcher import processes_with
 
 GiB = 1 << 30
 HANG, CRASH = "hang", "crash"
@@ -127,6 +128,11 @@ class Standin:
         draft = self._path.with_suffix(".new")
         draft.write_text("".join(lines))
         draft.replace(self._path)
+
+
+def workers(gpus):
+    """Return the running NVML worker processes that read the GPUs of a `Standin`."""
+    return processes_with("NVML_STANDIN", gpus.env["NVML_STANDIN"], "worker.py")
 
 
 def _bus_id(card):

@@ -136,7 +136,7 @@ class Job:
             return ()
         from ringway import nvml
 
-        count = len(nvml.survey(os.environ, self.settings.health_deadline).cards)
+        count = len(nvml.survey(os.environ, self.settings.health_deadline).gpus)
         local_rank = int(os.environ.get("LOCAL_RANK", self.world.local_rank))
         return (local_rank % count,) if count else ()
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Self
 
 from ringway import nvml
 from ringway.health.host import read_host
-from ringway.health.overrides import Override, read_orders, write_order
+from ringway.health.overrides import Override, read_overrides, write_override
 from ringway.health.rules import Finding, Verdict, change, judge
 from ringway.health.status import Event, Readings, State, Status
 from ringway.settings import Settings, load
@@ -30,7 +30,7 @@ _log = logging.getLogger("ringway.health")
 @dataclass(frozen=True)
 class _Device:
     status: Status
-    card: nvml.Card | None  # None for the host
+    card: nvml.Gpu | None  # None for the host
     verdict: Verdict
 
 
@@ -54,7 +54,7 @@ class Monitor:
         weakref.finalize(self, self._reader.close).atexit = False
         self._host = socket.gethostname()
         self._devices: dict[str, _Device] = {}  # replaced whole, so that queries need no lock
-        self._samples: dict[str, tuple[nvml.Card | None, Readings]] = {}
+        self._samples: dict[str, tuple[nvml.Gpu | None, Readings]] = {}
         self._sampled_at = self._checked_at = -math.inf
         self._orders: dict[str, Override] = {}  # those on disk
         self._own_orders: dict[str, Override] = {}
@@ -180,7 +180,7 @@ class Monitor:
             elif (card := self._devices[name].card) and card.uuid is None:
                 raise ValueError(f"{name} does not tell its UUID, so no state can be kept for it")
             else:
-                write_order(self._environ, name, order)
+                write_override(self._environ, name, order)
                 self._take_orders()
             devices = dict(self._devices)
             if order.state is None:
@@ -202,20 +202,20 @@ class Monitor:
                     _log.exception("a health check could not be made")
 
     def _sample(self) -> None:
-        samples: dict[str, tuple[nvml.Card | None, Readings]] = {
+        samples: dict[str, tuple[nvml.Gpu | None, Readings]] = {
             card.id: (card, Readings(**measures)) for card, measures in self._reader.read()
         }
         host = read_host(self._samples[self._host][1] if self._samples else None)
         samples[self._host] = None, replace(host, driver_problem=self._reader.problem)
         self._samples, self._sampled_at = samples, time.monotonic()
 
-    def _known(self, name: str, card: nvml.Card | None) -> _Device | None:
+    def _known(self, name: str, card: nvml.Gpu | None) -> _Device | None:
         """A card that tells its UUID at last keeps its history."""
         makeshift = replace(card, uuid=None).id if card else name
         return self._devices.get(name) or self._devices.get(makeshift)
 
     def _take_orders(self) -> None:
-        before, self._orders = self._orders, read_orders(self._environ)
+        before, self._orders = self._orders, read_overrides(self._environ)
         for name, device in self._devices.items():
             order = self._orders.get(name)
             if order is not None and order != before.get(name):

@@ -30,7 +30,7 @@ class Override(msgspec.Struct, frozen=True):
     format: int = FORMAT
 
 
-def read_orders(environ: Mapping[str, str]) -> dict[str, Override]:
+def read_overrides(environ: Mapping[str, str]) -> dict[str, Override]:
     """By device id."""
     try:
         paths = list(_folder(environ).glob("*.json"))
@@ -39,7 +39,7 @@ def read_orders(environ: Mapping[str, str]) -> dict[str, Override]:
     return {unquote(path.stem): _read(path) for path in paths}
 
 
-def write_order(environ: Mapping[str, str], device: str, order: Override) -> None:
+def write_override(environ: Mapping[str, str], device: str, order: Override) -> None:
     folder = _folder(environ)
     folder.mkdir(parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=folder, suffix=".draft")

@@ -15,7 +15,7 @@ class Survey(NamedTuple):
     host: Status
     gpus: list[Status]  # in CUDA's order
     bandwidths: NDArray[np.float64]  # between the GPUs; 0 where no link is known
-    near: list[tuple[int, ...]]  # for each GPU, the CPUs that are nearest, if known
+    cpus: list[tuple[int, ...]]  # for each GPU, the CPUs that are nearest, if known
     visible: str | None = None  # CUDA_VISIBLE_DEVICES
 
 
@@ -38,5 +38,5 @@ def survey_with(monitor: Monitor, environ: Mapping[str, str]) -> Survey:
     bandwidths = np.zeros((len(gpus), len(gpus)))
     if topology and known:
         bandwidths[np.ix_(known, known)] = topology.bandwidths(wired[gpus[k].id] for k in known)
-    near = [wired[gpu.id].cpus if gpu.id in wired else () for gpu in gpus]
-    return Survey(host, gpus, bandwidths, near, environ.get("CUDA_VISIBLE_DEVICES"))
+    cpus = [wired[gpu.id].cpus if gpu.id in wired else () for gpu in gpus]
+    return Survey(host, gpus, bandwidths, cpus, environ.get("CUDA_VISIBLE_DEVICES"))

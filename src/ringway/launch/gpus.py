@@ -45,7 +45,7 @@ def seat(found: Survey, ranks: int, per_rank: int, strategy: Strategy) -> GpuAss
     seats = [
         Allocation(
             tuple(cards[place].id for place in hand),
-            tuple(sorted({cpu for place in hand for cpu in found.near[place]})),
+            tuple(sorted({cpu for place in hand for cpu in found.cpus[place]})),
         )
         for hand in hands.tolist()
     ]

@@ -3,7 +3,7 @@
 `survey` describes the cards once, and a `Reader` measures them again and again.
 """
 
-from ringway.nvml.cards import Card, NvLink
+from ringway.nvml.gpus import Gpu, NvLink
 from ringway.nvml.reader import Reader, Survey, survey
 
-__all__ = ["Card", "NvLink", "Reader", "Survey", "survey"]
+__all__ = ["Gpu", "NvLink", "Reader", "Survey", "survey"]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
-from ringway.nvml.cards import Card, NvLink, visible
+from ringway.nvml.gpus import Gpu, NvLink, visible
 from ringway.nvml.probe import Probe, end, wait
 from ringway.settings import Settings
 
@@ -17,7 +17,7 @@ _MEASURES = (
 
 
 class Survey(NamedTuple):
-    cards: list[Card]
+    gpus: list[Gpu]
     problem: str | None  # why the driver could not be asked. Having none is no problem
 
 
@@ -37,7 +37,7 @@ class Reader:
         self._probes: dict[int, Probe] = {}  # by NVML's index
         self._identities: dict[int, dict[str, Any]] | None = None
 
-    def read(self) -> list[tuple[Card, dict[str, Any]]]:
+    def read(self) -> list[tuple[Gpu, dict[str, Any]]]:
         """Each visible card with what was measured, by the names of `ringway.health.Readings`."""
         found = []
         for card in self._ask("measure", retry=True):
@@ -45,10 +45,10 @@ class Reader:
             measures = {name: answer[name] for name in _MEASURES if name in answer}
             found.append((card, measures | {"xids": tuple(self._probes[card.nvml_index].xids)}))
         if silence := self._counter.answer.get("silence"):  # there are cards, but how many?
-            return [(Card(nvml_index=0), {"silence": silence})]
+            return [(Gpu(nvml_index=0), {"silence": silence})]
         return found
 
-    def forget_xids(self, card: Card) -> None:
+    def forget_xids(self, card: Gpu) -> None:
         """Drop those that `read` has given so far."""
         if card.nvml_index in self._probes:
             self._probes[card.nvml_index].xids.clear()
@@ -96,7 +96,7 @@ class Reader:
         self._identities = {index: {} for index in range(count)}
         self._probes = {index: self._probe() for index in range(count)}
 
-    def _ask(self, request: str, *, retry: bool) -> list[Card]:
+    def _ask(self, request: str, *, retry: bool) -> list[Gpu]:
         self.problem = None
         if self._identities is None and (retry or "silence" not in self._counter.answer):
             self._count()
@@ -123,7 +123,7 @@ class Reader:
         self._probes |= {index: self._probe() for index in ours - self._probes.keys()}
         return cards
 
-    def _answer(self, card: Card) -> dict[str, Any]:
+    def _answer(self, card: Gpu) -> dict[str, Any]:
         answer = self._probes[card.nvml_index].answer
         if card.parent is None:
             return answer
@@ -139,12 +139,12 @@ def survey(
         return reader.survey()
 
 
-def _card(nvml_index: int, identity: dict[str, Any]) -> Card:
-    card = Card(nvml_index=nvml_index, **identity)
+def _card(nvml_index: int, identity: dict[str, Any]) -> Gpu:
+    card = Gpu(nvml_index=nvml_index, **identity)
     return replace(card, capability=card.capability and (card.capability[0], card.capability[1]))
 
 
-def _located(card: Card, answer: dict[str, Any]) -> Card:
+def _located(card: Gpu, answer: dict[str, Any]) -> Gpu:
     return replace(
         card,
         problem=answer.get("lost") or answer.get("silence") or answer.get("unasked"),

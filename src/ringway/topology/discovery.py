@@ -32,7 +32,7 @@ def discover(*, root: Path = Path("/"), environ: Mapping[str, str] = os.environ)
 def from_survey(survey: nvml.Survey, root: Path = Path("/")) -> Topology:
     host = socket.gethostname()
     nodes, all_nics = sysfs.numa_nodes(root), sysfs.nics(root)
-    cards = {f"gpu{card.index}": card for card in survey.cards}
+    cards = {f"gpu{card.index}": card for card in survey.gpus}
     nics = {f"nic{index}": nic for index, nic in enumerate(nic for nic in all_nics if nic.up)}
     slots = _slots(cards, nics, nodes, root)
     devices = [
@@ -61,7 +61,7 @@ def from_survey(survey: nvml.Survey, root: Path = Path("/")) -> Topology:
     return _completed(inner, nodes, pcie)
 
 
-def _gpu(name: str, host: str, card: nvml.Card) -> Device:
+def _gpu(name: str, host: str, card: nvml.Gpu) -> Device:
     major, minor = card.capability or (0, 0)
     return Device(
         name,
@@ -90,7 +90,7 @@ def _nic(name: str, host: str, nic: sysfs.Nic) -> Device:
 
 
 def _slots(
-    cards: Mapping[str, nvml.Card],
+    cards: Mapping[str, nvml.Gpu],
     nics: Mapping[str, sysfs.Nic],
     nodes: Mapping[int, sysfs.Node],
     root: Path,
@@ -111,7 +111,7 @@ def _placed(device: Device, slot: sysfs.Slot, nodes: Mapping[int, sysfs.Node]) -
     return replace(device, numa=slot.numa, cpus=device.cpus or near)
 
 
-def _pci_labels(cards: Mapping[str, nvml.Card], slots: Mapping[str, sysfs.Slot]) -> _Labels:
+def _pci_labels(cards: Mapping[str, nvml.Gpu], slots: Mapping[str, sysfs.Slot]) -> _Labels:
     labels = {}
     for a, b in combinations(slots, 2):
         told = cards[a].ancestors.get(cards[b].id) if a in cards and b in cards else None
@@ -120,7 +120,7 @@ def _pci_labels(cards: Mapping[str, nvml.Card], slots: Mapping[str, sysfs.Slot])
     return labels
 
 
-def _nvlink_labels(cards: Mapping[str, nvml.Card], root: Path) -> tuple[_Labels, bool]:
+def _nvlink_labels(cards: Mapping[str, nvml.Gpu], root: Path) -> tuple[_Labels, bool]:
     """The pairs that NVLink joins, and whether it does so through a switch."""
     whole = {name: card for name, card in cards.items() if not card.parent}  # MIG has no NVLink
     names = {card.bus_id: name for name, card in whole.items() if card.bus_id}
@@ -143,11 +143,11 @@ def _nvlink_labels(cards: Mapping[str, nvml.Card], root: Path) -> tuple[_Labels,
 
 
 def _warnings(survey: nvml.Survey) -> Sequence[str]:
-    if survey.problem and not survey.cards:
+    if survey.problem and not survey.gpus:
         return [f"The GPUs are left out: {survey.problem}."]
     return [
         f"gpu{card.index} ({card.id}) may have links that are not shown: {card.problem}."
-        for card in survey.cards
+        for card in survey.gpus
         if card.problem
     ]
 

@@ -41,7 +41,7 @@ def with_gpus(
         cards[status.id] = Gpu(
             status.id,
             status.name or "",
-            found.near[places[status.id]] if status.id in places else (),
+            found.cpus[places[status.id]] if status.id in places else (),
             status.state.value,
             status.usable,
             status.reasons,

@@ -14,7 +14,7 @@ class NvLink(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Card:
+class Gpu:
     """What could not be read is None or empty. Only a survey reads the fields from `memory` on."""
 
     nvml_index: int
@@ -42,7 +42,7 @@ class Card:
         return self.uuid or f"GPU-unknown-{self.nvml_index}"
 
 
-def visible(cards: Sequence[Card], environ: Mapping[str, str]) -> list[Card]:
+def visible(cards: Sequence[Gpu], environ: Mapping[str, str]) -> list[Gpu]:
     """The cards that CUDA shows to a process with this environment, in CUDA's order."""
     chosen = _cuda_order(cards, environ.get("CUDA_DEVICE_ORDER"))
     if (entries := environ.get("CUDA_VISIBLE_DEVICES")) is not None:
@@ -50,7 +50,7 @@ def visible(cards: Sequence[Card], environ: Mapping[str, str]) -> list[Card]:
     return [replace(card, index=index) for index, card in enumerate(chosen)]
 
 
-def _cuda_order(cards: Sequence[Card], order: str | None) -> list[Card]:
+def _cuda_order(cards: Sequence[Gpu], order: str | None) -> list[Gpu]:
     ordered = list(cards)
     if all(card.bus_id for card in cards):
         ordered.sort(key=lambda card: card.bus_id or "")
@@ -63,11 +63,11 @@ def _cuda_order(cards: Sequence[Card], order: str | None) -> list[Card]:
     return ordered
 
 
-def _select(cards: list[Card], entries: list[str]) -> list[Card]:
+def _select(cards: list[Gpu], entries: list[str]) -> list[Gpu]:
     """The list ends at the first invalid entry, and the first decides between indices and UUIDs."""
     by_uuid = entries[0].startswith(("GPU-", "MIG-"))
     nameless = [card for card in cards if card.uuid is None]
-    chosen: dict[str, Card] = {}
+    chosen: dict[str, Gpu] = {}
     for entry in entries:
         card = _by_uuid(cards, entry, nameless) if by_uuid else _by_index(cards, entry)
         if card is None:
@@ -78,12 +78,12 @@ def _select(cards: list[Card], entries: list[str]) -> list[Card]:
     return list(chosen.values())
 
 
-def _by_index(cards: list[Card], entry: str) -> Card | None:
+def _by_index(cards: list[Gpu], entry: str) -> Gpu | None:
     number = re.match(r"\+?0*([0-9]{1,9})", entry)  # like strtoul, which ignores what follows
     return cards[int(number[1])] if number and int(number[1]) < len(cards) else None
 
 
-def _by_uuid(cards: list[Card], entry: str, nameless: list[Card]) -> Card | None:
+def _by_uuid(cards: list[Gpu], entry: str, nameless: list[Gpu]) -> Gpu | None:
     if not entry.startswith(("GPU-", "MIG-")):
         return None
     found = {card.id: card for card in cards if (card.uuid or "").startswith(entry)}
