@@ -40,37 +40,38 @@ auto forward(Result (Engine::*method)(Arguments...)) {
 }  // namespace
 
 void add_membership(nb::module_& module, nb::class_<Session>& engine, nb::class_<Port>& port) {
-  nb::enum_<Presence>(module, "Presence")
-      .value("HERE", Presence::kHere)
+  nb::enum_<Presence>(module, "PeerState")
+      .value("ALIVE", Presence::kHere)
       .value("LEFT", Presence::kLeft)
       .value("RAISED", Presence::kRaised)
       .value("CRASHED", Presence::kCrashed)
       .value("FENCED", Presence::kFenced)
       .value("UNREACHABLE", Presence::kUnreachable)
-      .value("VANISHED", Presence::kVanished);
-  nb::class_<News>(module, "News")
+      .value("CONNECTION_REFUSED", Presence::kVanished);
+  nb::class_<News>(module, "MembershipEvent")
       .def_ro("peer", &News::peer)
-      .def_ro("presence", &News::presence)
+      .def_ro("state", &News::presence)
       .def_prop_ro("text",
                    [](const News& news) { return nb::bytes(news.text.data(), news.text.size()); })
       .def_ro("certain", &News::certain);
 
   engine.def("subscribe", forward(&Engine::subscribe))
-      .def("take_news", forward(&Engine::take_news))
-      .def("tell", tell, "peer"_a, "note"_a, "about"_a.none())
-      .def("heed", forward(&Engine::heed))
-      .def("expect", forward(&Engine::expect))
-      .def("welcome", forward(&Engine::welcome))
-      .def("drop", forward(&Engine::drop))
+      .def("take_events", forward(&Engine::take_news))
+      .def("send_membership", tell, "peer"_a, "message"_a, "about"_a.none())
+      .def("set_eager_polling", forward(&Engine::heed))
+      .def("expect_group", forward(&Engine::expect))
+      .def("add_peer", forward(&Engine::welcome))
+      .def("drop_peer", forward(&Engine::drop))
       .def("evicted", forward(&Engine::evicted));
 
   port.def("vote", vote)
-      .def("verdict",
+      .def("last_vote",
            [](Port& self) {
              const Verdict verdict = self.engine().verdict(self.context());
              return std::pair(verdict.votes, verdict.tally);
            })
-      .def("revoke_if_doomed", [](Port& self) { self.engine().revoke_if_doomed(self.context()); });
+      .def("revoke_if_member_failed",
+           [](Port& self) { self.engine().revoke_if_doomed(self.context()); });
 }
 
 }  // namespace ringway::python

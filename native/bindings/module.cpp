@@ -169,7 +169,7 @@ void add_faults(nb::module_& module) {
   nb::enum_<Cause>(module, "Cause")
       .value("MISMATCH", Cause::kMismatch)
       .value("CRASHED", Cause::kCrashed)
-      .value("VANISHED", Cause::kVanished)
+      .value("CONNECTION_REFUSED", Cause::kVanished)
       .value("RAISED", Cause::kRaised)
       .value("SILENT", Cause::kSilent)
       .value("LEFT", Cause::kLeft)
@@ -204,7 +204,7 @@ void add_faults(nb::module_& module) {
                                                            std::ssize(fault.text), "replace"));
                    })
       .def_prop_ro("cause", [](const Fault& fault) { return fault.facts.cause; })
-      .def_prop_ro("witness", [](const Fault& fault) { return fault.facts.witness; })
+      .def_prop_ro("observer", [](const Fault& fault) { return fault.facts.witness; })
       .def_prop_ro("number", [](const Fault& fault) { return fault.facts.number; })
       .def_prop_ro("calls",
                    [](const Fault& fault) {
@@ -213,7 +213,7 @@ void add_faults(nb::module_& module) {
       .def_prop_ro("sizes", [](const Fault& fault) {
         return std::vector(std::begin(fault.facts.sizes), std::end(fault.facts.sizes));
       });
-  nb::class_<Subject>(module, "Subject")
+  nb::class_<Subject>(module, "RequestInfo")
       .def_ro("type", &Subject::type)
       .def_ro("call", &Subject::call)
       .def_ro("number", &Subject::number)
@@ -255,7 +255,7 @@ void start(Session* self, Config config, int shared_memory, nb::handle network) 
   config.networked = !network.is_none();
   if (config.networked) {
     transport = std::make_unique<tcp::Network>(config, read_setup(network),
-                                               field<std::vector<Peer>>(network, "neighbours"),
+                                               field<std::vector<Peer>>(network, "local_peers"),
                                                shared_memory);
   } else {
     transport = std::make_unique<shm::SharedMemory>(shared_memory, config);
@@ -267,10 +267,10 @@ void add_engine(nb::module_& module) {
   nb::class_<Config>(module, "Config")
       .def(nb::init<Peer, int, bool, size_t, size_t, size_t, size_t, size_t, double, double, double,
                     int>(),
-           "peer"_a, "peers"_a, "crowded"_a, "inline_limit"_a, "eager_limit"_a,
+           "peer"_a, "peers"_a, "oversubscribed"_a, "inline_limit"_a, "eager_limit"_a,
            "single_copy_limit"_a, "segment_size"_a, "buffer_memory"_a, "timeout"_a, "warn_after"_a,
            "heartbeat_timeout"_a, "spares"_a = 0)
-      .def_prop_ro("seat_size",
+      .def_prop_ro("shared_memory_per_rank",
                    [](const Config& config) { return shm::Geometry(config).seat_size; });
 
   nb::class_<Session> engine(module, "Engine");
@@ -290,9 +290,9 @@ void add_engine(nb::module_& module) {
             const WithoutGil gil;
             running.stop(last_words ? Presence::kRaised : Presence::kLeft, last_words.value_or(""));
           },
-          "last_words"_a.none());
+          "exit_reason"_a.none());
 
-  nb::class_<Port> port_class(module, "Port");
+  nb::class_<Port> port_class(module, "GroupHandle");
   add_membership(module, engine, port_class);
   port_class
       .def(nb::init<std::shared_ptr<Session>, uint64_t, const std::vector<Peer>&, nb::object,
@@ -320,8 +320,8 @@ void add_engine(nb::module_& module) {
       .def("wait", &Operation::wait, "timeout"_a.none())
       .def("poll", &Operation::poll)
       .def("succeeded", &Operation::succeeded)
-      .def("mistake", &Operation::mistake)
-      .def("complain", &Operation::complain)
+      .def("usage_error", &Operation::mistake)
+      .def("check_timeout", &Operation::complain)
       .def("notify", &Operation::notify)
       .def("cancel", &Operation::cancel)
       .def("abandon", &Operation::abandon)

@@ -126,7 +126,7 @@ nb::object wrap(const nb::callable& function, bool collective) {
 void add_shortcuts(nb::module_& module) {
   shortcut_type = make_type();
   if (shortcut_type == nullptr) throw nb::python_error();
-  port_name = PyUnicode_InternFromString("_port");
+  port_name = PyUnicode_InternFromString("_handle");
   std::ranges::transform(kParameterNames, parameter_names.begin(), PyUnicode_InternFromString);
   module.def("collective", [](const nb::callable& method) { return wrap(method, true); });
   module.def("message", [](const nb::callable& method) { return wrap(method, false); });

@@ -42,7 +42,6 @@ struct Plan {
 
   // The same on every rank:
   uint32_t width = 1;  // the most blocks that any rank puts in a frame or keeps as scratch
-  uint32_t lanes = 1;  // segments under way at once
 
   std::vector<uint32_t> scratch_slot;  // by block number
   uint32_t scratch_slots = 0;

@@ -118,7 +118,7 @@ void Runner::size_segments(Collective& c) {
   c.piece = (bytes >= kCacheLine ? bytes & ~(kCacheLine - 1) : bytes) / c.wide_element;
   c.piece = std::max<size_t>(c.piece, 1);  // for a Number, of which a call has only one
   c.segments = dtype == kUntyped ? 1 : count_segments(c);
-  c.lanes = static_cast<uint8_t>(std::min<size_t>(c.plan.lanes, c.segments));
+  c.lanes = static_cast<uint8_t>(std::min<size_t>(kLanes, c.segments));
   // A reduction in place has just read what it overwrites, so that is in the cache already.
   const bool just_read = c.input.base == c.output.base && c.call.kind != Kind::kBroadcast;
   const size_t written = c.output.own_only ? c.output.length(static_cast<size_t>(c.context.rank))

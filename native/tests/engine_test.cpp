@@ -122,16 +122,13 @@ Step sum(const Rank& rank, int block, const std::vector<int>& forward) {
 
 // Every rank sends everything to every other, and sums it all.
 Plan one_shot(const Rank& rank) {
-  return {.rounds = {{send(0, others(rank))}, {sum(rank, 0, {})}},
-          .is_exchange = true,
-          .lanes = kLanes};
+  return {.rounds = {{send(0, others(rank))}, {sum(rank, 0, {})}}, .is_exchange = true};
 }
 
 // Every rank sums one slice, and hands the result to the others.
 Plan sliced(const Rank& rank) {
   Plan plan{.blocks = static_cast<uint32_t>(rank.size),
-            .rounds = {{}, {sum(rank, rank.self, others(rank))}, {}},
-            .lanes = kLanes};
+            .rounds = {{}, {sum(rank, rank.self, others(rank))}, {}}};
   for (const int other : others(rank)) {
     plan.rounds[0].push_back(send(other, {other}));
     plan.rounds[2].push_back(store(other, {other, Buffer::kOutput}));

@@ -35,7 +35,7 @@ def fail_at_exit() -> None:
 class Cause(Enum):
     MISMATCH = ...
     CRASHED = ...
-    VANISHED = ...
+    CONNECTION_REFUSED = ...
     RAISED = ...
     SILENT = ...
     LEFT = ...
@@ -73,12 +73,12 @@ class Fault:
     cause: Cause
     ranks: list[int]
     text: str
-    witness: int
+    observer: int
     number: int
     calls: list[Call]
     sizes: list[int]
 
-class Subject:
+class RequestInfo:
     """The request that a fault or a warning is about."""
 
     type: RequestType
@@ -89,31 +89,31 @@ class Subject:
     tag: int
     datatype: _Datatype  # of a receive's buffer
 
-class Presence(Enum):
-    HERE = ...
+class PeerState(Enum):
+    ALIVE = ...
     LEFT = ...
     RAISED = ...
     CRASHED = ...
     FENCED = ...
     UNREACHABLE = ...
-    VANISHED = ...
+    CONNECTION_REFUSED = ...
 
-class News:
+class MembershipEvent:
     """See native/engine/newsdesk.hpp."""
 
     peer: int
-    presence: Presence
+    state: PeerState
     text: bytes
     certain: bool
 
 class Config:
-    seat_size: int  # bytes of shared memory per rank
+    shared_memory_per_rank: int  # bytes of shared memory per rank
     def __init__(
         self,
         *,
         peer: int,
         peers: int,
-        crowded: bool,
+        oversubscribed: bool,
         inline_limit: int,
         eager_limit: int,
         single_copy_limit: int,
@@ -151,7 +151,7 @@ class Network(Protocol):
     @property
     def listeners(self) -> Sequence[int]: ...  # descriptors, which the engine duplicates
     @property
-    def neighbours(self) -> Sequence[int]: ...  # those of this host, this one included, by seat
+    def local_peers(self) -> Sequence[int]: ...  # those of this host, this one included, by seat
     @property
     def routes(self) -> Sequence[Sequence[Candidate]]: ...
     @property
@@ -169,20 +169,20 @@ class Engine:
 
         Asking has the peer dialled, if it is on another host and has not been used yet.
         """
-    def stop(self, last_words: str | None) -> None:
+    def stop(self, exit_reason: str | None) -> None:
         """Leave the job. With last words, peers see a failure."""
     # For the membership protocol; see native/engine/engine.hpp.
     def subscribe(self, eventfd: int, /) -> None: ...
-    def take_news(self) -> list[News]: ...
-    def tell(self, peer: int, note: bytes, about: Port | None) -> None: ...
-    def heed(self, on: bool, /) -> None: ...
-    def expect(self, group: int, expected: bool, /) -> None:
+    def take_events(self) -> list[MembershipEvent]: ...
+    def send_membership(self, peer: int, message: bytes, about: GroupHandle | None) -> None: ...
+    def set_eager_polling(self, on: bool, /) -> None: ...
+    def expect_group(self, group: int, expected: bool, /) -> None:
         """Group 0 stands for whichever is opened next."""
-    def welcome(self, peer: int, port: int, /) -> None: ...
-    def drop(self, peer: int, /) -> None: ...
+    def add_peer(self, peer: int, port: int, /) -> None: ...
+    def drop_peer(self, peer: int, /) -> None: ...
     def evicted(self) -> bool: ...
 
-class Port:
+class GroupHandle:
     """A group. Its methods trust their arguments, and give operations that are not yet started."""
 
     timeout: float
@@ -231,9 +231,9 @@ class Port:
         """
     def vote(self, digest: int, ballot: int, /) -> int:
         """The sum of all members' ballots, which the engine also keeps as the verdict."""
-    def verdict(self) -> tuple[int, int]:
+    def last_vote(self) -> tuple[int, int]:
         """How many votes have been finished here, and the last one's sum."""
-    def revoke_if_doomed(self) -> None: ...
+    def revoke_if_member_failed(self) -> None: ...
     def closing(self) -> Operation: ...
     def interrupt(self) -> None:
         """Revoke the group, because this rank has left a call half done."""
@@ -252,9 +252,9 @@ class Operation:
         """Wait. A timeout or a signal raises, and leaves the operation as it is."""
     def poll(self) -> bool: ...
     def succeeded(self) -> bool: ...
-    def mistake(self) -> Cause | None:
+    def usage_error(self) -> Cause | None:
         """Why it has failed, if that is a mistake in the program that no other call reports."""
-    def complain(self, waited: float, /) -> float:
+    def check_timeout(self, waited: float, /) -> float:
         """Warn or raise as `wait` would after so many seconds, and say when to ask again."""
     def notify(self, eventfd: int, /) -> bool:
         """Have it signal `eventfd` (-1: nothing) when done, and say whether it already is."""

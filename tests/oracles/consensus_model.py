@@ -12,7 +12,7 @@ import random
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-from ringway._engine import Presence
+from ringway._engine import PeerState
 from ringway.comm.membership import admission, consensus
 from ringway.comm.membership.evidence import Evidence
 from ringway.comm.membership.messages import (
@@ -45,7 +45,7 @@ class Obituary(NamedTuple):
     """The engine's proof of a peer's end, from the peer itself or from one on its host."""
 
     peer: int
-    presence: Presence
+    presence: PeerState
 
 
 class Consensus(consensus.Consensus):
@@ -153,7 +153,7 @@ class Process:
                 self.send(peer, epoch, note)
         self.instances, self.closed = {}, True
         if self.job.chance(0.7):
-            self.job.later(self, self.end, Presence.LEFT)
+            self.job.later(self, self.end, PeerState.LEFT)
 
     # The membership thread
 
@@ -189,7 +189,7 @@ class Process:
             one.receive(sender, note)
 
     def hear_engine(self, peer, presence, certain):
-        fate = "LEFT" if presence is Presence.LEFT else "DEAD" if certain else "SILENT"
+        fate = "LEFT" if presence is PeerState.LEFT else "DEAD" if certain else "SILENT"
         self.evidence.note_departure(peer, presence, certain, fate)
         if self.losses[peer].fate is LossKind.SILENT:
             self.estranged.add(self.job.processes[peer].who)
@@ -286,7 +286,7 @@ class Process:
         if isinstance(item, Obituary):
             self.mourn(item)
             return
-        if item is Presence.VANISHED:
+        if item is PeerState.CONNECTION_REFUSED:
             self.give_up_on(sender, item)
             return
         epoch, note = item
@@ -301,13 +301,13 @@ class Process:
         self.mourned.add(obituary)
         self.cut.add(dead.peer)
         self.hear_engine(*obituary, True)
-        if obituary.presence is Presence.CRASHED and dead.host == self.host:
+        if obituary.presence is PeerState.CRASHED and dead.host == self.host:
             for other in self.job.processes:
                 hears = other.peer not in self.cut and other.who not in dead.estranged
                 if hears and other.host != self.host:
                     self.job.post(self.peer, other.peer, obituary)
 
-    def give_up_on(self, peer, presence=Presence.FENCED):
+    def give_up_on(self, peer, presence=PeerState.FENCED):
         other = self.job.processes[peer]
         if peer in self.cut:
             return
@@ -324,7 +324,7 @@ class Process:
         if self.running:
             for other in self.job.processes:
                 self.job.lose_some(self.peer, other.peer)  # so it may die between two sends
-            self.end(Presence.CRASHED, unseen)
+            self.end(PeerState.CRASHED, unseen)
             self.job.replace(self)
 
     def end(self, presence, unseen=0):
@@ -334,8 +334,8 @@ class Process:
             near = other.host == self.host
             if not near and (other.peer in self.cut or job.chance(unseen)):
                 job.later(other, other.give_up_on, self.peer, slowly=True)
-            elif not near and presence is Presence.CRASHED:
-                job.post(self.peer, other.peer, Presence.VANISHED)
+            elif not near and presence is PeerState.CRASHED:
+                job.post(self.peer, other.peer, PeerState.CONNECTION_REFUSED)
             elif other is not self:
                 job.post(self.peer, other.peer, Obituary(self.peer, presence))
         if job.agents:
@@ -401,7 +401,7 @@ class Job:
         new = Process(self, ProcessId(dead.process_id.rank, peer, peer), dead.host)
         for other in self.processes:
             if not other.running:
-                how = Presence.CRASHED if other.host == new.host else Presence.UNREACHABLE
+                how = PeerState.CRASHED if other.host == new.host else PeerState.UNREACHABLE
                 self.later(new, new.hear_engine, other.peer, how, other.host == new.host)
         for other, death in self.deaths:
             if other.host != new.host:
@@ -432,7 +432,7 @@ class Job:
                 self.blocked.add(link)
                 self.later(other, self.notice_silence, *link, slowly=True)
                 if resets:
-                    self.later(one, one.give_up_on, other.peer, Presence.VANISHED)
+                    self.later(one, one.give_up_on, other.peer, PeerState.CONNECTION_REFUSED)
                 if duration < math.inf:
                     self.at(self.now + duration, other, self.mend, *link)
 

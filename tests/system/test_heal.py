@@ -257,12 +257,12 @@ def test_a_timeout_in_agree_is_the_same_error_on_the_late_rank(runner):
         3,
         """
         world = init()
-        world._port.timeout = 0.3
+        world._handle.timeout = 0.3
         if rank == 1:
             wait_for_file("late")
         attempt("agree", world.agree, True)
         touch("late")
-        world._port.timeout = float("inf")
+        world._handle.timeout = float("inf")
         note("members", world.heal().members)
         """,
     )

@@ -80,7 +80,7 @@ async def until_done(operation: _engine.Operation) -> None:
     with _bell.listening(operation) as done:
         waited = 0.0
         while not operation.notify(_bell.eventfd):
-            patience = operation.complain(waited)
+            patience = operation.check_timeout(waited)
             try:
                 async with asyncio.timeout(None if patience == math.inf else patience - waited):
                     await done.wait()

@@ -49,14 +49,16 @@ def nothing() -> None:
 
 
 class Collectives:
-    def __init__(self, port: _engine.Port, rank: int, size: int, purpose: Purpose = Purpose.NONE):
-        self.port = port
+    def __init__(
+        self, handle: _engine.GroupHandle, rank: int, size: int, purpose: Purpose = Purpose.NONE
+    ):
+        self.handle = handle
         self.rank = rank
         self.size = size
         self._purpose = purpose
 
     def on_behalf_of(self, purpose: Purpose) -> "Collectives":
-        return Collectives(self.port, self.rank, self.size, purpose)
+        return Collectives(self.handle, self.rank, self.size, purpose)
 
     @contextmanager
     def committed(self) -> Iterator[None]:
@@ -64,11 +66,13 @@ class Collectives:
         try:
             yield
         except BaseException:
-            self.port.interrupt()
+            self.handle.interrupt()
             raise
 
     def barrier(self) -> Prepared:
-        operation = self.port.collective(Collective.BARRIER, 0, 0, None, None, 0, 0, self._purpose)
+        operation = self.handle.collective(
+            Collective.BARRIER, 0, 0, None, None, 0, 0, self._purpose
+        )
         return Prepared(operation, nothing)
 
     def reduction(self, kind: Collective, x: Any, op: str, out: Any, root: int = 0) -> Prepared:
@@ -90,7 +94,7 @@ class Collectives:
 
     def _reduce_number(self, kind: Collective, x: Any, op: str, out: Any, root: int) -> Prepared:
         code, record = numbers.op_code(op, x), numbers.encode(x)
-        operation = self.port.collective(kind, dtypes.NUMBER, 1, record, record, code, root)
+        operation = self.handle.collective(kind, dtypes.NUMBER, 1, record, record, code, root)
         if kind is Collective.REDUCE and self.rank != root:
             return Prepared(operation, nothing)
         if out is None:
@@ -280,7 +284,7 @@ class Collectives:
         if kind in (Collective.ALLGATHER, Collective.REDUCE_SCATTER):
             source_bounds, digest = shared_bounds(source_bounds, digest)
             target_bounds = source_bounds
-        return self.port.collective(
+        return self.handle.collective(
             kind,
             code,
             count * scale,

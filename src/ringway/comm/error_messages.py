@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from ringway import _engine, errors
-from ringway._engine import Cause, Presence, RequestType
+from ringway._engine import Cause, PeerState, RequestType
 from ringway.comm import dtypes
 from ringway.comm.collectives import Purpose
 from ringway.comm.membership.peers import PeerTable
@@ -26,12 +26,12 @@ _NO_CALL = {
 }
 _PAIRWISE = (Collective.GATHER, Collective.SCATTER, Collective.ALLTOALL)
 _CAUSES = {
-    Presence.LEFT: Cause.LEFT,
-    Presence.RAISED: Cause.RAISED,
-    Presence.CRASHED: Cause.CRASHED,
-    Presence.VANISHED: Cause.VANISHED,
-    Presence.FENCED: Cause.SILENT,
-    Presence.UNREACHABLE: Cause.UNREACHABLE,
+    PeerState.LEFT: Cause.LEFT,
+    PeerState.RAISED: Cause.RAISED,
+    PeerState.CRASHED: Cause.CRASHED,
+    PeerState.CONNECTION_REFUSED: Cause.CONNECTION_REFUSED,
+    PeerState.FENCED: Cause.SILENT,
+    PeerState.UNREACHABLE: Cause.UNREACHABLE,
 }
 
 
@@ -59,19 +59,23 @@ class ErrorFormatter:
         self._members = tuple(map(job.directory.rank_of, peers))
         self.raised: set[type[BaseException]] = set()
 
-    def warn(self, subject: _engine.Subject, absent: list[int], waited: float) -> None:
+    def warn(self, subject: _engine.RequestInfo, absent: list[int], waited: float) -> None:
         text = f"{self._waiting(self._rank, waited, absent)} in {self._describe(subject)}"
         if subject.type is RequestType.CLOSING:
             text += ", which has calls under way"
         warn_still_waiting(text)
 
-    def error(self, subject: _engine.Subject, fault: _engine.Fault, waited: float) -> BaseException:
+    def error(
+        self, subject: _engine.RequestInfo, fault: _engine.Fault, waited: float
+    ) -> BaseException:
         error = self._word(subject, fault, waited)
         if subject.call.digest != Purpose.AGREE:  # which goes on, and does not show the error
             self.raised.add(type(error))
         return error
 
-    def _word(self, subject: _engine.Subject, fault: _engine.Fault, waited: float) -> BaseException:
+    def _word(
+        self, subject: _engine.RequestInfo, fault: _engine.Fault, waited: float
+    ) -> BaseException:
         what = self._describe(subject)
         match fault.cause:
             case Cause.MISMATCH if self._omitted_by_lost_rank(fault):
@@ -91,7 +95,7 @@ class ErrorFormatter:
                     "none: the hosts have no usable addresses alike"
                 ]
                 return errors.UnreachableError(
-                    f"rank {fault.witness} cannot reach {self.name_ranks(fault.ranks)}, so rank "
+                    f"rank {fault.observer} cannot reach {self.name_ranks(fault.ranks)}, so rank "
                     f"{self._rank} cannot finish {what}. The pairs of interfaces tried:\n"
                     + "".join(f"  {line}\n" for line in tried)
                     + "Check routes and firewalls, and the setting `interfaces`."
@@ -115,7 +119,9 @@ class ErrorFormatter:
         lost = self._peers[fault.ranks[0]] in self._job.directory.lost
         return lost and fault.calls[1].kind == _OMITTED
 
-    def _unsuitable_message(self, receive: _engine.Subject, fault: _engine.Fault) -> errors.Error:
+    def _unsuitable_message(
+        self, receive: _engine.RequestInfo, fault: _engine.Fault
+    ) -> errors.Error:
         message = f"the message from {self.name_ranks(fault.ranks)} with tag {fault.number}"
         size, capacity = fault.sizes
         if fault.cause is Cause.TOO_LONG:
@@ -146,18 +152,18 @@ class ErrorFormatter:
             return f"had no memory for a message of {format_size(fault.sizes[0])}"
         if fault.cause is Cause.UNREACHABLE:
             tried = "; ".join(fault.text.splitlines()) or "no usable addresses alike"
-            return f"cannot be reached from {self.name_ranks([fault.witness])} ({tried})"
+            return f"cannot be reached from {self.name_ranks([fault.observer])} ({tried})"
         return _reason(self._job, self._peers[fault.ranks[0]], fault.cause, fault.text)
 
     def _deadline(self, what: str, fault: _engine.Fault, waited: float) -> errors.DeadlineError:
         # A shorter wait is a request's own timeout, which harms nothing.
         if waited >= self._job.settings.timeout:
             self._job.blame(self._peers[rank] for rank in fault.ranks)
-        if fault.witness == self._rank:
+        if fault.observer == self._rank:
             text = f"{self._waiting(self._rank, waited, fault.ranks)} in {what}"
         else:
             text = (
-                f"rank {fault.witness} timed out waiting for {self.name_ranks(fault.ranks)}\n"
+                f"rank {fault.observer} timed out waiting for {self.name_ranks(fault.ranks)}\n"
                 f"  so rank {self._rank} cannot finish {what}"
             )
         return errors.DeadlineError(text)
@@ -168,7 +174,7 @@ class ErrorFormatter:
 
     def _mismatch(self, fault: _engine.Fault) -> errors.MismatchError:
         size = len(self._members)
-        sides = sorted(zip((fault.witness, *fault.ranks), fault.calls, strict=True), key=_first)
+        sides = sorted(zip((fault.observer, *fault.ranks), fault.calls, strict=True), key=_first)
         lines = [f"  rank {rank} {_made(call, size)}" for rank, call in sides]
         one, other = fault.calls
         if one.kind == other.kind and one.kind in _PAIRWISE and one.count != other.count:
@@ -188,7 +194,7 @@ class ErrorFormatter:
             )
         )
 
-    def _describe(self, subject: _engine.Subject) -> str:
+    def _describe(self, subject: _engine.RequestInfo) -> str:
         if subject.type is RequestType.COLLECTIVE:
             return f"{describe_call(subject.call, len(self._members))} on {self._name}"
         if subject.type is RequestType.CLOSING:
@@ -212,13 +218,18 @@ def _reason(job: PeerInfo, peer: int, cause: Cause, last_words: str) -> str:
     """Completes "rank 3 ..."."""
     if word := job.directory.launchers_word_on(peer):
         return word
-    unexplained = cause in (Cause.CRASHED, Cause.VANISHED, Cause.SILENT, Cause.UNREACHABLE)
+    unexplained = cause in (
+        Cause.CRASHED,
+        Cause.CONNECTION_REFUSED,
+        Cause.SILENT,
+        Cause.UNREACHABLE,
+    )
     if unexplained and (ending := job.directory.ending_of(peer)):
         return ending
     match cause:
         case Cause.CRASHED:
             return "died: killed, crashed, or ended without Python's clean-up"
-        case Cause.VANISHED:
+        case Cause.CONNECTION_REFUSED:
             return "died, or a firewall has cut it off: its port refuses connections"
         case Cause.RAISED:
             return last_words or "raised an exception"
@@ -235,8 +246,8 @@ def _reason(job: PeerInfo, peer: int, cause: Cause, last_words: str) -> str:
             return "left a call half done, after a signal or an exception"
 
 
-def departure_reason(job: PeerInfo, news: _engine.News) -> str:
-    return _reason(job, news.peer, _CAUSES[news.presence], news.text.decode(errors="replace"))
+def departure_reason(job: PeerInfo, news: _engine.MembershipEvent) -> str:
+    return _reason(job, news.peer, _CAUSES[news.state], news.text.decode(errors="replace"))
 
 
 def evict(job: PeerInfo) -> errors.EvictedError:

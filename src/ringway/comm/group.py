@@ -74,12 +74,14 @@ class Group:
         self._former_identity = 0
         self._successor: Group | None = None
         self._reporter = ErrorFormatter(job, name, self._rank, peers)
-        self._port = _engine.Port(job.engine, identity, peers, job.planner(peers), self._reporter)
-        self._collectives = Collectives(self._port, self._rank, self.size)
-        self._messages = Messages(self._port, self.size)
+        self._handle = _engine.GroupHandle(
+            job.engine, identity, peers, job.planner(peers), self._reporter
+        )
+        self._collectives = Collectives(self._handle, self._rank, self.size)
+        self._messages = Messages(self._handle, self.size)
         self._objects = Objects(self._collectives, self._messages)
         self._outstanding = PendingRequests()
-        self._closing = Closing(self._port, self._reporter, self._outstanding)
+        self._closing = Closing(self._handle, self._reporter, self._outstanding)
         job.groups.append(self)
         job.membership_thread.register(self)
 
@@ -358,7 +360,7 @@ class Group:
             ballot += len(waiting) * _REPLACEMENT
         began = time.monotonic()
         try:
-            tally = self._port.vote(_AGREE, ballot)
+            tally = self._handle.vote(_AGREE, ballot)
         except errors.EvictedError:
             raise
         except (errors.Error, MemoryError):
@@ -387,7 +389,7 @@ class Group:
         else:
             successor = self._subgroup(peers, self._next_identity)
         successor._former_identity = self._identity
-        successor._port.timeout = self._port.timeout
+        successor._handle.timeout = self._handle.timeout
         self._successor = successor
 
     # Groups
@@ -439,6 +441,6 @@ class Group:
         if kind is None:
             return self.close()
         if self._outstanding.sweep():
-            self._port.interrupt()  # the peers that those calls wait for may never come
+            self._handle.interrupt()  # the peers that those calls wait for may never come
         with contextlib.suppress(errors.Error):
             return self.close()

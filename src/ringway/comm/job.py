@@ -113,7 +113,7 @@ class Job:
         """Have the engine reach and watch these processes, if it does not yet."""
         for process_id in process_ids:
             self.directory.enter(process_id)
-            self.engine.welcome(process_id.peer, process_id.port)
+            self.engine.add_peer(process_id.peer, process_id.port)
 
     # Where it runs
 

@@ -11,9 +11,9 @@ class Closing:
     """In two steps, so that a rank can tell its peers, and wait for them later."""
 
     def __init__(
-        self, port: _engine.Port, reporter: ErrorFormatter, outstanding: PendingRequests
+        self, handle: _engine.GroupHandle, reporter: ErrorFormatter, outstanding: PendingRequests
     ) -> None:
-        self._port = port
+        self._handle = handle
         self._reporter = reporter
         self._outstanding = outstanding
         self._lock = threading.RLock()  # a signal handler may close the group too
@@ -23,7 +23,7 @@ class Closing:
         """Threads that heal together all call this."""
         with self._lock:
             if self._operation is None:
-                self._operation = self._port.closing()
+                self._operation = self._handle.closing()
                 self._operation.start()
 
     def finish(self, *, heals: bool) -> None:

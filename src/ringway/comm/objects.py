@@ -66,7 +66,7 @@ class Objects:
     def __init__(self, collectives: Collectives, messages: Messages) -> None:
         self._collectives = collectives
         self._messages = messages
-        self._port = collectives.port
+        self._handle = collectives.handle
         self._rank = collectives.rank
         self._size = collectives.size
         self._sent = itertools.count()  # keeps the attachments of different threads apart
@@ -74,14 +74,14 @@ class Objects:
     def send(self, obj: object, dest: int, tag: int) -> None:
         tag, dest = self._messages.destination(dest, tag)
         parcel = _Pickled.pack(obj, next(self._sent) % arguments.MAX_TAG)
-        self._port.send(Channel.OBJECTS, tag, dest, parcel.letter, len(parcel.letter), True).run()
+        self._handle.send(Channel.OBJECTS, tag, dest, parcel.letter, len(parcel.letter), True).run()
         if parcel.attachments:
             with self._collectives.committed():
                 self._send_attachments(Channel.ATTACHMENTS, parcel, dest)
 
     def receive(self, source: int | None, tag: int | None) -> tuple[Any, Status]:
         tag, source = self._messages.origin(source, tag)
-        operation = self._port.receive(Channel.OBJECTS, tag, source, None, 0)
+        operation = self._handle.receive(Channel.OBJECTS, tag, source, None, 0)
         operation.run()
         source, tag, nbytes = operation.status()
         with self._collectives.committed():
@@ -169,8 +169,8 @@ class Objects:
 
     def _send_attachments(self, channel: Channel, parcel: _Pickled, dest: int) -> None:
         for attachment in parcel.attachments:
-            self._port.send(channel, parcel.tag, dest, attachment, len(attachment), True).run()
+            self._handle.send(channel, parcel.tag, dest, attachment, len(attachment), True).run()
 
     def _receive_attachments(self, channel: Channel, parcel: _Pickled, source: int) -> None:
         for attachment in parcel.attachments:
-            self._port.receive(channel, parcel.tag, source, attachment, len(attachment)).run()
+            self._handle.receive(channel, parcel.tag, source, attachment, len(attachment)).run()

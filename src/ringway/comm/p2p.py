@@ -24,8 +24,8 @@ class Channel(IntEnum):
 
 
 class Messages:
-    def __init__(self, port: _engine.Port, size: int) -> None:
-        self.port = port
+    def __init__(self, handle: _engine.GroupHandle, size: int) -> None:
+        self.handle = handle
         self.size = size
 
     def destination(self, dest: int, tag: int) -> tuple[int, int]:
@@ -40,7 +40,7 @@ class Messages:
     def send(self, x: Any, dest: int, tag: int, *, blocking: bool) -> Prepared:
         memory = arrays.packed(arrays.view(x, "x"))
         tag, dest = self.destination(dest, tag)
-        operation = self.port.send(
+        operation = self.handle.send(
             Channel.ARRAYS, tag, dest, memory, memory.nbytes, blocking, datatype_of(memory.dtype)
         )
         return Prepared(operation, nothing)
@@ -50,7 +50,7 @@ class Messages:
         # Raw bytes may end within an element, whose other bytes must then stay as they are.
         target = arrays.OutputBuffer(x, array, keep=True)
         tag, source = self.origin(source, tag)
-        operation = self.port.receive(
+        operation = self.handle.receive(
             Channel.ARRAYS, tag, source, target.memory, array.nbytes, datatype_of(array.dtype)
         )
         target.attach(operation)

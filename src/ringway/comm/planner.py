@@ -39,7 +39,6 @@ class EnginePlan(NamedTuple):
     rounds: list[list[EngineStep]]
     scratch: list[int]  # the blocks that it stores partial results of
     width: int
-    lanes: int
     is_exchange: bool
 
 
@@ -65,7 +64,6 @@ class Planner(NamedTuple):
             rounds=[[_lower(step) for step in steps] for steps in plan.rounds],
             scratch=sorted(kept_in_scratch(plan.rounds)),
             width=plan.width,
-            lanes=2,
             is_exchange=_is_exchange(plan),
         )
 

@@ -135,7 +135,7 @@ class PendingRequests:
         for request in list(self._requests):
             if request._is_over():
                 self.discard(request)
-                if cause := request._operation.mistake():
+                if cause := request._operation.usage_error():
                     self.mistakes.setdefault(cause, request._operation)
         self._started = 0
         return len(self._requests)

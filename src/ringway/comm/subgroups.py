@@ -36,7 +36,7 @@ def split(parent: "Group", color: int | None, key: int) -> "Group | None":
             calls.barrier().run()  # nobody uses the group before all have opened it
         except BaseException:
             if group is not None:  # the barrier may have let other ranks go on to use it
-                group._port.interrupt()
+                group._handle.interrupt()
                 group.close()
             raise
     return group

@@ -39,8 +39,8 @@ class GroupBase(dist.ProcessGroup):
         else:
             place = Membership.in_new_job(options.store, rank, size, timeout)
         self._membership: Membership = place
-        self._port = place.port
-        self._calls = Calls(place.port, rank, size)
+        self._handle = place.handle
+        self._calls = Calls(place.handle, rank, size)
         self._batch: list[dist.Work] | None = None  # while coalescing
         self._undelivered: set[Request[None]] = set()  # calls whose result PyTorch must copy
         self._nccl = None

@@ -53,13 +53,13 @@ class Call:
 
 
 class Calls:
-    def __init__(self, port: _engine.Port, rank: int, size: int) -> None:
-        self.port = port
+    def __init__(self, handle: _engine.GroupHandle, rank: int, size: int) -> None:
+        self.handle = handle
         self.rank = rank
         self.size = size
 
     def barrier(self) -> Call:
-        return Call(self.port.collective(Collective.BARRIER, 0, 0, None, None))
+        return Call(self.handle.collective(Collective.BARRIER, 0, 0, None, None))
 
     def allreduce(self, tensors: Tensors, op: ReduceOp) -> Call:
         reduction = Reduction(op, common_dtype(tensors))
@@ -126,7 +126,7 @@ class Calls:
         target = OutputBuffer(outputs)
         source = apart(packed(inputs), target.memory)
         # Always with bounds: parts that are even on this rank need not be so on the others.
-        operation = self.port.collective(
+        operation = self.handle.collective(
             Collective.ALLTOALL,
             code,
             0,
@@ -141,7 +141,7 @@ class Calls:
     def send(self, tensor: Tensor, dest: int, tag: int) -> Call:
         tag, dest = arguments.tag(tag), arguments.rank(dest, "dst", self.size)
         source, datatype = packed([tensor]), datatype_of(tensor.dtype)
-        operation = self.port.send(
+        operation = self.handle.send(
             Channel.ARRAYS, tag, dest, source.data_ptr(), source.nbytes, False, datatype
         )
         return Call(operation, source)
@@ -151,7 +151,9 @@ class Calls:
         target = OutputBuffer([tensor])
         room = target.memory.data_ptr(), target.memory.nbytes, datatype_of(tensor.dtype)
         # PyTorch has no way to tell the receiver that a message was shorter than its tensor.
-        operation = self.port.receive(Channel.ARRAYS, arguments.tag(tag), origin, *room, exact=True)
+        operation = self.handle.receive(
+            Channel.ARRAYS, arguments.tag(tag), origin, *room, exact=True
+        )
         return Call(operation, None, target)
 
     def _is_root(self, root: int) -> bool:
@@ -209,7 +211,7 @@ class Calls:
         assert like is not None
         code, scale, digest = element_of(like.dtype)
         bounds, digest = shared_bounds(_bounds(shared, scale) if shared else None, digest)
-        operation = self.port.collective(
+        operation = self.handle.collective(
             kind,
             code,
             count * scale,

@@ -72,7 +72,7 @@ class ProcessGroupRingway(GroupBase):
             ):
                 dtype, op = kernel
                 try:
-                    self._port.allreduce(dtype, op, tensor.numel(), at)
+                    self._handle.allreduce(dtype, op, tensor.numel(), at)
                 except Exception as error:
                     advise(error)
                     raise

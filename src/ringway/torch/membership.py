@@ -32,7 +32,7 @@ class Membership:
     def __init__(self, group: Group, use: int, *, owns_job: bool) -> None:
         self.group = group
         self.use = use  # tells it from earlier groups under the same prefix of the store
-        self.port = group._port
+        self.handle = group._handle
         self.outstanding = group._outstanding
         self.store: Store | None = None  # one written in Python, which PyTorch does not keep alive
         self._job = group._job
@@ -42,7 +42,7 @@ class Membership:
     @property
     def timeout(self) -> timedelta:
         """The group's, or PyTorch's default if it has none."""
-        seconds = self.port.timeout
+        seconds = self.handle.timeout
         return (
             timedelta(seconds=min(seconds, _CENTURY)) if seconds < math.inf else default_pg_timeout
         )
@@ -62,7 +62,7 @@ class Membership:
         """A place in a world that is there already, with a store that needs nothing else."""
         _uses[world] = _uses.get(world, 0) + 1
         place = cls(world, _uses[world], owns_job=owns_job)
-        mail = Messenger(place.port, place.outstanding, place.use)
+        mail = Messenger(place.handle, place.outstanding, place.use)
         place.store = MessageStore(mail, world.rank, world.size, place.timeout)
         return place
 
@@ -73,10 +73,10 @@ class Membership:
         use = self._subgroups[name, ranks]
         identity = group_id("torch", world._identity, self.use, name, ranks, use)
         group = world._subgroup(tuple(world._peers[rank] for rank in ranks), identity)
-        group._port.timeout = timeout.total_seconds()
+        group._handle.timeout = timeout.total_seconds()
         try:
             # Nobody may use the group before all have opened it.
-            meet(Messenger(self.port, self.outstanding, identity), world.rank, ranks, timeout)
+            meet(Messenger(self.handle, self.outstanding, identity), world.rank, ranks, timeout)
         except BaseException:
             group.close()
             raise
@@ -85,7 +85,7 @@ class Membership:
     def heal(self, subgroups: Sequence["Membership"]) -> "Membership":
         """A place in the healed world, which takes over the job. The subgroups end."""
         for place in subgroups:  # first, since a survivor may be waiting for this rank in one
-            place.port.revoke_if_doomed()
+            place.handle.revoke_if_member_failed()
             place.group._resign()
         self.group.heal()
         for place in subgroups:
@@ -112,4 +112,4 @@ class Membership:
         if self._owns_job:
             self._job.leave(errors.Error("the process group was aborted"))
         else:
-            self.port.interrupt()
+            self.handle.interrupt()

@@ -25,19 +25,21 @@ _LAST_CALL = 1.0  # after the timeout, to hear from the first member who is abse
 class Messenger:
     """Small letters on one topic, between the ranks of a group."""
 
-    def __init__(self, port: _engine.Port, outstanding: PendingRequests, topic: int) -> None:
-        self._port = port
+    def __init__(
+        self, handle: _engine.GroupHandle, outstanding: PendingRequests, topic: int
+    ) -> None:
+        self._handle = handle
         self._outstanding = outstanding
         self._tag = topic % _TAGS
 
     def send(self, rank: int, letter: object) -> None:
         data = np.frombuffer(msgspec.msgpack.encode(letter), np.uint8)
-        operation = self._port.send(Channel.MAIL, self._tag, rank, data, len(data), False)
+        operation = self._handle.send(Channel.MAIL, self._tag, rank, data, len(data), False)
         self._outstanding.start((operation, lambda: None))
 
     def receive(self, rank: int, seconds: float) -> bytes | None:
         """The oldest letter from that rank, or None if none comes in time."""
-        operation = self._port.receive(Channel.MAIL, self._tag, rank, None, 0)
+        operation = self._handle.receive(Channel.MAIL, self._tag, rank, None, 0)
         operation.start()
         try:
             operation.wait(max(seconds, 0))

@@ -32,7 +32,7 @@ def allreduce(calls: Calls, tensor: Tensor, op: ReduceOp) -> None:
         parts = [entries.new_empty(size) for size in sizes]
         call = calls.allgather(parts, entries)
     except BaseException:
-        calls.port.interrupt()  # the others have seen the start of this call
+        calls.handle.interrupt()  # the others have seen the start of this call
         raise
     call.run()
 

@@ -125,7 +125,7 @@ class Work(dist.Work):
         waited = time.monotonic() - self._watched_since
         try:
             if waited >= self._patience:
-                self._patience = operation.complain(self._patience)
+                self._patience = operation.check_timeout(self._patience)
         except Exception as error:
             self._fail(error)
             return None

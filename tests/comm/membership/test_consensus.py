@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from ringway._engine import Presence
+from ringway._engine import PeerState
 from ringway.comm.membership import admission, consensus, evidence
 from ringway.comm.membership.consensus import Consensus, has_quorum
 from ringway.comm.membership.messages import Agreed, Closed, Healed, LossKind, Report
@@ -290,7 +290,7 @@ def count_the_dead(members, losses):
 
 
 def take_refusals_for_crashes(presence, certain, fate_of=evidence.fate_of):
-    return fate_of(presence, certain or presence is Presence.VANISHED)
+    return fate_of(presence, certain or presence is PeerState.CONNECTION_REFUSED)
 
 
 def believe_the_cluster_engine(death, me):

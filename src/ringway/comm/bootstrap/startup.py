@@ -273,7 +273,7 @@ def _is_crowded(hellos: list[Hello]) -> bool:
 
 
 def _memory_size(seats: int, settings: Settings) -> int:
-    return _configure(0, seats, settings).seat_size * seats
+    return _configure(0, seats, settings).shared_memory_per_rank * seats
 
 
 def _configure(
@@ -288,7 +288,7 @@ def _configure(
         peer=peer,
         peers=peers,
         spares=spares,
-        crowded=crowded,
+        oversubscribed=crowded,
         inline_limit=settings.inline_limit,
         eager_limit=settings.eager_limit,
         single_copy_limit=settings.single_copy_limit if single_copy else 0,

@@ -28,7 +28,7 @@ _LAST_CALL = 0.25  # after the timeout, for those whose plain vote has only just
 
 def finish_vote(group: "Group", ballot: int, waited: float) -> int:
     """The tally of a vote that was interrupted, or the error that all survivors get."""
-    round = max(group._port.verdict()[0], group._next_round)
+    round = max(group._handle.last_vote()[0], group._next_round)
     pending = group._job.membership_thread.vote(group, round, ballot)
     decision = _await(group, pending, "agree()", waited)
     group._next_round = round + 1
@@ -45,7 +45,7 @@ def finish_vote(group: "Group", ballot: int, waited: float) -> int:
 
 def heal(group: "Group") -> "Group":
     group._job.expects_failures = True
-    group._port.revoke_if_doomed()
+    group._handle.revoke_if_member_failed()
     group._closing.start()  # so that members that are still in a call hear of it
     if group._successor is None:
         _await(group, group._job.membership_thread.heal(group), "heal()")
@@ -70,7 +70,7 @@ def await_admission(job: "Job", pending: PendingDecision) -> None:
 
 
 def _await(group: "Group", pending: PendingDecision, call: str, waited: float = 0) -> Decision:
-    job, timeout = group._job, group._port.timeout
+    job, timeout = group._job, group._handle.timeout
     warn_at = job.settings.warn_after
     ask_at = min(timeout, warn_at) / 3
     waited = min(waited, timeout)

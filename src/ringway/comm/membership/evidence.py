@@ -5,7 +5,7 @@ agent. Silence, a refused connection, and a cluster engine that gives a node up 
 split, with the peer at work on the other side.
 """
 
-from ringway._engine import Presence
+from ringway._engine import PeerState
 from ringway.comm.membership.messages import Loss, LossKind
 from ringway.control.messages import Died, Who
 
@@ -16,7 +16,7 @@ class Evidence:
         self._me = me
         self._deaths: dict[int, Loss] = {}  # proven by agents, perhaps before the engine's news
 
-    def note_departure(self, peer: int, presence: Presence, certain: bool, reason: str) -> None:
+    def note_departure(self, peer: int, presence: PeerState, certain: bool, reason: str) -> None:
         """The engine has delivered all that it will of that peer's notes."""
         self._raise(peer, Loss(fate_of(presence, certain), reason))
 
@@ -34,10 +34,10 @@ class Evidence:
             self.losses[peer] = loss
 
 
-def fate_of(presence: Presence, certain: bool) -> LossKind:
+def fate_of(presence: PeerState, certain: bool) -> LossKind:
     if not certain:
         return LossKind.SILENT
-    return LossKind.LEFT if presence is Presence.LEFT else LossKind.DEAD
+    return LossKind.LEFT if presence is PeerState.LEFT else LossKind.DEAD
 
 
 def proves(death: Died, me: Who) -> bool:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from ringway._engine import News, Presence
+from ringway._engine import MembershipEvent, PeerState
 from ringway.comm.bootstrap import records
 from ringway.comm.error_messages import departure_reason
 from ringway.comm.membership.admission import admission
@@ -82,7 +82,7 @@ class MembershipManager:
         self._groups[group._identity] = group
 
     def await_welcome(self, pending: PendingDecision) -> None:
-        self._engine.expect(_ANY_GROUP, True)
+        self._engine.expect_group(_ANY_GROUP, True)
         self._arrival = pending
 
     def vote(self, group: "Group", pending: PendingDecision, round: int, tally: int) -> None:
@@ -92,7 +92,7 @@ class MembershipManager:
     def heal(self, group: "Group", pending: PendingDecision) -> None:
         if (consensus := self._file(group, pending)) and not consensus.ending:
             self._early.setdefault(group._next_identity, [])
-            self._engine.expect(group._next_identity, True)
+            self._engine.expect_group(group._next_identity, True)
             waiting = self._directory.waiting if group._is_world else ()
             consensus.heal(Heal(self._directory.process_id(self._job.peer), waiting))
 
@@ -105,7 +105,7 @@ class MembershipManager:
             return
         self.resign(group._former_identity)
         self._stop_expecting(group)
-        has_voted = group._port.verdict()[0] > 0
+        has_voted = group._handle.last_vote()[0] > 0
         if (has_voted or identity in self._cases) and not self.over:
             case = self._case(identity)
             assert case is not None
@@ -123,14 +123,14 @@ class MembershipManager:
         if self._job.evicted():
             self.dismiss()
 
-    def advance(self, news: list[News]) -> None:
+    def advance(self, news: list[MembershipEvent]) -> None:
         if self.over:
             return
         self._heed_deaths()
         for item in news:
             self._hear(item)
         for peer in _take_due(self._drops):
-            self._engine.drop(peer)
+            self._engine.drop_peer(peer)
         _take_due(self._awaited)
         if self._arrival is not None:
             self._try_to_join(self._arrival)
@@ -140,14 +140,14 @@ class MembershipManager:
             stepped.add(identity := unstepped.pop())
             self._step(self._cases[identity])
         self._heed_deaths()  # again, since a step may have welcomed a dead replacement
-        self._engine.heed(
+        self._engine.set_eager_polling(
             bool(self._arrival) or any(case.pendings for case in self._cases.values())
         )
 
     def dismiss(self) -> None:
         """End this rank's part, and every wait."""
         self.over = True
-        self._engine.heed(False)
+        self._engine.set_eager_polling(False)
         self._drops.clear()
         self._awaited.clear()
         if self._arrival is not None:
@@ -175,23 +175,23 @@ class MembershipManager:
         return self._cases.get(identity)
 
     def _catch_up(self, case: _GroupState) -> None:
-        votes, tally = case.group._port.verdict()
+        votes, tally = case.group._handle.last_vote()
         if votes:
             case.consensus.conclude(votes - 1, Agreed(tally))
 
-    def _hear(self, news: News) -> None:
-        if news.presence is Presence.HERE:
+    def _hear(self, news: MembershipEvent) -> None:
+        if news.state is PeerState.ALIVE:
             letter = records.decode(
                 news.text, Envelope, f"rank {self._directory.rank_of(news.peer)}"
             )
             self._read(news.peer, letter.group, letter.note)
             return
         peer, reason = news.peer, departure_reason(self._job, news)
-        self._evidence.note_departure(peer, news.presence, news.certain, reason)
+        self._evidence.note_departure(peer, news.state, news.certain, reason)
         if self._evidence.losses[peer].fate is LossKind.SILENT:
             self._job.launcher.report_lost_touch(self._directory.process_id(peer))
             self._await_proof(peer)
-        elif news.certain and news.presence is Presence.FENCED:
+        elif news.certain and news.state is PeerState.FENCED:
             # Nothing else would make the launcher notice.
             self._job.launcher.report_dropped(self._directory.process_id(peer), reason)
         self._lose(peer)
@@ -233,7 +233,7 @@ class MembershipManager:
         consensus = case.consensus
         self._send(case.group, consensus.step())
         for peer in self._suspects - self._evidence.losses.keys():
-            self._engine.drop(peer)
+            self._engine.drop_peer(peer)
         if consensus.ending and not case.closed:
             case.closed = True
             self._end(case.group, consensus, consensus.ending)
@@ -263,7 +263,7 @@ class MembershipManager:
 
     def _stop_expecting(self, old: "Group") -> None:
         if self._early.pop(old._next_identity, None) is not None:
-            self._engine.expect(old._next_identity, False)
+            self._engine.expect_group(old._next_identity, False)
 
     def _try_to_join(self, arrival: PendingDecision) -> None:
         found = admission(self._welcomes, self._early, self._evidence.losses)
@@ -303,7 +303,7 @@ class MembershipManager:
         self, peer: int, identity: int, note: Note | Welcome, about: "Group | None" = None
     ) -> None:
         letter = msgspec.msgpack.encode(Envelope(identity, note))
-        self._engine.tell(peer, letter, about._port if about else None)
+        self._engine.send_membership(peer, letter, about._handle if about else None)
 
 
 def _take_due(deadlines: dict[int, float]) -> list[int]:

@@ -101,7 +101,7 @@ class MembershipThread:
         try:
             while not self._stopping:
                 self._sleep()
-                news = self._engine.take_news()
+                news = self._engine.take_events()
                 # After that: a note may revoke its group, or be about a rank that fenced us.
                 self._manager.catch_up()
                 self._run_errands()

@@ -43,7 +43,7 @@ class NetworkConfig:
 
     key: bytes = field(repr=False)
     listeners: list[int]
-    neighbours: list[int]
+    local_peers: list[int]
     routes: list[list[Candidate]]  # by host
     endpoints: list[tuple[int, int]]
     only_tcp: bool
