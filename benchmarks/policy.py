@@ -28,7 +28,7 @@ def loaded(workers: int, jobs: int, requests: list[Request]) -> Queue:
     """With three priorities, and jobs that have come over the last ten minutes."""
     queue, choose = Queue(), random.Random(0)
     for worker in range(workers):
-        queue.set_worker(str(worker), _WORKER)
+        queue.set_node(str(worker), _WORKER)
     for job in range(jobs):
         queue.add(job, choose.choice(requests), 600 * (job / jobs - 1), choose.randrange(3))
     return queue

@@ -1,8 +1,7 @@
-"""The scheduling rule, by trying everything. It shares no code with the policy.
+"""An exhaustive search for the best plan under the scheduling rule, independent of the policy.
 
 A case has `workers` (amounts), `running` (worker and request) and `jobs` (count, priority, variants
-and nodes). A task's choice is None, ("start", worker, variant), ("whole", workers) or
-("hold", worker).
+and nodes). A task's choice is None, ("start", node, variant), ("whole", nodes) or ("hold", node).
 """
 
 import itertools
@@ -18,8 +17,8 @@ def frozen(amounts):
     return tuple(sorted((name, amount) for name, amount in amounts.items() if amount))
 
 
-def fits(amounts, room):
-    return all(amount <= room.get(name, 0) for name, amount in dict(amounts).items())
+def fits(amounts, capacity):
+    return all(amount <= capacity.get(name, 0) for name, amount in dict(amounts).items())
 
 
 @cache
@@ -37,9 +36,9 @@ def empty_gap(variants, capacity):
 
 class Rule:
     def __init__(self, case):
-        self.workers, self.running = case["workers"], case["running"]
-        self.everyone = range(len(self.workers))
-        self.free = [Counter(worker) for worker in self.workers]
+        self.nodes, self.running = case["workers"], case["running"]
+        self.indices = range(len(self.nodes))
+        self.free = [Counter(node) for node in self.nodes]
         for job in self.running:
             self.free[job["worker"]] -= Counter(job["request"])
         self.tasks = sorted(
@@ -53,52 +52,55 @@ class Rule:
 
     @staticmethod
     def shape(job):
-        """A number of whole workers, or the variants."""
+        """Return a job's shape: its number of whole nodes, or else its variants."""
         return job["nodes"] if job["nodes"] > 1 else tuple(sorted({*map(frozen, job["variants"])}))
 
-    def capable(self, worker, shape):
+    def capable(self, node, shape):
         if isinstance(shape, int):
-            return shape <= len(self.workers)
-        return any(fits(variant, self.workers[worker]) for variant in shape)
+            return shape <= len(self.nodes)
+        return any(fits(variant, self.nodes[node]) for variant in shape)
 
-    def gap(self, worker, shape):
+    def gap(self, node, shape):
         if isinstance(shape, int):
             return {}
-        gap = empty_gap(shape, frozen(self.workers[worker]))
+        gap = empty_gap(shape, frozen(self.nodes[node]))
         for job in self.running:
-            if job["worker"] == worker and (frozen(job["request"]),) != shape:
+            if job["worker"] == node and (frozen(job["request"]),) != shape:
                 gap = gap - Counter(job["request"])
         return gap
 
     def options(self, shape):
         yield None
         if isinstance(shape, int):
-            idle = [w for w in self.everyone if all(job["worker"] != w for job in self.running)]
+            idle = [w for w in self.indices if all(job["worker"] != w for job in self.running)]
             yield from (("whole", some) for some in itertools.combinations(idle, shape))
             return
-        for worker in self.everyone:
-            fitting = [variant for variant in shape if fits(variant, self.free[worker])]
-            yield from (("start", worker, variant) for variant in fitting)
-            if not fitting and self.capable(worker, shape):
-                yield "hold", worker
+        for node in self.indices:
+            fitting = [variant for variant in shape if fits(variant, self.free[node])]
+            yield from (("start", node, variant) for variant in fitting)
+            if not fitting and self.capable(node, shape):
+                yield "hold", node
 
     def used(self, choices, below=None):
-        used = [Counter() for _ in self.workers]
+        used = [Counter() for _ in self.nodes]
         for (priority, _, _), choice in zip(self.tasks, choices, strict=False):
             if choice and (below is None or priority < below):
                 if choice[0] == "start":
                     used[choice[1]].update(dict(choice[2]))
-                for worker in choice[1] if choice[0] == "whole" else ():
-                    used[worker].update(self.workers[worker])
+                for node in choice[1] if choice[0] == "whole" else ():
+                    used[node].update(self.nodes[node])
         return used
 
     def legal(self, choices):
-        """Tasks come by priority, so a list that is not legal cannot become so by growing."""
+        """Check the choices of the first tasks, which come by priority.
+
+        A list that is not legal cannot become so by growing.
+        """
         used = self.used(choices)
         held = [choice[1] for choice in choices if choice and choice[0] == "hold"]
         if not all(map(fits, used, self.free)):
             return False
-        if len(set(held)) < len(held) or any(used[worker] for worker in held):
+        if len(set(held)) < len(held) or any(used[node] for node in held):
             return False
         passed, unserved = {}, {}
         for (priority, shape, _), choice in zip(self.tasks, choices, strict=False):
@@ -109,10 +111,10 @@ class Rule:
             if not choice:
                 unserved.setdefault(shape, priority)
         return all(
-            fits(lower, self.gap(worker, shape))
+            fits(lower, self.gap(node, shape))
             for shape, priority in unserved.items()
-            for worker, lower in enumerate(self.used(choices, priority))
-            if lower and self.capable(worker, shape)
+            for node, lower in enumerate(self.used(choices, priority))
+            if lower and self.capable(node, shape)
         )
 
     def value(self, choices):
@@ -133,7 +135,7 @@ class Rule:
 def queue_of(case, **options):
     queue = Queue(**{"deadline": None} | options)
     for index, capacity in enumerate(case["workers"]):
-        queue.set_worker(str(index), capacity)
+        queue.set_node(str(index), capacity)
     for index, job in enumerate(case["running"]):
         start = Start(-1 - index, 0, (Place(str(job["worker"]), 1),))
         queue.resume(start, Request((job["request"],)))
@@ -144,15 +146,15 @@ def queue_of(case, **options):
 
 
 def choices_of(case, rule, **options):
-    """What the policy does, in the terms of the rule."""
+    """Return the policy's decisions, as one choice for each of the rule's tasks."""
     queue = queue_of(case, **options)
     made = {index: [] for index in range(len(case["jobs"]))}
     for start in queue.round(0):
-        job, workers = case["jobs"][start.job], [int(place.worker) for place in start.places]
-        single = ("start", workers[0], frozen(job["variants"][start.variant]))
-        made[start.job].append(single if job["nodes"] == 1 else ("whole", tuple(sorted(workers))))
-    for worker, index in queue.holds().items():
-        made[index].append(("hold", int(worker)))
+        job, nodes = case["jobs"][start.job], [int(place.node) for place in start.places]
+        single = ("start", nodes[0], frozen(job["variants"][start.variant]))
+        made[start.job].append(single if job["nodes"] == 1 else ("whole", tuple(sorted(nodes))))
+    for node, index in queue.holds().items():
+        made[index].append(("hold", int(node)))
     for index in made:
         assert queue.why(index, 0)
     choices = [made[index].pop(0) if made[index] else None for _, _, index in rule.tasks]
@@ -169,17 +171,17 @@ def random_case(random):
         found = {name: random.choice([0, random.randint(1, most // 2)]) for name in names}
         return found | {"cpus": random.randint(least, most)}
 
-    workers = [amounts(3, 9) for _ in range(random.choice([1, 2, 2, 3, 3, 4]))]
+    nodes = [amounts(3, 9) for _ in range(random.choice([1, 2, 2, 3, 3, 4]))]
     if random.random() < 0.4:
-        workers = [workers[0]] * len(workers)
-    free, running = [Counter(worker) for worker in workers], []
-    for _ in range(random.randint(0, len(workers) + 1)):
-        worker, request = random.randrange(len(workers)), amounts(1, 4)
-        if fits(request, free[worker]):
-            free[worker] -= Counter(request)
-            running.append({"worker": worker, "request": request})
+        nodes = [nodes[0]] * len(nodes)
+    free, running = [Counter(node) for node in nodes], []
+    for _ in range(random.randint(0, len(nodes) + 1)):
+        node, request = random.randrange(len(nodes)), amounts(1, 4)
+        if fits(request, free[node]):
+            free[node] -= Counter(request)
+            running.append({"worker": node, "request": request})
     jobs, tasks = [], 0
-    while tasks < (8 if len(workers) < 3 else 6) - 2:
+    while tasks < (8 if len(nodes) < 3 else 6) - 2:
         variants = [amounts(1, random.choice([2, 6])) for _ in range(random.choice([1, 1, 1, 2]))]
         jobs.append(
             {
@@ -190,7 +192,7 @@ def random_case(random):
             }
         )
         tasks += jobs[-1]["count"]
-    return {"workers": workers, "running": running, "jobs": jobs}
+    return {"workers": nodes, "running": running, "jobs": jobs}
 
 
 def check(case):

@@ -10,7 +10,7 @@ from ringway.bench.operations import OPERATIONS
 from ringway.bench.plot import check_plottable, save_plot
 from ringway.bench.results import Result
 from ringway.bench.sweep import OPS, Sweep, size_range
-from ringway.cli.output import print_json, print_table, refuse, tell
+from ringway.cli.output import print_json, print_stderr, print_table, refuse
 from ringway.cli.saving import PlotOption, check_outputs, writing
 from ringway.launch import LaunchError
 from ringway.units import format_size, parse_size
@@ -67,7 +67,7 @@ def bench(
     except (LaunchError, ValueError) as error:
         refuse(error)
     if outcome.summary:
-        tell(outcome.summary)
+        print_stderr(outcome.summary)
     if outcome.exit_code != 0:
         raise typer.Exit(outcome.exit_code)
 
@@ -79,7 +79,7 @@ def bench(
         with writing(plot):
             save_plot(sweep, results, plot)
     if wrong := sum(result.wrong for result in results):
-        tell(f"ringway: {wrong} elements were wrong")
+        print_stderr(f"ringway: {wrong} elements were wrong")
         raise typer.Exit(1)
 
 

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from ringway.cli.health_report import Report, entry
-from ringway.cli.output import on_terminal, print_json, printable, refuse, tell
+from ringway.cli.output import on_terminal, print_json, print_stderr, printable, refuse
 from ringway.health.monitor import Monitor
 from ringway.health.ordering import Strategy
 from ringway.health.status import Status
@@ -101,7 +101,7 @@ def health(
         else:
             if not watch and not json:
                 monitor.subscribe(
-                    lambda event: tell(printable(f"{_clock()} {event.kind}: {event}"))
+                    lambda event: print_stderr(printable(f"{_clock()} {event.kind}: {event}"))
                 )
             if serve is not None:
                 _serve(stack, monitor, bind or "127.0.0.1", serve)
@@ -144,7 +144,7 @@ def _serve(stack: ExitStack, monitor: Monitor, host: str, port: int) -> None:
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
         refuse(printable(f"cannot serve on {Address(host, port)}: {cause}"))
-    tell(f"serving metrics at http://{Address(host, port)}/metrics")
+    print_stderr(f"serving metrics at http://{Address(host, port)}/metrics")
 
 
 def _checks(monitor: Monitor, interval: float) -> Iterator[list[Status]]:

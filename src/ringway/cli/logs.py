@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from ringway.cli.output import print_json, tell
+from ringway.cli.output import print_json, print_stderr
 from ringway.cli.queueing import OneId, connected, leaving_alone, write_bytes
 from ringway.scheduler import Output, State
 
@@ -37,7 +37,7 @@ def logs(
         pieces = client.logs(id, follow=follow)
         if not json:
             if job.state is State.WAITING and not job.attempts:
-                tell(f"ringway: job {job.label} has not started yet")
+                print_stderr(f"ringway: job {job.label} has not started yet")
             relay(pieces, tasks=job.tasks is not None)
         elif follow:
             for entry in _entries(pieces):
@@ -53,7 +53,7 @@ def relay(pieces: Iterable[Output], *, tasks: bool) -> None:
         heading = [f"task {id}.{task}"] if tasks else []
         heading += [f"attempt {attempt}"] if attempt > 1 else []
         if heading:
-            tell("\n" * within_line + f"==> {', '.join(heading)} <==")
+            print_stderr("\n" * within_line + f"==> {', '.join(heading)} <==")
         for piece in own:
             write_bytes(piece.data, errors=piece.stream == "stderr")
             within_line = not piece.data.endswith(b"\n")

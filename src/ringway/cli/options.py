@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from ringway import topology
-from ringway.cli.output import printable, refuse, tell
+from ringway.cli.output import print_stderr, printable, refuse
 
 TopologyOption = Annotated[
     str | None,
@@ -57,10 +57,10 @@ def load_topology(
         )
     except ValueError as error:
         refuse(error)
-    warn_of(found)
+    print_warnings(found)
     return found
 
 
-def warn_of(found: topology.Topology) -> None:
+def print_warnings(found: topology.Topology) -> None:
     for warning in found.warnings:
-        tell(f"warning: {printable(warning)}")
+        print_stderr(f"warning: {printable(warning)}")

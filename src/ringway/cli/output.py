@@ -25,7 +25,7 @@ class Styled(NamedTuple):
     style: str
 
 
-def tell(message: str) -> None:
+def print_stderr(message: str) -> None:
     """Print on stderr, if there still is one: the terminal may have gone, or the pipe's reader."""
     if sys.stderr is not None:
         with suppress(OSError):
@@ -34,7 +34,7 @@ def tell(message: str) -> None:
 
 def complain(reason: object) -> None:
     """Say what went wrong. It may have several lines, and no other control codes."""
-    tell(f"ringway: {_printable_lines(reason)}")
+    print_stderr(f"ringway: {_printable_lines(reason)}")
 
 
 def refuse(reason: object) -> NoReturn:
@@ -62,7 +62,7 @@ def guarded_stdout() -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        tell(f"ringway: cannot write the output: {error.strerror}")
+        print_stderr(f"ringway: cannot write the output: {error.strerror}")
         _leave_unflushed(1)
 
 
@@ -74,7 +74,7 @@ def _leave_unflushed(code: int) -> NoReturn:
 
 def show_warning(message: Warning | str, *where: object, **more: object) -> None:
     """For `warnings.showwarning`. Our own file and line would mean nothing to the user."""
-    tell(f"warning: {_printable_lines(message)}")
+    print_stderr(f"warning: {_printable_lines(message)}")
 
 
 def _printable_lines(text: object) -> str:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from ringway.cli.output import tell
+from ringway.cli.output import print_stderr
 
 Report = Callable[[int, int], None]
 
@@ -27,7 +27,7 @@ def progress(things: str) -> Iterator[Report]:
     show: Report | None = None
 
     def log(done: int, total: int) -> None:
-        tell(f"ringway: {done:,} of {total:,} {things} done")
+        print_stderr(f"ringway: {done:,} of {total:,} {things} done")
 
     def report(done: int, total: int) -> None:
         nonlocal due, show

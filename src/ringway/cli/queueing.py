@@ -11,7 +11,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from ringway.cli.output import refuse, tell
+from ringway.cli.output import print_stderr, refuse
 from ringway.scheduler import Client, Job, QueueError, State
 from ringway.text import printable
 from ringway.units import GiB, KiB, MiB
@@ -39,12 +39,14 @@ def connected() -> Iterator[Client]:
     """A client whose errors end the command: with 2 if the request is at fault, else with 1."""
     try:
         with warnings.catch_warnings(action="always", category=RuntimeWarning):
-            warnings.showwarning = lambda message, *_: tell(f"ringway: {printable(message)}")
+            warnings.showwarning = lambda message, *_: print_stderr(
+                f"ringway: {printable(message)}"
+            )
             yield Client()
     except ValueError as error:
         refuse(printable(error))
     except QueueError as error:
-        tell(f"ringway: {printable(error)}")
+        print_stderr(f"ringway: {printable(error)}")
         sys.exit(1)
 
 
@@ -55,9 +57,9 @@ def leaving_alone(ids: Sequence[object]) -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         if len(ids) == 1:
-            tell(f"\nringway: job {ids[0]} goes on; `ringway cancel {ids[0]}` ends it")
+            print_stderr(f"\nringway: job {ids[0]} goes on; `ringway cancel {ids[0]}` ends it")
         else:
-            tell("\nringway: the jobs go on; `ringway cancel` ends them")
+            print_stderr("\nringway: the jobs go on; `ringway cancel` ends them")
         raise
 
 
@@ -131,7 +133,7 @@ def tell_failures(client: Client, ended: Iterable[Job]) -> bool:
     """Say what became of those that did not succeed. Returns whether there are any."""
     failures = [job for job in ended if job.state is not State.SUCCEEDED]
     for job in failures[:_MOST_NAMED]:
-        tell(printable(f"ringway: job {job.label} {client.why(job.label)}"))
+        print_stderr(printable(f"ringway: job {job.label} {client.why(job.label)}"))
     if more := failures[_MOST_NAMED:]:
-        tell(f"ringway: {len(more):,} more did not succeed; `ringway jobs` lists them")
+        print_stderr(f"ringway: {len(more):,} more did not succeed; `ringway jobs` lists them")
     return bool(failures)

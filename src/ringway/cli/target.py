@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ringway.cli.output import refuse, tell
+from ringway.cli.output import print_stderr, refuse
 from ringway.launch import LaunchError, run_job
 
 
@@ -29,7 +29,7 @@ def run_target(marker: str, command: list[str], n: int, **options: Any) -> NoRet
     except (LaunchError, ValueError) as error:
         refuse(error)
     if outcome.summary:
-        tell(outcome.summary)
+        print_stderr(outcome.summary)
     sys.exit(outcome.exit_code)
 
 

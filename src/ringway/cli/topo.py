@@ -54,7 +54,7 @@ def topo(
         print_json(report.document(found, ring))
     else:
         report.show(found, ring)
-    options.warn_of(found)
+    options.print_warnings(found)
     if plot:
         with saving.writing(plot):
             save_plot(found, ring, plot, report.headline(found))

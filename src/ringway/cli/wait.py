@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ringway.cli.output import tell
+from ringway.cli.output import print_stderr
 from ringway.cli.queueing import (
     Ids,
     Json,
@@ -47,7 +47,7 @@ def wait(
             with leaving_alone(ids):
                 ended = client.wait(*ids, timeout=seconds, all=everything)
         except DeadlineError as error:
-            tell(f"ringway: {error}")
+            print_stderr(f"ringway: {error}")
             raise typer.Exit(_TIMED_OUT) from None
         if json:
             print_jobs_json(ended)

@@ -48,7 +48,7 @@ def test_a_job_runs_in_the_submitters_folder_and_environment(client, tmp_path, m
         ({"memory": "9G"}, "can never run"),
         ({"nodes": 2}, "can never run"),
         ({"resources": {"dongle": 1}}, "dongle"),
-        ({"gpus": 1.5}, "a share of one card"),
+        ({"gpus": 1.5}, "a share of one GPU"),
         ({"cpus": "nan"}, "cpus=nan is not valid"),
         ({"cpus": 0}, "needs some CPU"),
         ({"after": 999_999}, "unknown dependency: there is no job 999999"),

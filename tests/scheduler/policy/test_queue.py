@@ -1,4 +1,4 @@
-"""The policy over many rounds: cards, gangs, holds, ageing, reasons and the deadline."""
+"""The policy over many rounds: GPUs, gangs, holds, ageing, reasons and the deadline."""
 
 import heapq
 import itertools
@@ -20,15 +20,15 @@ def whole(nodes):
     return Request(({},), nodes=nodes)
 
 
-def cluster(*workers, **options):
+def cluster(*nodes, **options):
     queue = Queue(**{"deadline": None} | options)
-    for name, capacity in zip("abcdefgh", workers, strict=False):
-        queue.set_worker(name, capacity)
+    for name, capacity in zip("abcdefgh", nodes, strict=False):
+        queue.set_node(name, capacity)
     return queue
 
 
-def run_on(queue, job, worker, request):
-    queue.resume(start := Start(job, 0, (Place(worker, request.ranks),)), request)
+def run_on(queue, job, node, request):
+    queue.resume(start := Start(job, 0, (Place(node, request.ranks),)), request)
     return start
 
 
@@ -37,14 +37,14 @@ def jobs(starts):
 
 
 @pytest.mark.parametrize(("share", "count"), [(0.6, 2), (0.4, 4), (1 / 3, 6), (1 / 6, 12)])
-def test_a_share_never_spans_two_cards(share, count):
+def test_a_share_never_spans_two_gpus(share, count):
     queue = cluster({"gpus": 2})
     queue.add(1, ask(gpus=share), 0, count=20)
     labels = Counter(start.places[0].shares for start in queue.round(0))
     assert list(labels.values()) == [count // 2] * 2
 
 
-def test_shares_keep_whole_cards_whole():
+def test_shares_keep_whole_gpus_whole():
     queue = cluster({"gpus": 2})
     queue.add(1, ask(gpus=0.5), 0)
     (first,) = queue.round(0)
@@ -61,16 +61,16 @@ def test_shares_that_fit_only_one_way_all_start():
     assert len(queue.round(0)) == 6
 
 
-def test_two_half_free_cards_are_no_card():
+def test_two_half_free_gpus_are_no_gpu():
     queue = cluster({"gpus": 2})
     for job in (1, 2):
         queue.resume(Start(job, 0, (Place("a", 1, (job,)),)), ask(gpus=0.5))
     queue.add(3, ask(gpus=1), 0)
     assert queue.round(0) == []
-    assert "split over cards" in queue.why(3, 0)
+    assert "split over GPUs" in queue.why(3, 0)
 
 
-def test_shares_in_a_gap_stay_on_the_gaps_cards():
+def test_shares_in_a_gap_stay_on_the_gaps_gpus():
     queue = cluster({"cpus": 4, "gpus": 5})
     run_on(queue, 1, "a", ask(cpus=1))
     queue.add(2, ask(cpus=4, gpus=3), 0, priority=1)
@@ -78,21 +78,21 @@ def test_shares_in_a_gap_stay_on_the_gaps_cards():
     assert jobs(queue.round(0)) == [3, 3]
 
 
-def test_a_lost_card_gets_no_more_shares():
+def test_a_lost_gpu_gets_no_more_shares():
     queue = cluster({"gpus": 2})
     queue.add(1, ask(gpus=0.5), 0)
     (lost,) = queue.round(0)[0].places[0].shares
-    queue.set_worker("a", {"gpus": 1}, lost_shared=[lost])
+    queue.set_node("a", {"gpus": 1}, lost_shared=[lost])
     queue.add(2, ask(gpus=0.5), 0, count=3)
     labels = [start.places[0].shares[0] for start in queue.round(0)]
     assert len(labels) == 2
     assert lost not in labels
 
 
-def test_a_gang_takes_one_worker_if_it_can_and_else_one_group():
+def test_a_gang_takes_one_node_if_it_can_and_else_one_group():
     queue = Queue()
     for name, group in zip("abc", "xyy", strict=True):
-        queue.set_worker(name, {"gpus": 4}, group=group)
+        queue.set_node(name, {"gpus": 4}, group=group)
     assert "room for only 8 in one group" in queue.refusal(ask(9, gpus=1))
     queue.add(1, ask(6, gpus=1), 0)
     (start,) = queue.round(0)
@@ -100,11 +100,11 @@ def test_a_gang_takes_one_worker_if_it_can_and_else_one_group():
     queue.add(2, ask(5, gpus=1), 0)
     assert queue.round(0) == []
     assert queue.why(2, 0).startswith("needs 5 ranks with 1 GPU each; there is room for 2")
-    queue.set_worker("d", {"gpus": 8})
+    queue.set_node("d", {"gpus": 8})
     assert queue.round(0) == [Start(2, 0, (Place("d", 5),))]
 
 
-def test_whole_workers_take_nothing_else():
+def test_whole_nodes_take_nothing_else():
     queue = cluster({"cpus": 4}, {"cpus": 4})
     queue.add(1, Request(({"cpus": 1},), ranks=3, nodes=2), 0)
     (start,) = queue.round(0)
@@ -128,12 +128,12 @@ def held_cluster():
     return queue, other, last
 
 
-def test_a_hold_stays_on_its_worker_until_it_is_served():
+def test_a_hold_stays_on_its_node_until_it_is_served():
     queue, other, last = held_cluster()
     assert queue.why(3, 0) == "needs 1 CPU; worker b is held for job 17"
     assert queue.why(17, 0).endswith("worker b is held for it")
     queue.finish(other)
-    assert {start.places[0].worker for start in queue.round(0)} == {"a"}
+    assert {start.places[0].node for start in queue.round(0)} == {"a"}
     assert queue.holds() == {"b": 17}
     queue.finish(last)
     assert queue.round(0) == [Start(17, 0, (Place("b", 1),))]
@@ -154,15 +154,17 @@ def test_cancelling_frees_a_hold():
     assert jobs(queue.round(0)) == [3]
 
 
-def wide_start(workers, wide, priority, stream_priority, until):
-    """When a job submitted at 100 starts, amid more 1-CPU jobs than can run; and when those that
-    ran at 100 end."""
-    queue, choose = cluster(*[{"cpus": 4}] * workers, ageing=300), random.Random(0)
+def wide_start(nodes, wide, priority, stream_priority, until):
+    """Submit a wide job at time 100, amid more 1-CPU jobs than can run.
+
+    Return when it starts, and when the jobs that were running at 100 end.
+    """
+    queue, choose = cluster(*[{"cpus": 4}] * nodes, ageing=300), random.Random(0)
     ends, ids, waiting, drained = [], itertools.count(1), 0, None
     for now in range(until):
         while ends and ends[0][0] <= now:
             queue.finish(heapq.heappop(ends)[2])
-        for _ in range(4 * workers - waiting):
+        for _ in range(4 * nodes - waiting):
             queue.add(next(ids), ask(cpus=1), now, stream_priority)
             waiting += 1
         if now == 100:
@@ -179,12 +181,12 @@ def wide_start(workers, wide, priority, stream_priority, until):
 WIDE = [(1, ask(cpus=4)), (3, ask(4, cpus=1)), (3, ask(7, cpus=1)), (3, whole(2))]
 
 
-@pytest.mark.parametrize(("workers", "wide"), WIDE)
-def test_a_wide_job_does_not_starve(workers, wide):
-    started, drained = wide_start(workers, wide, 1, 0, 200)
+@pytest.mark.parametrize(("nodes", "wide"), WIDE)
+def test_a_wide_job_does_not_starve(nodes, wide):
+    started, drained = wide_start(nodes, wide, 1, 0, 200)
     assert started <= drained
-    wide_start(workers, wide, 0, 0, 200)
-    started, _ = wide_start(workers, wide, 0, 1, 600)
+    wide_start(nodes, wide, 0, 0, 200)
+    started, _ = wide_start(nodes, wide, 0, 1, 600)
     assert started > 400
 
 
@@ -217,8 +219,8 @@ def test_reasons():
         (ask(3, cpus=3), "needs 9 CPUs, and the worker has 8"),
         (ask(memory=2**31), "needs 2 GiB of memory, and the worker has 1 GiB"),
         (ask(fpgas=1), "needs 1 of fpgas, and no worker has any"),
-        (ask(3, gpus=0.6), "no share may span two cards"),
-        (ask(gpus=1.5), "a whole number or a share of one card"),
+        (ask(3, gpus=0.6), "no share may span two GPUs"),
+        (ask(gpus=1.5), "a whole number or a share of one GPU"),
         (ask(cpus=float("nan")), "cpus must be a number"),
         (ask(cpus=1e-9), "at least 0.0001"),
         (ask(cpus=0), "must ask for some"),
@@ -269,26 +271,29 @@ def random_request(choose):
 
 
 def audit(running, requests, capacities):
+    """Assert that no node has given out more than it has."""
     for name, capacity in capacities.items():
-        cpus, cards, shared, owned = 0, 0, Counter(), []
-        for start, place in ((s, p) for s in running for p in s.places if p.worker == name):
+        cpus, gpus, shared, owned = 0, 0, Counter(), []
+        for start, place in ((s, p) for s in running for p in s.places if p.node == name):
             amounts = requests[start.job].variants[start.variant]
             cpus += amounts["cpus"] * place.ranks
-            cards += int(amounts["gpus"]) * place.ranks
+            gpus += int(amounts["gpus"]) * place.ranks
             assert len(place.shares) == (place.ranks if amounts["gpus"] % 1 else 0)
             for label in place.shares:
                 shared[label] += amounts["gpus"]
             owned.append(requests[start.job].nodes > 1)
         assert cpus <= capacity["cpus"]
-        assert cards + len(shared) <= capacity["gpus"]
+        assert gpus + len(shared) <= capacity["gpus"]
         assert max(shared.values(), default=0) < 1.00001
         assert len(owned) == 1 or not any(owned)
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_histories_overbook_nothing_and_lose_nothing(seed, monkeypatch):
-    fault, faults = planner.Problem.fault, []
-    monkeypatch.setattr(planner.Problem, "fault", lambda *plan: faults.append(fault(*plan)))
+    violation, violations = planner.Problem.violation, []
+    monkeypatch.setattr(
+        planner.Problem, "violation", lambda *plan: violations.append(violation(*plan))
+    )
     if seed % 4 == 3:
         monkeypatch.setattr(queue_module, "_PAIRS", 0)
         monkeypatch.setattr(queue_module, "_SHAPES", 3)
@@ -297,7 +302,7 @@ def test_random_histories_overbook_nothing_and_lose_nothing(seed, monkeypatch):
     for now in itertools.count():
         if now % 10 == 0 and len(capacities) <= seed % 5:
             capacities[str(now)] = {"cpus": choose.randint(4, 9), "gpus": choose.randint(0, 4)}
-            queue.set_worker(str(now), capacities[str(now)], group=choose.choice("xxxy"))
+            queue.set_node(str(now), capacities[str(now)], group=choose.choice("xxxy"))
         if now < 50 and not queue.refusal(request := random_request(choose)):
             requests[now], left[now] = request, choose.choice([1, 1, 3])
             queue.add(now, request, now, choose.randrange(3), left[now])
@@ -317,4 +322,4 @@ def test_random_histories_overbook_nothing_and_lose_nothing(seed, monkeypatch):
         elif now >= 50:
             break
     assert not any(left.values())
-    assert not any(faults)
+    assert not any(violations)

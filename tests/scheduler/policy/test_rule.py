@@ -1,6 +1,6 @@
 """The policy against the known cases, and against exhaustive search.
 
-RINGWAY_TEST_CASES=20000 tries so many random cases.
+RINGWAY_TEST_CASES=20000 tries that many random cases.
 """
 
 import json
@@ -19,7 +19,7 @@ CASES = DATA / "scheduler-cases.json"
 needs_cases = pytest.mark.skipif(not CASES.exists(), reason="the known cases are absent")
 
 
-def need(amounts):
+def demand(amounts):
     return Demand.of(fixed(amounts))
 
 
@@ -34,8 +34,8 @@ def test_known_cases():
 @needs_cases
 def test_known_gaps():
     for case in json.loads(CASES.read_text())["gaps"]:
-        gap = gaps.empty_gap(tuple(map(need, case["high"])), need(case["worker"]))
-        assert gap.fit(need(case["low"])) == case["gap"], case
+        gap = gaps.empty_gap(tuple(map(demand, case["high"])), demand(case["worker"]))
+        assert gap.fit(demand(case["low"])) == case["gap"], case
 
 
 @pytest.mark.parametrize("part", range(4))
@@ -47,8 +47,10 @@ def test_random_cases_get_the_best_legal_plan(part):
 def test_windows_give_legal_plans_and_better_the_greedy_one(monkeypatch):
     monkeypatch.setattr(planner, "_AT_ONCE", 2)
     monkeypatch.setattr(planner, "_WINDOW", 2)
-    fault, faults, better = planner.Problem.fault, [], 0
-    monkeypatch.setattr(planner.Problem, "fault", lambda *plan: faults.append(fault(*plan)))
+    violation, violations, better = planner.Problem.violation, [], 0
+    monkeypatch.setattr(
+        planner.Problem, "violation", lambda *plan: violations.append(violation(*plan))
+    )
     for seed in range(300):
         case = exhaustive.random_case(random.Random(seed))
         if len(case["workers"]) > 2:
@@ -58,10 +60,10 @@ def test_windows_give_legal_plans_and_better_the_greedy_one(monkeypatch):
             assert rule.value(solved) >= rule.value(first)
             better += rule.value(solved) > rule.value(first)
     assert better
-    assert not any(faults)
+    assert not any(violations)
 
 
 def test_a_gap_with_too_many_mixes_errs_on_the_small_side():
-    variants = tuple(need({"cpus": cpus, "memory": 10 * cpus + 1}) for cpus in (2, 3, 5, 7, 11))
-    gap = gaps.empty_gap(variants, need({"cpus": 4096, "memory": 10_000}))
-    assert 0 <= gap.fit(need({"cpus": 1})) <= 4096 - 90 * 11
+    variants = tuple(demand({"cpus": cpus, "memory": 10 * cpus + 1}) for cpus in (2, 3, 5, 7, 11))
+    gap = gaps.empty_gap(variants, demand({"cpus": 4096, "memory": 10_000}))
+    assert 0 <= gap.fit(demand({"cpus": 1})) <= 4096 - 90 * 11

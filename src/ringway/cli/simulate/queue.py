@@ -10,7 +10,7 @@ import typer
 
 from ringway.cli import options
 from ringway.cli.options import optional
-from ringway.cli.output import print_json, print_table, printable, refuse, tell
+from ringway.cli.output import print_json, print_stderr, print_table, printable, refuse
 from ringway.cli.progress import progress
 from ringway.simulate.queue import Outcome, Workload, read_workload, replay
 from ringway.units import format_seconds, parse_seconds
@@ -73,9 +73,11 @@ def queue(
     else:
         _show(workload, filled, strict)
     for index, reason in list(filled.never.items())[:_WARNINGS]:
-        tell(printable(f"warning: job {workload.jobs[index].name} can never start: {reason}"))
+        print_stderr(
+            printable(f"warning: job {workload.jobs[index].name} can never start: {reason}")
+        )
     if len(filled.never) > _WARNINGS:
-        tell(f"warning: nor can {len(filled.never) - _WARNINGS:,} more; --json lists them")
+        print_stderr(f"warning: nor can {len(filled.never) - _WARNINGS:,} more; --json lists them")
 
 
 def _summary(workload: Workload, outcome: Outcome) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ringway.cli.output import print_table, printable, tell
+from ringway.cli.output import print_stderr, print_table, printable
 from ringway.simulate.serving import Cache, Model
 from ringway.simulate.serving.results import LABELS, STATISTICS, LinkUse, Result, distinct
 from ringway.units import format_rate, format_seconds
@@ -101,7 +101,7 @@ def warn(result: Result) -> None:
     each = result.requests
     if each.too_large.any():
         tokens = int((each.prompt_tokens + each.output_tokens)[each.too_large].max())
-        tell(
+        print_stderr(
             f"warning: {_requests(int(each.too_large.sum()))} can never fit in "
             f"{_size(result.setup.decode_memory)} of decode memory, and got no second token; "
             f"the largest needs {_size(float(result.setup.model.cache_bytes(tokens)))}"

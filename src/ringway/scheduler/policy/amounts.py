@@ -1,4 +1,4 @@
-"""Fixed-point amounts: what is needed, and the room that there is for it."""
+"""Resource amounts in fixed point: what a job demands, and what capacity is left for it."""
 
 import math
 from collections.abc import Mapping
@@ -7,12 +7,15 @@ from typing import NamedTuple
 from ringway.scheduler.policy.gpus import UNIT, Gpus
 
 GPUS = "gpus"
-MANY = 10**9  # more of one thing than ever start at once
+MANY = 10**9  # stands for no limit on a count
 _LARGEST = 1e18
 
 
 def fixed(amounts: Mapping[str, float]) -> dict[str, int]:
-    """In steps of 1 / UNIT, rounded down so that six sixths fit in one. Zeros are left out."""
+    """Convert amounts to steps of 1 / UNIT, and leave out zeros.
+
+    Amounts are rounded down, so that six sixths fit in one.
+    """
     found = {}
     for name, amount in sorted(amounts.items()):
         if not 0 <= amount <= _LARGEST:
@@ -25,70 +28,72 @@ def fixed(amounts: Mapping[str, float]) -> dict[str, int]:
 
 
 class Demand(NamedTuple):
-    """Its GPUs are either whole `cards`, or so many `shares` of the size `share`."""
+    """An amount of each resource. Its GPUs are `whole` GPUs, or `shares` parts of size `share`."""
 
     amounts: tuple[tuple[str, int], ...]
-    cards: int = 0
+    whole: int = 0
     share: int = 0
     shares: int = 0
 
     @staticmethod
     def of(amounts: Mapping[str, int]) -> "Demand":
-        cards, share = divmod(amounts.get(GPUS, 0), UNIT)
-        if cards and share:
+        whole, share = divmod(amounts.get(GPUS, 0), UNIT)
+        if whole and share:
             raise ValueError(
-                f"gpus must be a whole number or a share of one card, not {amounts[GPUS] / UNIT:g}"
+                f"gpus must be a whole number or a share of one GPU, not {amounts[GPUS] / UNIT:g}"
             )
-        return Demand(tuple(amounts.items()), cards, share, int(share > 0))
+        return Demand(tuple(amounts.items()), whole, share, int(share > 0))
 
     def times(self, count: int) -> "Demand":
         amounts = tuple((name, amount * count) for name, amount in self.amounts)
-        return Demand(amounts, self.cards * count, self.share, self.shares * count)
+        return Demand(amounts, self.whole * count, self.share, self.shares * count)
 
 
 class Capacity(NamedTuple):
-    """What is left of a worker or a gap. GPUs must also fit on each of the sets of `cards`."""
+    """What is left of a node or of a gap. A demand's GPUs must fit on each of `gpu_sets`."""
 
     amounts: dict[str, int]
-    cards: tuple[Gpus, ...]
+    gpu_sets: tuple[Gpus, ...]
 
     @staticmethod
     def of(capacity: Demand) -> "Capacity":
-        return Capacity(dict(capacity.amounts), (Gpus(capacity.cards),))
+        return Capacity(dict(capacity.amounts), (Gpus(capacity.whole),))
 
-    def fit(self, need: Demand, most: int = MANY) -> int:
-        """How many times `need` fits, up to `most`."""
-        for name, amount in need.amounts:
+    def fit(self, demand: Demand, most: int = MANY) -> int:
+        """Return how many times `demand` fits, up to `most`."""
+        for name, amount in demand.amounts:
             if (count := self.amounts.get(name, 0) // amount) < most:
                 if count <= 0:
                     return 0
                 most = count
-        if need.cards or need.shares:
-            for cards in self.cards:
-                most = cards.fit(need.cards, need.share, need.shares, most)
+        if demand.whole or demand.shares:
+            for gpus in self.gpu_sets:
+                most = gpus.fit(demand.whole, demand.share, demand.shares, most)
         return most
 
-    def minus(self, need: Demand, count: int) -> "Capacity":
-        amounts, cards = self.amounts.copy(), self.cards
-        for name, amount in need.amounts:
+    def minus(self, demand: Demand, count: int) -> "Capacity":
+        amounts, gpu_sets = self.amounts.copy(), self.gpu_sets
+        for name, amount in demand.amounts:
             amounts[name] -= amount * count
-        if need.cards or need.shares:
-            cards = tuple(
-                c.minus(need.cards * count, need.share, need.shares * count) for c in cards
+        if demand.whole or demand.shares:
+            gpu_sets = tuple(
+                c.minus(demand.whole * count, demand.share, demand.shares * count) for c in gpu_sets
             )
-        return Capacity(amounts, cards)
+        return Capacity(amounts, gpu_sets)
 
     def within(self, other: "Capacity") -> "Capacity":
-        """The room for what must fit in both."""
+        """Return the capacity for demands that must fit in both this and `other`."""
         amounts = {name: min(x, other.amounts.get(name, 0)) for name, x in self.amounts.items()}
-        return Capacity(amounts, self.cards + tuple(c for c in other.cards if c not in self.cards))
+        return Capacity(
+            amounts, self.gpu_sets + tuple(c for c in other.gpu_sets if c not in self.gpu_sets)
+        )
 
 
-NO_ROOM = Capacity({}, (Gpus(0),))
+NO_CAPACITY = Capacity({}, (Gpus(0),))
 
 
 def number(name: str, amount: int) -> str:
-    """An amount without its noun: "4", "0.5", "1.5 GiB"."""
+    """Format an amount without its noun: "4", "0.5", "1.5 GiB"."""
     if name != "memory":
         return f"{amount / UNIT:,.4f}".rstrip("0").removesuffix(".")
     power = min(max((amount // UNIT).bit_length() - 1, 0) // 10, 4)
@@ -96,15 +101,15 @@ def number(name: str, amount: int) -> str:
 
 
 def spell(name: str, amount: int) -> str:
-    """An amount with its noun: "4 GPUs", "2 GiB of memory"."""
+    """Format an amount with its noun: "4 GPUs", "2 GiB of memory"."""
     noun = {"cpus": "CPU", GPUS: "GPU"}.get(name)
     return f"{number(name, amount)} " + (noun + "s" * (amount != UNIT) if noun else f"of {name}")
 
 
-def spell_need(need: Demand) -> str:
+def spell_demand(demand: Demand) -> str:
     return " and ".join(
-        f"{need.shares} shares of {number(name, need.share)} of a GPU"
-        if name == GPUS and need.shares > 1
+        f"{demand.shares} shares of {number(name, demand.share)} of a GPU"
+        if name == GPUS and demand.shares > 1
         else spell(name, amount)
-        for name, amount in need.amounts
+        for name, amount in demand.amounts
     )

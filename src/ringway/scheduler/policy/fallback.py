@@ -1,48 +1,55 @@
-"""For more shapes than a round can weigh: plain priority order, with no gaps and no holds."""
+"""Starts jobs in plain priority order, for when more shapes wait than a round can consider."""
 
 import heapq
 from collections import deque
 from collections.abc import Iterator, Mapping
 
-from ringway.scheduler.policy.rule import Plan, Run
+from ringway.scheduler.policy.nodes import Node
+from ringway.scheduler.policy.rule import Plan, Tier
 from ringway.scheduler.policy.shapes import Mode, NodeType, Shape
 from ringway.scheduler.policy.waitlist import Waitlist
-from ringway.scheduler.policy.workers import Worker
 
-_TRIES = 150_000  # of a task on a worker
+_TRIES = 150_000  # the most tries of a task on a node, in one round
 
 
 def in_strict_order(
-    lines: Mapping[Shape, Waitlist],
-    kinds: Mapping[NodeType, list[Worker]],
-    holds: Mapping[Worker, Shape],
+    waitlists: Mapping[Shape, Waitlist],
+    node_types: Mapping[NodeType, list[Node]],
+    holds: Mapping[Node, Shape],
 ) -> Iterator[Plan]:
-    """Plans of one task each, to be started one by one.
+    """Yield plans of one task each. The caller applies each before it takes the next.
 
-    A task that does not start closes all the workers that are capable of it, so this is legal.
+    These fill no gaps and make no holds. A task that does not start closes all the nodes that are
+    capable of it, so the plans obey the rule.
     """
-    heads = [(*line.head, shape) for shape, line in lines.items() if shape.capable]
+    heads = [(*waitlist.head, shape) for shape, waitlist in waitlists.items() if shape.capable]
     heapq.heapify(heads)
-    rings = {kind: deque(w for w in alike if w not in holds) for kind, alike in kinds.items()}
+    queues = {
+        node_type: deque(w for w in alike if w not in holds)
+        for node_type, alike in node_types.items()
+    }
     held, tries = set(holds.values()), 0
-    while heads and rings and tries < _TRIES:
+    while heads and queues and tries < _TRIES:
         shape = heapq.heappop(heads)[-1]
         simple = shape.mode is Mode.SINGLE and shape not in held
-        for worker, variant in _offers(shape, rings) if simple else ():
+        for node, variant in _candidates(shape, queues) if simple else ():
             tries += 1
-            if worker.free.fit(shape.variants[variant], 1):
-                yield Plan({worker: {(Run(shape, 0, 1, 0), variant): 1}})
-                if shape in lines:
-                    heapq.heappush(heads, (*lines[shape].head, shape))
+            if node.free.fit(shape.variants[variant], 1):
+                yield Plan({node: {(Tier(shape, 0, 1, 0), variant): 1}})
+                if shape in waitlists:
+                    heapq.heappush(heads, (*waitlists[shape].head, shape))
                 break
         else:
-            for kind in shape.capable:
-                rings.pop(kind, None)
+            for node_type in shape.capable:
+                queues.pop(node_type, None)
 
 
-def _offers(shape: Shape, rings: dict[NodeType, deque[Worker]]) -> Iterator[tuple[Worker, int]]:
-    """From the worker that took the last task on, since those before it are likely full."""
-    for ring in (rings[kind] for kind in shape.capable if kind in rings):
-        for _ in range(len(ring)):
-            yield from ((ring[0], variant) for variant in range(len(shape.variants)))
-            ring.rotate(-1)
+def _candidates(shape: Shape, queues: dict[NodeType, deque[Node]]) -> Iterator[tuple[Node, int]]:
+    """Yield nodes and variants to try.
+
+    The first is the node that took the last task, since those before it are likely full.
+    """
+    for queue in (queues[node_type] for node_type in shape.capable if node_type in queues):
+        for _ in range(len(queue)):
+            yield from ((queue[0], variant) for variant in range(len(shape.variants)))
+            queue.rotate(-1)

@@ -1,68 +1,74 @@
-"""The gap: what a shape could not use even with a whole worker to itself."""
+"""Computes a shape's gap: what its jobs could not use even with a whole node to themselves."""
 
 import math
 from functools import lru_cache
 
-from ringway.scheduler.policy.amounts import GPUS, NO_ROOM, Capacity, Demand
+from ringway.scheduler.policy.amounts import GPUS, NO_CAPACITY, Capacity, Demand
 from ringway.scheduler.policy.gpus import UNIT, Gpus
+from ringway.scheduler.policy.nodes import Node
 from ringway.scheduler.policy.shapes import Mode, Shape
-from ringway.scheduler.policy.workers import Worker
 
 _STEPS = 20_000  # mixes of variants tried for one resource
 
 
-def gap(worker: Worker, shape: Shape) -> Capacity:
-    """The gap, less the running jobs of other shapes."""
+def gap(node: Node, shape: Shape) -> Capacity:
+    """Return the shape's gap on the node, less what running jobs of other shapes use."""
     if shape.mode is not Mode.SINGLE:
-        return NO_ROOM
-    empty = empty_gap(shape.variants, worker.kind.capacity)
+        return NO_CAPACITY
+    empty = empty_gap(shape.variants, node.type.capacity)
     amounts, whole = empty.amounts.copy(), 0
-    for (_, form, variant), ranks in worker.running.items():
-        if form.shape is not shape:
-            whole += form.needs[variant].cards * ranks
-            for name, amount in form.needs[variant].amounts:
+    for (_, parsed, variant), ranks in node.running.items():
+        if parsed.shape is not shape:
+            whole += parsed.demands[variant].whole * ranks
+            for name, amount in parsed.demands[variant].amounts:
                 amounts[name] = max(amounts.get(name, 0) - amount * ranks, 0)
-    cards = empty.cards[0]
+    gpus = empty.gpu_sets[0]
     if not amounts.get(GPUS):
-        cards = Gpus(0)
-    elif any(need.shares for need in shape.variants):
-        cards = _shaved(cards, empty.amounts[GPUS] - amounts[GPUS])
+        gpus = Gpus(0)
+    elif any(demand.shares for demand in shape.variants):
+        gpus = _reduced(gpus, empty.amounts[GPUS] - amounts[GPUS])
     else:
-        # The shape wants whole cards, so any share denies it all of one.
-        remains = tuple(UNIT - worker.shared[label] for label in worker.labels)
-        spare = cards.spare - whole - len(remains)
-        cards = Gpus(spare, remains) if spare >= 0 else Gpus(0)
-    return Capacity(amounts, (cards,))
+        # The shape needs whole GPUs, so any share keeps it off that entire GPU.
+        remains = tuple(UNIT - node.shared[label] for label in node.labels)
+        spare = gpus.spare - whole - len(remains)
+        gpus = Gpus(spare, remains) if spare >= 0 else Gpus(0)
+    return Capacity(amounts, (gpus,))
 
 
 @lru_cache(maxsize=4096)
-def empty_gap(variants: tuple[Demand, ...], capacity: Demand) -> Capacity:
-    room = Capacity.of(capacity)
-    amounts = {name: total - _most_used(room, variants, name) for name, total in capacity.amounts}
-    if not any(need.shares for need in variants):
+def empty_gap(variants: tuple[Demand, ...], total: Demand) -> Capacity:
+    """Return the gap of a shape with these variants on an empty node of size `total`."""
+    capacity = Capacity.of(total)
+    amounts = {name: x - _most_used(capacity, variants, name) for name, x in total.amounts}
+    if not any(demand.shares for demand in variants):
         return Capacity(amounts, (Gpus(amounts.get(GPUS, 0) // UNIT),))
-    spare, remains = capacity.cards, []
-    for need in variants:
-        count = room.fit(need)
-        spare -= need.cards * count
-        if need.shares:
-            each = UNIT // need.share
-            full, rest = divmod(need.shares * count, each)
+    spare, remains = total.whole, []
+    for demand in variants:
+        count = capacity.fit(demand)
+        spare -= demand.whole * count
+        if demand.shares:
+            each = UNIT // demand.share
+            full, rest = divmod(demand.shares * count, each)
             spare -= full + (rest > 0)
-            remains += [UNIT % need.share] * full + [UNIT - rest * need.share] * (rest > 0)
-    # Where the slivers lie depends on the mix, so several variants leave only untouched cards.
+            remains += [UNIT % demand.share] * full + [UNIT - rest * demand.share] * (rest > 0)
+    # The free parts of GPUs depend on the mix, so with several variants only unused GPUs count.
     return Capacity(amounts, (Gpus(max(spare, 0), tuple(remains) if len(variants) == 1 else ()),))
 
 
-def _most_used(room: Capacity, variants: tuple[Demand, ...], name: str) -> int:
-    """By any mix. If there are too many to try, a bound from above, which narrows the gap."""
-    users = sorted((n for n in variants if name in dict(n.amounts) and room.fit(n)), key=room.fit)
+def _most_used(capacity: Capacity, variants: tuple[Demand, ...], name: str) -> int:
+    """Return the most of a resource that any mix of the variants uses.
+
+    With too many mixes to try, return an upper bound, which narrows the gap.
+    """
+    users = sorted(
+        (n for n in variants if name in dict(n.amounts) and capacity.fit(n)), key=capacity.fit
+    )
     if not users:
         return 0
-    sizes, total = [dict(need.amounts)[name] for need in users], room.amounts[name]
-    apart = sum(room.fit(need) * size for need, size in zip(users, sizes, strict=True))
+    sizes, total = [dict(demand.amounts)[name] for demand in users], capacity.amounts[name]
+    apart = sum(capacity.fit(demand) * size for demand, size in zip(users, sizes, strict=True))
     bound = min(total - total % math.gcd(*sizes), apart)
-    best, steps, stack = 0, 0, [(0, room)]
+    best, steps, stack = 0, 0, [(0, capacity)]
     while stack and best < bound:
         index, left = stack.pop()
         count = left.fit(users[index])
@@ -74,14 +80,14 @@ def _most_used(room: Capacity, variants: tuple[Demand, ...], name: str) -> int:
     return best
 
 
-def _shaved(cards: Gpus, amount: int) -> Gpus:
-    """With `amount` taken off the emptiest cards."""
-    whole = min(cards.spare, amount // UNIT)
-    spare, amount = cards.spare - whole, amount - whole * UNIT
+def _reduced(gpus: Gpus, amount: int) -> Gpus:
+    """Return the GPUs with `amount` taken off the emptiest ones."""
+    whole = min(gpus.spare, amount // UNIT)
+    spare, amount = gpus.spare - whole, amount - whole * UNIT
     if spare and amount:
-        return Gpus(spare - 1, (*cards.remains, UNIT - amount))
+        return Gpus(spare - 1, (*gpus.remains, UNIT - amount))
     remains = []
-    for free in sorted(cards.remains, reverse=True):
+    for free in sorted(gpus.remains, reverse=True):
         remains.append(max(free - amount, 0))
         amount = max(amount - free, 0)
     return Gpus(spare, tuple(remains))

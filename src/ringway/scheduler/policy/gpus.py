@@ -1,38 +1,40 @@
-"""Laying shares of a GPU on cards, so that none spans two."""
+"""Packs shares of a GPU onto GPUs, so that no share spans two."""
 
 from functools import lru_cache
 from typing import NamedTuple
 
-UNIT = 10_000  # steps in one CPU, one card, one byte
-_SECOND_THOUGHTS = 2000  # steps of backtracking before shares are taken not to fit
+UNIT = 10_000  # steps in one CPU, one GPU, or one byte
+_BACKTRACK_STEPS = 2000  # after this many, the shares count as not fitting
 
 Shares = tuple[tuple[int, int], ...]  # size and count, the largest first
 
 
 class Gpus(NamedTuple):
-    spare: int  # cards that nothing touches
+    """The free part of a node's GPUs."""
+
+    spare: int  # the number of unused GPUs
     remains: tuple[int, ...] = ()  # what is free on each of the others
-    promised: Shares = ()  # not yet laid, since later ones may be better laid first
+    pending: Shares = ()  # shares with no GPU yet, since a later one may be better packed first
 
-    def minus(self, cards: int, share: int, shares: int) -> "Gpus":
-        promised = self.promised
+    def minus(self, whole: int, share: int, shares: int) -> "Gpus":
+        pending = self.pending
         if shares:
-            counts = dict(promised)
+            counts = dict(pending)
             counts[share] = counts.get(share, 0) + shares
-            promised = tuple(sorted(counts.items(), reverse=True))
-        return Gpus(self.spare - cards, self.remains, promised)
+            pending = tuple(sorted(counts.items(), reverse=True))
+        return Gpus(self.spare - whole, self.remains, pending)
 
-    def fit(self, cards: int, share: int, shares: int, most: int) -> int:
-        """How many times either the whole cards or the shares fit, up to `most`."""
-        if cards:
-            most = min(most, self.spare // cards)
+    def fit(self, whole: int, share: int, shares: int, most: int) -> int:
+        """Return how many times `whole` GPUs, or else the shares, fit, up to `most`."""
+        if whole:
+            most = min(most, self.spare // whole)
         else:
             slots = self.spare * (UNIT // share) + sum(free // share for free in self.remains)
             most = min(most, slots // shares)
-        least = 0 if self.promised else most
+        least = 0 if self.pending else most
         while least < most:
             count = (least + most + 1) // 2
-            if lay(self.minus(cards * count, share, shares * count)) is None:
+            if pack(self.minus(whole * count, share, shares * count)) is None:
                 most = count - 1
             else:
                 least = count
@@ -40,29 +42,30 @@ class Gpus(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def lay(cards: Gpus) -> tuple[int, ...] | None:
-    """A card for each promised share, or None. Cards are numbered from `remains` on into `spare`.
+def pack(gpus: Gpus) -> tuple[int, ...] | None:
+    """Choose a GPU for each pending share, or return None if they do not fit.
 
-    Each share goes to the fullest card that takes it, which keeps whole cards whole.
+    GPUs are numbered from `remains` on into `spare`. Each share goes to the fullest GPU that takes
+    it, which keeps whole GPUs free.
     """
-    sizes = [size for size, count in cards.promised for _ in range(count)]
-    free = [*cards.remains, *[UNIT] * min(cards.spare, len(sizes))]
+    sizes = [size for size, count in gpus.pending for _ in range(count)]
+    free = [*gpus.remains, *[UNIT] * min(gpus.spare, len(sizes))]
     chosen: list[int] = []
     untried: list[list[tuple[int, int]]] = []
-    for _ in range(len(sizes) + _SECOND_THOUGHTS):
+    for _ in range(len(sizes) + _BACKTRACK_STEPS):
         if len(chosen) == len(sizes):
             return tuple(chosen)
         size = sizes[len(chosen)]
         if len(untried) == len(chosen):
-            distinct = {left: card for card, left in enumerate(free) if left >= size}
+            distinct = {left: gpu for gpu, left in enumerate(free) if left >= size}
             untried.append(sorted(distinct.items(), reverse=True))
         if untried[-1]:
             chosen.append(untried[-1].pop()[1])
             free[chosen[-1]] -= size
         elif chosen:
             untried.pop()
-            card = chosen.pop()
-            free[card] += sizes[len(chosen)]
+            gpu = chosen.pop()
+            free[gpu] += sizes[len(chosen)]
         else:
             break
     return None

@@ -1,66 +1,68 @@
-"""A legal plan, fast: walk down the urgencies, and give each job the first room that it fits."""
+"""Makes a legal plan quickly: by falling urgency, each job gets the first node that it fits."""
 
 from collections import deque
 from itertools import groupby, islice
 
-from ringway.scheduler.policy.rule import Plan, Problem, Run, fit, takes
+from ringway.scheduler.policy.nodes import Node
+from ringway.scheduler.policy.rule import Plan, Problem, Tier, demand_of, fit
 from ringway.scheduler.policy.shapes import Mode, Shape
-from ringway.scheduler.policy.workers import Worker
 
 
 def greedy(problem: Problem) -> Plan:
-    walk = _Walk(problem)
+    state = _GreedyPass(problem)
     lowest = problem.in_order[-1].urgency
-    for urgency, alike in groupby(problem.in_order, key=lambda run: run.urgency):
-        runs = [run for run in alike if run.shape not in walk.blockers]
-        walk.guarded = {worker for run in runs for worker in walk.standing.get(run.shape, ())}
-        runs.sort(key=lambda run: run.shape not in walk.standing)
-        unserved = [(run.shape, walk.serve(run)) for run in runs]
+    for urgency, alike in groupby(problem.in_order, key=lambda tier: tier.urgency):
+        tiers = [tier for tier in alike if tier.shape not in state.blockers]
+        state.guarded = {node for tier in tiers for node in state.old_holds.get(tier.shape, ())}
+        tiers.sort(key=lambda tier: tier.shape not in state.old_holds)
+        unserved = [(tier.shape, state.serve(tier)) for tier in tiers]
         for shape, count in unserved:
-            if count and urgency > lowest and not walk.hold(shape, count):
-                walk.block(shape)
-    return walk.plan
+            if count and urgency > lowest and not state.hold(shape, count):
+                state.block(shape)
+    return state.plan
 
 
-def shortfall(worker: Worker, shape: Shape) -> float:
-    """How far the worker is from having room for a piece: the one to hold is the nearest."""
-    free = worker.free.amounts
+def shortfall(node: Node, shape: Shape) -> float:
+    """Return how far the node is from having room for a piece. The nearest is the one to hold."""
+    free = node.free.amounts
     return min(
-        max((1 - free.get(name, 0) / amount for name, amount in need.amounts), default=0)
-        for need in shape.variants
+        max((1 - free.get(name, 0) / amount for name, amount in demand.amounts), default=0)
+        for demand in shape.variants
     )
 
 
-class _Walk:
+class _GreedyPass:
+    """The plan under construction, and the capacity that it leaves on each node."""
+
     def __init__(self, problem: Problem) -> None:
         self.problem, self.plan = problem, Plan()
-        self.standing = Plan({}, dict(problem.standing)).held()
-        self.guarded: set[Worker] = set()  # held for a job of the present urgency
+        self.old_holds = Plan({}, dict(problem.old_holds)).held()
+        self.guarded: set[Node] = set()  # held for a job of the present urgency
         self.blockers: set[Shape] = set()
-        self._rooms = {worker: worker.free for worker in problem.workers}
-        self._stuck: set[Shape] = set()  # one job did not start, so later ones may not
-        self._open: dict[tuple[Shape, int], dict[str, deque[Worker]]] = {}
-        self._holdable: dict[Shape, deque[Worker]] = {}
+        self._capacities = {node: node.free for node in problem.nodes}
+        self._stopped: set[Shape] = set()  # a job did not start, so no later one may
+        self._open: dict[tuple[Shape, int], dict[str, deque[Node]]] = {}
+        self._holdable: dict[Shape, deque[Node]] = {}
         self._spanning_held: set[Shape] = set()
 
-    def serve(self, run: Run) -> int:
-        """Start what fits, and keep the standing holds for the rest. Gives how many are left."""
-        shape, left = run.shape, run.count
-        own = self.standing.get(shape, [])
+    def serve(self, tier: Tier) -> int:
+        """Start the jobs that fit, and keep old holds for the rest. Return how many remain."""
+        shape, left = tier.shape, tier.count
+        own = self.old_holds.get(shape, [])
         self.guarded.difference_update(own)
-        if shape not in self._stuck and self.problem.fitting[shape]:
-            worth = [-self.problem.worth(need) for need in shape.variants]
+        if shape not in self._stopped and self.problem.fitting[shape]:
+            worth = [-self.problem.worth(demand) for demand in shape.variants]
             variants = sorted(range(len(worth)), key=worth.__getitem__)
             for variant in variants if own else ():
-                ready = deque(worker for worker in own if worker in self.problem.fitting[shape])
-                left -= self._start(run, variant, ready, left)
+                ready = deque(node for node in own if node in self.problem.fitting[shape])
+                left -= self._start(tier, variant, ready, left)
             for variant in variants:
-                for workers in self._open_to(shape, variant).values():
-                    left -= self._start(run, variant, workers, left)
+                for nodes in self._open_to(shape, variant).values():
+                    left -= self._start(tier, variant, nodes, left)
         if not left:
             return 0
-        self._stuck.add(shape)
-        kept = [worker for worker in own if self._may_hold(worker, shape)]
+        self._stopped.add(shape)
+        kept = [node for node in own if self._may_hold(node, shape)]
         if shape.mode is Mode.SINGLE:
             kept = kept[:left]
             left -= len(kept)
@@ -68,21 +70,21 @@ class _Walk:
         return left
 
     def hold(self, shape: Shape, count: int) -> bool:
-        """Hold workers for so many jobs, unless that would leave none open."""
+        """Try to hold nodes for `count` jobs. It fails if no capable node would stay open."""
         capable = self.problem.capable[shape]
         most = {Mode.SINGLE: len(capable) - 1, Mode.SPANNING: 1, Mode.WHOLE: 0}[shape.mode]
         if count > most or shape in self._spanning_held:
             return False
         if shape not in self._holdable:
-            free = (worker for worker in capable if self._may_hold(worker, shape))
-            # A hold that stands for another job is the last to be overridden.
+            free = (node for node in capable if self._may_hold(node, shape))
+            # A node that is already held for another job is chosen last.
             self._holdable[shape] = deque(
-                sorted(free, key=lambda w: (w in self.problem.standing, shortfall(w, shape)))
+                sorted(free, key=lambda w: (w in self.problem.old_holds, shortfall(w, shape)))
             )
         holdable = self._holdable[shape]
         while holdable and not self._may_hold(holdable[0], shape):
             holdable.popleft()
-        candidates = (worker for worker in holdable if self._may_hold(worker, shape))
+        candidates = (node for node in holdable if self._may_hold(node, shape))
         if shape.mode is Mode.SPANNING:
             return self._hold_for_gang(shape, list(candidates))
         chosen = list(islice(candidates, count))
@@ -91,61 +93,67 @@ class _Walk:
         return len(chosen) == count
 
     def block(self, shape: Shape) -> None:
-        """From here on, only the shape's gap is open."""
+        """Limit all less urgent jobs to the shape's gap."""
         self.blockers.add(shape)
-        for worker in self.problem.capable[shape]:
-            if any((room := self._rooms[worker]).amounts.values()):
-                self._rooms[worker] = room.within(self.problem.gap(worker, shape))
+        for node in self.problem.capable[shape]:
+            if any((capacity := self._capacities[node]).amounts.values()):
+                self._capacities[node] = capacity.within(self.problem.gap(node, shape))
 
-    def _hold_for_gang(self, shape: Shape, candidates: list[Worker]) -> bool:
+    def _hold_for_gang(self, shape: Shape, candidates: list[Node]) -> bool:
         kept = self.plan.held().get(shape, [])
-        for group in dict.fromkeys(worker.kind.group for worker in kept or candidates):
-            chosen, more = [], (w for w in candidates if w.kind.group == group)
-            ranks = sum(shape.capable[worker.kind] for worker in kept)
-            while ranks < shape.width and (worker := next(more, None)):
-                chosen.append(worker)
-                ranks += shape.capable[worker.kind]
+        for group in dict.fromkeys(node.type.group for node in kept or candidates):
+            chosen, more = [], (w for w in candidates if w.type.group == group)
+            ranks = sum(shape.capable[node.type] for node in kept)
+            while ranks < shape.width and (node := next(more, None)):
+                chosen.append(node)
+                ranks += shape.capable[node.type]
             if ranks >= shape.width:
                 self.plan.holds.update(dict.fromkeys(chosen, shape))
                 self._spanning_held.add(shape)
                 return True
         return False
 
-    def _may_hold(self, worker: Worker, shape: Shape) -> bool:
-        able = shape.mode is Mode.SINGLE and worker in self.problem.fitting[shape]
-        return not (able or worker in self.plan.starts or worker in self.plan.holds)
+    def _may_hold(self, node: Node, shape: Shape) -> bool:
+        able = shape.mode is Mode.SINGLE and node in self.problem.fitting[shape]
+        return not (able or node in self.plan.starts or node in self.plan.holds)
 
-    def _open_to(self, shape: Shape, variant: int) -> dict[str, deque[Worker]]:
-        """By group. A gang takes the emptiest first, to span few; others the fullest."""
+    def _open_to(self, shape: Shape, variant: int) -> dict[str, deque[Node]]:
+        """Return the nodes with room for the shape, by group, in the order in which to try them.
+
+        A spanning gang takes the emptiest first, to span few nodes. Other jobs take the fullest.
+        """
         if (groups := self._open.get((shape, variant))) is None:
             groups = self._open[shape, variant] = {}
             fitting, sign = self.problem.fitting[shape], -1 if shape.mode is Mode.SPANNING else 1
-            standing = self.problem.standing
-            for worker in sorted(fitting, key=lambda w: (w in standing, sign * fitting[w])):
-                groups.setdefault(worker.kind.group, deque()).append(worker)
+            old_holds = self.problem.old_holds
+            for node in sorted(fitting, key=lambda w: (w in old_holds, sign * fitting[w])):
+                groups.setdefault(node.type.group, deque()).append(node)
         return groups
 
-    def _start(self, run: Run, variant: int, workers: deque[Worker], jobs: int) -> int:
-        """Start up to so many jobs. Rooms only shrink, so a full worker leaves `workers`."""
-        shape, wanted = run.shape, jobs * run.shape.width
-        seen: list[tuple[Worker, int]] = []
+    def _start(self, tier: Tier, variant: int, nodes: deque[Node], jobs: int) -> int:
+        """Start up to `jobs` jobs on `nodes`, and return how many.
+
+        A full node is removed from `nodes`, since capacities only shrink.
+        """
+        shape, wanted = tier.shape, jobs * tier.shape.width
+        seen: list[tuple[Node, int]] = []
         found = 0
-        while workers and found < wanted:
-            worker = workers.popleft()
-            if worker in self.guarded:
-                seen.append((worker, 0))
-            elif worker not in self.plan.holds and (
-                count := fit(worker, self._rooms[worker], shape, variant, wanted - found)
+        while nodes and found < wanted:
+            node = nodes.popleft()
+            if node in self.guarded:
+                seen.append((node, 0))
+            elif node not in self.plan.holds and (
+                count := fit(node, self._capacities[node], shape, variant, wanted - found)
             ):
-                seen.append((worker, count))
+                seen.append((node, count))
                 found += count
-        workers.extendleft(worker for worker, _ in reversed(seen))
+        nodes.extendleft(node for node, _ in reversed(seen))
         pieces = found - found % shape.width
-        for worker, count in seen:
+        for node, count in seen:
             if count := min(count, pieces):
                 pieces -= count
-                load = self.plan.starts.setdefault(worker, {})
-                load[run, variant] = load.get((run, variant), 0) + count
-                need = takes(worker, shape, variant)
-                self._rooms[worker] = self._rooms[worker].minus(need, count)
+                load = self.plan.starts.setdefault(node, {})
+                load[tier, variant] = load.get((tier, variant), 0) + count
+                demand = demand_of(node, shape, variant)
+                self._capacities[node] = self._capacities[node].minus(demand, count)
         return found // shape.width

@@ -1,4 +1,4 @@
-"""The policy's one stateful face, for the server and the simulator alike."""
+"""The policy's interface, which holds all its state. The server and the simulator both use it."""
 
 import heapq
 import itertools
@@ -6,45 +6,50 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
 from ringway.scheduler.policy import gaps, placing, reasons
-from ringway.scheduler.policy.amounts import GPUS, NO_ROOM, Demand, fixed
+from ringway.scheduler.policy.amounts import GPUS, NO_CAPACITY, Demand, fixed
 from ringway.scheduler.policy.fallback import in_strict_order
+from ringway.scheduler.policy.nodes import Node
 from ringway.scheduler.policy.planner import plan_round
 from ringway.scheduler.policy.request import Place, Request, Start
 from ringway.scheduler.policy.rule import Plan, Problem, jobs_held_for
-from ringway.scheduler.policy.shapes import Form, Mode, NodeType, Shape, ShapeCache
+from ringway.scheduler.policy.shapes import Mode, NodeType, ParsedRequest, Shape, ShapeCache
 from ringway.scheduler.policy.solver import Solver
 from ringway.scheduler.policy.waitlist import Ageing, Waiting, Waitlist
-from ringway.scheduler.policy.workers import Worker
 
 AGEING = 3600.0
-_PAIRS = 30_000  # of a shape and a worker, that a round looks at
-_SHAPES = 30  # that it looks at in any case
+_PAIRS = 30_000  # the most pairs of a shape and a node that a round considers
+_SHAPES = 30  # a round considers this many shapes, however many nodes there are
 
 
 class Queue:
-    """Workers and jobs come and go; `round` says what starts. Times are seconds on any one clock.
+    """Keeps track of nodes and jobs. `round` decides which tasks start.
 
-    Waiting `ageing` seconds is worth one priority. The solver gets `deadline` seconds of a round;
-    with None its work is bounded instead, and the same calls always give the same starts.
+    Times are seconds on any one clock.
+
+    Args:
+        ageing: The wait that is worth one priority, or None for no ageing.
+        deadline: The seconds that the solver gets in a round. With None its work is bounded
+            instead, and the same calls always give the same starts.
+        fill_gaps: Whether less urgent jobs may use what a more urgent one never could.
     """
 
     def __init__(
         self, *, ageing: float | None = AGEING, deadline: float | None = 0.2, fill_gaps: bool = True
     ) -> None:
         self._ageing, self._deadline, self._fill_gaps = Ageing(ageing), deadline, fill_gaps
-        self._solver, self._catalogue = Solver(), ShapeCache()
-        self._workers: dict[str, Worker] = {}
-        self._gone: dict[str, Worker] = {}  # with tasks that have not been finished
-        self._kinds: dict[NodeType, list[Worker]] = {}
-        self._surveyed = True
+        self._solver, self._shapes = Solver(), ShapeCache()
+        self._nodes: dict[str, Node] = {}
+        self._removed: dict[str, Node] = {}  # removed nodes that still have tasks
+        self._nodes_by_type: dict[NodeType, list[Node]] = {}
+        self._types_are_current = True
         self._waiting: dict[int, Waiting] = {}
-        self._lines: dict[Shape, Waitlist] = {}
-        self._running: dict[int, tuple[Form, int]] = {}  # with the count of tasks
-        self._holds: dict[Worker, Shape] = {}
+        self._waitlists: dict[Shape, Waitlist] = {}
+        self._running: dict[int, tuple[ParsedRequest, int]] = {}  # with the count of tasks
+        self._holds: dict[Node, Shape] = {}
         self._serial = itertools.count()
         self._label = 0
 
-    def set_worker(
+    def set_node(
         self,
         name: str,
         capacity: Mapping[str, float],
@@ -53,250 +58,258 @@ class Queue:
         lost_whole: int = 0,
         lost_shared: Collection[int] = (),
     ) -> None:
-        """Add a worker, or change it. `capacity["gpus"]` counts the usable cards.
+        """Add a node, or change it. `capacity["gpus"]` counts the usable GPUs.
 
-        Running jobs may sit on cards that are no longer usable: `lost_whole` counts those taken
-        whole, and `lost_shared` has the labels of shared ones. Call again when such a job ends.
+        Running jobs may have GPUs that are no longer usable: `lost_whole` counts those taken whole,
+        and `lost_shared` has the labels of shared ones. Call again when such a job ends.
         """
         amounts = fixed(capacity)
         if capacity.get(GPUS, 0) % 1:
             raise ValueError(f"a worker has a whole number of GPUs, not {capacity[GPUS]:g}")
-        kind = NodeType(Demand.of(amounts), group)
-        if name not in self._workers:
-            self._workers[name] = self._gone.pop(name, Worker(name))
-            self._surveyed = False
-        self._surveyed &= self._workers[name].kind == kind
-        self._workers[name].change(kind, lost_whole, lost_shared)
+        node_type = NodeType(Demand.of(amounts), group)
+        if name not in self._nodes:
+            self._nodes[name] = self._removed.pop(name, Node(name))
+            self._types_are_current = False
+        self._types_are_current &= self._nodes[name].type == node_type
+        self._nodes[name].change(node_type, lost_whole, lost_shared)
 
-    def remove_worker(self, name: str) -> None:
-        """Its running tasks must still be finished."""
-        if worker := self._workers.pop(name, None):
-            self._holds.pop(worker, None)
-            self._surveyed = False
-            if worker.running:
-                self._gone[name] = worker
+    def remove_node(self, name: str) -> None:
+        """Start nothing more on the node. Its running tasks still need a call of `finish`."""
+        if node := self._nodes.pop(name, None):
+            self._holds.pop(node, None)
+            self._types_are_current = False
+            if node.running:
+                self._removed[name] = node
 
     def refusal(self, request: Request) -> str | None:
-        """Why the request is malformed or can never fit today's workers; None if it is fine."""
-        self._survey()
+        """Return why the request is malformed or can never fit the present nodes, or None."""
+        self._refresh_types()
         try:
-            form = self._catalogue.form(request)
+            parsed = self._shapes.parse(request)
         except ValueError as error:
             return str(error)
-        return None if form.shape.capable else reasons.never(form, self._catalogue.census)
+        return None if parsed.shape.capable else reasons.never(parsed, self._shapes.type_counts)
 
     def check(self, request: Request) -> None:
-        """Raises ValueError if the request is malformed."""
-        self._catalogue.form(request)
+        """Raise ValueError if the request is malformed."""
+        self._shapes.parse(request)
 
     def add(
         self, job: int, request: Request, now: float, priority: int = 0, count: int = 1
     ) -> None:
-        """`count` tasks wait, since `now`. If the job waits already, it gets as many more."""
+        """Add `count` tasks that wait since `now`. The job may already have waiting tasks."""
         if count < 0:
             raise ValueError(f"count must be 0 or more, not {count}")
         if waiting := self._waiting.get(job):
             waiting.count += count
         elif count:
-            form, tick = self._catalogue.form(request), self._ageing.tick(now)
-            self._file(Waiting(job, form, count, priority, tick, next(self._serial)))
+            parsed, now_ms = self._shapes.parse(request), self._ageing.to_ms(now)
+            self._insert(Waiting(job, parsed, count, priority, now_ms, next(self._serial)))
 
     def cancel(self, job: int, count: int | None = None) -> None:
-        """Drop so many waiting tasks, or all. Nothing happens if none waits."""
+        """Drop `count` waiting tasks of the job, or all of them."""
         if waiting := self._waiting.get(job):
             waiting.count -= waiting.count if count is None else count
             if waiting.count <= 0:
-                self._unfile(waiting)
+                self._remove(waiting)
 
     def set_priority(self, job: int, priority: int) -> None:
-        """The job keeps its age. Nothing happens if no task of it waits."""
+        """Change the priority of the job's waiting tasks, if any. They keep their age."""
         if waiting := self._waiting.get(job):
-            self._unfile(waiting)
+            self._remove(waiting)
             waiting.priority = priority
-            self._file(waiting)
+            self._insert(waiting)
 
     def round(self, now: float) -> list[Start]:
-        """One Start per task, most urgent first. Call it after changes, and now and then."""
-        self._survey()
+        """Return a `Start` for each task that starts, the most urgent first.
+
+        Call it after every change, and periodically, since waiting jobs age.
+        """
+        self._refresh_types()
         if self._holds:
             self._drop_stale_holds()
-        if not self._lines:
+        if not self._waitlists:
             return []
-        tick = self._ageing.tick(now)
-        if len(self._lines) == 1 and not self._holds:
-            (shape,) = self._lines
+        now_ms = self._ageing.to_ms(now)
+        if len(self._waitlists) == 1 and not self._holds:
+            (shape,) = self._waitlists
             if (
                 shape.mode is Mode.SINGLE
                 and len(shape.variants) == 1
                 and not shape.variants[0].share
             ):
-                return self._fill(shape, tick)
+                return self._fill(shape, now_ms)
         starts: list[Start] = []
-        if len(self._lines) > self._most_shapes:
-            for plan in in_strict_order(self._lines, self._kinds, self._holds):
-                starts += self._carry_out(plan)
-        problem = self._problem(tick)
-        if problem.runs and (self._holds or any(problem.fitting.values())):
+        if len(self._waitlists) > self._most_shapes:
+            for plan in in_strict_order(self._waitlists, self._nodes_by_type, self._holds):
+                starts += self._apply(plan)
+        problem = self._problem(now_ms)
+        if problem.tiers and (self._holds or any(problem.fitting.values())):
             plan = plan_round(problem, self._solver, self._deadline)
-            unseen = {w: shape for w, shape in self._holds.items() if shape not in problem.runs}
+            unseen = {w: shape for w, shape in self._holds.items() if shape not in problem.tiers}
             self._holds = unseen | plan.holds
-            starts += self._carry_out(plan)
-        return self._renew(starts, tick)
+            starts += self._apply(plan)
+        return self._renew(starts, now_ms)
 
     def finish(self, start: Start) -> None:
-        """Give back what a task had."""
+        """Release the resources of a task that has ended."""
         self._count(start, self._running[start.job][0], -1)
 
     def resume(self, start: Start, request: Request) -> None:
         """Count a task that was started before this queue was made."""
         for place in start.places:
             self._label = max((self._label, *place.shares))
-            if place.worker not in self._workers:
-                self._gone.setdefault(place.worker, Worker(place.worker))
-        self._count(start, self._catalogue.form(request), 1)
+            if place.node not in self._nodes:
+                self._removed.setdefault(place.node, Node(place.node))
+        self._count(start, self._shapes.parse(request), 1)
 
     def holds(self) -> dict[str, int]:
-        """The workers that are held, and for which jobs."""
-        self._survey()
+        """Return the held nodes, each with the job that it is held for."""
+        self._refresh_types()
         self._drop_stale_holds()
-        return {worker.name: job for worker, job in self._held_for().items()}
+        return {node.name: job for node, job in self._held_for().items()}
 
     def why(self, job: int, now: float) -> str:
-        """Why a waiting job waits: "needs 4 GPUs; 2 are held for job 17"."""
-        self._survey()
+        """Explain why a job waits: "needs 4 GPUs; 2 are held for job 17"."""
+        self._refresh_types()
         self._drop_stale_holds()
         if (waiting := self._waiting.get(job)) is None:
             return "it does not wait for resources"
-        shape, tick = waiting.form.shape, self._ageing.tick(now)
+        shape, now_ms = waiting.parsed.shape, self._ageing.to_ms(now)
         if not shape.capable:
-            return reasons.never(waiting.form, self._catalogue.census)
+            return reasons.never(waiting.parsed, self._shapes.type_counts)
         held, holders = Plan({}, self._holds).held(), self._held_for()
         unserved = (
-            line.task(jobs_held_for(other, held.get(other, [])))
-            for other, line in self._lines.items()
+            waitlist.task(jobs_held_for(other, held.get(other, [])))
+            for other, waitlist in self._waitlists.items()
             if other is not shape
         )
-        own = self._ageing.urgency(waiting, tick)
-        blockers = [w for w in unserved if w and self._ageing.urgency(w, tick) > own]
+        own = self._ageing.urgency(waiting, now_ms)
+        blockers = [w for w in unserved if w and self._ageing.urgency(w, now_ms) > own]
         blockers.sort(key=lambda blocker: blocker.origin)
-        line = self._lines[shape]
+        waitlist = self._waitlists[shape]
         return reasons.why(
             reasons.Situation(
                 shape,
-                [worker for kind in shape.capable for worker in self._kinds[kind]],
-                [worker for worker, holder in holders.items() if holder == job],
-                {worker: holder for worker, holder in holders.items() if holder != job},
-                [(blocker.form.shape, blocker.job) for blocker in blockers],
-                gaps.gap if self._fill_gaps else lambda worker, shape: NO_ROOM,
-                (line.jobs[0].job, ahead) if (ahead := line.index(waiting)) else None,
-                len(self._workers) > 1,
+                [node for node_type in shape.capable for node in self._nodes_by_type[node_type]],
+                [node for node, holder in holders.items() if holder == job],
+                {node: holder for node, holder in holders.items() if holder != job},
+                [(blocker.parsed.shape, blocker.job) for blocker in blockers],
+                gaps.gap if self._fill_gaps else lambda node, shape: NO_CAPACITY,
+                (waitlist.jobs[0].job, ahead) if (ahead := waitlist.index(waiting)) else None,
+                len(self._nodes) > 1,
             )
         )
 
-    def _fill(self, shape: Shape, tick: int) -> list[Start]:
-        """One plain shape waits, so the rule comes down to starting all that fit, in order."""
+    def _fill(self, shape: Shape, now_ms: int) -> list[Start]:
+        """Start all tasks that fit, in order. With one plain shape, the rule comes down to that."""
         starts: list[Start] = []
-        for kind in shape.capable:
-            for worker in self._kinds[kind]:
-                for _ in range(worker.free.fit(shape.variants[0])):
-                    place = Place(worker.name, self._lines[shape].jobs[0].form.ranks)
+        for node_type in shape.capable:
+            for node in self._nodes_by_type[node_type]:
+                for _ in range(node.free.fit(shape.variants[0])):
+                    place = Place(node.name, self._waitlists[shape].jobs[0].parsed.ranks)
                     starts.append(self._start(shape, 0, (place,)))
-                    if not self._lines:
+                    if not self._waitlists:
                         return starts
-        return self._renew(starts, tick)
+        return self._renew(starts, now_ms)
 
     @property
     def _most_shapes(self) -> int:
-        return max(_PAIRS // max(len(self._workers), 100), _SHAPES)
+        return max(_PAIRS // max(len(self._nodes), 100), _SHAPES)
 
-    def _problem(self, tick: int) -> Problem:
-        shapes = [shape for shape in self._lines if shape.capable]
+    def _problem(self, now_ms: int) -> Problem:
+        shapes = [shape for shape in self._waitlists if shape.capable]
         floor = None  # a round that leaves out shapes must leave out all that they could block
         if len(shapes) > (most := self._most_shapes):
             *shapes, left_out = heapq.nsmallest(
-                most + 1, shapes, key=lambda shape: self._lines[shape].head
+                most + 1, shapes, key=lambda shape: self._waitlists[shape].head
             )
-            floor = self._ageing.urgency(self._lines[left_out].jobs[0], tick)
+            floor = self._ageing.urgency(self._waitlists[left_out].jobs[0], now_ms)
 
-        def runs(shape: Shape, count: int) -> Iterator[tuple[int, int]]:
-            found = self._lines[shape].runs(self._ageing, tick, count)
+        def tiers(shape: Shape, count: int) -> Iterator[tuple[int, int]]:
+            found = self._waitlists[shape].tiers(self._ageing, now_ms, count)
             return found if floor is None else itertools.takewhile(lambda r: r[0] >= floor, found)
 
-        return Problem(self._kinds, shapes, runs, self._holds, self._fill_gaps)
+        return Problem(self._nodes_by_type, shapes, tiers, self._holds, self._fill_gaps)
 
-    def _carry_out(self, plan: Plan) -> list[Start]:
+    def _apply(self, plan: Plan) -> list[Start]:
         labels, starts = placing.Labels(plan, self._fresh_labels()), []
-        for run, variant, pieces in placing.tasks(plan):
-            form = self._lines[run.shape].jobs[0].form
-            starts.append(self._start(run.shape, variant, labels.places(form, variant, pieces)))
-        for worker in plan.starts:
-            self._holds.pop(worker, None)
+        for tier, variant, pieces in placing.tasks(plan):
+            parsed = self._waitlists[tier.shape].jobs[0].parsed
+            starts.append(self._start(tier.shape, variant, labels.places(parsed, variant, pieces)))
+        for node in plan.starts:
+            self._holds.pop(node, None)
         return starts
 
     def _start(self, shape: Shape, variant: int, places: tuple[Place, ...]) -> Start:
-        waiting = self._lines[shape].jobs[0]
-        start = Start(waiting.job, waiting.form.variant_of[variant], places)
-        self._count(start, waiting.form, 1)
+        waiting = self._waitlists[shape].jobs[0]
+        start = Start(waiting.job, waiting.parsed.variant_of[variant], places)
+        self._count(start, waiting.parsed, 1)
         self.cancel(waiting.job, 1)
         return start
 
-    def _renew(self, starts: list[Start], tick: int) -> list[Start]:
+    def _renew(self, starts: list[Start], now_ms: int) -> list[Start]:
+        """Cut the age of the arrays that have started a task, and return `starts`."""
         for start in starts:
             waiting = self._waiting.get(start.job)
-            if waiting and (since := self._ageing.renewed(waiting, tick)) > waiting.since:
-                self._unfile(waiting)
+            if waiting and (since := self._ageing.renewed(waiting, now_ms)) > waiting.since:
+                self._remove(waiting)
                 waiting.since = since
-                self._file(waiting)
+                self._insert(waiting)
         return starts
 
-    def _count(self, start: Start, form: Form, sign: int) -> None:
-        form, tasks = self._running.pop(start.job, (form, 0))
+    def _count(self, start: Start, parsed: ParsedRequest, sign: int) -> None:
+        """Add a running task to the counts of its job and nodes (`sign` 1), or remove it (-1)."""
+        parsed, tasks = self._running.pop(start.job, (parsed, 0))
         if tasks + sign:
-            self._running[start.job] = form, tasks + sign
+            self._running[start.job] = parsed, tasks + sign
         for place in start.places:
-            worker = self._workers.get(place.worker) or self._gone[place.worker]
-            worker.count(start, place, form, sign)
-            if not worker.running:
-                self._gone.pop(place.worker, None)
+            node = self._nodes.get(place.node) or self._removed[place.node]
+            node.count(start, place, parsed, sign)
+            if not node.running:
+                self._removed.pop(place.node, None)
 
-    def _file(self, waiting: Waiting) -> None:
+    def _insert(self, waiting: Waiting) -> None:
         waiting.origin = self._ageing.origin(waiting)
         self._waiting[waiting.job] = waiting
-        if (line := self._lines.get(waiting.form.shape)) is None:
-            line = self._lines[waiting.form.shape] = Waitlist()
-        line.insert(waiting)
+        if (waitlist := self._waitlists.get(waiting.parsed.shape)) is None:
+            waitlist = self._waitlists[waiting.parsed.shape] = Waitlist()
+        waitlist.insert(waiting)
 
-    def _unfile(self, waiting: Waiting) -> None:
-        line = self._lines[waiting.form.shape]
-        del self._waiting[waiting.job], line.jobs[line.index(waiting)]
-        if not line.jobs:
-            del self._lines[waiting.form.shape]
+    def _remove(self, waiting: Waiting) -> None:
+        waitlist = self._waitlists[waiting.parsed.shape]
+        del self._waiting[waiting.job], waitlist.jobs[waitlist.index(waiting)]
+        if not waitlist.jobs:
+            del self._waitlists[waiting.parsed.shape]
 
-    def _survey(self) -> None:
-        if self._surveyed:
+    def _refresh_types(self) -> None:
+        """Group the nodes by type again if they have changed, and update the shapes."""
+        if self._types_are_current:
             return
-        self._surveyed, self._kinds = True, {}
-        for worker in self._workers.values():
-            self._kinds.setdefault(worker.kind, []).append(worker)
-        census = Counter({kind: len(alike) for kind, alike in self._kinds.items()})
-        if self._catalogue.update(census):
-            self._lines = {}
+        self._types_are_current, self._nodes_by_type = True, {}
+        for node in self._nodes.values():
+            self._nodes_by_type.setdefault(node.type, []).append(node)
+        type_counts = Counter(
+            {node_type: len(alike) for node_type, alike in self._nodes_by_type.items()}
+        )
+        if self._shapes.update(type_counts):
+            self._waitlists = {}
             for waiting in sorted(self._waiting.values(), key=lambda w: (w.origin, w.serial)):
-                self._file(waiting)
+                self._insert(waiting)
 
     def _drop_stale_holds(self) -> None:
         self._holds = {
-            worker: shape
-            for worker, shape in self._holds.items()
-            if shape in self._lines and worker.kind in shape.capable
+            node: shape
+            for node, shape in self._holds.items()
+            if shape in self._waitlists and node.type in shape.capable
         }
 
-    def _held_for(self) -> dict[Worker, int]:
+    def _held_for(self) -> dict[Node, int]:
         found = {}
-        for shape, workers in Plan({}, self._holds).held().items():
-            for position, worker in enumerate(workers):
-                if waiting := self._lines[shape].task(position * (shape.mode is Mode.SINGLE)):
-                    found[worker] = waiting.job
+        for shape, nodes in Plan({}, self._holds).held().items():
+            for position, node in enumerate(nodes):
+                if waiting := self._waitlists[shape].task(position * (shape.mode is Mode.SINGLE)):
+                    found[node] = waiting.job
         return found
 
     def _fresh_labels(self) -> Iterator[int]:

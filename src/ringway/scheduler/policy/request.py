@@ -1,14 +1,15 @@
-"""What a job asks for, and what it gets. Both can be stored or sent with msgspec."""
+"""What a job asks the policy for, and what it gets."""
 
 from msgspec import Struct
 
 
 class Request(Struct, frozen=True):
-    """Each variant gives the amounts of one rank: "cpus", "memory" in bytes, "gpus", or any name.
+    """The resources that one task of a job needs.
 
-    "gpus" is a whole number, or a share of one card. The ranks start together, on one worker if one
-    is large enough, or else on several of one group. With `nodes` above 1 the job takes that many
-    idle workers whole, and its ranks are dealt out evenly. `group` keeps it to those workers.
+    Each variant gives the amounts of one rank: "cpus", "memory" in bytes, "gpus", or any name.
+    "gpus" is a whole number, or a share of one GPU. The ranks start together, on one node if one is
+    large enough, or else on several of one group. With `nodes` above 1 the job takes that many idle
+    nodes whole, and its ranks are spread evenly. `group` keeps the job to that group's nodes.
     """
 
     variants: tuple[dict[str, float], ...]
@@ -18,19 +19,19 @@ class Request(Struct, frozen=True):
 
 
 class Place(Struct, frozen=True):
-    """Some ranks of a job on one worker.
+    """The ranks that a task has on one node.
 
-    If the variant has a share of a GPU, `shares` has a label for each rank. Running shares with one
-    label on one worker sit on the same card, and a label that none of them has means a free card.
+    If the variant has a share of a GPU, `shares` has a label for each rank. Running shares with the
+    same label on a node use the same GPU. A label that none of them has means a free GPU.
     """
 
-    worker: str
+    node: str
     ranks: int
     shares: tuple[int, ...] = ()
 
 
 class Start(Struct, frozen=True):
-    """One task of a job starts. Each of its ranks gets `request.variants[variant]`."""
+    """The decision to start one task. Each of its ranks gets `request.variants[variant]`."""
 
     job: int
     variant: int

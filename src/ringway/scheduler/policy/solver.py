@@ -1,4 +1,4 @@
-"""HiGHS, behind a deadline that it cannot overrun."""
+"""Runs the HiGHS solver with a deadline that it cannot overrun."""
 
 import math
 import threading
@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 Terms = dict[int, float]  # a factor for each column
 
-_NODES = 2000  # with no deadline, this bounds the work, and the same way every time
+_NODES = 2000  # branch-and-bound nodes; this limit needs no clock, so results are repeatable
 
 
 @dataclass
 class Model:
-    """Maximise over whole numbers from 0 to `most`."""
+    """An integer programme: maximise `gains` over whole numbers from 0 to `most`, within `rows`."""
 
     gains: list[float] = field(default_factory=list)
     most: list[int] = field(default_factory=list)
@@ -28,9 +28,10 @@ class Model:
 
 
 class Solver:
-    """HiGHS heeds its time limit late, so it runs in a thread that nobody waits for past the end.
+    """Runs HiGHS in a thread, and stops waiting for it at the deadline.
 
-    While such a straggler runs, nothing else is solved.
+    HiGHS itself checks its time limit too rarely. While a late thread is `busy`, the planner solves
+    nothing else.
     """
 
     def __init__(self) -> None:
@@ -41,7 +42,7 @@ class Solver:
         return self._thread is not None and self._thread.is_alive()
 
     def solve(self, model: Model, end: float | None, exact: bool) -> list[int] | None:
-        """`end` is on the monotonic clock."""
+        """Return the columns' values, or None if there are none by the monotonic time `end`."""
         if end is None:
             return run_highs(model, None, exact)
         answers: list[list[int] | None] = []
@@ -73,11 +74,11 @@ def run_highs(model: Model, end: float | None, exact: bool) -> list[int] | None:
     highs = highspy.Highs()  # type: ignore[no-untyped-call]
     highs.setOptionValue("output_flag", False)
     highs.setOptionValue("threads", 1)
-    highs.setOptionValue("mip_heuristic_run_feasibility_jump", False)  # 10 ms, on any problem
+    highs.setOptionValue("mip_heuristic_run_feasibility_jump", False)  # it always costs 10 ms
     highs.setOptionValue("mip_rel_gap", 0.0 if exact else 0.01)
     highs.setOptionValue("mip_max_nodes", _NODES if exact else 1)
     if end is not None:
-        # Early, so that the best plan so far usually comes back in time.
+        # The limit is early, so that the best plan so far usually comes back in time.
         highs.setOptionValue("time_limit", max(0.7 * (end - time.monotonic()), 0.0))
     highs.passModel(lp)
     highs.run()

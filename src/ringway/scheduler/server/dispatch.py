@@ -89,13 +89,13 @@ class Dispatcher:
         for start in self.pool.policy.round(now):
             entry, workers = self.ledger.entries[start.job], self._workers
             first, *others = [
-                workers[place.worker].seat(place, entry.request, start.variant)
+                workers[place.node].seat(place, entry.request, start.variant)
                 for place in start.places
             ]
             seating = replace(first, others=tuple(others)) if others else first
             run = self.ledger.start(entry, seating, now)
             for place in start.places:
-                workers[place.worker].add(run)
+                workers[place.node].add(run)
             try:
                 self._launch(run)
             except QueueError as error:  # its record cannot be read

@@ -39,7 +39,7 @@ class NodePool:
     def remove(self, worker: Node) -> None:
         del self.workers[worker.name]
         if self.engine.may_grow:
-            self._at_best.remove_worker(worker.name)
+            self._at_best.remove_node(worker.name)
 
     def running_on_nodes(self) -> int:
         workers = self.workers.values()
@@ -96,13 +96,13 @@ class NodePool:
             return
         worker.measure(self.by_hand)
         name, group = worker.name, self.engine.group_of(worker.name)
-        self._at_best.set_worker(name, worker.capacity, group=group)
+        self._at_best.set_node(name, worker.capacity, group=group)
         if worker.takes_work:
             whole, shared = worker.lost_cards()
             usable = worker.usable() | self._shunning.offer(name)
-            self.policy.set_worker(name, usable, group=group, lost_whole=whole, lost_shared=shared)
+            self.policy.set_node(name, usable, group=group, lost_whole=whole, lost_shared=shared)
         else:
-            self.policy.remove_worker(name)
+            self.policy.remove_node(name)
         self.changed = True
 
     def _offer_all(self) -> None:

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from ringway.files import blaming
 from ringway.scheduler.policy import Place, Request, Start
 from ringway.scheduler.policy.amounts import GPUS, Capacity, Demand, fixed
-from ringway.scheduler.policy.gpus import lay
+from ringway.scheduler.policy.gpus import pack
 from ringway.simulate.queue.workload import LONGEST, MOST_TASKS, MOST_WORKERS, Job, Workload
 from ringway.units import parse_size
 
@@ -115,7 +115,7 @@ def _running(case: _Case, capacities: list[dict[str, float]]) -> Iterator[tuple[
             raise ValueError(f"{where}: this is more than worker {job.worker} has left")
         rooms[job.worker] = rooms[job.worker].minus(need, 1)
     # The cards of a worker's shares come in the order of their sizes.
-    cards = [iter(lay(room.cards[0]) or ()) for room in rooms]
+    cards = [iter(pack(room.gpu_sets[0]) or ()) for room in rooms]
     for index in sorted(range(len(requests)), key=lambda index: -requests[index].get(GPUS, 0)):
         job, request = case.running[index], requests[index]
         shares = (next(cards[job.worker]),) if request.get(GPUS, 0) % 1 else ()

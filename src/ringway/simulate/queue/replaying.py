@@ -29,7 +29,7 @@ def replay(
     """The same workload always gives the same outcome. `progress` is told of tasks started."""
     queue, jobs = Queue(ageing=ageing, deadline=None, fill_gaps=fill_gaps), workload.jobs
     for index, (capacity, group) in enumerate(workload.workers):
-        queue.set_worker(str(index), capacity, group=group)
+        queue.set_node(str(index), capacity, group=group)
     reasons = ((index, queue.refusal(job.request)) for index, job in enumerate(jobs) if job.count)
     never = {index: reason for index, reason in reasons if reason}
     coming = [(job.submit, index) for index, job in enumerate(jobs) if index not in never]
@@ -44,7 +44,7 @@ def replay(
         for place in start.places:
             amounts, times = job.request.variants[start.variant], place.ranks
             if job.request.nodes > 1:
-                amounts, times = workload.workers[int(place.worker)][0], 1
+                amounts, times = workload.workers[int(place.node)][0], 1
             for name, amount in amounts.items():
                 used[name] += amount * times * job.duration
 
