@@ -7,8 +7,8 @@ import uuid
 import pytest
 
 from ringway.control import framing, messages, unix
-from ringway.control.connection import Connection
-from ringway.control.loop import Loop, SendBuffer
+from ringway.control.connection import Connection, SendBuffer
+from ringway.control.loop import Loop
 
 NOTICE = messages.RankEnded(3, "exited with code 0")
 
@@ -79,7 +79,7 @@ def test_the_agents_outbox_never_waits_and_speaks_the_same_frames(ends):
     outbox.send(large)
     received = []
     while not received:
-        loop.turn(0)
+        loop.run_once(0)
         received = receiver.receive_ready()
     assert (received, outbox.backlog) == ([large], 0)
 
@@ -90,10 +90,10 @@ def test_a_line_hears_what_an_earlier_read_has_left_and_then_the_end(ends):
     receiver.receive()
     heard = []
     line = Connection(Loop(), receiver, heard.append, lambda: heard.append("end"))
-    line.catch_up()
+    line.receive_pending()
     assert heard == [NOTICE]
     sender.close()
-    line.catch_up()
+    line.receive_pending()
     assert (heard, line.open) == ([NOTICE, "end"], False)
 
 

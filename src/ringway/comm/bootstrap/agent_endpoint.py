@@ -13,8 +13,8 @@ import msgspec
 from ringway.comm.agent_client import AgentClient
 from ringway.comm.bootstrap import records
 from ringway.comm.bootstrap.endpoints import Connector, UnixEndpoint
-from ringway.comm.bootstrap.secret import Secret
 from ringway.control import messages
+from ringway.control.auth import Secret
 from ringway.settings import Settings
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from ringway import errors
 from ringway.comm.bootstrap import ancestry, children
-from ringway.comm.bootstrap.secret import Secret
 from ringway.control import unix
+from ringway.control.auth import Secret
 from ringway.settings import Address
 
 

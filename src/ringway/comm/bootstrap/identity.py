@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
-from ringway.comm.bootstrap import ancestry, children, detection, secret
+from ringway.comm.bootstrap import ancestry, children, detection
 from ringway.comm.bootstrap.agent_endpoint import AgentEndpoint
 from ringway.comm.bootstrap.detection import HOW_TO_RUN_ALONE, Launched
 from ringway.comm.bootstrap.endpoints import Connector, TcpEndpoint, UnixEndpoint
-from ringway.control import claims
+from ringway.control import auth, claims
 from ringway.control.launchers import RINGWAY, SRUN, TORCH_ENV, TORCHRUN, WITH_RENDEZVOUS
 from ringway.settings import JOB_VARIABLE, NODE_VARIABLE, Settings
 
@@ -133,7 +133,7 @@ def _by_address(
         rank, size = launched.numbers()
     else:
         raise ValueError(f"address={settings.address} is set, but not the settings rank and size")
-    return Identity(rank, size, TcpEndpoint(settings.address, secret.find(settings.token)))
+    return Identity(rank, size, TcpEndpoint(settings.address, auth.find_secret(settings.token)))
 
 
 def _has_inherited(address: str, rank_variable: str, arguments: Collection[str]) -> bool:

@@ -10,9 +10,10 @@ import os
 import socket
 
 from ringway import errors
-from ringway.comm.bootstrap import children, ports, secret
+from ringway.comm.bootstrap import children, ports
 from ringway.comm.bootstrap.detection import HOW_TO_RUN_ALONE
 from ringway.comm.bootstrap.endpoints import UnixEndpoint
+from ringway.control import auth
 
 _USUAL_PORT = "29500"  # PyTorch's default
 _OWN_NAMES = ("localhost", "0.0.0.0", "::")
@@ -30,7 +31,7 @@ class MasterEndpoint:
         self._is_near = _is_loopback(host)
         # Older Kubeflow operators tell rank 0 "localhost", and the other pods its real name.
         self._opens_port = not self._is_near or (host in _OWN_NAMES and token is not None)
-        self.secret = secret.find(token) if self._opens_port else self._near.secret
+        self.secret = auth.find_secret(token) if self._opens_port else self._near.secret
         self.place = f"MASTER_ADDR={host}"
         self.pause = self._near.pause if self._is_near else 0.25
 

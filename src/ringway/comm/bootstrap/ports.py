@@ -18,7 +18,7 @@ from typing import Any, cast
 from ringway import errors
 from ringway.comm.bootstrap import endpoints
 from ringway.comm.bootstrap.endpoints import Target
-from ringway.comm.bootstrap.secret import Secret
+from ringway.control.auth import Secret
 
 CANDIDATES = 8
 _PORTS = range(20000, 32768)  # below those that Linux gives to outgoing connections

@@ -5,9 +5,10 @@ told of who is still absent, so that every rank can name them, and passes on wha
 """
 
 import contextlib
+import errno
 import os
-import selectors
 import socket
+import time
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -18,9 +19,11 @@ from ringway.comm.agent_client import agent_address
 from ringway.comm.bootstrap import ancestry, records
 from ringway.comm.bootstrap.agent_endpoint import AgentEndpoint
 from ringway.comm.bootstrap.deadline import Deadline
+from ringway.comm.bootstrap.endpoints import Endpoint
 from ringway.comm.bootstrap.identity import Identity
-from ringway.comm.bootstrap.lobby import Lobby
-from ringway.control import framing, messages, unix
+from ringway.control import auth, framing, messages, unix
+from ringway.control.listener import Listener
+from ringway.control.loop import Loop
 from ringway.settings import Settings
 
 _TICK = 0.05  # seconds between looks at the clock
@@ -70,8 +73,12 @@ class Rendezvous:
         self._identity = identity
         self._endpoint = identity.endpoint
         self._patience = Deadline(self.rank, settings)
-        self._selector = selectors.PollSelector()
-        self._lobby = Lobby(self._endpoint, self._selector, settings.heartbeat_timeout)
+        self._silence = settings.heartbeat_timeout
+        self._loop = Loop()
+        self._authenticator = auth.Authenticator(self._loop, self._welcome)
+        self._listeners: list[Listener] = []
+        self._watched: list[Link] = []
+        self._spoke = False
         self._links: dict[int, Link] = {}
         self._agent: Link | None = None
         self._hosts: list[str] = []
@@ -87,9 +94,13 @@ class Rendezvous:
         failure = None if error is None else self._failure(error)
         if failure is not None:
             self._tell_all(failure)
-        for link in self._all_links():  # first, since the rest needs descriptors
+        for link in self._watched:  # first, since the rest needs descriptors
             link.close()
-        self._lobby.close(failure)
+        self._authenticator.drop_pending()
+        for listener in self._listeners:
+            with listener.socket:
+                if failure is not None and listener.socket.family == socket.AF_UNIX:
+                    _refuse_backlog(listener.socket, failure)
         if isinstance(error, errors.DeadlineError):
             self._blame(self._absent)
         elif failure is not None:
@@ -101,18 +112,34 @@ class Rendezvous:
         if job and (agent := unix.connect(agent_address(job))):
             self._agent = self._watch(agent)
         if self.rank == 0:
-            self._lobby.listen()
-            return
+            assert isinstance(self._endpoint, Endpoint)
+            self._listeners = [
+                Listener(self._loop, sock, self._welcome, _raise_if_out_of_files)
+                if sock.family == socket.AF_UNIX
+                else self._authenticator.listen(sock, self._endpoint.secret, _raise_if_out_of_files)
+                for sock in self._endpoint.listen()
+            ]
+            return None
         if self._agent is not None and isinstance(self._endpoint, AgentEndpoint):
             with contextlib.suppress(OSError):  # reading will show that it has gone
                 self._agent.send(messages.GetRendezvousAddress())
         self._absent = [0]
+        endpoint, authenticator, dialled = self._endpoint, self._authenticator, 0.0
         while not self._links:
-            pause = self._patience.pause(self._endpoint.pause)
-            if hub := self._lobby.dial(pause):
-                self._welcome(hub)
-            else:
-                self._wait(pause, self._lobby.obstacle())
+            pause = self._patience.pause(endpoint.pause)
+            if time.monotonic() >= dialled + (1.0 if authenticator.pending else pause):
+                try:
+                    for sock in endpoint.dial():
+                        if sock.family == socket.AF_UNIX:
+                            return self._welcome(sock)
+                        authenticator.start(
+                            sock, auth.as_client(sock, endpoint.secret, endpoint.place)
+                        )
+                except ConnectionError as error:
+                    authenticator.last_error = str(error)
+                dialled = time.monotonic()
+            reason = authenticator.last_error or "no answer"
+            self._wait(pause, endpoint.place and f"at {endpoint.place}: {reason}")
 
     def exchange(self, body: bytes) -> list[bytes]:
         """Every rank's `body`."""
@@ -142,7 +169,7 @@ class Rendezvous:
         told: list[int] = []
         while absent := [rank for rank in range(own.size) if rank not in self._heard]:
             self._absent = absent
-            quiet = not self._wait(_TICK / 5, self._lobby.refusal)
+            quiet = not self._wait(_TICK / 5, self._authenticator.last_refusal)
             if quiet and absent != told:
                 self._tell_all(Absent(told := absent))
         heard = [self._heard.pop(rank) for rank in range(own.size)]
@@ -159,30 +186,28 @@ class Rendezvous:
         return answer
 
     def _welcome(self, connection: socket.socket) -> None:
+        if connection.family != socket.AF_UNIX:
+            _keep_alive(connection, self._silence)
         link = self._watch(connection)
         if self.rank != 0:
             self._links[0] = link
-            self._lobby.sweep(0)  # the calls to its other addresses
+            self._authenticator.drop_pending()  # the calls to its other addresses
 
     def _watch(self, connection: socket.socket) -> Link:
         link: Link = framing.Channel(connection, Incoming)
-        self._selector.register(connection, selectors.EVENT_READ, link)
+        self._watched.append(link)
+        self._loop.on_readable(link.fileno(), lambda: self._read(link))
         return link
 
     def _wait(self, seconds: float, detail: str = "") -> bool:
         """Handle what comes in that time, and say whether any rank spoke."""
         self._patience.check(self._absent, detail)
-        self._lobby.sweep()
-        spoke = False
-        for key, _ in self._selector.select(seconds):
-            if isinstance(key.data, framing.Channel):
-                self._read(key.data)
-                spoke = True
-            elif connection := self._lobby.attend(key.data):
-                self._welcome(connection)
-        return spoke
+        self._spoke = False
+        self._loop.run_once(seconds)
+        return self._spoke
 
     def _read(self, link: Link) -> None:
+        self._spoke = True
         try:
             received = link.receive_ready()
         except (EOFError, OSError) as error:
@@ -218,7 +243,8 @@ class Rendezvous:
             if link.socket.family != socket.AF_UNIX:  # it has proven the secret, so it is a rank
                 sender = f"a rank at {link.socket.getpeername()[0]}"
                 raise records.malformed(sender, error) from None
-        self._selector.unregister(link.socket)
+        self._loop.on_readable(link.fileno(), None)
+        self._watched.remove(link)
         link.close()
         if rank is not None:
             how = "died or gave up" if isinstance(error, EOFError) else "fell silent"
@@ -243,14 +269,10 @@ class Rendezvous:
 
     def _tell_all(self, message: framing.Message) -> None:
         # All but `Gathered` also go to those that have yet to say which rank they are.
-        for link in self._links.values() if isinstance(message, Gathered) else self._all_links():
+        for link in self._links.values() if isinstance(message, Gathered) else self._watched:
             if link is not self._agent:
                 with contextlib.suppress(OSError):  # reading will show who has gone
                     link.send(message)
-
-    def _all_links(self) -> list[Link]:
-        watched = (key.data for key in self._selector.get_map().values())
-        return [one for one in watched if isinstance(one, framing.Channel)]
 
     def _failure(self, error: BaseException) -> Failed:
         if self._told is not None:
@@ -266,3 +288,36 @@ class Rendezvous:
 
 def _ended(rank: int, how: str) -> errors.RankFailedError:
     return errors.RankFailedError(f"rank {rank} {how} before the job had started", [rank], how)
+
+
+def _raise_if_out_of_files(error: OSError) -> None:
+    if error.errno == errno.EMFILE:
+        raise error
+
+
+def _refuse_backlog(listener: socket.socket, last_word: framing.Message) -> None:
+    """A rank whose call is yet to be accepted thinks that it has reached rank 0, and would blame it
+    for hanging up. Over TCP it would not think so before the handshake."""
+    with contextlib.suppress(OSError):  # which is also how `accept` says that none is left
+        listener.shutdown(socket.SHUT_RD)  # later calls are refused
+        while True:
+            if connection := unix.accept(listener):
+                with (
+                    contextlib.suppress(OSError),
+                    framing.Channel[None](connection, None) as channel,
+                ):
+                    channel.send(last_word)
+
+
+def _keep_alive(connection: socket.socket, seconds: float) -> socket.socket:
+    """A host that loses power closes nothing, so have the kernel ask after it."""
+    connection.setblocking(True)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in [
+        (socket.TCP_NODELAY, 1),
+        (socket.TCP_KEEPIDLE, 1),
+        (socket.TCP_KEEPINTVL, 1),
+        (socket.TCP_USER_TIMEOUT, int(min(max(seconds, 2) * 1000, 2**31 - 1))),
+    ]:
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+    return connection

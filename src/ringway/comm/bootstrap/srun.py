@@ -11,10 +11,10 @@ import time
 import psutil
 
 from ringway import errors
-from ringway.comm.bootstrap import endpoints, handshake, ports, secret, slurm
+from ringway.comm.bootstrap import endpoints, ports, slurm
 from ringway.comm.bootstrap.endpoints import UnixEndpoint
-from ringway.comm.bootstrap.secret import Secret
-from ringway.control import framing, messages
+from ringway.control import auth, framing, messages
+from ringway.control.auth import Secret
 
 _ANSWER = 1.0  # seconds that a call waits for an answer
 _LOOK = 0.5  # seconds between two looks at the other tasks of this node
@@ -30,7 +30,7 @@ class SlurmEndpoint:
         self._looked = time.monotonic()
         self.secret, self.place, self.pause = self._near.secret, "", self._near.pause
         if len(step.nodes) > 1:
-            own = secret.find(token)
+            own = auth.find_secret(token)
             self.secret = Secret(own.derive(b"step", os.fsencode(step.name)), own.file)
             self.place, self.pause = _node_of_rank_0(step), 0.25
 
@@ -77,10 +77,9 @@ class SlurmEndpoint:
             with connection:
                 connection.settimeout(_ANSWER)
                 if connection.family != socket.AF_UNIX:
-                    steps = handshake.as_guest(connection, self.secret, self.place)
-                    proof = handshake.Handshake(connection, steps)
-                    while not proof.advance():
-                        pass
+                    auth.authenticate(
+                        connection, auth.as_client(connection, self.secret, self.place)
+                    )
                 framing.Channel(connection, messages.RankEnded).send(
                     messages.RankEnded(rank, "ended")
                 )

@@ -16,7 +16,7 @@ import msgspec
 from ringway.comm.bootstrap import records
 from ringway.comm.bootstrap.deadline import Deadline
 from ringway.comm.bootstrap.endpoints import Connector, Endpoint, UnixEndpoint
-from ringway.comm.bootstrap.secret import Secret
+from ringway.control.auth import Secret
 from ringway.settings import Settings
 
 _PAUSE = 0.1  # the most seconds between two looks at the store

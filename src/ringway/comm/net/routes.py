@@ -15,10 +15,10 @@ from ringway import errors
 from ringway.comm.bootstrap import listeners, records
 from ringway.comm.bootstrap.endpoints import Target, dial_all
 from ringway.comm.bootstrap.rendezvous import Rendezvous
-from ringway.comm.bootstrap.secret import Secret
 from ringway.comm.net import interfaces, matching
 from ringway.comm.net.interfaces import Interface
 from ringway.comm.net.matching import Candidate, Host
+from ringway.control.auth import Secret
 from ringway.settings import Settings
 
 _SEARCH = 8.0  # seconds in which a rank with directions must find rank 0

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from ringway.control.timers import Timers
+from ringway.control.loop import Timers
 from ringway.launch.agent.children import Children
 
 # In seconds:
@@ -40,7 +40,7 @@ class Broadcasts:
 
         if number not in self._asked:
             self._asked.add(number)
-            self._timers.after(_SPREAD, answer)
+            self._timers.call_later(_SPREAD, answer)
 
     def close(self) -> None:
         self._closed = True

@@ -54,7 +54,7 @@ class GpuMonitorClient(Generic[Finding]):
         self._line.close()
 
     def _on_exit(self, status: int) -> None:
-        self._line.catch_up()
+        self._line.receive_pending()
         if self._wanted:
             self.close()
             self._on_lost(how_it_ended(status))

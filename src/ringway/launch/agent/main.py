@@ -7,9 +7,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ringway import linux
-from ringway.control.connection import Connection
+from ringway.control.connection import Connection, SendBuffer
 from ringway.control.framing import Channel
-from ringway.control.loop import Loop, SendBuffer
+from ringway.control.loop import Loop
 from ringway.launch import processes
 from ringway.launch.agent.children import Children
 from ringway.launch.agent.output import OutputReader
@@ -73,9 +73,9 @@ def main() -> None:
 
         job = coordinator.Coordinator(loop, relay, start, stdin, owner.send)
     try:
-        owner.catch_up()  # on orders that came with the start
+        owner.receive_pending()  # on orders that came with the start
         while not job.over:
-            loop.turn(job.patience())
+            loop.run_once()
             children.reap()
             job.advance()
         report = job.finish()
@@ -86,5 +86,5 @@ def main() -> None:
     relay.drain()
     owner.send(report)
     while owner.open and (owner.backlog or relay.backlog):
-        loop.turn()
+        loop.run_once()
     os._exit(0)  # the owner is waiting, and there is nothing for the interpreter to tidy

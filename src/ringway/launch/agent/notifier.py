@@ -8,7 +8,7 @@ import signal
 from collections.abc import Sequence
 from functools import partial
 
-from ringway.control.timers import Timers
+from ringway.control.loop import Timers
 from ringway.launch import processes
 from ringway.launch.agent.broadcasts import Broadcasts
 from ringway.launch.agent.workers import WorkerTable
@@ -45,7 +45,7 @@ class Notifier:
                 processes.send(pids, number)
         if ranks:
             longer = min(1.2 * pause, _LONGEST_PAUSE)
-            self._timers.after(pause, partial(self._deliver, number, ranks, longer))
+            self._timers.call_later(pause, partial(self._deliver, number, ranks, longer))
 
     def _handlers(self, number: int) -> dict[int, list[int]]:
         """By rank, the processes of its group that handle the signal, unless their parent does.

@@ -3,10 +3,10 @@
 import os
 import socket
 from collections.abc import Callable
-from contextlib import suppress
 
 from ringway.control import framing, messages, unix
 from ringway.control.connection import Connection
+from ringway.control.listener import Listener
 from ringway.control.loop import Loop
 from ringway.launch.agent.workers import Worker, WorkerTable
 from ringway.launch.shares import NodeWaiting, Notification
@@ -56,9 +56,7 @@ class RankServer:
         self._subscribers: dict[RankConnection, Worker] = {}
         self._want_kit: set[RankConnection] = set()
         self._want_directions: set[RankConnection] = set()
-        self._listener = unix.listen(unix.agent_address(job, node))
-        self._listener.setblocking(False)
-        loop.on_readable(self._listener.fileno(), self._admit)
+        self._listener = Listener(loop, unix.listen(unix.agent_address(job, node)), self._welcome)
 
     def post_ending(self, notice: messages.RankEnded) -> None:
         """Tell all who are connected, and all who connect later."""
@@ -107,13 +105,12 @@ class RankServer:
     def catch_up(self) -> None:
         """Hear the messages that are still in the sockets."""
         for visitor in list(self._visitors):
-            visitor.catch_up()
-        self._admit()
+            visitor.receive_pending()
+        self._listener.accept_pending()
 
     def close(self) -> None:
         for visitor in list(self._visitors):
             self._dismiss(visitor)
-        self._loop.on_readable(self._listener.fileno(), None)
         self._listener.close()
         for descriptor in self._kit[1] if self._kit else ():
             os.close(descriptor)
@@ -134,18 +131,11 @@ class RankServer:
         for subscriber in self._subscribers:
             subscriber.send(notice)
 
-    def _admit(self) -> None:
-        # Until nobody is waiting, or descriptors run out; then the rest wait for the next turn.
-        with suppress(OSError):
-            while True:
-                if (connection := unix.accept(self._listener)) is not None:
-                    self._welcome(connection)
-
     def _welcome(self, connection: socket.socket) -> None:
         self._roster.called_init = True
         # A rank tells each thing on a connection of its own, and the order matters.
         for earlier in [one for one in self._visitors if one not in self._subscribers]:
-            earlier.catch_up()
+            earlier.receive_pending()
         visitor: RankConnection = Connection(
             self._loop,
             framing.Channel(connection, Request),
@@ -155,7 +145,7 @@ class RankServer:
         self._visitors.append(visitor)
         for notice in self._ended:
             visitor.send(notice)
-        visitor.catch_up()
+        visitor.receive_pending()
 
     def _dismiss(self, visitor: RankConnection) -> None:
         visitor.close()

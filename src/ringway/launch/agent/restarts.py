@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from ringway.control.timers import Timers
+from ringway.control.loop import Timers
 from ringway.launch.agent.spawn import SpawnError
 from ringway.launch.agent.terminate import Terminator
 from ringway.launch.agent.workers import Worker, WorkerTable
@@ -69,7 +69,7 @@ class RestartManager:
         self._closed = True
 
     def mourn_soon(self, worker: Worker, how: str) -> None:
-        self._timers.after(_STATUS_PAUSE, lambda: self.mourn(worker, how))
+        self._timers.call_later(_STATUS_PAUSE, lambda: self.mourn(worker, how))
 
     def mourn(self, worker: Worker, how: str) -> None:
         """`how` completes "rank 3 ...". Only the first call for a process counts."""
@@ -135,7 +135,7 @@ class RestartManager:
     def _start_soon(self, rank: int, seat: Allocation | None) -> None:
         """From a timer, so not while the job is suspended, and after other deaths are known."""
         self.starting += 1
-        self._timers.after(0, lambda: self._start(rank, seat))
+        self._timers.call_later(0, lambda: self._start(rank, seat))
 
     def _start(self, rank: int, seat: Allocation | None) -> None:
         self.starting -= 1

@@ -10,8 +10,7 @@ import signal
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from ringway.control.loop import Callback
-from ringway.control.timers import Timers
+from ringway.control.loop import Callback, Timers
 from ringway.launch import processes
 from ringway.launch.agent.workers import Worker, WorkerTable
 
@@ -41,7 +40,7 @@ class Terminator:
         """Kill the ranks that still run after that long. A job has one grace period at most."""
         if not self._had_grace:
             self._in_grace = self._had_grace = True
-            self._timers.after(seconds, self.end_grace)
+            self._timers.call_later(seconds, self.end_grace)
 
     def end_grace(self) -> None:
         self._in_grace, self._had_grace = False, True
@@ -75,11 +74,11 @@ class Terminator:
         def signal_helpers() -> None:
             members = set(_group_of(worker, processes.all_processes()))
             if members & programs:
-                self._timers.after(_SAVING, signal_helpers)
+                self._timers.call_later(_SAVING, signal_helpers)
             else:
                 _urge(members - first, signal.SIGTERM)
 
-        self._timers.after(_SAVING, signal_helpers)
+        self._timers.call_later(_SAVING, signal_helpers)
 
     def end_after_failure(self, grace: float) -> None:
         """Begin the grace period of a failed job.
@@ -94,7 +93,7 @@ class Terminator:
         def end(workers: list[Worker]) -> None:
             self.ask(workers, signal.SIGTERM)
             if self._in_grace and self._roster.running:  # a handler may yet raise
-                self._timers.after(NOTICE_GRACE, partial(end, unexcused()))
+                self._timers.call_later(NOTICE_GRACE, partial(end, unexcused()))
 
         self.begin_grace(grace)
         end(unexcused())
@@ -111,10 +110,10 @@ class Terminator:
             processes.send([worker.pid for worker in running], number)
         elif running:
             self.ask(running, number)
-            self._timers.after(grace, lambda: self.force(running, signal.SIGKILL))
+            self._timers.call_later(grace, lambda: self.force(running, signal.SIGKILL))
 
     def force_soon(self, worker: Worker, grace: float = TERM_GRACE) -> None:
-        self._timers.after(NOTICE_GRACE, lambda: self.force([worker], grace=grace))
+        self._timers.call_later(NOTICE_GRACE, lambda: self.force([worker], grace=grace))
 
     def sweep_group(self, worker: Worker, then: Callback) -> None:
         """End the process group of a rank that has just ended."""
@@ -123,9 +122,9 @@ class Terminator:
 
         def step() -> None:
             if self._in_grace and processes.send([-worker.pid], 0):
-                self._timers.after(_SAVING, step)
+                self._timers.call_later(_SAVING, step)
             elif steps and _urge([-worker.pid], steps[0][0]):
-                self._timers.after(steps.pop(0)[1], step)
+                self._timers.call_later(steps.pop(0)[1], step)
             else:
                 then()
 
@@ -141,22 +140,22 @@ class Terminator:
             left = self._leftovers()
             pids = [process.pid for process in left if not self._has_heard(process)]
             _urge(pids, signal.SIGTERM)
-            self._timers.after(LEFTOVER_GRACE if left else 0, wait)
+            self._timers.call_later(LEFTOVER_GRACE if left else 0, wait)
 
         def wait() -> None:
             if self._in_grace and any(map(self._may_be_saving, self._leftovers())):
-                self._timers.after(_SAVING, wait)
+                self._timers.call_later(_SAVING, wait)
             else:
                 kill()
 
         def kill() -> None:
             processes.freeze(self._find)  # or one that keeps forking could stay a step ahead
             if processes.send(self._find(), signal.SIGKILL):
-                self._timers.after(_DYING, kill)
+                self._timers.call_later(_DYING, kill)
             else:
                 then()
 
-        self._timers.after(LEFTOVER_PAUSE, terminate)
+        self._timers.call_later(LEFTOVER_PAUSE, terminate)
 
     def _leftovers(self) -> list[processes.Process]:
         found = processes.send(self._find(), 0)

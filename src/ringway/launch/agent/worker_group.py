@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from ringway.control import messages
-from ringway.control.loop import Loop
-from ringway.control.timers import Timers
+from ringway.control.loop import Loop, Timers
 from ringway.errors import name_ranks
 from ringway.launch import processes
 from ringway.launch.agent.broadcasts import Broadcasts
@@ -57,7 +56,7 @@ class PeerAgents(NamedTuple):
 
 
 class WorkerGroup:
-    """Call `advance` after each turn of the loop, and within `patience()`, until it is `over`."""
+    """Call `advance` after each turn of the loop, until it is `over`."""
 
     def __init__(
         self,
@@ -74,7 +73,7 @@ class WorkerGroup:
         self._relay = relay
         self._start = start
         self._warn = warn
-        self._timers = Timers()
+        self._timers = Timers(loop)
         self._where = f"on {start.posting.name}, " if start.posting else ""
         self._tell, pool = company or PeerAgents(lambda news: None, LocalBudget(start.restarts))
         self._roster = WorkerTable(start.share.count, start.share.first)
@@ -107,13 +106,9 @@ class WorkerGroup:
         elif start.gpus.per_rank == 0:
             self._seat([Allocation(())] * start.share.count)
         else:
-            self._timers.after(0, lambda: self._post_gpu_monitor(loop))
-
-    def patience(self) -> float | None:
-        return self._timers.remaining()
+            self._timers.call_later(0, lambda: self._post_gpu_monitor(loop))
 
     def advance(self) -> None:
-        self._timers.run_next()
         if self._roster.unstarted or self._signalling:
             return
         # While other nodes work, a rank of ours may yet be replaced.
@@ -143,6 +138,7 @@ class WorkerGroup:
             self._rank_server.hear(news)
 
     def finish(self) -> Report:
+        self._timers.close()
         self._rank_server.catch_up()
         self._rank_server.close()
         return Report(
@@ -185,11 +181,11 @@ class WorkerGroup:
     def _pass_on(self, number: int, was_broadcast: bool) -> None:
         self._signalling = False
         self._ender.ask(self._roster.workers.values(), number, delivered=was_broadcast)
-        self._timers.after(self._start.grace, self._name_overdue)
+        self._timers.call_later(self._start.grace, self._name_overdue)
         self._ender.begin_grace(self._start.grace)
         if number == signal.SIGINT and self._start.grace > _HINT_AFTER:
             hint = f"the ranks have {self._start.grace:g} s to end; Ctrl-C again kills them now."
-            self._timers.after(
+            self._timers.call_later(
                 _HINT_AFTER, lambda: self._relay.say(f"ringway: {self._where}{hint}")
             )
 
@@ -205,7 +201,7 @@ class WorkerGroup:
     def _seat(self, seats: list[Allocation] | None) -> None:
         self._seated = True
         self._starter.seat(seats)
-        self._timers.after(0, self._start_next)
+        self._timers.call_later(0, self._start_next)
 
     def _start_next(self) -> None:
         """One rank a turn, since a crowded machine takes seconds for all."""
@@ -215,7 +211,7 @@ class WorkerGroup:
             except SpawnError as error:
                 self._refuse(str(error))
             else:
-                self._timers.after(0, self._start_next)
+                self._timers.call_later(0, self._start_next)
 
     def _launch(self, rank: int, number: int, seat: Allocation | None) -> None:
         process, seat = self._starter.start(rank, number, seat)
@@ -253,7 +249,7 @@ class WorkerGroup:
     def _vouch(self, worker: Worker) -> None:
         """Tell the job of a rank's end. If it was a wrapper, the program must have ended too."""
         if processes.send(worker.engines, 0):
-            self._timers.after(_ORPHAN_RETRY, lambda: self._vouch(worker))
+            self._timers.call_later(_ORPHAN_RETRY, lambda: self._vouch(worker))
         elif worker.engines:
             self._rank_server.post_death(worker)
 
@@ -272,7 +268,7 @@ class WorkerGroup:
             return
         elif not self._winding_up:
             self._winding_up = True
-            self._timers.after(NOTICE_GRACE, self._end_stragglers)
+            self._timers.call_later(NOTICE_GRACE, self._end_stragglers)
         idle = [worker for worker in self._roster.running if not (worker.joined or worker.admitted)]
         self._ender.force([worker for worker in idle if not worker.forced], signal.SIGKILL)
 
@@ -283,14 +279,14 @@ class WorkerGroup:
     def _fail(self) -> None:
         if not self._failing:
             self._failing = True
-            self._timers.after(NOTICE_GRACE, self._end_survivors)
+            self._timers.call_later(NOTICE_GRACE, self._end_survivors)
 
     def _end_survivors(self) -> None:
         if not self._forced:
             self._start_no_more()
             self._ender.end_after_failure(self._start.grace)
             if self._start.grace > _HINT_AFTER:
-                self._timers.after(_HINT_AFTER, self._name_awaited)
+                self._timers.call_later(_HINT_AFTER, self._name_awaited)
 
     def _name_awaited(self) -> None:
         ranks = [worker.rank for worker in self._roster.running]
@@ -360,7 +356,7 @@ class WorkerGroup:
     def _evict(self, failure: GpuFailed) -> None:
         self._failed_cards[failure.card] = failure.reason
         if self._roster.unstarted or self._replacer.starting:  # the card's holder may be among them
-            self._timers.after(_CARD_RETRY, lambda: self._evict(failure))
+            self._timers.call_later(_CARD_RETRY, lambda: self._evict(failure))
             return
         for worker in list(self._roster.running):
             if (

@@ -4,6 +4,7 @@ An engine's calls may block for minutes, so it has a thread of its own. The main
 heartbeats, and watches the owner.
 """
 
+import errno
 import itertools
 import os
 import socket
@@ -14,12 +15,12 @@ from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 
-from ringway.comm.bootstrap.secret import Secret
 from ringway.control import process
+from ringway.control.auth import Authenticator, Secret
 from ringway.control.framing import Channel, Message, encode
+from ringway.control.listener import Listener, listen_tcp
 from ringway.control.loop import Loop
 from ringway.errors import summarize
-from ringway.launch.backends import door
 from ringway.launch.backends.messages import BackendError, Failed, Notice, Request, ShimConfig
 from ringway.launch.backends.nodes import NodeRecord, NodeTable
 
@@ -66,16 +67,17 @@ class BackendDriver:
         self._over = False
         self._loop = Loop()
         self._seats = NodeTable(self._loop, request, self._tell)
-        self._door = door.Door(self._loop, self._secret, self._seats.admit)
+        self._authenticator = Authenticator(self._loop, self._seats.admit)
+        self._listener: Listener | None = None
         self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC)
         self._loop.on_readable(self._bell, self._answer)
 
     def listen(self, ports: Iterable[int] = (0,)) -> None:
         """Call it before the first request to the engine."""
-        listener = door.listen(ports)
+        listener = _listen_on_free_port(ports)
         self._port, self.holding = listener.getsockname()[1], True
-        self._post(partial(self._door.open, listener))
+        self._post(partial(self._accept_on, listener))
 
     def seats(self, shares: Sequence[int], cpus: Sequence[int] = ()) -> list[NodeRecord]:
         """Expect a node shim for each number of ranks."""
@@ -105,20 +107,26 @@ class BackendDriver:
         thread = threading.Thread(target=self._drive, args=[engine], daemon=True)
         thread.start()
         while not self._over:
-            self._loop.turn(self._seats.keep_watch())
-            self._door.dismiss_idlers()
+            self._loop.run_once(self._seats.keep_watch())
             if self._seats.complete:
-                self._door.close()
+                self._stop_accepting()
 
         self._loop.on_readable(self._owner.fileno(), None)
-        self._door.close()
+        self._stop_accepting()
         self._seats.dismiss()
         deadline = time.monotonic() + _SHIMS_PATIENCE
         while self._seats.connected and time.monotonic() < deadline:
-            self._loop.turn(deadline - time.monotonic())
+            self._loop.run_once(deadline - time.monotonic())
         self.closing.set()
         if self.holding:
             thread.join(_ENGINE_PATIENCE)
+
+    def _accept_on(self, sock: socket.socket) -> None:
+        self._listener = self._authenticator.listen(sock, self._secret)
+
+    def _stop_accepting(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
 
     def _drive(self, engine: Callable[["BackendDriver"], None]) -> None:
         try:
@@ -148,6 +156,16 @@ class BackendDriver:
 
     def _finish(self) -> None:
         self._over = True
+
+
+def _listen_on_free_port(ports: Iterable[int]) -> socket.socket:
+    for port in ports:
+        try:
+            return listen_tcp(port)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise BackendError(f"cannot listen for the nodes: {error.strerror}") from None
+    raise BackendError("cannot listen for the nodes: no port is free")
 
 
 def serve(engine: Callable[[BackendDriver], None], *, as_orphan: bool = False) -> None:

@@ -10,9 +10,8 @@ import time
 from contextlib import suppress
 
 from ringway import linux
-from ringway.comm.bootstrap.handshake import Handshake, as_guest
-from ringway.comm.bootstrap.secret import Secret
 from ringway.control import framing, process
+from ringway.control.auth import Secret, as_client, authenticate
 from ringway.control.loop import Loop
 from ringway.errors import Error
 from ringway.launch import processes
@@ -66,7 +65,7 @@ class NodeShim:
                 self._tell(Exited(self._how()))  # which has the backend driver cut the stream
                 return
             until_beat = self._beaten + interval - time.monotonic()
-            self._loop.turn(until_beat if self._children.any else 0.01)
+            self._loop.run_once(until_beat if self._children.any else 0.01)
             now = time.monotonic()
             if now - self._beaten > self._silence / 2:  # we were stopped, and could not listen
                 self._heard = now
@@ -80,7 +79,7 @@ class NodeShim:
             self._stream.shutdown(socket.SHUT_RDWR)
         deadline = max(time.monotonic(), self._grace_ends) + _GRACE
         while self._children.any and time.monotonic() < deadline:
-            self._loop.turn(deadline - time.monotonic())
+            self._loop.run_once(deadline - time.monotonic())
         if self._children.any:
             processes.kill(processes.descendants)
 
@@ -142,9 +141,7 @@ def _in_flight(stream: socket.socket) -> bool:
 def _dial(address: str, ticket: ShimConfig) -> socket.socket:
     connection = socket.create_connection((address, ticket.port), _DIAL_PATIENCE)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    handshake = Handshake(connection, as_guest(connection, Secret(ticket.secret), address))
-    while not handshake.advance():
-        pass
+    authenticate(connection, as_client(connection, Secret(ticket.secret), address))
     return connection
 
 

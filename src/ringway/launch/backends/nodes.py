@@ -121,9 +121,9 @@ class NodeTable:
         if isinstance(first, Hello):
             seat.hello, seat.lifeline, seat.heard = first, line, time.monotonic()
             line.on_message = partial(self._hear, seat)
-            line.on_end = partial(self._lose, seat, "lost its processes", True)
+            line.on_close = partial(self._lose, seat, "lost its processes", True)
         else:
-            seat.stream = line.release()
+            seat.stream = line.detach()
         if seat.lifeline and seat.stream:
             seat.lifeline.send(Heartbeat())
             party = list(self._seats.values()) if self._together else [seat]

@@ -10,7 +10,6 @@ from ringway import linux
 from ringway.control.connection import Connection
 from ringway.control.framing import Channel
 from ringway.control.loop import Callback, Loop
-from ringway.control.timers import Timers
 from ringway.launch import processes
 from ringway.launch.agent.children import Children
 from ringway.launch.agent.output import OutputReader
@@ -74,7 +73,6 @@ class NodeAgent:
     def __init__(self, sock: socket.socket) -> None:
         self._loop = Loop()
         self._children = Children()
-        self._beats = Timers()  # not the job's, which stand still while it is suspended
         self._line: Connection[FromCoordinator] = Connection(
             self._loop, Channel(sock, FromCoordinator), self._obey, self._lose_coordinator
         )
@@ -91,21 +89,19 @@ class NodeAgent:
     def serve(self) -> None:
         self._line.send(AgentReady(free_port("")))
         while self._job is None:
-            self._loop.turn()
+            self._loop.run_once()
         job = self._job
         while not job.over:
-            waits = (job.patience(), self._beats.remaining())
-            self._loop.turn(min(wait for wait in waits if wait is not None))
+            self._loop.run_once()
             self._children.reap()
             job.advance()
-            self._beats.run_next()
             if (standing := job.standing()) != self._told:
                 self._line.send(standing)
                 self._told = standing
         self._relay.drain()
         self._line.send(job.finish())
         while self._line.open:  # to close first could reset the stream, and lose the report
-            self._loop.turn()
+            self._loop.run_once()
 
     def _start(self, start: Start) -> None:
         assert start.posting is not None
@@ -120,7 +116,7 @@ class NodeAgent:
 
     def _beat(self, interval: float) -> None:
         self._told = None
-        self._beats.after(interval, lambda: self._beat(interval))
+        self._loop.call_later(interval, lambda: self._beat(interval))
 
     def _obey(self, message: FromCoordinator) -> None:
         if isinstance(message, Start):

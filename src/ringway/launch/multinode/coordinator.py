@@ -7,8 +7,7 @@ from functools import partial
 
 from ringway.control import framing, messages
 from ringway.control.connection import Connection
-from ringway.control.loop import Loop
-from ringway.control.timers import Timers
+from ringway.control.loop import Loop, Timers
 from ringway.errors import name_ranks
 from ringway.launch import processes
 from ringway.launch.agent.output import OutputReader
@@ -88,7 +87,7 @@ class Coordinator:
         self._start = start
         self._silence = start.spread.silence
         self._warn = warn
-        self._timers = Timers()
+        self._timers = Timers(loop)
         self._restarts = LocalBudget(start.restarts)
         self._posts: list[_AgentLink] = []
         self._ledger = JobState([], [])
@@ -114,11 +113,7 @@ class Coordinator:
         else:
             loop.on_readable(self._backend.fileno(), self._hear_backend)
 
-    def patience(self) -> float | None:
-        return self._timers.remaining()
-
     def advance(self) -> None:
-        self._timers.run_next()
         if not self._started:
             if self._posts and all(post.awake for post in self._posts) and not self._suspended:
                 self._begin()
@@ -134,6 +129,7 @@ class Coordinator:
         self.over = all(post.settled for post in self._posts)
 
     def finish(self) -> Report:
+        self._timers.close()
         self._stop_feeding()
         for post in self._posts:
             post.line.close()
@@ -147,7 +143,7 @@ class Coordinator:
         self._signal = self._signal or number
         self._end_all(number)
         if number == signal.SIGKILL:
-            self._timers.after(_KILL_PATIENCE, self._abandon)
+            self._timers.call_later(_KILL_PATIENCE, self._abandon)
 
     def notify(self, number: int) -> None:
         if self._started:
@@ -298,7 +294,7 @@ class Coordinator:
 
     def _count_beats(self) -> None:
         """Not by the clock, which runs on while the engine has the whole job suspended."""
-        self._timers.after(self._silence / BEATS, self._count_beats)
+        self._timers.call_later(self._silence / BEATS, self._count_beats)
         for post in self._posts:
             post.missed += 1
             if post.missed > _MISSED_BEATS:

@@ -9,8 +9,7 @@ from collections.abc import Callable
 import msgspec
 
 from ringway import settings
-from ringway.control.loop import Loop
-from ringway.control.timers import Timers
+from ringway.control.loop import Loop, Timers
 from ringway.launch import process_tags, processes
 from ringway.launch.agent.children import Children
 from ringway.launch.environment import free_port, inherit
@@ -44,7 +43,7 @@ _OWN_DESCRIPTORS = 64
 
 
 class AttemptManager:
-    """Call `advance` after each turn of the loop, and within `patience()`."""
+    """Call `advance` after each turn of the loop."""
 
     def __init__(
         self,
@@ -59,7 +58,7 @@ class AttemptManager:
     ) -> None:
         self.barred = ""  # why nothing may start
         self.quitting = False
-        self.timers = Timers()
+        self.timers = Timers(loop)
         self._loop = loop
         self._children = children
         self._find_orphans = find_orphans
@@ -135,26 +134,15 @@ class AttemptManager:
             if reason := self._card_failure(run.launch):
                 run.stop("gpu-failed", reason)
 
-    def patience(self) -> float | None:
-        waits = [run.timers.remaining() for run in self._runs.values()]
-        waits.append(self.timers.remaining())
-        return min([wait for wait in waits if wait is not None], default=None)
-
     def advance(self) -> None:
-        self.timers.run_next()
-        ending = []
-        for run in self._runs.values():
-            run.timers.run_next()
-            if not run.has_ranks:
-                ending.append(run)
-        if ending:
+        if ending := [run for run in self._runs.values() if not run.has_ranks]:
             strays = self._find_orphans() if self._children.any else []
             for run in ending:
                 if run.sweep(strays):
                     self._finish(run)
         if (self._held or self._journal.behind) and not self._will_retry:
             self._will_retry = True
-            self.timers.after(_DISK_RETRY, self._retry)
+            self.timers.call_later(_DISK_RETRY, self._retry)
 
     def close(self) -> None:
         self._journal.close()
@@ -206,6 +194,7 @@ class AttemptManager:
 
     def _finish(self, run: Run) -> None:
         del self._runs[run.launch.attempt]
+        run.timers.close()
         self._marks.remove(run.started.mark)
         self._ports.discard(run.port)
         self._ranks -= len(run.launch.places)
@@ -246,7 +235,7 @@ class AttemptManager:
 
         processes.freeze(find)
         if processes.send(find(), signal.SIGKILL):
-            self.timers.after(_DYING, lambda: self._bury(lost))
+            self.timers.call_later(_DYING, lambda: self._bury(lost))
             return
         for started in lost:
             reason = "its agent process died, or the machine was restarted"

@@ -4,13 +4,14 @@ import os
 import signal
 import socket
 import time
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from ringway import linux
 from ringway.control import framing, unix
-from ringway.control.loop import Loop, SendBuffer
+from ringway.control.connection import SendBuffer
+from ringway.control.listener import Listener
+from ringway.control.loop import Loop
 from ringway.launch import process_tags
 from ringway.launch.agent.children import Children
 from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS
@@ -41,7 +42,6 @@ class LocalQueueAgent:
     """Has at most one server: the last that has connected."""
 
     def __init__(self, listener: socket.socket, reaper: orphans.OrphanReaper) -> None:
-        self._listener = listener
         self._loop = loop = Loop()
         self._children = Children()
         self._server: tuple[framing.Channel[Order], SendBuffer] | None = None
@@ -58,7 +58,7 @@ class LocalQueueAgent:
         self._gpu_monitor = QueueGpuMonitorClient(
             loop, self._children, self._service.timers, self._on_change
         )
-        loop.on_readable(listener.fileno(), self._admit)
+        self._listener = Listener(loop, listener, self.attach)
         loop.on_signals([signal.SIGCHLD, *STOP_SIGNALS, *USER_SIGNALS], self._on_signal)
 
     def attach(self, sock: socket.socket) -> None:
@@ -73,8 +73,7 @@ class LocalQueueAgent:
     def serve(self, linger: float) -> None:
         service = self._service
         while (stay := self._time_to_stay(linger)) > 0:
-            patience = service.patience()
-            self._loop.turn(min(stay, _LONGEST_SLEEP, stay if patience is None else patience))
+            self._loop.run_once(stay)
             service.advance()
             if self._server is not None:
                 self._server[1].flush()
@@ -91,11 +90,6 @@ class LocalQueueAgent:
             linger = _LAST_WORDS if self._server and self._server[1].backlog else 0
         self._idle_since = self._idle_since or now
         return self._idle_since + linger - now
-
-    def _admit(self) -> None:
-        with suppress(OSError):
-            if (sock := unix.accept(self._listener)) is not None:
-                self.attach(sock)
 
     def _hear(self) -> None:
         assert self._server is not None

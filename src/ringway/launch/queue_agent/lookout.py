@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ringway.control.loop import Loop
-from ringway.control.timers import Timers
+from ringway.control.loop import Loop, Timers
 from ringway.launch.agent.children import Children
 from ringway.launch.agent.gpu_monitor_client import GpuMonitorClient
 from ringway.launch.queue_agent.machine import without_gpus
@@ -31,7 +30,7 @@ class QueueGpuMonitorClient:
         self._on_change = on_change
         self._gpu_monitor: GpuMonitorClient[NodeResources] | None = None
         self._heard = False  # from the present GPU monitor
-        timers.after(0, self._post)
+        timers.call_later(0, self._post)
 
     def close(self) -> None:
         if self._gpu_monitor is not None:
@@ -65,4 +64,4 @@ class QueueGpuMonitorClient:
             machine = replace(machine, problem=f"the health monitor {how}")
             self._hear(machine)
         if machine.problem:
-            self._timers.after(_RELIEF if machine.gpus else _SECOND_LOOK, self._post)
+            self._timers.call_later(_RELIEF if machine.gpus else _SECOND_LOOK, self._post)

@@ -13,7 +13,8 @@ from functools import partial
 
 from ringway import linux
 from ringway.control import framing
-from ringway.control.loop import Loop, SendBuffer
+from ringway.control.connection import SendBuffer
+from ringway.control.loop import Loop
 from ringway.launch import process_tags
 from ringway.launch.agent.children import Children
 from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS
@@ -94,7 +95,7 @@ class RemoteQueueAgent:
     def serve(self) -> None:
         service = self._service
         while service.busy or not service.quitting or (self._connected and self._outbox.backlog):
-            self._loop.turn(service.patience())
+            self._loop.run_once()
             self._check_lease()
             service.advance()
             self._outbox.flush()
@@ -103,7 +104,7 @@ class RemoteQueueAgent:
 
     def _pulse(self) -> None:
         self._tell(LeaseRequest(_now()))
-        self._service.timers.after(self._lease / PULSES_PER_LEASE, self._pulse)
+        self._service.timers.call_later(self._lease / PULSES_PER_LEASE, self._pulse)
 
     def _check_lease(self) -> None:
         if self._expiry is not None and _now() >= self._expiry:

@@ -10,8 +10,7 @@ from msgspec.structs import replace
 
 from ringway import settings
 from ringway.control import messages
-from ringway.control.loop import Loop
-from ringway.control.timers import Timers
+from ringway.control.loop import Loop, Timers
 from ringway.launch import process_tags, processes
 from ringway.launch.agent.children import Children
 from ringway.launch.agent.rank_server import RankServer
@@ -29,7 +28,7 @@ JOB_VARIABLE = settings.JOB_VARIABLE.encode()
 
 
 class Run:
-    """`start` it, and run its `timers`. Once its ranks are gone, `sweep` until that is done."""
+    """`start` it. Once its ranks are gone, `sweep` until that is done."""
 
     def __init__(
         self,
@@ -44,7 +43,7 @@ class Run:
         """`all_marks` are, at any time, those of all of the agent's attempts."""
         self.launch = launch
         self.started = started
-        self.timers = Timers()
+        self.timers = Timers(loop)
         self.port: int | None = None  # that the agent chose for it
         self._loop = loop
         self._children = children
@@ -106,7 +105,7 @@ class Run:
             process_tags.wear(process_tags.SERVICE)
         if launch.time_limit is not None:
             reason = f"reached its time limit of {launch.time_limit:g} s"
-            self.timers.after(launch.time_limit, lambda: self.stop("timed-out", reason))
+            self.timers.call_later(launch.time_limit, lambda: self.stop("timed-out", reason))
 
     def stop(self, result: Result, reason: str) -> None:
         """Whatever began its end first remains the cause."""
@@ -122,7 +121,7 @@ class Run:
         """A rank has failed, here or on another machine."""
         if not self._failing:
             self._failing = True
-            self.timers.after(NOTICE_GRACE, self._end_survivors)
+            self.timers.call_later(NOTICE_GRACE, self._end_survivors)
 
     def abandon(self, reason: str) -> None:
         """Kill all of it at once, since it may be about to start elsewhere."""

@@ -5,8 +5,7 @@ import os
 import time
 from functools import partial
 
-from ringway.control.loop import Loop
-from ringway.control.timers import Timers
+from ringway.control.loop import Loop, Timers
 from ringway.launch.lines import PAUSE, Lines, Source
 from ringway.launch.messages import STDERR, STDOUT
 from ringway.launch.queue_agent.logs import Log
@@ -72,7 +71,7 @@ class Scribe:
             self.log.write(stream, lines.take(time.monotonic()))
             if lines.has_waiting and not self._will_look:
                 self._will_look = True
-                self._timers.after(PAUSE, self._look_again)
+                self._timers.call_later(PAUSE, self._look_again)
 
     def _look_again(self) -> None:
         self._will_look = False

@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from ringway.control import framing, unix
+from ringway.control import framing
+from ringway.control.listener import Listener
 from ringway.control.loop import Loop
 from ringway.scheduler.protocol import Answer, Failed, Request, Stalled
 
@@ -28,19 +29,15 @@ class ClientConnections:
     def __init__(self, loop: Loop, on_request: Callable[[ClientConnection, Request], None]) -> None:
         self._loop = loop
         self._on_request = on_request
-        self._listener: socket.socket | None = None
+        self._listener: Listener | None = None
         self._silent: dict[ClientConnection, None] = {}  # oldest first, as are the others
         self._asked: dict[ClientConnection, None] = {}
         self._most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
 
     def listen(self, listener: socket.socket | None) -> None:
         if self._listener is not None:
-            self._loop.on_readable(self._listener.fileno(), None)
             self._listener.close()
-        self._listener = listener
-        if listener is not None:
-            listener.setblocking(False)
-            self._loop.on_readable(listener.fileno(), self._accept)
+        self._listener = Listener(self._loop, listener, self._accept) if listener else None
 
     def answer(self, caller: ClientConnection, answer: Answer) -> None:
         """Answers are small, so the socket's buffer takes one whole."""
@@ -65,19 +62,13 @@ class ClientConnections:
             if time.monotonic() - caller.since > _PATIENCE:
                 self._drop(caller)
 
-    def _accept(self) -> None:
-        assert self._listener is not None
+    def _accept(self, sock: socket.socket) -> None:
         if len(self._silent) + len(self._asked) >= self._most:
             self._drop(next(iter(self._silent or self._asked)))  # a waiter will come back
-        try:
-            sock = unix.accept(self._listener)
-        except OSError:
-            return
-        if sock is not None:
-            sock.setblocking(False)
-            caller = ClientConnection(sock)
-            self._silent[caller] = None
-            self._loop.on_readable(sock.fileno(), lambda: self._hear(caller))
+        sock.setblocking(False)
+        caller = ClientConnection(sock)
+        self._silent[caller] = None
+        self._loop.on_readable(sock.fileno(), lambda: self._hear(caller))
 
     def _hear(self, caller: ClientConnection) -> None:
         try:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from ringway.control.loop import Loop, SendBuffer
+from ringway.control.connection import SendBuffer
+from ringway.control.loop import Loop
 from ringway.launch.queue_agent.client import AgentError, Link
 from ringway.launch.queue_agent.messages import InitRemote, News, Order
 

@@ -45,7 +45,7 @@ class LocalProvider:
         for _ in range(_AGENT_TRIES):  # the last agent may just be leaving
             self._open()
             while worker.line.is_open and not worker.ready:
-                loop.turn()
+                loop.run_once()
             if worker.ready or self.outage:
                 break
         if not worker.ready:
@@ -68,7 +68,7 @@ class LocalProvider:
             worker.line.send(Quit())
             deadline = time.monotonic() + _FAREWELL
             while worker.line.is_open and time.monotonic() < deadline:
-                self._loop.turn(deadline - time.monotonic())
+                self._loop.run_once(deadline - time.monotonic())
 
     def _open(self) -> None:
         dispatcher, worker = self._dispatcher, self._worker

@@ -59,7 +59,7 @@ class Server:
         os.environb.update(engine.environment)
         cluster = Cluster(self._loop, self._dispatcher, self._home.agent)
         while serve.needs_nodes and not (cluster.failure or cluster.has_settled):
-            self._loop.turn(0.1)
+            self._loop.run_once(0.1)
         if serve.needs_nodes and cluster.failure:
             raise QueueError(
                 f"the queue cannot go back to its engine {engine.name}: {cluster.failure}; "
@@ -81,7 +81,7 @@ class Server:
         self._loop.on_readable(starter.fileno(), begin)
         chores = time.monotonic() + _TICK
         while not self._is_done():
-            self._loop.turn(0 if self._has_round_due() else chores - time.monotonic())
+            self._loop.run_once(0 if self._has_round_due() else chores - time.monotonic())
             if time.monotonic() >= chores:
                 self._do_chores()
                 chores = time.monotonic() + _TICK
