@@ -12,14 +12,14 @@ import pytest
 from ringway.comm.bootstrap import rendezvous
 from ringway.control import messages as rank_messages
 from ringway.control.framing import Message
-from ringway.launch import shares
+from ringway.launch import messages as launch_messages
 from ringway.launch.queue_agent import journal
 from ringway.launch.queue_agent import messages as agent_messages
 from ringway.scheduler import protocol
 
 MODULES = {
     "rank": [rank_messages],
-    "agent": [agent_messages, journal, shares],
+    "agent": [agent_messages, journal, launch_messages],
     "server": [protocol],
     "rendezvous": [rendezvous],
 }

@@ -1,6 +1,6 @@
 import pytest
 
-from ringway.launch.binding import share_out
+from ringway.launch.binding import assign_cores
 from ringway.topology.cpus import Core
 
 # Two nodes of six cores. Core c has the hardware threads c and c + 12.
@@ -13,7 +13,7 @@ def nodes(cpus):
 
 @pytest.mark.parametrize("ranks", range(1, 13))
 def test_shares_are_equal_separate_and_of_whole_cores(ranks):
-    binding = share_out(CORES, ranks)
+    binding = assign_cores(CORES, ranks)
     assert binding.threads == 12 // ranks
     assert [len(cpus) for cpus in binding.cpus] == [2 * binding.threads] * ranks
     assert len(set().union(*binding.cpus)) == 2 * binding.threads * ranks
@@ -21,16 +21,16 @@ def test_shares_are_equal_separate_and_of_whole_cores(ranks):
 
 
 def test_ranks_keep_to_one_node_and_use_both():
-    assert [nodes(cpus) for cpus in share_out(CORES, 4).cpus] == [{0}, {0}, {1}, {1}]
-    assert [nodes(cpus) for cpus in share_out(CORES, 8).cpus] == [{0}] * 4 + [{1}] * 4
-    assert sorted(len(nodes(cpus)) for cpus in share_out(CORES, 3).cpus) == [1, 1, 2]
+    assert [nodes(cpus) for cpus in assign_cores(CORES, 4).cpus] == [{0}, {0}, {1}, {1}]
+    assert [nodes(cpus) for cpus in assign_cores(CORES, 8).cpus] == [{0}] * 4 + [{1}] * 4
+    assert sorted(len(nodes(cpus)) for cpus in assign_cores(CORES, 3).cpus) == [1, 1, 2]
 
 
 def test_no_binding_without_enough_cores_or_on_request():
-    assert share_out(CORES, 13)[:2] == (None, 1)
-    assert share_out(CORES, 2, bind=False)[:2] == (None, 6)
+    assert assign_cores(CORES, 13)[:2] == (None, 1)
+    assert assign_cores(CORES, 2, bind=False)[:2] == (None, 6)
 
 
 @pytest.mark.parametrize(("quota", "threads"), [(0.5, 1), (5.0, 2), (100.0, 6)])
 def test_threads_respect_the_quota(quota, threads):
-    assert share_out(CORES, 2, quota=quota).threads == threads
+    assert assign_cores(CORES, 2, quota=quota).threads == threads

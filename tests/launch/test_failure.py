@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from ringway.launch.cause import Cause, first_cause
 from ringway.launch.messages import RankExit
+from ringway.launch.outcome import Cause, first_cause
 from tests.support.launcher import LabInside
 
 

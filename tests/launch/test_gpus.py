@@ -11,8 +11,8 @@ import pytest
 from ringway.health import Readings, State, Status, Strategy
 from ringway.health.survey import Survey
 from ringway.launch import LaunchError, run_job
-from ringway.launch.binding import share_out
-from ringway.launch.gpus import TooFewGpus, seat
+from ringway.launch.binding import assign_cores
+from ringway.launch.gpus import TooFewGpus, assign
 from ringway.topology.cpus import Core, usable_cores
 from tests.support.fake_nvml import CUBE_MESH, DRIVER, LOST, MISMATCH, NO_DRIVER, Standin
 from tests.support.launcher import LabInside
@@ -164,16 +164,16 @@ def test_bridged_pairs_go_to_one_rank_each():
     links = np.ones((4, 4)) + 9 * np.kron(np.eye(2), np.ones((2, 2)))
     heat = (30, 60, 40, 50)  # the ring that the scores favour is 0, 2, 3, 1
     cards = [Status(id=str(n), readings=Readings(temperature=t)) for n, t in enumerate(heat)]
-    seats = seat(surveyed(cards, links), 2, 2, Strategy.BALANCED).seats
+    seats = assign(surveyed(cards, links), 2, 2, Strategy.BALANCED).allocations
     assert sorted(sorted(each.gpus) for each in seats) == [["0", "1"], ["2", "3"]]
 
 
 def test_a_card_without_a_uuid_is_not_handed_out():
     cards = [Status(id="GPU-unknown-0", index=0), Status(id="GPU-1", state=State.WARNING)]
     found = surveyed(cards, np.ones((2, 2)))
-    assert seat(found, 1, 1, Strategy.BALANCED).seats[0].gpus == ("GPU-1",)
+    assert assign(found, 1, 1, Strategy.BALANCED).allocations[0].gpus == ("GPU-1",)
     with pytest.raises(TooFewGpus, match="does not tell its UUID"):
-        seat(found, 2, 1, Strategy.BALANCED)
+        assign(found, 2, 1, Strategy.BALANCED)
 
 
 @pytest.mark.parametrize(
@@ -190,5 +190,5 @@ def test_a_card_without_a_uuid_is_not_handed_out():
     ],
 )
 def test_cores_near_the_cards(near, cpus):
-    assert share_out(CORES, len(near), near=near).cpus == list(map(tuple, cpus))
-    assert share_out(CORES, len(near), near=near, bind=False).cpus is None
+    assert assign_cores(CORES, len(near), local_cpus=near).cpus == list(map(tuple, cpus))
+    assert assign_cores(CORES, len(near), local_cpus=near, bind=False).cpus is None

@@ -11,7 +11,7 @@ from typing import Self
 from ringway.control.framing import Channel
 from ringway.launch import processes
 from ringway.launch.boot import idle_agent
-from ringway.launch.messages import JobWarning, Order, Report, Start, Stop
+from ringway.launch.messages import Command, JobWarning, Report, Start, Stop
 from ringway.settings import JOB_VARIABLE
 
 # A signal may go to any thread, and Python's handler runs only when the main one wakes up.
@@ -33,7 +33,7 @@ class AgentHandle:
         with suppress(ConnectionError):  # `wait` will find that the agent has died
             self._channel.send(start, descriptors)
 
-    def send(self, order: Order) -> None:
+    def send(self, order: Command) -> None:
         with suppress(OSError):  # the job is already over
             self._channel.send(order)
 
@@ -77,4 +77,4 @@ class AgentHandle:
     def _kill_strays(self) -> None:
         """The ranks have died with their agent, but what they started has not."""
         mark = os.fsencode(f"{JOB_VARIABLE}={self._job}")
-        processes.kill(lambda: processes.strays(self._process.pid, mark))
+        processes.kill(lambda: processes.leftovers(self._process.pid, mark))

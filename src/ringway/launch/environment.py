@@ -1,4 +1,4 @@
-"""The variables that a job's ranks share, whoever starts it."""
+"""The environment variables that a job's ranks inherit, and those that they must not."""
 
 import socket
 from collections.abc import Mapping
@@ -6,9 +6,12 @@ from contextlib import suppress
 
 from ringway import settings
 
+# A cluster backend sets these to say which of a node's GPUs are the job's.
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+
 _LOOPBACK = "127.0.0.1"
-# Whoever starts a job may itself be a rank.
-_OF_ANOTHER_JOB = (
+# The process that starts a job may itself be a rank of another job, and then has these.
+_RANK_VARIABLES = (
     settings.JOINED_VARIABLE,
     settings.GPUS_VARIABLE,
     settings.SPARES_VARIABLE,
@@ -16,28 +19,54 @@ _OF_ANOTHER_JOB = (
     settings.variable("rank"),
     settings.variable("size"),
 )
+# With variables that start like this, ringway, MPI and Lightning would take a rank for srun's task.
+_TASK_PREFIXES = (
+    "SLURM_CPU_BIND",
+    "SLURM_GTIDS",
+    "SLURM_LOCALID",
+    "SLURM_NODEID",
+    "SLURM_NPROCS",
+    "SLURM_NTASKS",
+    "SLURM_PROCID",
+    "SLURM_STEP",
+    "SLURM_TASK",
+    "PMI_",
+    "PMIX_",
+)
 
 
 def inherit(
-    environ: Mapping[str, str], env: Mapping[str, str], *, here: bool = True
+    environ: Mapping[str, str], env: Mapping[str, str], *, local: bool = True
 ) -> dict[str, str]:
-    """`environ` less another job's, and then `env`. MASTER_PORT is there if the user chose one.
+    """Return `environ` without the variables of an enclosing job, overridden by `env`.
 
-    So is MASTER_ADDR, unless all ranks are `here`, on this machine.
+    The result has MASTER_PORT only if the user chose one. The same goes for MASTER_ADDR, except
+    that a `local` job, whose ranks are all on this machine, gets the loopback address by default.
     """
     variables = {"PYTHONUNBUFFERED": "1", **environ, **env}
-    for name in _OF_ANOTHER_JOB:
+    for name in _RANK_VARIABLES:
         variables.pop(name, None)
     if settings.JOB_VARIABLE in environ:
-        moves = settings.NODE_VARIABLE in environ or not here
-        for name in ("MASTER_PORT", *(("MASTER_ADDR", "GROUP_RANK") if moves else ())):
+        multinode = settings.NODE_VARIABLE in environ or not local
+        for name in ("MASTER_PORT", *(("MASTER_ADDR", "GROUP_RANK") if multinode else ())):
             if name not in env:
                 variables.pop(name, None)
-    return {"MASTER_ADDR": _LOOPBACK} | variables if here else variables
+    return {"MASTER_ADDR": _LOOPBACK} | variables if local else variables
+
+
+def without_task(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return `environ` without the variables that describe one task of srun."""
+    return {name: value for name, value in environ.items() if not name.startswith(_TASK_PREFIXES)}
+
+
+def portable(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return `environ` without the variables that hold for one task or one machine only."""
+    local = (*GPU_VARIABLES, "HOSTNAME", "SLURMD_NODENAME")
+    return {name: value for name, value in without_task(environ).items() if name not in local}
 
 
 def free_port(address: str = _LOOPBACK) -> int | None:
-    """Where `torch.distributed.init_process_group` is to meet. Rank 0 opens the port, if asked."""
+    """Find a port for MASTER_PORT, which rank 0 opens if it calls `init_process_group`."""
     # ringway itself needs no network, so a host without one is no reason to stop.
     with suppress(OSError), socket.socket() as probe:
         probe.bind((address, 0))

@@ -1,4 +1,4 @@
-"""Which GPUs of a host each of its ranks gets."""
+"""Decides which of a host's GPUs each of its ranks gets. There is no I/O here."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -15,94 +15,96 @@ from ringway.launch.messages import Allocation
 
 
 class TooFewGpus(Exception):
-    """The message says why, for the user."""
+    """The host lacks the usable GPUs that the job needs. The message is meant for the user."""
 
 
 class GpuAssignment(NamedTuple):
-    seats: list[Allocation] | None  # by local rank; None leaves the GPUs to the ranks
+    """The GPUs of a host's ranks, and the reason for that choice."""
+
+    allocations: list[Allocation] | None  # by local rank; None leaves the GPUs to the ranks
     reason: str
-    concerns: tuple[str, ...] = ()  # what the user should hear of, though the job can start
+    warnings: tuple[str, ...] = ()  # for the user to see, though the job can start
 
 
-def seat_as_asked(
+def assign_as_requested(
     found: Survey, ranks: int, per_rank: int | None, strategy: Strategy
 ) -> GpuAssignment:
-    """With no number given, each rank gets one card, if this host has any."""
+    """Like `assign`, but without `per_rank` each rank gets one GPU if the host has any."""
     if per_rank is None and not found.gpus and not found.host.readings.driver_problem:
         return GpuAssignment(None, "there is no GPU to order")
-    return seat(found, ranks, per_rank or 1, strategy)
+    return assign(found, ranks, per_rank or 1, strategy)
 
 
-def seat(found: Survey, ranks: int, per_rank: int, strategy: Strategy) -> GpuAssignment:
-    """Pick usable cards, and give each rank the next `per_rank` of their ring."""
-    cards, needed = [if_named(card) for card in found.gpus], ranks * per_rank
-    if sum(card.usable for card in cards) < needed:
-        raise TooFewGpus(_shortage(found._replace(gpus=cards), ranks, per_rank))
-    advice = ring_order(cards, strategy, bandwidths=found.bandwidths, count=needed)
-    hands = np.reshape(advice.order, (ranks, per_rank))
+def assign(found: Survey, ranks: int, per_rank: int, strategy: Strategy) -> GpuAssignment:
+    """Order usable GPUs in a ring, and give each rank the next `per_rank` of them."""
+    gpus, needed = [require_uuid(gpu) for gpu in found.gpus], ranks * per_rank
+    if sum(gpu.usable for gpu in gpus) < needed:
+        raise TooFewGpus(_shortage(found._replace(gpus=gpus), ranks, per_rank))
+    advice = ring_order(gpus, strategy, bandwidths=found.bandwidths, count=needed)
+    by_rank = np.reshape(advice.order, (ranks, per_rank))
     if strategy.follows_links:
-        hands = _best_cut(hands, found.bandwidths)
-    seats = [
+        by_rank = _best_rotation(by_rank, found.bandwidths)
+    allocations = [
         Allocation(
-            tuple(cards[place].id for place in hand),
-            tuple(sorted({cpu for place in hand for cpu in found.cpus[place]})),
+            tuple(gpus[index].id for index in indices),
+            tuple(sorted({cpu for index in indices for cpu in found.cpus[index]})),
         )
-        for hand in hands.tolist()
+        for indices in by_rank.tolist()
     ]
-    concerns = [f"{describe(card)}; the job leaves it out" for card in cards if card.sick]
-    concerns += [describe(cards[place]) for place in advice.order if cards[place].state.severity]
-    concerns += [describe(found.host)] if found.host.sick else []
-    return GpuAssignment(seats, advice.reason, tuple(concerns))
+    warnings = [f"{describe(gpu)}; the job leaves it out" for gpu in gpus if gpu.sick]
+    warnings += [describe(gpus[index]) for index in advice.order if gpus[index].state.severity]
+    warnings += [describe(found.host)] if found.host.sick else []
+    return GpuAssignment(allocations, advice.reason, tuple(warnings))
 
 
-def reseat(
-    old: Allocation, cards: Sequence[Status], taken: Collection[str], strategy: Strategy
+def reassign(
+    old: Allocation, gpus: Sequence[Status], taken: Collection[str], strategy: Strategy
 ) -> Allocation:
-    """A replacement's seat: the old one, with a spare for each card that is no longer usable."""
-    free = [if_named(card) for card in cards if card.id not in taken or card.id in old.gpus]
-    kept = {card.id for card in free if card.usable and card.id in old.gpus} - set(taken)
-    others = [card for card in free if card.id not in old.gpus]
+    """Return a replacement's GPUs: the `old` ones, with a spare for each that it cannot use."""
+    free = [require_uuid(gpu) for gpu in gpus if gpu.id not in taken or gpu.id in old.gpus]
+    kept = {gpu.id for gpu in free if gpu.usable and gpu.id in old.gpus} - set(taken)
+    others = [gpu for gpu in free if gpu.id not in old.gpus]
     missing = len(old.gpus) - len(kept)
     if not missing:
         return old
-    if (usable := sum(card.usable for card in others)) < missing:
+    if (usable := sum(gpu.usable for gpu in others)) < missing:
         lack = f"only {usable} of {missing} spare GPUs" if usable else "no spare GPU"
         raise TooFewGpus(
-            "; ".join([f"there is {lack}", *(describe(card) for card in free if not card.usable)])
+            "; ".join([f"there is {lack}", *(describe(gpu) for gpu in free if not gpu.usable)])
         )
-    spares = (others[place].id for place in ring_order(others, strategy, count=missing).order)
-    return Allocation(tuple(card if card in kept else next(spares) for card in old.gpus), old.near)
+    spares = (others[index].id for index in ring_order(others, strategy, count=missing).order)
+    uuids = tuple(uuid if uuid in kept else next(spares) for uuid in old.gpus)
+    return Allocation(uuids, old.local_cpus)
 
 
-def if_named(card: Status) -> Status:
-    """CUDA numbers the cards in its own way, so only a UUID can hand one to a rank."""
-    if card.usable and card.id.startswith("GPU-unknown-"):
-        return replace(card, state=State.CRITICAL, reasons=("it does not tell its UUID",))
-    return card
+def require_uuid(gpu: Status) -> Status:
+    """Mark a GPU as unusable if its UUID is unknown.
+
+    CUDA numbers the GPUs in its own way, so only a UUID can name one to a rank.
+    """
+    if gpu.usable and gpu.id.startswith("GPU-unknown-"):
+        return replace(gpu, state=State.CRITICAL, reasons=("it does not tell its UUID",))
+    return gpu
 
 
-def _best_cut(hands: NDArray[np.intp], bandwidths: NDArray[np.float64]) -> NDArray[np.intp]:
-    """Turn the ring so that its slow links fall between ranks, not within one."""
-    turns = (np.roll(hands, -shift) for shift in range(hands.shape[1]))
-    return max(turns, key=lambda turn: sorted(bandwidths[turn[:, :-1], turn[:, 1:]].flat))
+def _best_rotation(by_rank: NDArray[np.intp], bandwidths: NDArray[np.float64]) -> NDArray[np.intp]:
+    """Rotate the ring so that its slow links fall between ranks, not within one."""
+    rotations = (np.roll(by_rank, -shift) for shift in range(by_rank.shape[1]))
+    return max(rotations, key=lambda ring: sorted(bandwidths[ring[:, :-1], ring[:, 1:]].flat))
 
 
 def _shortage(found: Survey, ranks: int, per_rank: int) -> str:
-    need = f"the job needs {_gpus(ranks * per_rank)}"
+    """Explain to the user why the job cannot have its GPUs."""
+    needed = ranks * per_rank
+    need = "the job needs 1 GPU" if needed == 1 else f"the job needs {needed} GPUs"
     if ranks > 1:
         need += f" ({per_rank} for each of {ranks} ranks)"
     limit = "" if found.visible is None else f" with CUDA_VISIBLE_DEVICES={found.visible!r}"
     if not found.gpus:
-        why = (
-            found.host.readings.driver_problem or "no NVIDIA driver is loaded, or it shows no card"
-        )
+        why = found.host.readings.driver_problem or "no NVIDIA driver is loaded, or it shows no GPU"
         return f"{need}, but sees none{limit}" + ("" if found.visible == "" else f": {why}")
-    usable = sum(card.usable for card in found.gpus)
+    usable = sum(gpu.usable for gpu in found.gpus)
     if usable == len(found.gpus):
         return f"{need}, but sees only {usable}{limit}"
-    lines = "".join(f"\n  {describe(card)} ({card.id})" for card in found.gpus if not card.usable)
+    lines = "".join(f"\n  {describe(gpu)} ({gpu.id})" for gpu in found.gpus if not gpu.usable)
     return f"{need}, but can use {usable} of the {len(found.gpus)} that it sees:{lines}"
-
-
-def _gpus(count: int) -> str:
-    return "1 GPU" if count == 1 else f"{count} GPUs"

@@ -73,7 +73,7 @@ def run_job(
         job = os.urandom(16).hex()
         ours = {settings.JOB_VARIABLE: job, settings.INCARNATION_VARIABLE: str(attempt)}
         ours |= {settings.SPARES_VARIABLE: str(int(restarts))} if survive else {}
-        variables = inherit(os.environ, env or {}, here=engine == "local") | ours
+        variables = inherit(os.environ, env or {}, local=engine == "local") | ours
         checked = settings.load({}, variables)  # once, before every rank would trip over them
         spread = None
         if engine != "local":
@@ -101,7 +101,7 @@ def run_job(
             if survive or attempt == restarts or not ended_by_rank or not report or report.signal:
                 return outcome
             attempt += 1
-            failed_cards |= report.failed_cards
+            failed_cards |= report.failed_gpus
             again = f"ringway: the job starts again (restart {attempt} of {restarts})."
             if sys.stderr is not None:
                 with suppress(OSError):
@@ -131,7 +131,13 @@ def _run_once(
     if report is None:
         outcome = agent_lost(agent.status())
     else:
-        outcome = judge(report, start.survive, printer, signals.received)
+        outcome = judge(
+            report,
+            survive=start.survive,
+            received=signals.received,
+            write_error=printer.error,
+            stderr_tail=printer.tails.buried,
+        )
     if outcome.summary:
         printer.end_line()
     return outcome, report

@@ -1,24 +1,47 @@
-"""What a job's owner, its agent and the agent's GPU monitor say to each other.
+"""The messages between a job's launcher, its agents and their GPU monitors.
 
 `Output` has a socket of its own, so that a reader who falls behind holds up no other message.
 """
 
 import signal
+from collections.abc import Sequence
+from itertools import accumulate
 
+from msgspec import field
+
+from ringway.control import messages
 from ringway.control.framing import Message
-from ringway.control.messages import Who
 from ringway.launch.grace import GRACE
-from ringway.launch.shares import RankRange
 
 STDOUT, STDERR = 1, 2
-AGENT = -1  # in place of a rank, for the agent's own lines
+AGENT = -1  # stands for a rank in the agent's own output
+
+
+class RankRange(Message, tag="Share", frozen=True):
+    """The consecutive ranks that one node runs. Rank 0 is on node 0."""
+
+    node: int
+    first: int
+    count: int
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first, self.first + self.count)
+
+
+def rank_ranges(counts: Sequence[int]) -> list[RankRange]:
+    """Return each node's range, given how many ranks each node runs."""
+    return [
+        RankRange(node, end - counts[node], counts[node])
+        for node, end in enumerate(accumulate(counts))
+    ]
 
 
 class Allocation(Message, frozen=True):
-    """A rank's place on its host."""
+    """The GPUs that one rank gets."""
 
     gpus: tuple[str, ...]  # UUIDs
-    near: tuple[int, ...] = ()  # the CPUs that are nearest to them, if known
+    local_cpus: tuple[int, ...] = ()  # the CPUs that are nearest to those GPUs, if known
 
 
 class GpuRequest(Message, frozen=True):
@@ -26,39 +49,42 @@ class GpuRequest(Message, frozen=True):
 
     per_rank: int | None
     ring: str | None
-    shunned: dict[str, str]  # cards that failed before the job was restarted, and why
+    excluded: dict[str, str]  # the GPUs that failed before the job was restarted, and why
 
 
 class ClusterSpec(Message, frozen=True):
-    """The job is to run on the nodes of an engine."""
+    """What the coordinator needs to run a job on the nodes of a cluster backend."""
 
-    engine: str
+    backend: str  # "slurm" or "ray"
     nodes: int | None
     folder: bytes
     umask: int
-    chosen: list[bytes]  # the variables that the caller gave, which hold on every node
-    silence: float  # seconds after which a node counts as lost, and ends its ranks
+    explicit_variables: list[bytes]  # the names in `env=`, whose values hold on every node
+    node_timeout: float  # seconds of silence after which a node counts as lost, and ends its ranks
 
 
 class NodeSpec(Message, frozen=True):
-    """What an agent on one of those nodes needs to know."""
+    """What an agent needs to run one node's part of a multi-node job."""
 
-    share: RankRange
+    rank_range: RankRange
     name: str  # of the node
     folder: bytes
     umask: int
-    cpus: int | None  # that the engine has reserved, if it says
-    silence: float
+    cpus: int | None  # how many the cluster backend has reserved, if it says
+    node_timeout: float
     has_stdin: bool
 
 
+# Commands from the launcher to its agent:
+
+
 class Start(Message, frozen=True):
-    """The owner's first message. With it come the output socket and, if any, rank 0's stdin.
+    """The launcher's first message. It carries the output socket and, if any, rank 0's stdin.
 
     Arguments and variables are bytes because they need not be UTF-8.
     """
 
-    job: str
+    job: str  # the value of RINGWAY_JOB, which is the job's secret
     size: int
     command: list[bytes]
     environment: dict[bytes, bytes]
@@ -66,17 +92,18 @@ class Start(Message, frozen=True):
     gpus: GpuRequest | None = None  # None leaves the GPUs to the ranks
     survive: bool = False
     restarts: int = 0  # how many replacements the job may have
-    spread: ClusterSpec | None = None
-    posting: NodeSpec | None = None
+    cluster: ClusterSpec | None = None  # makes the receiver a coordinator
+    node: NodeSpec | None = None  # set by a coordinator, for the agent of one node
     grace: float = GRACE  # seconds from the signal that ends the job to SIGKILL
 
     @property
-    def share(self) -> RankRange:
-        return self.posting.share if self.posting else RankRange(0, 0, self.size)
+    def rank_range(self) -> RankRange:
+        """The ranks that the receiving agent runs."""
+        return self.node.rank_range if self.node else RankRange(0, 0, self.size)
 
 
 class Stop(Message, frozen=True):
-    """Send the ranks this signal, and kill those that are still there after a grace."""
+    """Send the ranks this signal, and kill those that outlast the grace period."""
 
     signal: int
 
@@ -88,18 +115,21 @@ class Notify(Message, frozen=True):
 
 
 class Suspend(Message, frozen=True):
-    """Stop every process of the job, and the clock of any grace."""
+    """Stop every process of the job, and pause the grace period if one is running."""
 
 
 class Resume(Message, frozen=True):
     """Undo `Suspend`."""
 
 
-Order = Start | Stop | Notify | Suspend | Resume
+Command = Start | Stop | Notify | Suspend | Resume
+
+
+# From an agent:
 
 
 class Output(Message, frozen=True):
-    """What a rank wrote to STDOUT or STDERR. No data means that the stream has ended."""
+    """What a rank wrote to STDOUT or STDERR. Empty data means that the stream has ended."""
 
     rank: int
     stream: int
@@ -108,7 +138,7 @@ class Output(Message, frozen=True):
 
 
 class JobWarning(Message, frozen=True):
-    """What the user should hear of, though the job goes on."""
+    """A problem that the user should see, though the job goes on."""
 
     text: str
 
@@ -122,93 +152,127 @@ class RankExit(Message, tag="Ending", frozen=True):
     incarnation: int = 0  # which of the job's replacements it was, if any
     joined: bool = True  # false for a replacement that no group took in
     dropped: bool = False  # the job had gone on without it
-    unfit: str = ""  # why its GPU had failed
-    blames: tuple[Who, ...] = ()  # all whom it ever blamed
-    node: str = ""  # its name, under an engine
-    lost: str = ""  # what became of that node, if nothing else is known of the process
+    gpu_failure: str = field(default="", name="unfit")  # why its GPU had failed, if it had
+    blames: tuple[messages.Who, ...] = ()  # every process whose failure it ever reported
+    node: str = ""  # the name of its node, in a multi-node job
+    lost: str = ""  # what happened to that node, if nothing else is known of the process
 
     @property
     def failed(self) -> bool:
-        return bool(self.unfit) if self.forced else self.status != 0
+        """Whether the rank failed by itself, or the agent ended it because its GPU had failed."""
+        return bool(self.gpu_failure) if self.forced else self.status != 0
 
     @property
     def exit_code(self) -> int:
-        """As a shell gives it."""
+        """The exit code as a shell reports it: 128 plus the number of a signal."""
         if self.lost:
             return 1
         return self.status if self.status >= 0 else 128 - self.status
 
     @property
     def how(self) -> str:
-        """Completes "rank 3 ..."."""
-        return f"was lost, as {self.lost}" if self.lost else how_it_ended(self.status)
+        """The words that complete "rank 3 ..."."""
+        return f"was lost, as {self.lost}" if self.lost else describe_exit(self.status)
 
 
 class NodeStatus(Message, frozen=True):
-    """What the agents of a job must know of each other. For several nodes: what holds on any."""
+    """The facts about a node that the job's other agents need.
 
-    busy: bool = False  # a process runs, or has yet to start
-    working: bool = False  # and one that is not dropped
-    members: bool = False  # and one that a replacement could join
-    forming: bool = False  # a rank's init() has yet to get as far as a running engine
-    called_init: bool = False
-    miscarried: bool = False  # a rank has ended without getting that far
-    failing: bool = False  # the ranks are in their grace after a failure
+    The status of several nodes together has each fact that holds on any of them.
+    """
+
+    busy: bool = False  # a rank is running, or has yet to start
+    working: bool = False  # the same, not counting dropped ranks
+    members: bool = False  # the same, counting only ranks that a replacement could join
+    initializing: bool = False  # a rank's init() has not yet started the engine
+    called_init: bool = False  # a rank has called init()
+    failed_before_init: bool = False  # a rank has ended without starting the engine
+    failing: bool = False  # the ranks are in their grace period after a failure
 
     @classmethod
-    def at_first(cls) -> "NodeStatus":
-        return cls(busy=True, working=True, members=True, forming=True)
+    def initial(cls) -> "NodeStatus":
+        """The status of a node whose ranks have yet to start."""
+        return cls(busy=True, working=True, members=True, initializing=True)
 
 
 class Report(Message, frozen=True):
-    """The agent's last word, once no process of the job is left."""
+    """The agent's last message, sent once no process of the job is left."""
 
-    endings: list[RankExit]  # in the order in which they happened
+    exits: list[RankExit]  # in the order in which they happened
     blame: dict[int, tuple[int, ...]]  # whom each rank last blamed, unless it has healed since
     signal: int | None  # that stopped the job
-    refusal: str | None  # why not all ranks could be started
-    called_init: bool  # some rank did
-    stillborn: bool  # a rank ended before there was a group to heal
-    failed_cards: dict[str, str]  # why, by UUID
+    start_error: str | None  # why not all ranks could be started
+    called_init: bool  # some rank called init()
+    failed_before_init: bool  # a rank ended before there was a group to heal
+    failed_gpus: dict[str, str]  # the reason, by UUID
+
+
+# Between the agents of a multi-node job:
+
+
+class NodeWaiting(Message, frozen=True):
+    """All the replacements on one node that are ready and have not joined."""
+
+    node: int
+    process_ids: tuple[messages.ProcessId, ...]
+
+
+# What the rank servers of a job send each other. The coordinator, or the queue's server, relays
+# each to all the other nodes, in order. That is all that the ranks need to find each other.
+Notification = (
+    messages.RendezvousAddress
+    | messages.RankEnded
+    | messages.Evict
+    | messages.Died
+    | messages.Dropped
+    | messages.GroupHealed
+    | NodeWaiting
+)
+
+
+# Between an agent and its GPU monitor, whose first message is `Start`:
 
 
 class Reallocate(Message, frozen=True):
-    """To the GPU monitor, which has had `Start` before: find cards for this rank's replacement."""
+    """Asks the GPU monitor for the GPUs of this rank's replacement."""
 
     rank: int
-    in_use: list[str]  # by processes that still run
-
-
-# From the GPU monitor:
+    in_use: list[str]  # the GPUs of processes that still run
 
 
 class Allocated(Message, frozen=True):
-    seats: list[Allocation] | None  # by rank; None leaves the GPUs to the ranks
-    concerns: tuple[str, ...]
+    """The answer to `Start`."""
+
+    allocations: list[Allocation] | None  # by local rank; None leaves the GPUs to the ranks
+    warnings: tuple[str, ...]
 
 
-class Refused(Message, frozen=True):
+class AllocationFailed(Message, frozen=True):
+    """The answer to `Start` if the job cannot have its GPUs."""
+
     reason: str
 
 
 class Reallocated(Message, frozen=True):
+    """The answer to `Reallocate`."""
+
     rank: int
-    seat: Allocation | None
+    allocation: Allocation | None
     reason: str = ""  # why there is none
 
 
 class GpuFailed(Message, frozen=True):
-    """One of the job's cards. `reason` completes "GPU-… "."""
+    """One of the job's GPUs has failed. `reason` completes "GPU-… "."""
 
-    card: str
+    gpu: str
     reason: str
 
 
-Finding = Allocated | Refused | Reallocated | GpuFailed | JobWarning
+MonitorEvent = Allocated | AllocationFailed | Reallocated | GpuFailed | JobWarning
 
 
-def how_it_ended(status: int) -> str:
-    """`status` is a process's exit code, or minus the signal that killed it."""
+def describe_exit(status: int) -> str:
+    """Put a process's exit code, or minus the signal that killed it, into words."""
     return f"exited with code {status}" if status >= 0 else f"was killed by {signal_name(-status)}"
 
 

@@ -1,6 +1,6 @@
-"""Marks that tell whose a process is.
+"""Process tags, which say what job a process belongs to.
 
-A mark is a number set as the soft limit on file locks, which Linux has not enforced since 2.4. It
+A tag is a number set as the soft limit on file locks, which Linux has not enforced since 2.4. It
 is inherited through fork, exec, setsid and `env -i` alike.
 """
 
@@ -9,27 +9,30 @@ import resource
 
 _RLIMIT_LOCKS = 10
 
-# Of every queue's server, agent and GPU monitor. They belong to no job, even if one has started them.
+# The tag of every queue's server, agent and GPU monitor. They belong to no job, even if a job has
+# started them.
 SERVICE = 1 << 57
 
 
 def new() -> int:
-    return made_of(os.urandom(7))
+    return from_bytes(os.urandom(7))
 
 
-def made_of(random: bytes) -> int:
+def from_bytes(random: bytes) -> int:
+    """Make a tag from the first 7 bytes. It never equals `SERVICE`."""
     return int.from_bytes(random[:7]) | 1 << 56
 
 
-def wear(mark: int) -> None:
-    """Pass this mark to the processes started from now on, if the hard limit allows."""
+def apply(tag: int) -> None:
+    """Tag this process and those that it starts from now on, if the hard limit allows."""
     _, hard = resource.getrlimit(_RLIMIT_LOCKS)
     if hard == resource.RLIM_INFINITY:
-        resource.setrlimit(_RLIMIT_LOCKS, (mark, hard))
+        resource.setrlimit(_RLIMIT_LOCKS, (tag, hard))
 
 
 def of(pid: int) -> int | None:
+    """Return a process's tag, or None if the process has gone or is another user's."""
     try:
         return resource.prlimit(pid, _RLIMIT_LOCKS)[0]
-    except OSError:  # it has gone, or is another user's
+    except OSError:
         return None

@@ -1,4 +1,4 @@
-"""Finding and signalling whole families of processes, through /proc."""
+"""Finds processes and their descendants in /proc, and signals them."""
 
 import os
 import signal
@@ -12,13 +12,15 @@ _PROC = Path("/proc")
 
 
 class Process(NamedTuple):
+    """What /proc/PID/stat says about a process."""
+
     pid: int
     parent: int
     session: int
     dead: bool  # it only waits to be reaped
     group: int
-    ignored: int  # a bit for each signal
-    caught: int
+    ignored: int  # a mask with a bit for each signal that it ignores
+    caught: int  # the same, for the signals that it has a handler for
     name: bytes  # of its program
 
     def ignores(self, number: int) -> bool:
@@ -29,16 +31,14 @@ class Process(NamedTuple):
 
 
 def descendants(of: int | None = None) -> set[int]:
-    """The living children of that process or this one, their children, and so on."""
+    """Return the living descendants of a process, by default of this one."""
     parent = of or os.getpid()
-    return families(lambda process: process.parent == parent)
+    return trees(lambda process: process.parent == parent)
 
 
-def strays(session: int, variable: bytes) -> set[int]:
-    """The living processes in `session` or with `variable` ("NAME=value"), with their families."""
-    return families(
-        lambda process: process.session == session or variable in environment(process.pid)
-    )
+def leftovers(session: int, variable: bytes) -> set[int]:
+    """Return the process trees in `session` or with `variable` ("NAME=value")."""
+    return trees(lambda process: process.session == session or variable in environment(process.pid))
 
 
 def send(pids: Iterable[int], number: int) -> set[int]:
@@ -52,7 +52,7 @@ def send(pids: Iterable[int], number: int) -> set[int]:
 
 
 def group(pid: int) -> int | None:
-    """Its process group, or None if it has gone."""
+    """Return a process's group id, or None if the process has gone."""
     try:
         return os.getpgid(pid)
     except OSError:
@@ -60,26 +60,26 @@ def group(pid: int) -> int | None:
 
 
 def freeze(find: Callable[[], set[int]]) -> None:
-    """Stop what `find` finds, and look again for children that were born meanwhile."""
+    """Stop the processes that `find` returns, and repeat for those that were forked meanwhile."""
     frozen: set[int] = set()
     while new := send(find() - frozen, signal.SIGSTOP):
         frozen |= new
 
 
 def kill(find: Callable[[], set[int]]) -> None:
-    """Kill what `find` finds, until nothing is left that we have the right to kill."""
+    """Kill the processes that `find` returns, until none is left that this one may kill."""
     freeze(find)  # or a process that keeps forking could stay one step ahead
     while send(find(), signal.SIGKILL):
         time.sleep(0.005)
 
 
-def families(is_head: Callable[[Process], bool]) -> set[int]:
-    """The living among the heads and their descendants."""
+def trees(is_root: Callable[[Process], bool]) -> set[int]:
+    """Return the living processes that are a root, or descend from one."""
     children: dict[int, list[Process]] = {}
     unvisited = []
     for process in all_processes():
         children.setdefault(process.parent, []).append(process)
-        if is_head(process):
+        if is_root(process):
             unvisited.append(process)
     living = set()
     while unvisited:
@@ -104,7 +104,7 @@ def all_processes() -> Iterable[Process]:
 
 
 def environment(pid: int) -> list[bytes]:
-    """As "NAME=value", from when it started its program."""
+    """Return the variables with which a process started its program, as "NAME=value"."""
     return _read(_PROC / f"{pid}/environ").split(b"\0")
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from ringway.health import State, Status, Strategy
-from ringway.launch.gpus import TooFewGpus, reseat
+from ringway.launch.gpus import TooFewGpus, reassign
 from ringway.launch.messages import Allocation
 from tests.support.fake_nvml import HANG, Standin
 from tests.support.launcher import PATIENCE, LabInside, read_until, wait_until
@@ -156,9 +156,9 @@ def test_a_job_outlives_its_monitor(lab):
 
 def test_a_replacement_keeps_its_good_cards_in_their_places():
     cards = [Status(id=name) for name in "abcd"] + [Status(id="x", state=State.FAILED)]
-    assert reseat(Allocation(("a", "b")), cards, (), Strategy.BALANCED) == Allocation(("a", "b"))
-    assert reseat(Allocation(("x", "b")), cards, ("a", "c"), Strategy.BALANCED) == Allocation(
+    assert reassign(Allocation(("a", "b")), cards, (), Strategy.BALANCED) == Allocation(("a", "b"))
+    assert reassign(Allocation(("x", "b")), cards, ("a", "c"), Strategy.BALANCED) == Allocation(
         ("d", "b")
     )
     with pytest.raises(TooFewGpus, match="only 1 of 2 spare GPUs; x is failed"):
-        reseat(Allocation(("x", "gone")), cards, ("a", "b", "c"), Strategy.BALANCED)
+        reassign(Allocation(("x", "gone")), cards, ("a", "b", "c"), Strategy.BALANCED)

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from ringway.launch.cause import cause_despite_survival
 from ringway.launch.messages import RankExit, Report
+from ringway.launch.outcome import cause_despite_survival
 from tests.support.launcher import LabInside, read_until
 
 HEAL = """
@@ -159,7 +159,7 @@ WITNESS = RankExit(0, 0, blames=((1, 0),))
 )
 def test_the_verdict(endings, blame, cause):
     found = cause_despite_survival(Report(endings, blame, None, None, True, False, {}))
-    assert (found and endings.index(found.ending)) == cause
+    assert (found and endings.index(found.rank_exit)) == cause
 
 
 def test_without_ringway_a_failure_is_forgiven_if_a_rank_outlives_it():
@@ -167,7 +167,7 @@ def test_without_ringway_a_failure_is_forgiven_if_a_rank_outlives_it():
         return cause_despite_survival(Report(list(endings), {}, None, None, False, False, {}))
 
     assert cause(RankExit(1, 3), FINE) is None
-    assert cause(FINE, RankExit(1, 3)).ending.status == 3
+    assert cause(FINE, RankExit(1, 3)).rank_exit.status == 3
 
 
 def test_a_loss_that_was_healed_is_not_blamed_when_the_last_survivor_fails(lab):

@@ -25,7 +25,7 @@ class Children:
     def of_job(self) -> set[int]:
         """The living processes of the job, if this agent has only one."""
         agent = os.getpid()
-        return processes.families(
+        return processes.trees(
             lambda head: (
                 head.parent == agent
                 and head.pid not in self._apart

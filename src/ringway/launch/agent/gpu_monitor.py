@@ -23,11 +23,11 @@ from ringway.health.survey import survey_with
 from ringway.launch import gpus
 from ringway.launch.messages import (
     Allocated,
+    AllocationFailed,
     GpuFailed,
     JobWarning,
     Reallocate,
     Reallocated,
-    Refused,
     Start,
 )
 
@@ -46,14 +46,14 @@ class GpuMonitor:
         self._monitor = Monitor(environ, self._settings)
         found = survey_with(self._monitor, environ)
         self._found = found._replace(gpus=self._less_shunned(found.gpus))
-        self._share = start.share
+        self._share = start.rank_range
 
     def serve(self) -> None:
-        seating = gpus.seat_as_asked(
+        seating = gpus.assign_as_requested(
             self._found, self._share.count, self._wish.per_rank, self._strategy
         )
-        self._seats = seating.seats or []
-        self._agent.send(Allocated(seating.seats, seating.concerns))
+        self._seats = seating.allocations or []
+        self._agent.send(Allocated(seating.allocations, seating.warnings))
         self._monitor.subscribe(self._report)
         interval = self._settings.health_interval
         due = time.monotonic() + interval
@@ -90,7 +90,7 @@ class GpuMonitor:
         others = [seat for seat in self._seats if seat is not own]
         taken = {*request.in_use, *(card for seat in others for card in seat.gpus)}
         try:
-            seat = gpus.reseat(own, self._less_shunned(cards), taken, self._strategy)
+            seat = gpus.reassign(own, self._less_shunned(cards), taken, self._strategy)
         except gpus.TooFewGpus as error:
             return Reallocated(rank, None, str(error))
         self._seats[local] = seat
@@ -100,7 +100,7 @@ class GpuMonitor:
         """A new monitor does not know of every earlier failure: an Xid is reported once."""
         return [
             replace(card, state=State.FAILED, reasons=(f"{reason}, before the restart",))
-            if card.usable and (reason := self._wish.shunned.get(card.id))
+            if card.usable and (reason := self._wish.excluded.get(card.id))
             else card
             for card in cards
         ]
@@ -115,5 +115,5 @@ def main() -> None:
         try:
             GpuMonitor(agent, start).serve()
         except gpus.TooFewGpus as error:
-            agent.send(Refused(str(error)))
+            agent.send(AllocationFailed(str(error)))
             agent.receive()  # until the agent ends us

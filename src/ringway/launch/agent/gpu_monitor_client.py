@@ -12,7 +12,7 @@ from ringway.control.loop import Loop
 from ringway.launch import processes
 from ringway.launch.agent.children import Children
 from ringway.launch.masks import blocked
-from ringway.launch.messages import how_it_ended
+from ringway.launch.messages import describe_exit
 
 Finding = TypeVar("Finding")
 
@@ -57,4 +57,4 @@ class GpuMonitorClient(Generic[Finding]):
         self._line.receive_pending()
         if self._wanted:
             self.close()
-            self._on_lost(how_it_ended(status))
+            self._on_lost(describe_exit(status))

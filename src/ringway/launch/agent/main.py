@@ -15,7 +15,7 @@ from ringway.launch.agent.children import Children
 from ringway.launch.agent.output import OutputReader
 from ringway.launch.agent.worker_group import WorkerGroup
 from ringway.launch.masks import USER_SIGNALS
-from ringway.launch.messages import Notify, Order, Resume, Start, Stop, Suspend
+from ringway.launch.messages import Command, Notify, Resume, Start, Stop, Suspend
 
 if TYPE_CHECKING:
     from ringway.launch.multinode.coordinator import Coordinator
@@ -24,18 +24,18 @@ if TYPE_CHECKING:
 def main() -> None:
     owner_pid = os.getppid()
     linux.on_parent_death(signal.SIGCONT)  # an agent that somebody stopped must still clean up
-    channel: Channel[Order] = Channel(socket.socket(fileno=0), Order)
+    channel: Channel[Command] = Channel(socket.socket(fileno=0), Command)
     try:
         start = channel.receive()
     except EOFError:
         return
     assert isinstance(start, Start)
-    if start.spread is None:  # a coordinator must not adopt the process that runs srun
+    if start.cluster is None:  # a coordinator must not adopt the process that runs srun
         linux.adopt_orphans()
     output, stdin, *_ = *channel.descriptors, None
     assert output is not None
 
-    def obey(order: Order) -> None:
+    def obey(order: Command) -> None:
         match order:
             case Stop(number):
                 job.stop(number)
@@ -66,7 +66,7 @@ def main() -> None:
     owner = Connection(loop, channel, obey, lose_owner)
     relay = OutputReader(loop, partial(SendBuffer, loop, socket.socket(fileno=output)))
     job: WorkerGroup | Coordinator
-    if start.spread is None:
+    if start.cluster is None:
         job = WorkerGroup(loop, children, relay, start, stdin, owner.send)
     else:
         from ringway.launch.multinode import coordinator

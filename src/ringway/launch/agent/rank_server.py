@@ -9,7 +9,7 @@ from ringway.control.connection import Connection
 from ringway.control.listener import Listener
 from ringway.control.loop import Loop
 from ringway.launch.agent.workers import Worker, WorkerTable
-from ringway.launch.shares import NodeWaiting, Notification
+from ringway.launch.messages import NodeWaiting, Notification
 
 Request = (
     messages.FailureCause

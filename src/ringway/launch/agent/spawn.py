@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ringway.launch.messages import STDERR, STDOUT
-from ringway.launch.shares import RankRange
+from ringway.launch.messages import STDERR, STDOUT, RankRange
 
 _RANK_VARIABLES = (b"RINGWAY_RANK", b"RANK")
 _SIZE_VARIABLES = (b"RINGWAY_SIZE", b"WORLD_SIZE")

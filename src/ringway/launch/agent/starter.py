@@ -10,7 +10,7 @@ from contextlib import suppress
 from ringway import linux
 from ringway.launch.agent.output import OutputReader
 from ringway.launch.agent.spawn import SpawnError, gpu_variables, rank_variables, spawn
-from ringway.launch.binding import share_out
+from ringway.launch.binding import assign_cores
 from ringway.launch.messages import Allocation, Start
 from ringway.topology.cpus import cpu_quota, usable_cores
 
@@ -21,7 +21,7 @@ _OWN_DESCRIPTORS = 16
 class Starter:
     def __init__(self, start: Start, relay: OutputReader, stdin: int | None) -> None:
         self._start = start
-        self._share = start.share
+        self._share = start.rank_range
         self._relay = relay
         self._stdin = stdin
         self._agent = os.getpid()
@@ -32,14 +32,14 @@ class Starter:
     def seat(self, seats: Sequence[Allocation] | None) -> None:
         """Before the first `start`. None leaves the GPUs to the ranks."""
         self._seats = list(seats or ())
-        near = [seat.near for seat in self._seats]
+        near = [seat.local_cpus for seat in self._seats]
         quota, bind = cpu_quota(), self._start.bind
-        reserved = self._start.posting.cpus if self._start.posting else None
+        reserved = self._start.node.cpus if self._start.node else None
         if reserved and reserved < len(os.sched_getaffinity(0)):
             # The engine has only counted CPUs, so its other jobs would bind to the same ones.
             quota, bind = min(reserved, quota or reserved), False
-        self._binding = share_out(
-            usable_cores(), self._share.count, quota=quota, bind=bind, near=near
+        self._binding = assign_cores(
+            usable_cores(), self._share.count, quota=quota, bind=bind, local_cpus=near
         )
 
     def start(
@@ -53,7 +53,7 @@ class Starter:
 
     def _spawn(self, rank: int, local: int, incarnation: int) -> subprocess.Popen[bytes]:
         self._check_file_limit()
-        posting = self._start.posting
+        posting = self._start.node
         return spawn(
             self._start.command,
             self._environment(rank, local, incarnation),

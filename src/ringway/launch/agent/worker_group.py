@@ -27,17 +27,17 @@ from ringway.launch.agent.workers import Worker, WorkerTable
 from ringway.launch.messages import (
     Allocated,
     Allocation,
-    Finding,
+    AllocationFailed,
     GpuFailed,
     JobWarning,
+    MonitorEvent,
     NodeStatus,
+    Notification,
     RankExit,
     Reallocated,
-    Refused,
     Report,
     Start,
 )
-from ringway.launch.shares import Notification
 
 if TYPE_CHECKING:
     from ringway.launch.agent.gpu_monitor_client import GpuMonitorClient
@@ -74,17 +74,17 @@ class WorkerGroup:
         self._start = start
         self._warn = warn
         self._timers = Timers(loop)
-        self._where = f"on {start.posting.name}, " if start.posting else ""
+        self._where = f"on {start.node.name}, " if start.node else ""
         self._tell, pool = company or PeerAgents(lambda news: None, LocalBudget(start.restarts))
-        self._roster = WorkerTable(start.share.count, start.share.first)
+        self._roster = WorkerTable(start.rank_range.count, start.rank_range.first)
         if company is not None:
-            self._roster.elsewhere = NodeStatus.at_first()
+            self._roster.elsewhere = NodeStatus.initial()
         self._ender = Terminator(self._timers, self._roster, children.of_job)
         self._broadcasts = Broadcasts(children, self._timers)
         self._notifier = Notifier(self._roster, self._timers, self._broadcasts)
         protect_ranks(start.command)
         self._rank_server = RankServer(
-            loop, start.job, self._roster, self._on_dropped, start.share.node, self._tell
+            loop, start.job, self._roster, self._on_dropped, start.rank_range.node, self._tell
         )
         self._starter = Starter(start, relay, stdin)
         self._replacer = RestartManager(
@@ -100,11 +100,11 @@ class WorkerGroup:
         self._signalling = False  # but they may not have had the signal yet
         self._ranks_gone = False
 
-        self._gpu_monitor: GpuMonitorClient[Finding] | None = None
+        self._gpu_monitor: GpuMonitorClient[MonitorEvent] | None = None
         if start.gpus is None:
             self._seat(None)
         elif start.gpus.per_rank == 0:
-            self._seat([Allocation(())] * start.share.count)
+            self._seat([Allocation(())] * start.rank_range.count)
         else:
             self._timers.call_later(0, lambda: self._post_gpu_monitor(loop))
 
@@ -147,7 +147,7 @@ class WorkerGroup:
             self._signal,
             self._refusal,
             self._roster.called_init,
-            self._roster.stillborn,
+            self._roster.failed_before_init,
             self._failed_cards,
         )
 
@@ -238,7 +238,7 @@ class WorkerGroup:
                 self._fail()
             return
         self._rank_server.post_waiting()
-        if self._roster.stillborn:
+        if self._roster.failed_before_init:
             self._replacer.close()
         self._vouch(worker)
         if ending.failed or worker.dropped:
@@ -260,7 +260,7 @@ class WorkerGroup:
 
     def _review(self) -> None:
         """Under --survive: end those whom the job has no more use for."""
-        if self._roster.stillborn:
+        if self._roster.failed_before_init:
             self._replacer.close()
             self._fail()
         elif self._roster.at_work:
@@ -317,7 +317,7 @@ class WorkerGroup:
                 loop,
                 self._children,
                 "ringway.launch.agent.gpu_monitor",
-                Finding,
+                MonitorEvent,
                 self._on_finding,
                 self._on_blind,
             )
@@ -326,7 +326,7 @@ class WorkerGroup:
         else:
             self._gpu_monitor.send(self._start)
 
-    def _on_finding(self, finding: Finding) -> None:
+    def _on_finding(self, finding: MonitorEvent) -> None:
         match finding:
             case Allocated(seats, concerns):
                 for concern in concerns:
@@ -337,7 +337,7 @@ class WorkerGroup:
                     self._gpu_monitor.close()
                 else:
                     self._replacer.ask_for_seat = self._gpu_monitor.send
-            case Refused(reason):
+            case AllocationFailed(reason):
                 self._refuse(reason)
             case JobWarning(text):
                 self._relay.say(f"warning: {self._where}{text}")
@@ -354,17 +354,17 @@ class WorkerGroup:
             self._replacer.lose_gpu_monitor()
 
     def _evict(self, failure: GpuFailed) -> None:
-        self._failed_cards[failure.card] = failure.reason
+        self._failed_cards[failure.gpu] = failure.reason
         if self._roster.unstarted or self._replacer.starting:  # the card's holder may be among them
             self._timers.call_later(_CARD_RETRY, lambda: self._evict(failure))
             return
         for worker in list(self._roster.running):
             if (
                 worker.seat
-                and failure.card in worker.seat.gpus
+                and failure.gpu in worker.seat.gpus
                 and not (worker.unfit or worker.forced)
             ):
-                worker.unfit = f"{failure.card} {failure.reason}"
+                worker.unfit = f"{failure.gpu} {failure.reason}"
                 self._rank_server.post_loss(
                     messages.Evict(worker.rank, worker.number, worker.unfit)
                 )

@@ -51,7 +51,7 @@ class Worker(msgspec.Struct, eq=False):
             incarnation=self.number,
             joined=self.joined,
             dropped=self.dropped,
-            unfit=self.unfit,
+            gpu_failure=self.unfit,
             blames=tuple(self.blames),
         )
 
@@ -82,9 +82,9 @@ class WorkerTable:
             busy=to_come or bool(self.running),
             working=to_come or any(not worker.dropped for worker in self.running),
             members=to_come or any(worker.joined and not worker.dropped for worker in self.running),
-            forming=to_come or any(worker.is_forming for worker in self.running),
+            initializing=to_come or any(worker.is_forming for worker in self.running),
             called_init=self.called_init,
-            miscarried=any(worker.is_forming for worker in self.ended),
+            failed_before_init=any(worker.is_forming for worker in self.ended),
         )
 
     @property
@@ -100,10 +100,12 @@ class WorkerTable:
         return self.standing().working or self.elsewhere.working
 
     @property
-    def stillborn(self) -> bool:
+    def failed_before_init(self) -> bool:
         """Whether a rank ended before there was a group, which can then never form."""
         called_init = self.called_init or self.elsewhere.called_init
-        return called_init and (self.standing().miscarried or self.elsewhere.miscarried)
+        return called_init and (
+            self.standing().failed_before_init or self.elsewhere.failed_before_init
+        )
 
     @property
     def waiting(self) -> tuple[messages.ProcessId, ...]:

@@ -15,8 +15,7 @@ from typing import Self
 
 from ringway.control.framing import Channel
 from ringway.control.process import boot
-from ringway.launch import processes
-from ringway.launch.backends import variables
+from ringway.launch import environment, processes
 from ringway.launch.backends.messages import (
     BackendError,
     EveryNode,
@@ -62,7 +61,7 @@ class ClusterNode:
 
     def environment(self, ours: Mapping[str, str]) -> dict[str, str]:
         """Variables of this machine, made fit for a rank on that one."""
-        return variables.portable(ours) | dict(self.variables)
+        return environment.portable(ours) | dict(self.variables)
 
 
 @dataclass(frozen=True)

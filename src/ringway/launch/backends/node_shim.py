@@ -14,9 +14,8 @@ from ringway.control import framing, process
 from ringway.control.auth import Secret, as_client, authenticate
 from ringway.control.loop import Loop
 from ringway.errors import Error
-from ringway.launch import processes
+from ringway.launch import environment, processes
 from ringway.launch.agent.children import Children
-from ringway.launch.backends import variables
 from ringway.launch.backends.messages import (
     BEATS_PER_SILENCE,
     Exited,
@@ -26,7 +25,7 @@ from ringway.launch.backends.messages import (
     Stream,
 )
 from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS, blocked
-from ringway.launch.messages import how_it_ended
+from ringway.launch.messages import describe_exit
 
 _DIAL_PATIENCE = 20.0  # seconds
 _GRACE = 3.0  # seconds for the program to end its jobs, once its stream has ended
@@ -50,7 +49,7 @@ class NodeShim:
         self._loop.on_readable(lifeline.fileno(), self._hear)
         self._errors, theirs = os.pipe()
         self._loop.on_readable(self._errors, self._read_errors)
-        env = variables.without_task(os.environ)
+        env = environment.without_task(os.environ)
         command = process.program(ticket.program)
         with blocked(USER_SIGNALS):
             self._program = process.start_on(stream, command, env=env, stderr=theirs)
@@ -119,7 +118,7 @@ class NodeShim:
             processes.kill(processes.descendants)
 
     def _how(self) -> str:
-        how = f"lost its agent process, which {how_it_ended(self._status)}"
+        how = f"lost its agent process, which {describe_exit(self._status)}"
         if self._status <= 0:
             return how
         os.set_blocking(self._errors, False)
@@ -148,7 +147,7 @@ def _dial(address: str, ticket: ShimConfig) -> socket.socket:
 def _hello(seat: int, lifeline: socket.socket) -> Hello:
     name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     cpus = os.environ.get("SLURM_CPUS_ON_NODE", "")
-    chosen = {name: os.environ[name] for name in variables.OF_GPUS if name in os.environ}
+    chosen = {name: os.environ[name] for name in environment.GPU_VARIABLES if name in os.environ}
     address = lifeline.getsockname()[0]
     return Hello(seat, name, address, sys.executable, int(cpus) if cpus else None, chosen)
 

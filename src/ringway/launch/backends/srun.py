@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ringway.comm.bootstrap.slurm import expand_nodes
-from ringway.launch.backends import variables
 from ringway.launch.backends.messages import BackendError, Gang, spread
+from ringway.launch.environment import portable
 
 _ALWAYS = (
     "--ntasks-per-node=1",
@@ -99,7 +99,7 @@ def environment(environ: Mapping[str, str]) -> dict[str, str]:
     """For srun, which also hands it to the tasks."""
     result = {
         name: value
-        for name, value in variables.portable(environ).items()
+        for name, value in portable(environ).items()
         if not name.startswith(_OF_OTHER_TASKS) and name != "SLURM_GPUS"
     }
     if not environ.get("SLURM_JOB_ID"):

@@ -18,7 +18,7 @@ from ringway.launch.environment import free_port
 from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS
 from ringway.launch.messages import NodeStatus, Notify, Output, Resume, Start, Stop, Suspend
 from ringway.launch.multinode.messages import (
-    BEATS,
+    HEARTBEATS,
     AgentReady,
     FromCoordinator,
     Input,
@@ -104,13 +104,13 @@ class NodeAgent:
             self._loop.run_once()
 
     def _start(self, start: Start) -> None:
-        assert start.posting is not None
-        stdin = self._spout.reader if start.posting.has_stdin else None
+        assert start.node is not None
+        stdin = self._spout.reader if start.node.has_stdin else None
         company = PeerAgents(self._line.send, self._restarts)
         self._job = WorkerGroup(
             self._loop, self._children, self._relay, start, stdin, self._line.send, company
         )
-        self._beat(start.posting.silence / BEATS)
+        self._beat(start.node.node_timeout / HEARTBEATS)
         for number in self._early_signals:
             self._job.notify(number)
 

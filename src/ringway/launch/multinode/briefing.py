@@ -7,24 +7,25 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ringway.launch.backends.client import ClusterNode
-from ringway.launch.messages import NodeSpec, Start
-from ringway.launch.shares import deal
+from ringway.launch.messages import NodeSpec, Start, rank_ranges
 
 
 def brief(
     start: Start, nodes: Sequence[ClusterNode], port: int | None, has_stdin: bool
 ) -> list[Start]:
     """`port` is free on the first node."""
-    spread = start.spread
+    spread = start.cluster
     assert spread is not None
     ours = {os.fsdecode(name): os.fsdecode(text) for name, text in start.environment.items()}
     rendezvous = {"MASTER_ADDR": nodes[0].address} | ({"MASTER_PORT": str(port)} if port else {})
-    chosen = {name: ours[name] for name in map(os.fsdecode, spread.chosen) if name in ours}
+    chosen = {
+        name: ours[name] for name in map(os.fsdecode, spread.explicit_variables) if name in ours
+    }
     program, *arguments = start.command
     is_our_python = program == os.fsencode(sys.executable)
 
     starts = []
-    for node, share in zip(nodes, deal([node.ranks for node in nodes]), strict=True):
+    for node, share in zip(nodes, rank_ranges([node.ranks for node in nodes]), strict=True):
         variables = rendezvous | node.environment(ours) | chosen
         posting = NodeSpec(
             share,
@@ -32,7 +33,7 @@ def brief(
             spread.folder,
             spread.umask,
             node.cpus,
-            spread.silence,
+            spread.node_timeout,
             has_stdin and share.node == 0,
         )
         starts.append(
@@ -40,8 +41,8 @@ def brief(
                 start,
                 command=[os.fsencode(node.python) if is_our_python else program, *arguments],
                 environment={os.fsencode(name): os.fsencode(v) for name, v in variables.items()},
-                spread=None,
-                posting=posting,
+                cluster=None,
+                node=posting,
             )
         )
     return starts

@@ -24,6 +24,7 @@ from ringway.launch.backends.client import (
 from ringway.launch.messages import (
     JobWarning,
     NodeStatus,
+    NodeWaiting,
     Notify,
     Output,
     RankExit,
@@ -32,11 +33,12 @@ from ringway.launch.messages import (
     Start,
     Stop,
     Suspend,
+    rank_ranges,
     signal_name,
 )
 from ringway.launch.multinode.briefing import brief
 from ringway.launch.multinode.messages import (
-    BEATS,
+    HEARTBEATS,
     AgentReady,
     FromAgent,
     InputAck,
@@ -47,10 +49,9 @@ from ringway.launch.multinode.messages import (
 )
 from ringway.launch.multinode.state import JobState
 from ringway.launch.multinode.stdin import StdinSender
-from ringway.launch.shares import NodeWaiting, deal
 
 _AGENT = "ringway.launch.multinode.agent"
-_MISSED_BEATS = BEATS + 2  # so that the backend, which knows more, speaks first
+_MISSED_BEATS = HEARTBEATS + 2  # so that the backend, which knows more, speaks first
 _KILL_PATIENCE = 2.0  # seconds for a report after SIGKILL; closing the backend sees to the rest
 
 
@@ -61,7 +62,7 @@ class _AgentLink:
     node: ClusterNode
     line: Connection[FromAgent] = field(init=False)
     awake: AgentReady | None = None
-    told: NodeStatus = field(default_factory=NodeStatus.at_first)  # of the other nodes
+    told: NodeStatus = field(default_factory=NodeStatus.initial)  # of the other nodes
     untaken: int = 0  # bytes of its output
     missed: int = 0  # beats
     gone: NodeLost | None = None  # the backend's first word on it
@@ -80,12 +81,12 @@ class Coordinator:
         stdin: int | None,
         warn: Callable[[JobWarning], None],
     ) -> None:
-        assert start.spread is not None
+        assert start.cluster is not None
         self.over = False
         self._loop = loop
         self._relay = relay
         self._start = start
-        self._silence = start.spread.silence
+        self._silence = start.cluster.node_timeout
         self._warn = warn
         self._timers = Timers(loop)
         self._restarts = LocalBudget(start.restarts)
@@ -102,11 +103,11 @@ class Coordinator:
         self._refusal: str | None = None
 
         gpus = start.gpus.per_rank if start.gpus else None
-        gang = Gang(start.size, start.spread.nodes, gpus_per_rank=gpus or 0)
+        gang = Gang(start.size, start.cluster.nodes, gpus_per_rank=gpus or 0)
         self._backend: BackendClient | None = None
         try:
             self._backend = BackendClient(
-                start.spread.engine, _AGENT, gang, silence=self._silence, grace=start.grace
+                start.cluster.backend, _AGENT, gang, silence=self._silence, grace=start.grace
             )
         except BackendError as error:
             self._refuse(str(error))
@@ -200,7 +201,9 @@ class Coordinator:
             return
         self._started = True
         nodes = [post.node for post in self._posts]
-        self._ledger = JobState(deal([node.ranks for node in nodes]), [node.name for node in nodes])
+        self._ledger = JobState(
+            rank_ranges([node.ranks for node in nodes]), [node.name for node in nodes]
+        )
         self._stale = True
         first = self._posts[0].awake
         starts = brief(self._start, nodes, first.free_port if first else None, bool(self._intake))
@@ -278,8 +281,8 @@ class Coordinator:
     def _close(self, post: _AgentLink, report: Report) -> None:
         self._settle(post)
         self._ledger.close(post.node.id, report)
-        if report.refusal is not None:
-            self._refuse(f"on {post.node.name}, {report.refusal}")
+        if report.start_error is not None:
+            self._refuse(f"on {post.node.name}, {report.start_error}")
 
     def _settle(self, post: _AgentLink) -> None:
         post.settled = self._stale = True
@@ -294,7 +297,7 @@ class Coordinator:
 
     def _count_beats(self) -> None:
         """Not by the clock, which runs on while the engine has the whole job suspended."""
-        self._timers.call_later(self._silence / BEATS, self._count_beats)
+        self._timers.call_later(self._silence / HEARTBEATS, self._count_beats)
         for post in self._posts:
             post.missed += 1
             if post.missed > _MISSED_BEATS:

@@ -5,10 +5,18 @@ sender until the other side has said that there is room.
 """
 
 from ringway.control.framing import Message
-from ringway.launch.messages import JobWarning, NodeStatus, Order, Output, RankExit, Report, Stop
-from ringway.launch.shares import Notification
+from ringway.launch.messages import (
+    Command,
+    JobWarning,
+    NodeStatus,
+    Notification,
+    Output,
+    RankExit,
+    Report,
+    Stop,
+)
 
-BEATS = 6  # how often an agent speaks within the silence that is allowed
+HEARTBEATS = 6  # how often an agent speaks within the silence that is allowed
 
 
 class AgentReady(Message, frozen=True):
@@ -66,4 +74,4 @@ FromAgent = (
     | Notification
 )
 # Its `NodeStatus` is that of all the other nodes together.
-FromCoordinator = Order | OutputAck | Input | NodeStatus | RestartGrant | Notification
+FromCoordinator = Command | OutputAck | Input | NodeStatus | RestartGrant | Notification

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import asdict, replace
 
 from ringway.control import messages
-from ringway.launch.messages import NodeStatus, RankExit, Report
-from ringway.launch.shares import RankRange
+from ringway.launch.messages import NodeStatus, RankExit, RankRange, Report
 
 
 class JobState:
@@ -21,7 +20,7 @@ class JobState:
         self._standings = [NodeStatus()] * len(shares)
         self._counts: Counter[str] = Counter()  # of the nodes on which each fact holds
         for share in shares:
-            self.stand(share.node, NodeStatus.at_first())
+            self.stand(share.node, NodeStatus.initial())
 
     def stand(self, node: int, standing: NodeStatus) -> None:
         self._counts.subtract(asdict(self._standings[node]))
@@ -49,9 +48,9 @@ class JobState:
 
     def close(self, node: int, report: Report) -> None:
         self._reports.append(report)
-        for ending in report.endings:
+        for ending in report.exits:
             self.end(node, ending)
-        self._retire(node, miscarried=False, failing=False)
+        self._retire(node, failed_before_init=False, failing=False)
 
     def lose(self, node: int, how: str, *, forced: bool, survive: bool) -> list[RankExit]:
         """The endings of the processes that the node has taken with it."""
@@ -68,8 +67,10 @@ class JobState:
         ]
         for ending in lost:
             self.end(node, ending)
-        miscarried = self._standings[node].forming
-        self._retire(node, miscarried=miscarried, failing=bool(lost) and not survive)
+        failed_before_init = self._standings[node].initializing
+        self._retire(
+            node, failed_before_init=failed_before_init, failing=bool(lost) and not survive
+        )
         return lost
 
     def report(self, number: int | None, refusal: str | None) -> Report:
@@ -84,15 +85,15 @@ class JobState:
             number,
             refusal,
             called_init,
-            called_init and self._counts["miscarried"] > 0,
-            {card: why for report in reports for card, why in report.failed_cards.items()},
+            called_init and self._counts["failed_before_init"] > 0,
+            {card: why for report in reports for card, why in report.failed_gpus.items()},
         )
 
-    def _retire(self, node: int, *, miscarried: bool, failing: bool) -> None:
+    def _retire(self, node: int, *, failed_before_init: bool, failing: bool) -> None:
         last = self._standings[node]
         lasting = NodeStatus(
             called_init=last.called_init,
-            miscarried=last.miscarried or miscarried,
+            failed_before_init=last.failed_before_init or failed_before_init,
             failing=last.failing or failing,
         )
         self.stand(node, lasting)

@@ -231,7 +231,7 @@ class AttemptManager:
             return mark in theirs or not names.isdisjoint(processes.environment(process.pid))
 
         def find() -> set[int]:  # one of those jobs may have started this agent
-            return processes.families(is_theirs) - processes.descendants() - {os.getpid()}
+            return processes.trees(is_theirs) - processes.descendants() - {os.getpid()}
 
         processes.freeze(find)
         if processes.send(find(), signal.SIGKILL):

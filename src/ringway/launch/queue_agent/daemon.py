@@ -18,7 +18,7 @@ _INHERITED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, sign
 
 def detach() -> socket.socket:
     """Go on as an orphan that holds nothing of its starter but the socket, which is returned."""
-    process_tags.wear(process_tags.SERVICE)  # so that it outlasts a job that has started it
+    process_tags.apply(process_tags.SERVICE)  # so that it outlasts a job that has started it
     if os.fork():
         os._exit(0)
     os.chdir("/")

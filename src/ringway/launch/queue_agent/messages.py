@@ -16,8 +16,7 @@ from msgspec import field
 
 from ringway.control.framing import Message
 from ringway.launch.grace import GRACE
-from ringway.launch.messages import RankExit
-from ringway.launch.shares import Notification, RankRange
+from ringway.launch.messages import Notification, RankExit, RankRange
 from ringway.topology.cpus import Core
 
 LINGER = 60.0  # seconds for which an agent stays with no job and no server

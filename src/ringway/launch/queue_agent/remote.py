@@ -149,7 +149,7 @@ def _christen(secret: bytes, attempt: Attempt) -> Started:
     """Alike on all nodes, so that a gang shares its name, and a later agent finds what is left."""
     digest = hmac.digest(secret, b"%d.%d.%d" % attempt, "sha256")
     return Started(
-        attempt, digest[:16].hex().encode(), process_tags.made_of(digest[16:]), time.time()
+        attempt, digest[:16].hex().encode(), process_tags.from_bytes(digest[16:]), time.time()
     )
 
 
@@ -158,7 +158,7 @@ def _now() -> float:
 
 
 def main() -> None:
-    process_tags.wear(process_tags.SERVICE)
+    process_tags.apply(process_tags.SERVICE)
     linux.adopt_orphans()
     server: framing.Channel[InitRemote | Order] = framing.Channel(
         daemon.take_stdin(), InitRemote | Order

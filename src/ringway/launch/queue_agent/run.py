@@ -17,12 +17,12 @@ from ringway.launch.agent.rank_server import RankServer
 from ringway.launch.agent.spawn import SpawnError, gpu_variables, rank_variables, spawn
 from ringway.launch.agent.terminate import NOTICE_GRACE, Terminator
 from ringway.launch.agent.workers import Worker, WorkerTable
-from ringway.launch.cause import explain, first_cause
+from ringway.launch.messages import Notification
+from ringway.launch.outcome import explain, first_cause
 from ringway.launch.queue_agent import logs
 from ringway.launch.queue_agent.journal import Started
 from ringway.launch.queue_agent.messages import Abort, Ended, Launch, News, Notify, Program, Result
 from ringway.launch.queue_agent.scribe import Scribe
-from ringway.launch.shares import Notification
 
 JOB_VARIABLE = settings.JOB_VARIABLE.encode()
 
@@ -74,7 +74,7 @@ class Run:
             share, size, first, node = span.share, span.size, span.share.first, span.share.node
             shared[b"MASTER_ADDR"] = span.address.encode()
             shared.setdefault(b"MASTER_PORT", b"%d" % span.port)
-        process_tags.wear(self.started.mark)
+        process_tags.apply(self.started.mark)
         try:
             if self._is_gang:  # a rank that is alone has nobody to hear of
                 self._rank_server = RankServer(
@@ -102,7 +102,7 @@ class Run:
             self._ending = True
             self._ender.force(self._roster.running)
         finally:
-            process_tags.wear(process_tags.SERVICE)
+            process_tags.apply(process_tags.SERVICE)
         if launch.time_limit is not None:
             reason = f"reached its time limit of {launch.time_limit:g} s"
             self.timers.call_later(launch.time_limit, lambda: self.stop("timed-out", reason))
@@ -175,8 +175,8 @@ class Run:
             return self._stopped[0], None if self._refused else code, self._stopped[1]
         if (cause := first_cause(endings, self._roster.blame)) is None:
             return "succeeded", 0, ""
-        who = f"rank {cause.ending.rank} " if self._is_gang else ""
-        return "failed", cause.ending.exit_code, who + explain(cause)
+        who = f"rank {cause.rank_exit.rank} " if self._is_gang else ""
+        return "failed", cause.rank_exit.exit_code, who + explain(cause)
 
     def _on_exit(self, worker: Worker, status: int) -> None:
         self._roster.end(worker, status)
@@ -198,7 +198,7 @@ class Run:
 
     def _find(self) -> set[int]:
         agent = os.getpid()
-        return processes.families(lambda head: head.parent == agent and self._owns(head.pid))
+        return processes.trees(lambda head: head.parent == agent and self._owns(head.pid))
 
     def _owns(self, child: int) -> bool:
         """One of the agent's children. If it has shed its mark, weaker signs must do."""

@@ -28,7 +28,7 @@ def with_gpus(
     known: NodeResources, found: "Survey", gpus: list[Status], host: Status
 ) -> NodeResources:
     """Only the wiring is taken from `found`. A card keeps its place, even once it has gone."""
-    from ringway.launch.gpus import if_named
+    from ringway.launch.gpus import require_uuid
 
     places = {status.id: place for place, status in enumerate(found.gpus)}
     cards = {
@@ -37,7 +37,7 @@ def with_gpus(
         )
         for card in known.gpus
     }
-    for status in map(if_named, gpus):
+    for status in map(require_uuid, gpus):
         cards[status.id] = Gpu(
             status.id,
             status.name or "",

@@ -6,9 +6,9 @@ from ipaddress import ip_address
 
 from msgspec.structs import replace
 
-from ringway.launch.cause import explain, first_cause
+from ringway.launch.messages import rank_ranges
+from ringway.launch.outcome import explain, first_cause
 from ringway.launch.queue_agent.messages import Ended, NodePart
-from ringway.launch.shares import deal
 from ringway.scheduler.server.jobs import RunningAttempt
 from ringway.scheduler.server.node import Node
 
@@ -27,7 +27,7 @@ def spans(run: RunningAttempt, workers: Sequence[Node]) -> list[NodePart]:
     addresses = [workers[0].node.address, *(worker.our_address for worker in workers)]
     address = next((one for one in addresses if not ip_address(one).is_loopback), addresses[0])
     counts = [len(part.seats) for part in run.seating.parts]
-    return [NodePart(share, sum(counts), address, run.port) for share in deal(counts)]
+    return [NodePart(share, sum(counts), address, run.port) for share in rank_ranges(counts)]
 
 
 def verdict(ends: Mapping[str, Ended]) -> Ended:
@@ -41,9 +41,9 @@ def verdict(ends: Mapping[str, Ended]) -> Ended:
         if (cause := first_cause(endings, blame)) is None:
             whole = next((end for end in parts if end.reason), parts[0])
         else:
-            worker = next(name for name, end in ends.items() if cause.ending in end.endings)
-            reason = f"rank {cause.ending.rank} on {worker} {explain(cause)}"
-            whole = replace(ends[worker], exit_code=cause.ending.exit_code, reason=reason)
+            worker = next(name for name, end in ends.items() if cause.rank_exit in end.endings)
+            reason = f"rank {cause.rank_exit.rank} on {worker} {explain(cause)}"
+            whole = replace(ends[worker], exit_code=cause.rank_exit.exit_code, reason=reason)
     return replace(
         whole, started=min(end.started for end in parts), ended=max(end.ended for end in parts)
     )
