@@ -12,7 +12,7 @@ import psutil
 
 from ringway.control import framing
 from ringway.launch.queue_agent import logs
-from ringway.launch.queue_agent.client import AgentLink
+from ringway.launch.queue_agent.client import LocalAgentClient
 from ringway.launch.queue_agent.messages import (
     Attached,
     Attempt,
@@ -44,7 +44,7 @@ class Server:
     def attach(self):
         self.detach()
         self.news = []
-        self.link = AgentLink(self.folder, linger=self.linger)
+        self.link = LocalAgentClient(self.folder, linger=self.linger)
         attached = self.expect(Attached)
         self.pid = attached.pid
         return attached

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from ringway.control import unix
 from ringway.files import state_dir
-from ringway.launch.queue_agent.address import short_address
+from ringway.launch.queue_agent.daemon import short_address
 from ringway.scheduler.records import QueueError
 
 

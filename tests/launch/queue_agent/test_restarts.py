@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from ringway.launch.queue_agent import journal
-from ringway.launch.queue_agent.client import AgentError, AgentLink
+from ringway.launch.queue_agent.client import AgentError, LocalAgentClient
 from ringway.launch.queue_agent.journal import Journal, Started
 from ringway.launch.queue_agent.messages import (
     Acknowledge,
@@ -59,7 +59,7 @@ def test_the_orders_of_a_replaced_server_do_not_act(tmp_path):
         padding = [Acknowledge([Attempt(9, 9, 9)] * 1000)] * 25  # more than one read takes
         server.send(program, *padding, Launch(Attempt(program.job, 0, 1), [RankResources()]))
         with closing(server.link):
-            server.link = AgentLink(server.folder)
+            server.link = LocalAgentClient(server.folder)
             os.kill(server.pid, signal.SIGCONT)
             attached = server.expect(Attached)
             server.run("true")
@@ -97,7 +97,7 @@ def test_it_leaves_when_idle_or_told_and_its_journal_stays(tmp_path):
 
 
 def test_of_agents_that_race_one_stays(tmp_path):
-    links = [AgentLink(tmp_path, linger=0) for _ in range(2)]
+    links = [LocalAgentClient(tmp_path, linger=0) for _ in range(2)]
     told = []
 
     def has_answered(link):
@@ -117,7 +117,10 @@ def test_of_agents_that_race_one_stays(tmp_path):
 
 def test_a_folder_that_cannot_be_used_is_explained(tmp_path):
     (tmp_path / "keeper.lock").mkdir()
-    with closing(AgentLink(tmp_path)) as link, pytest.raises(AgentError, match="Is a directory"):
+    with (
+        closing(LocalAgentClient(tmp_path)) as link,
+        pytest.raises(AgentError, match="Is a directory"),
+    ):
         wait_until(link.receive)
 
 

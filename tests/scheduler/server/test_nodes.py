@@ -277,8 +277,8 @@ def test_a_start_that_cannot_be_gets_one_line(cli, tmp_path, monkeypatch, option
 
 def test_what_stopped_one_part_comes_before_the_ranks_that_failed_for_it():
     attempt = Attempt(1, 0, 1)
-    victim = Ended(attempt, "failed", 1, "", 1, 2, endings=(RankExit(0, 1),), blame=((0, (1,)),))
-    culprit = Ended(attempt, "failed", 3, "", 0, 3, endings=(RankExit(1, 3),))
+    victim = Ended(attempt, "failed", 1, "", 1, 2, exits=(RankExit(0, 1),), blame=((0, (1,)),))
+    culprit = Ended(attempt, "failed", 3, "", 0, 3, exits=(RankExit(1, 3),))
     whole = verdict({"a": victim, "b": culprit})
     assert (whole.reason, whole.started, whole.ended) == ("rank 1 on b exited with code 3", 0, 3)
     late = Ended(attempt, "timed-out", 143, "late", 0, 3)

@@ -74,7 +74,7 @@ def main() -> None:
         job = coordinator.Coordinator(loop, relay, start, stdin, owner.send)
     try:
         owner.receive_pending()  # on orders that came with the start
-        while not job.over:
+        while not job.done:
             loop.run_once()
             children.reap()
             job.advance()

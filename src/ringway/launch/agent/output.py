@@ -46,12 +46,12 @@ class OutputReader:
         self._pipes.register(reader, select.EPOLLIN)
         return writer
 
-    def say(self, line: str) -> None:
+    def print(self, line: str) -> None:
         """A line of the agent's own on stderr, after what the ranks have written."""
         self._read_ready()
         self._outbox.send(Output(AGENT, STDERR, f"{line}\n".encode(errors="replace")))
 
-    def pass_on(self, output: Output) -> None:
+    def send(self, output: Output) -> None:
         """What another agent's relay has sent."""
         self._outbox.send(output)
 

@@ -17,10 +17,10 @@ _STATUS_PAUSE = 0.2  # seconds
 class RestartBudget(Protocol):
     """A job's restarts. Each has a number from 1 on, which becomes the replacement's life."""
 
-    def claim(self, rank: int, then: Callable[[int | None], None]) -> None:
+    def request(self, rank: int, then: Callable[[int | None], None]) -> None:
         """`then` gets the number, at once or later, or None if no restart is left."""
 
-    def refund(self, incarnation: int) -> None: ...
+    def release(self, incarnation: int) -> None: ...
 
 
 class LocalBudget:
@@ -29,10 +29,10 @@ class LocalBudget:
     def __init__(self, count: int) -> None:
         self._free = list(range(count, 0, -1))  # the lowest goes first
 
-    def claim(self, rank: int, then: Callable[[int | None], None]) -> None:
+    def request(self, rank: int, then: Callable[[int | None], None]) -> None:
         then(self._free.pop() if self._free else None)
 
-    def refund(self, incarnation: int) -> None:
+    def release(self, incarnation: int) -> None:
         self._free = sorted([*self._free, incarnation], reverse=True)
 
 
@@ -82,7 +82,7 @@ class RestartManager:
         elif not self._restarts:
             self._say(f"{news}; the job goes on without it.")
         else:
-            self._pool.claim(worker.rank, partial(self._replace, worker, news))
+            self._pool.request(worker.rank, partial(self._replace, worker, news))
 
     def _replace(self, worker: Worker, news: str, number: int | None) -> None:
         if number is None:
@@ -162,7 +162,7 @@ class RestartManager:
         self._due.pop(rank, None)
         self._asked.discard(rank)
         if rank in self._numbers:
-            self._pool.refund(self._numbers.pop(rank))
+            self._pool.release(self._numbers.pop(rank))
 
     def _count(self, number: int) -> str:
         return f"restart {number} of {self._restarts}"

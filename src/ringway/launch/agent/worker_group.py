@@ -68,7 +68,7 @@ class WorkerGroup:
         warn: Callable[[JobWarning], None],
         company: PeerAgents | None = None,
     ) -> None:
-        self.over = False
+        self.done = False
         self._children = children
         self._relay = relay
         self._start = start
@@ -88,7 +88,7 @@ class WorkerGroup:
         )
         self._starter = Starter(start, relay, stdin)
         self._replacer = RestartManager(
-            start.restarts, pool, self._roster, self._timers, self._ender, relay.say, self._launch
+            start.restarts, pool, self._roster, self._timers, self._ender, relay.print, self._launch
         )
         self._seated = False
         self._failed_cards: dict[str, str] = {}
@@ -122,8 +122,8 @@ class WorkerGroup:
             self._broadcasts.close()
             if self._gpu_monitor is not None:
                 self._gpu_monitor.close()
-            self._ender.sweep_all(then=lambda: setattr(self, "over", True))
-        self.over |= not self._children.any
+            self._ender.sweep_all(then=lambda: setattr(self, "done", True))
+        self.done |= not self._children.any
 
     def standing(self) -> NodeStatus:
         return replace(self._roster.standing(), failing=self._failing)
@@ -186,12 +186,12 @@ class WorkerGroup:
         if number == signal.SIGINT and self._start.grace > _HINT_AFTER:
             hint = f"the ranks have {self._start.grace:g} s to end; Ctrl-C again kills them now."
             self._timers.call_later(
-                _HINT_AFTER, lambda: self._relay.say(f"ringway: {self._where}{hint}")
+                _HINT_AFTER, lambda: self._relay.print(f"ringway: {self._where}{hint}")
             )
 
     def _name_overdue(self) -> None:
         if self._start.grace and (ranks := [worker.rank for worker in self._roster.running]):
-            self._relay.say(
+            self._relay.print(
                 f"ringway: {self._where}killing {name_ranks(ranks)} after the grace period of "
                 f"{self._start.grace:g} s (--grace)."
             )
@@ -292,7 +292,7 @@ class WorkerGroup:
         ranks = [worker.rank for worker in self._roster.running]
         if ranks or self._children.of_job():
             whom = name_ranks(ranks) if ranks else "the processes that the ranks started"
-            self._relay.say(
+            self._relay.print(
                 f"ringway: {self._where}the job has failed; waiting up to "
                 f"{self._start.grace - _HINT_AFTER:g} s for {whom} to end (--grace)."
             )
@@ -340,7 +340,7 @@ class WorkerGroup:
             case AllocationFailed(reason):
                 self._refuse(reason)
             case JobWarning(text):
-                self._relay.say(f"warning: {self._where}{text}")
+                self._relay.print(f"warning: {self._where}{text}")
             case GpuFailed():
                 self._evict(finding)
             case Reallocated(rank, seat, reason):

@@ -58,11 +58,11 @@ class RemoteBudget:
         self._line = line
         self._claims: deque[Callable[[int | None], None]] = deque()
 
-    def claim(self, rank: int, then: Callable[[int | None], None]) -> None:
+    def request(self, rank: int, then: Callable[[int | None], None]) -> None:
         self._claims.append(then)
         self._line.send(RestartRequest(rank))
 
-    def refund(self, incarnation: int) -> None:
+    def release(self, incarnation: int) -> None:
         self._line.send(RestartRelease(incarnation))
 
     def answer(self, incarnation: int | None) -> None:
@@ -91,7 +91,7 @@ class NodeAgent:
         while self._job is None:
             self._loop.run_once()
         job = self._job
-        while not job.over:
+        while not job.done:
             self._loop.run_once()
             self._children.reap()
             job.advance()
@@ -122,7 +122,7 @@ class NodeAgent:
         if isinstance(message, Start):
             self._start(message)
             return
-        if (job := self._job) is None or job.over:
+        if (job := self._job) is None or job.done:
             return
         match message:
             case Stop(number):

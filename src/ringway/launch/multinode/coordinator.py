@@ -82,7 +82,7 @@ class Coordinator:
         warn: Callable[[JobWarning], None],
     ) -> None:
         assert start.cluster is not None
-        self.over = False
+        self.done = False
         self._loop = loop
         self._relay = relay
         self._start = start
@@ -127,7 +127,7 @@ class Coordinator:
                 post.line.send(others)
                 post.told = others
         self._stale = False
-        self.over = all(post.settled for post in self._posts)
+        self.done = all(post.settled for post in self._posts)
 
     def finish(self) -> Report:
         self._timers.close()
@@ -182,7 +182,7 @@ class Coordinator:
                 case NodesReady(nodes):
                     self._welcome(nodes)
                 case Notice(text):
-                    self._relay.say(f"ringway: {text}")
+                    self._relay.print(f"ringway: {text}")
                 case NodeLost() if self._posts:
                     post = self._posts[event.id]
                     post.gone = post.gone or event
@@ -197,7 +197,7 @@ class Coordinator:
             )
 
     def _begin(self) -> None:
-        if self.over:
+        if self.done:
             return
         self._started = True
         nodes = [post.node for post in self._posts]
@@ -228,7 +228,7 @@ class Coordinator:
             case AgentReady():
                 post.awake = message
             case Output():
-                self._relay.pass_on(message)
+                self._relay.send(message)
                 post.untaken += len(message.data)
             case JobWarning():
                 self._warn(message)
@@ -241,9 +241,9 @@ class Coordinator:
             case RankExit():
                 self._ledger.end(node, message)
             case RestartRequest(rank):
-                self._restarts.claim(rank, partial(self._grant, post, rank))
+                self._restarts.request(rank, partial(self._grant, post, rank))
             case RestartRelease(incarnation):
-                self._restarts.refund(incarnation)
+                self._restarts.release(incarnation)
                 self._ledger.refund(node, incarnation)
             case Stop(number):
                 self._on_signalled(post, number)
@@ -272,11 +272,11 @@ class Coordinator:
             self.stop(number)
         elif self._signal is None and not post.signalled:
             post.signalled = True
-            self._relay.say(f"ringway: {signal_name(number)} ends the ranks on {post.node.name}.")
+            self._relay.print(f"ringway: {signal_name(number)} ends the ranks on {post.node.name}.")
 
     def _end_all(self, number: int) -> None:
         self._tell_all(Stop(number))
-        self.over |= not self._started
+        self.done |= not self._started
 
     def _close(self, post: _AgentLink, report: Report) -> None:
         self._settle(post)
@@ -339,4 +339,4 @@ class Coordinator:
                 words = "no other rank is running"
             elif others.called_init:
                 words += " if the rest are a majority"
-            self._relay.say(f"ringway: {post.node.name} {how}; {words}.")
+            self._relay.print(f"ringway: {post.node.name} {how}; {words}.")

@@ -21,13 +21,13 @@ from ringway.launch.queue_agent.messages import (
     Attached,
     Attempt,
     Cancel,
+    Command,
     Ended,
+    Event,
     Forget,
     Launch,
-    News,
     NodeResources,
     Notify,
-    Order,
     Program,
     Quit,
     Result,
@@ -50,7 +50,7 @@ class AttemptManager:
         loop: Loop,
         children: Children,
         find_orphans: Callable[[], list[int]],
-        tell: Callable[[News], None],
+        tell: Callable[[Event], None],
         *,
         journal: MemoryJournal,
         christen: Callable[[Attempt], Started],
@@ -89,7 +89,7 @@ class AttemptManager:
         running = [*journal.started, *self._held]
         return Attached(os.getpid(), running, list(journal.ended.values()), journal.complete)
 
-    def obey(self, order: Order) -> None:
+    def obey(self, order: Command) -> None:
         match order:
             case Launch():
                 self._launch(order)

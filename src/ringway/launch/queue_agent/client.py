@@ -9,23 +9,25 @@ from pathlib import Path
 from ringway.control import framing, unix
 from ringway.control.process import boot
 from ringway.errors import Error
-from ringway.launch.queue_agent.address import SOCKET, short_address
-from ringway.launch.queue_agent.messages import LINGER, InitFailed, InitLocal, News
+from ringway.launch.queue_agent.daemon import SOCKET, short_address
+from ringway.launch.queue_agent.messages import LINGER, Event, InitFailed, InitLocal
 
 
 class AgentError(Error):
     """No agent can run in that folder."""
 
 
-class Link:
+class QueueAgentClient:
     """A socket to an agent, which never blocks. Call `receive` when it is readable."""
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
         sock.setblocking(False)
-        self._channel: framing.Channel[News | InitFailed] = framing.Channel(sock, News | InitFailed)
+        self._channel: framing.Channel[Event | InitFailed] = framing.Channel(
+            sock, Event | InitFailed
+        )
 
-    def receive(self) -> list[News]:
+    def receive(self) -> list[Event]:
         """What has arrived, perhaps nothing. EOFError if the agent has gone; or AgentError."""
         try:
             messages = self._channel.receive_ready()
@@ -46,7 +48,7 @@ class Link:
         self._channel.close()
 
 
-class AgentLink(Link):
+class LocalAgentClient(QueueAgentClient):
     """Attaches to the agent of `folder`, and starts one if none runs.
 
     After EOFError, close the link and make a new one: its agent reports what the old one has left.
@@ -65,7 +67,7 @@ class AgentLink(Link):
             raise AgentError(InitFailed.by(error, os.fsencode(folder)).reason) from error
         super().__init__(sock)
 
-    def receive(self) -> list[News]:
+    def receive(self) -> list[Event]:
         news = super().receive()
         if news:
             self._reap()

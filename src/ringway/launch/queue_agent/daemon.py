@@ -5,11 +5,13 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ringway.launch import process_tags
+
+SOCKET = "keeper.sock"
 
 _LOG_LIMIT = 1 << 20
 # A starter may ignore these, as under nohup and &.
@@ -57,6 +59,16 @@ def lock(path: Path, patience: float, needless: Callable[[], bool] = lambda: Fal
         if time.monotonic() > deadline:
             raise TimeoutError(f"another process holds {path}, but does not listen")
         time.sleep(0.01)
+
+
+@contextmanager
+def short_address(path: Path) -> Iterator[bytes]:
+    """An address has room for 107 bytes, and a path may be longer."""
+    descriptor = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{path.name}".encode()
+    finally:
+        os.close(descriptor)
 
 
 def _redirect(descriptor: int, path: str | Path, flags: int) -> None:

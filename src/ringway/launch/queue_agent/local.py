@@ -17,17 +17,17 @@ from ringway.launch.agent.children import Children
 from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS
 from ringway.launch.messages import signal_name
 from ringway.launch.queue_agent import daemon, logs, orphans
-from ringway.launch.queue_agent.address import SOCKET
 from ringway.launch.queue_agent.attempts import AttemptManager
+from ringway.launch.queue_agent.daemon import SOCKET
 from ringway.launch.queue_agent.journal import Journal, NewerJournal, Started
 from ringway.launch.queue_agent.lookout import QueueGpuMonitorClient
 from ringway.launch.queue_agent.messages import (
     Attempt,
+    Command,
+    Event,
     InitFailed,
     InitLocal,
-    News,
     NodeResources,
-    Order,
 )
 
 # In seconds:
@@ -44,7 +44,7 @@ class LocalQueueAgent:
     def __init__(self, listener: socket.socket, reaper: orphans.OrphanReaper) -> None:
         self._loop = loop = Loop()
         self._children = Children()
-        self._server: tuple[framing.Channel[Order], SendBuffer] | None = None
+        self._server: tuple[framing.Channel[Command], SendBuffer] | None = None
         self._idle_since: float | None = None
         self._service = AttemptManager(
             loop,
@@ -53,7 +53,7 @@ class LocalQueueAgent:
             self._tell,
             journal=Journal(_HERE / "journal"),
             christen=_christen,
-            open_log=partial(logs.Files, _HERE),
+            open_log=partial(logs.LogFiles, _HERE),
         )
         self._gpu_monitor = QueueGpuMonitorClient(
             loop, self._children, self._service.timers, self._on_change
@@ -64,7 +64,7 @@ class LocalQueueAgent:
     def attach(self, sock: socket.socket) -> None:
         self._detach()  # with all that the last server has sent, and we have not read
         sock.setblocking(False)
-        self._server = framing.Channel(sock, Order), SendBuffer(self._loop, sock)
+        self._server = framing.Channel(sock, Command), SendBuffer(self._loop, sock)
         self._loop.on_readable(sock.fileno(), self._hear)
         self._tell(self._service.attach())
         if self._gpu_monitor.machine is not None:
@@ -110,7 +110,7 @@ class LocalQueueAgent:
             outbox.close()
             self._server = None
 
-    def _tell(self, news: News) -> None:
+    def _tell(self, news: Event) -> None:
         if self._server is not None:
             self._server[1].send(news)
 

@@ -23,7 +23,7 @@ class Log(Protocol):
     def close(self) -> None: ...
 
 
-class Files:
+class LogFiles:
     """A `Log` in that folder. It may be written again after `close`."""
 
     def __init__(self, folder: Path, attempt: Attempt) -> None:
@@ -52,7 +52,7 @@ class Files:
                 self.error = str(error.strerror)
 
 
-def with_gap(reason: str, error: str) -> str:
+def with_log_error(reason: str, error: str) -> str:
     """The reason for an attempt's end, if its log has met that error."""
     gap = f"some of its output is lost: {error}"
     return f"{reason}; {gap}" if reason else gap

@@ -21,7 +21,7 @@ from ringway.topology.cpus import Core
 
 LINGER = 60.0  # seconds for which an agent stays with no job and no server
 LOG_CHUNK = 1 << 20
-PULSES_PER_LEASE = 20
+RENEWALS_PER_LEASE = 20
 
 
 class Attempt(NamedTuple):
@@ -114,7 +114,7 @@ class Quit(Message, frozen=True):
     """Cancel whatever runs, tell the ends, and exit. Unacknowledged ends stay in the journal."""
 
 
-Order = Program | Forget | Launch | Cancel | Abort | Notify | LeaseGrant | Acknowledge | Quit
+Command = Program | Forget | Launch | Cancel | Abort | Notify | LeaseGrant | Acknowledge | Quit
 
 
 # From the agent:
@@ -134,7 +134,7 @@ class Ended(Message, frozen=True):
     ended: float
     began: bool = True  # false if not even its first rank could be started
     # With a `NodePart`, if nothing but its ranks has ended it: what it takes to find the first cause.
-    endings: tuple[RankExit, ...] = ()
+    exits: tuple[RankExit, ...] = field(default=(), name="endings")
     blame: tuple[tuple[int, tuple[int, ...]], ...] = ()
 
 
@@ -155,7 +155,7 @@ class Attached(Message, frozen=True):
 class Gpu(Message, tag="Card", frozen=True):
     uuid: str
     name: str
-    near: tuple[int, ...]  # the CPUs that are nearest, if known
+    cpus: tuple[int, ...] = field(name="near")  # the CPUs that are nearest, if known
     state: str  # a `ringway.health.State`
     usable: bool  # new work may go there
     reasons: tuple[str, ...]  # for the state, the worst first
@@ -190,7 +190,7 @@ class Leaving(Message, frozen=True):
     """A carried agent has been told to end. It starts nothing more, and its ends follow."""
 
 
-News = Attached | NodeResources | Ended | LogText | Abort | Notify | LeaseRequest | Leaving
+Event = Attached | NodeResources | Ended | LogText | Abort | Notify | LeaseRequest | Leaving
 
 
 # To a new agent, before all else:

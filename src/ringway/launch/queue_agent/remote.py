@@ -25,16 +25,16 @@ from ringway.launch.queue_agent.journal import MemoryJournal, Started
 from ringway.launch.queue_agent.lookout import QueueGpuMonitorClient
 from ringway.launch.queue_agent.messages import (
     LOG_CHUNK,
-    PULSES_PER_LEASE,
+    RENEWALS_PER_LEASE,
     Attempt,
+    Command,
+    Event,
     InitRemote,
     LeaseGrant,
     LeaseRequest,
     Leaving,
     LogText,
-    News,
     NodeResources,
-    Order,
 )
 
 _BACKLOG = 1 << 18  # bytes that may wait for the server before the ranks must; a pulse waits too
@@ -60,7 +60,7 @@ class RemoteLog:
 class RemoteQueueAgent:
     def __init__(
         self,
-        server: framing.Channel[InitRemote | Order],
+        server: framing.Channel[InitRemote | Command],
         terms: InitRemote,
         reaper: orphans.OrphanReaper,
     ) -> None:
@@ -104,7 +104,7 @@ class RemoteQueueAgent:
 
     def _pulse(self) -> None:
         self._tell(LeaseRequest(_now()))
-        self._service.timers.call_later(self._lease / PULSES_PER_LEASE, self._pulse)
+        self._service.timers.call_later(self._lease / RENEWALS_PER_LEASE, self._pulse)
 
     def _check_lease(self) -> None:
         if self._expiry is not None and _now() >= self._expiry:
@@ -130,7 +130,7 @@ class RemoteQueueAgent:
                 self._check_lease()  # an order may have been long on its way
                 self._service.obey(order)
 
-    def _tell(self, news: News) -> None:
+    def _tell(self, news: Event) -> None:
         self._outbox.send(news)
 
     def _on_change(self, machine: NodeResources) -> None:
@@ -160,8 +160,8 @@ def _now() -> float:
 def main() -> None:
     process_tags.apply(process_tags.SERVICE)
     linux.adopt_orphans()
-    server: framing.Channel[InitRemote | Order] = framing.Channel(
-        daemon.take_stdin(), InitRemote | Order
+    server: framing.Channel[InitRemote | Command] = framing.Channel(
+        daemon.take_stdin(), InitRemote | Command
     )
     try:
         terms = server.receive()

@@ -21,7 +21,7 @@ from ringway.launch.messages import Notification
 from ringway.launch.outcome import explain, first_cause
 from ringway.launch.queue_agent import logs
 from ringway.launch.queue_agent.journal import Started
-from ringway.launch.queue_agent.messages import Abort, Ended, Launch, News, Notify, Program, Result
+from ringway.launch.queue_agent.messages import Abort, Ended, Event, Launch, Notify, Program, Result
 from ringway.launch.queue_agent.scribe import Scribe
 
 JOB_VARIABLE = settings.JOB_VARIABLE.encode()
@@ -35,7 +35,7 @@ class Run:
         loop: Loop,
         children: Children,
         log: logs.Log,
-        tell: Callable[[News], None],
+        tell: Callable[[Event], None],
         launch: Launch,
         started: Started,
         all_marks: Collection[int],
@@ -149,7 +149,7 @@ class Run:
         self.scribe.close()
         result, code, reason = self._judge()
         if self.scribe.log.error:
-            reason = logs.with_gap(reason, self.scribe.log.error)
+            reason = logs.with_log_error(reason, self.scribe.log.error)
         end = Ended(
             self.launch.attempt,
             result,
@@ -162,7 +162,7 @@ class Run:
         if self.launch.span is None or self._stopped is not None:
             return end
         endings = tuple(worker.ending() for worker in self._roster.ended)
-        return replace(end, endings=endings, blame=tuple(self._roster.blame.items()))
+        return replace(end, exits=endings, blame=tuple(self._roster.blame.items()))
 
     @property
     def _is_gang(self) -> bool:

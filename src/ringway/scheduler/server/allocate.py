@@ -22,7 +22,7 @@ def choose_seats(
     taken = Counter(load)
     seats = []
     for hand in hands:
-        near = {cpu for place in hand for cpu in cards[place].near}
+        near = {cpu for place in hand for cpu in cards[place].cpus}
         chosen = _choose_cpus(cores, taken, cpus, near)
         for cpu in chosen:
             taken[cpu] += weight(cpus, len(chosen))

@@ -21,14 +21,14 @@ from ringway.launch.backends.client import (
     NodesReady,
 )
 from ringway.launch.queue_agent import logs
-from ringway.launch.queue_agent.client import Link
+from ringway.launch.queue_agent.client import QueueAgentClient
 from ringway.launch.queue_agent.messages import (
+    Event,
     InitRemote,
     LeaseGrant,
     LeaseRequest,
     Leaving,
     LogText,
-    News,
 )
 from ringway.scheduler.backend_config import LOCAL
 from ringway.scheduler.server.dispatch import Dispatcher
@@ -151,13 +151,15 @@ class Cluster:
         worker.heard = self._changed = time.monotonic()
         worker.silent = worker.leaving = False
         worker.line.open(
-            lambda: Link(node.socket), partial(self._hear, worker), partial(self._lose, worker)
+            lambda: QueueAgentClient(node.socket),
+            partial(self._hear, worker),
+            partial(self._lose, worker),
         )
         worker.line.send(
             InitRemote(self._engine.secret, self._engine.lease, list(worker.leftovers))
         )
 
-    def _hear(self, worker: Node, news: News) -> None:
+    def _hear(self, worker: Node, news: Event) -> None:
         if isinstance(news, LeaseRequest):
             worker.heard = time.monotonic()
             worker.line.send(LeaseGrant(news.time))
@@ -168,7 +170,7 @@ class Cluster:
         elif not isinstance(news, LogText):
             self._dispatcher.hear(worker, news)
         elif (run := worker.runs.get(news.attempt)) is not None:
-            log = logs.Files(self._folder, news.attempt)
+            log = logs.LogFiles(self._folder, news.attempt)
             log.write(news.stream, news.data)
             log.close()
             run.log_error = log.error or run.log_error

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ringway import settings
 from ringway.launch.queue_agent import logs, messages
-from ringway.launch.queue_agent.messages import Attached, Ended, News, NodeResources
+from ringway.launch.queue_agent.messages import Attached, Ended, Event, NodeResources
 from ringway.scheduler.backend_config import LOCAL
 from ringway.scheduler.policy import Place, Start
 from ringway.scheduler.protocol import Ref, Submit
@@ -160,12 +160,12 @@ class Dispatcher:
             )
             worker.line.hold(launch)
 
-    def _order(self, run: RunningAttempt, order: messages.Order, but: Node | None = None) -> None:
+    def _order(self, run: RunningAttempt, order: messages.Command, but: Node | None = None) -> None:
         for part in run.seating.parts:
             if (worker := self._workers[part.worker]) is not but:
                 worker.line.hold(order)
 
-    def hear(self, worker: Node, news: News) -> None:
+    def hear(self, worker: Node, news: Event) -> None:
         if isinstance(news, NodeResources):
             worker.machine, worker.ready = news, True
             self.pool.offer(worker)
@@ -220,7 +220,7 @@ class Dispatcher:
         elif run.interrupted and is_cut_short:
             end = replace(end, result="lost", reason=_INTERRUPTED)
         if run.log_error:
-            end = replace(end, reason=logs.with_gap(end.reason, run.log_error))
+            end = replace(end, reason=logs.with_log_error(end.reason, run.log_error))
         self._vacate(run)
         self.ledger.end(run, end)
 

@@ -33,15 +33,15 @@ def spans(run: RunningAttempt, workers: Sequence[Node]) -> list[NodePart]:
 def verdict(ends: Mapping[str, Ended]) -> Ended:
     """`ends` has those of all parts, by worker and in the order in which they came."""
     parts = list(ends.values())
-    if stopped := [end for end in parts if not end.endings]:
+    if stopped := [end for end in parts if not end.exits]:
         whole = min(stopped, key=lambda end: _CAUSES.index(end.result))
     else:
-        endings = [ending for end in parts for ending in end.endings]
+        endings = [ending for end in parts for ending in end.exits]
         blame = dict(pair for end in parts for pair in end.blame)
         if (cause := first_cause(endings, blame)) is None:
             whole = next((end for end in parts if end.reason), parts[0])
         else:
-            worker = next(name for name, end in ends.items() if cause.rank_exit in end.endings)
+            worker = next(name for name, end in ends.items() if cause.rank_exit in end.exits)
             reason = f"rank {cause.rank_exit.rank} on {worker} {explain(cause)}"
             whole = replace(ends[worker], exit_code=cause.rank_exit.exit_code, reason=reason)
     return replace(

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from ringway.control.connection import SendBuffer
 from ringway.control.loop import Loop
-from ringway.launch.queue_agent.client import AgentError, Link
-from ringway.launch.queue_agent.messages import InitRemote, News, Order
+from ringway.launch.queue_agent.client import AgentError, QueueAgentClient
+from ringway.launch.queue_agent.messages import Command, Event, InitRemote
 
 
 class Line:
@@ -15,8 +15,8 @@ class Line:
         self.problem = ""  # why there is no agent
         self._loop = loop
         self._on_lost: Callable[[], None] = lambda: None
-        self._ends: tuple[Link, SendBuffer] | None = None
-        self._held: list[Order] = []
+        self._ends: tuple[QueueAgentClient, SendBuffer] | None = None
+        self._held: list[Command] = []
 
     @property
     def is_open(self) -> bool:
@@ -24,8 +24,8 @@ class Line:
 
     def open(
         self,
-        connect: Callable[[], Link],
-        on_news: Callable[[News], None],
+        connect: Callable[[], QueueAgentClient],
+        on_news: Callable[[Event], None],
         on_lost: Callable[[], None],
     ) -> None:
         if self._ends is None:
@@ -47,7 +47,7 @@ class Line:
             self._held.clear()
             self._on_lost()
 
-    def hold(self, order: Order) -> None:
+    def hold(self, order: Command) -> None:
         """If the agent goes first the order is dropped, and the next `Attached` shows that."""
         if self.is_open:
             self._held.append(order)
@@ -57,14 +57,14 @@ class Line:
             held, self._held = self._held, []
             self.send(*held)
 
-    def send(self, *orders: Order | InitRemote) -> None:
+    def send(self, *orders: Command | InitRemote) -> None:
         if self._ends is not None:
             _, outbox = self._ends
             for order in orders:
                 outbox.send(order)
             outbox.flush()
 
-    def _hear(self, link: Link, on_news: Callable[[News], None]) -> None:
+    def _hear(self, link: QueueAgentClient, on_news: Callable[[Event], None]) -> None:
         try:
             news = link.receive()
         except (EOFError, AgentError) as error:

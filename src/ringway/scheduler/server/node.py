@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ringway.launch.queue_agent.messages import Attempt, Ended, Gpu, News, NodeResources, Program
+from ringway.launch.queue_agent.messages import Attempt, Ended, Event, Gpu, NodeResources, Program
 from ringway.scheduler.backend_config import LOCAL
 from ringway.scheduler.database import Allocation
 from ringway.scheduler.policy import Place, Request
@@ -26,7 +26,7 @@ class Node:
         self.line = line
         self.machine: NodeResources | None = None  # None until an agent first tells
         self.ready = False  # an agent is attached, and we agree with it on what runs
-        self.early: list[News] = []  # heard before it was ready
+        self.early: list[Event] = []  # heard before it was ready
         self.programs: set[int] = set()  # the jobs whose `Program` its agent has
         self.runs: dict[Attempt, RunningAttempt] = {}
         self.cards: list[Gpu] = []

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Protocol
 
 from ringway.control.loop import Loop
-from ringway.launch.queue_agent.client import AgentLink
+from ringway.launch.queue_agent.client import LocalAgentClient
 from ringway.launch.queue_agent.messages import Quit
 from ringway.scheduler.backend_config import LOCAL
 from ringway.scheduler.records import QueueError
@@ -73,7 +73,7 @@ class LocalProvider:
     def _open(self) -> None:
         dispatcher, worker = self._dispatcher, self._worker
         worker.line.open(
-            partial(AgentLink, self._folder),
+            partial(LocalAgentClient, self._folder),
             partial(dispatcher.hear, worker),
             partial(dispatcher.lose, worker),
         )
