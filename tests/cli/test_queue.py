@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import queue as queueing
-from tests.support.launcher import PATIENCE, RINGWAY, read_until
+from tests.support.launcher import RINGWAY, TIMEOUT, read_until
 from tests.support.queue import (
     gated,
     is_gone,
@@ -346,13 +346,13 @@ def test_ctrl_c_leaves_the_job_running(queue, start):
     submit = start(f"submit --follow -- sh -c {script}")
     id = int(read_until(submit.stdout.fileno(), b"\nfirst\n").split()[0])
     submit.send_signal(signal.SIGINT)
-    assert submit.wait(PATIENCE) == 130
+    assert submit.wait(TIMEOUT) == 130
     assert b"job %d goes on" % id in submit.stderr.read()
 
     logs = start(f"logs {id} --follow")
     read_until(logs.stdout.fileno(), b"first\n")
     Path("gate").touch()
-    assert logs.communicate(timeout=PATIENCE) == (b"last\n", b"")
+    assert logs.communicate(timeout=TIMEOUT) == (b"last\n", b"")
     assert states(queue, id) == ["succeeded"]
 
 
@@ -367,7 +367,7 @@ def test_watching(queue, start, monkeypatch):
     Path("gate").touch()
     read_until(terminal, b"1 succeeded")
     table.send_signal(signal.SIGINT)
-    assert [(p.wait(PATIENCE), p.stderr.read()) for p in (table, lines)] == [(130, b""), (141, b"")]
+    assert [(p.wait(TIMEOUT), p.stderr.read()) for p in (table, lines)] == [(130, b""), (141, b"")]
     os.close(terminal)
     os.close(other_end)
 
@@ -376,7 +376,7 @@ def test_the_id_and_its_newline_are_one_write(queue, start):
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)  # which keeps writes apart
     with ours, theirs:
         unbuffered = os.environ | {"PYTHONUNBUFFERED": "1"}
-        assert start("submit -- true", stdout=theirs, env=unbuffered).wait(PATIENCE) == 0
+        assert start("submit -- true", stdout=theirs, env=unbuffered).wait(TIMEOUT) == 0
         assert ours.recv(100) == b"%d\n" % queue.jobs()[0].id
 
 
@@ -408,7 +408,7 @@ def test_jobs_outlive_the_server(cli, new_queue):
 
 
 def test_twenty_racing_submits_start_one_server(new_queue, tmp_path):
-    race = subprocess.run([sys.executable, "-c", RACE], capture_output=True, timeout=4 * PATIENCE)
+    race = subprocess.run([sys.executable, "-c", RACE], capture_output=True, timeout=4 * TIMEOUT)
     assert (race.returncode, race.stderr) == (0, b"")
     assert sorted(map(int, race.stdout.splitlines())) == list(range(1, 21))
     assert states(new_queue, *range(1, 21)) == ["succeeded"] * 20

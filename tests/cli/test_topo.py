@@ -11,7 +11,7 @@ import pytest
 from tests import DATA
 from tests.support.cli import call
 from tests.support.fake_nvml import CUBE_MESH, LOST, Standin
-from tests.support.launcher import PATIENCE, RINGWAY
+from tests.support.launcher import RINGWAY, TIMEOUT
 
 FILES = sorted([*DATA.glob("nvidia-smi-topo/*.txt"), *DATA.glob("nccl-topo/*.xml")])
 PAIR = "\tGPU0\tGPU1\tCPU Affinity\nGPU0\t X \tNV4\t0-7\nGPU1\tNV4\t X \t0-7\n"
@@ -29,7 +29,7 @@ def run(*arguments, env=(), input=""):
         input=input,
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=TIMEOUT,
         check=True,
     )
 

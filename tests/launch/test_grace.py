@@ -10,7 +10,7 @@ import pytest
 
 from ringway.launch import run_job
 from tests.support.cases.run import CHECKPOINT, COUNT_SIGNALS, finish
-from tests.support.fake_backend import Plain
+from tests.support.fake_backend import FakeBackend
 from tests.support.launcher import RINGWAY, Lab, read_until, wait_until
 
 BOTH = pytest.mark.parametrize("where", ["one node", "two nodes"])
@@ -26,7 +26,7 @@ def where():
 def lab(tmp_path, where):
     with Lab(tmp_path) as lab:
         if where == "two nodes":
-            lab.env |= Plain(tmp_path, {"a": [], "b": []}).env
+            lab.env |= FakeBackend(tmp_path, {"a": [], "b": []}).env
         yield lab
         wait_until(lambda: not lab.processes())
 
@@ -106,7 +106,7 @@ def test_ctrl_c_says_what_it_waits_for_and_a_second_one_kills(start):
 
 def test_a_signalled_node_keeps_its_grace_when_the_launcher_is_killed(tmp_path):
     with Lab(tmp_path) as lab:
-        lab.env |= Plain(tmp_path, {"a": []}).env
+        lab.env |= FakeBackend(tmp_path, {"a": []}).env
         body = CHECKPOINT.format(seconds=4) + "    print('x' * 10**6); touch('saved')"
         job = lab.start(1, body, "--engine", "slurm")
         read_until(job.stdout.fileno(), b"ready")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.launcher import PATIENCE, Lab, read_until, wait_until
+from tests.support.launcher import TIMEOUT, Lab, read_until, wait_until
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_without_tags_one_ranks_bytes_pass_unchanged(lab):
 def test_a_prompt_is_shown_before_it_is_answered(lab):
     job = lab.start(1, "print('hello', input('name? '))", stdin=subprocess.PIPE)
     assert read_until(job.stdout.fileno(), b"name? ") == b"[0] name? "
-    assert job.communicate(b"you\n", PATIENCE)[0] == b"hello you\n"
+    assert job.communicate(b"you\n", TIMEOUT)[0] == b"hello you\n"
 
 
 def test_a_blocked_reader_holds_the_ranks_back_but_not_a_signal(lab):
@@ -60,7 +60,7 @@ def test_a_blocked_reader_holds_the_ranks_back_but_not_a_signal(lab):
     time.sleep(0.7)
     assert max(process.memory_info().rss for process in lab.processes()) < 100e6
     job.terminate()
-    assert job.wait(PATIENCE) == 143
+    assert job.wait(TIMEOUT) == 143
     assert not lab.processes()
 
 
@@ -68,7 +68,7 @@ def test_a_slow_reader_loses_nothing(lab):
     job = lab.start(2, "print('line\\n' * 20000, end=''); touch(f'done{rank}')")
     wait_until(lambda: len(list(lab.folder.glob("done*"))) == 2)
     time.sleep(0.3)
-    out, _ = job.communicate(timeout=PATIENCE)
+    out, _ = job.communicate(timeout=TIMEOUT)
     assert sorted(out.splitlines()) == [b"[0] line"] * 20000 + [b"[1] line"] * 20000
 
 
@@ -76,7 +76,7 @@ def test_a_reader_that_leaves_ends_the_job_quietly(lab):
     job = lab.start(2, FLOOD)
     read_until(job.stdout.fileno(), b"flood")
     job.stdout.close()
-    assert job.wait(PATIENCE) == 128 + signal.SIGPIPE
+    assert job.wait(TIMEOUT) == 128 + signal.SIGPIPE
     assert job.stderr.read() == b""
     assert not lab.processes()
 

@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from tests.support.launcher import PATIENCE, Lab, read_until, wait_until
+from tests.support.launcher import TIMEOUT, Lab, read_until, wait_until
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_a_normal_end_leaves_nothing(lab):
 def test_a_signal_to_the_launcher_leaves_nothing(lab, number):
     job = started(lab, FAMILY + SLEEP)
     job.send_signal(number)
-    assert job.wait(PATIENCE) == 128 + number
+    assert job.wait(TIMEOUT) == 128 + number
     assert not lab.processes()
     assert job.stderr.read().decode().endswith(f"the job was ended by {number.name}.\n")
 
@@ -77,7 +77,7 @@ def test_killing_the_agent_leaves_nothing(lab):
     job = started(lab, FAMILY + SLEEP)
     (agent,) = psutil.Process(job.pid).children()
     agent.kill()
-    assert job.wait(PATIENCE) == 137
+    assert job.wait(TIMEOUT) == 137
     assert not lab.processes()
     assert b"agent process was killed by SIGKILL" in job.stderr.read()
 
@@ -106,7 +106,7 @@ def test_a_child_forked_by_the_owner_does_not_hide_its_death(lab):
 def test_ranks_that_ignore_the_signal_are_killed_after_a_grace(lab):
     job = started(lab, STUBBORN, "--grace", "1")
     job.terminate()
-    out, _ = job.communicate(timeout=PATIENCE)
+    out, _ = job.communicate(timeout=TIMEOUT)
     assert (job.returncode, sorted(out.splitlines())) == (143, [b"[0] got 15", b"[1] got 15"])
     assert not lab.processes()
 
@@ -164,5 +164,5 @@ def test_a_hangup_ends_the_job_except_under_nohup(lab, action, code):
     job.send_signal(signal.SIGHUP)
     time.sleep(0.2)
     (lab.folder / "go").touch()
-    assert job.wait(PATIENCE) == code
+    assert job.wait(TIMEOUT) == code
     assert not lab.processes()

@@ -48,7 +48,7 @@ resilient.main()
 
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
-    with Lab(tmp_path_factory.mktemp("alone"), patience=90) as lab:
+    with Lab(tmp_path_factory.mktemp("alone"), timeout=90) as lab:
         done = lab.call([sys.executable, EXAMPLES / "resilient.py", *OPTIONS])
     assert done.returncode == 0, done.stderr
     assert re.search(r"^pid \d+$", done.stdout, re.M)
@@ -60,7 +60,7 @@ def undisturbed(tmp_path_factory):
 def train(tmp_path, undisturbed):
     def run(ranks, doomed):
         """The step at which each group began, with its members, and how many ranks finished."""
-        with Lab(tmp_path, patience=90) as lab:
+        with Lab(tmp_path, timeout=90) as lab:
             script = lab.script(f"doomed = lambda world, moment: {doomed}{WATCHED}")
             flags = "-n", str(ranks), "--survive", "--restarts", "1"
             done = lab.ringway("run", *flags, script, *OPTIONS, env=quick_loader(tmp_path))

@@ -13,7 +13,7 @@ TRAIN = ROOT / "examples" / "train.py"
 
 
 def train(folder, ranks, *options, env=()):
-    with Lab(folder, patience=120) as lab:
+    with Lab(folder, timeout=120) as lab:
         done = lab.ringway("run", "-n", str(ranks), TRAIN, *options, env=env)
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -14,7 +14,7 @@ from ringway.simulate import run_flows
 from ringway.simulate.flows import from_json
 from tests import ROOT
 from tests.support.cli import call
-from tests.support.launcher import PATIENCE, RINGWAY
+from tests.support.launcher import RINGWAY, TIMEOUT
 
 MANUAL = (ROOT / "docs/simulation.md").read_text()
 LINKS = {"a": {"bandwidth": 10}}
@@ -42,7 +42,7 @@ def test_json_in_and_json_out_in_the_order_of_the_input():
     text = """{"links": {"a": {"bandwidth": 1e9, "latency": 0.5}}, "flows": [
         {"size": 3e9, "path": ["a"], "start": 0}, {"size": 1e9, "path": ["a"]}]}"""
     command = [*RINGWAY, "simulate", "flows", "-", "--json"]
-    done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=PATIENCE)
+    done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=TIMEOUT)
     assert finishes((done.returncode, done.stdout, "")) == [4.5, 2.5]
 
 

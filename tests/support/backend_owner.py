@@ -69,7 +69,7 @@ def _own(engine, wish, silence):
 
     wish = client.Gang(**wish) if wish else client.EveryNode()
     streams = {}
-    with client.BackendClient(engine, "backend_owner", wish, silence=silence) as backend:
+    with client.BackendClient(engine, "backend_owner", wish, node_timeout=silence) as backend:
         while True:
             if backend in select.select([backend, 0], [], [])[0]:
                 for event in backend.receive():

@@ -1,7 +1,7 @@
 """A quick stand-in for an engine: node shims are plain subprocesses behind command prefixes.
 
-    plain = Plain(tmp_path, {"a": [], "b": []})  # both on this machine
-    plain = Plain(tmp_path, {host.name: host.enter for host in hosts}, address=hosts[0].ip)
+    plain = FakeBackend(tmp_path, {"a": [], "b": []})  # both on this machine
+    plain = FakeBackend(tmp_path, {host.name: host.enter for host in hosts}, address=hosts[0].ip)
     lab.ringway("run", "--engine", "slurm", "--nodes", "2", ..., env=plain.env)
 
 In a process that has `env`, it takes the place of both engines. `address` is where the nodes reach
@@ -18,27 +18,27 @@ _SITECUSTOMIZE = """\
 import sys
 from importlib.util import spec_from_file_location
 
-class Plain:
+class FakeBackend:
     def find_spec(self, name, path, target=None):
         if name in ("ringway.launch.backends.slurm", "ringway.launch.backends.ray"):
             return spec_from_file_location(name, {file!r})
 
-sys.meta_path.insert(0, Plain())
+sys.meta_path.insert(0, FakeBackend())
 """
 
 
-class Plain:
+class FakeBackend:
     """`nodes` has a command prefix for each name."""
 
     def __init__(self, folder, nodes, address="127.0.0.1", cpus=2):
-        site = Path(folder, "plain-engine")
+        site = Path(folder, "fake-backend")
         site.mkdir()
         (site / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(file=__file__))
         self._file = site / "cluster.json"
         self._cluster = {"nodes": dict(nodes), "address": address, "cpus": cpus}
         self._write()
         inherited = [os.path.realpath(one) for one in os.getenv("PYTHONPATH", "").split(":") if one]
-        self.env = {"PYTHONPATH": ":".join([str(site), *inherited]), "PLAIN": str(self._file)}
+        self.env = {"PYTHONPATH": ":".join([str(site), *inherited]), "FAKE_BACKEND": str(self._file)}
 
     def join(self, name, prefix=()):
         self._cluster["nodes"][name] = list(prefix)
@@ -55,7 +55,7 @@ class Plain:
 
 
 def _cluster():
-    return json.loads(Path(os.environ["PLAIN"]).read_text())
+    return json.loads(Path(os.environ["FAKE_BACKEND"]).read_text())
 
 
 class _Shims:

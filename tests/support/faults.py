@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.support.forkserver import Fork
-from tests.support.launcher import PATIENCE, Lab, wait_until
+from tests.support.launcher import TIMEOUT, Lab, wait_until
 
 # For a loaded machine: added to every promised delay. `pytest -s` shows the delays themselves.
 MARGIN = 3.0
@@ -95,7 +95,7 @@ class Rank:
         return self._output.read_text()
 
     def wait(self):
-        return self.process.wait(4 * PATIENCE)  # for a whole script, which may have many cases
+        return self.process.wait(4 * TIMEOUT)  # for a whole script, which may have many cases
 
     def wait_until_stopped(self):
         wait_until(lambda: psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED)

@@ -16,7 +16,7 @@ from unittest import mock
 
 import psutil
 
-PATIENCE = 30  # seconds; only a failing test waits that long
+TIMEOUT = 30  # seconds; only a failing test waits that long
 RINGWAY = [sys.executable, "-m", "ringway"]
 MARK = "LAUNCH_TEST_MARK"
 
@@ -37,16 +37,16 @@ def wait_until(condition):
     began = time.monotonic()
     while not (result := condition()):
         waited = time.monotonic() - began
-        assert waited < PATIENCE, "waited in vain"
+        assert waited < TIMEOUT, "waited in vain"
         time.sleep(min(0.01 + waited / 10, 0.2))  # a condition may start a process or read /proc
     return result
 
 
-def read_until(descriptor, text, count=1, patience=PATIENCE):
+def read_until(descriptor, text, count=1, timeout=TIMEOUT):
     """Read until `text` has come `count` times, and return all that was read."""
     seen = b""
     while seen.count(text) < count:
-        assert select.select([descriptor], [], [], patience)[0], f"no {text!r} in {seen!r}"
+        assert select.select([descriptor], [], [], timeout)[0], f"no {text!r} in {seen!r}"
         data = os.read(descriptor, 1 << 16)
         assert data, f"the output ended with no {text!r} in {seen!r}"
         seen += data
@@ -67,8 +67,8 @@ def processes_with(name, value, word=""):
 class Lab:
     """A folder to run jobs in. Whatever is started here inherits a variable that marks it."""
 
-    def __init__(self, folder, patience=PATIENCE):
-        self.folder, self._patience = folder, patience
+    def __init__(self, folder, timeout=TIMEOUT):
+        self.folder, self._timeout = folder, timeout
         self.env = {
             name: value
             for name, value in os.environ.items()
@@ -98,7 +98,7 @@ class Lab:
         if input is not None:
             options["stdin"] = subprocess.PIPE
         process = self.popen(command, **{"text": True} | options)
-        out, err = process.communicate(input, timeout=self._patience)
+        out, err = process.communicate(input, timeout=self._timeout)
         return subprocess.CompletedProcess(command, process.returncode, out, err)
 
     def ringway(self, *arguments, **options):

@@ -22,7 +22,7 @@ from ringway.launch.queue_agent.messages import (
     Quit,
     RankResources,
 )
-from tests.support.launcher import PATIENCE, wait_until
+from tests.support.launcher import TIMEOUT, wait_until
 
 
 def is_alive(pid):
@@ -33,7 +33,7 @@ def is_alive(pid):
 
 
 class Server:
-    def __init__(self, work, linger=PATIENCE):
+    def __init__(self, work, linger=TIMEOUT):
         self.work = work
         self.folder = work / ("long" * 30) / "keeper"  # too long for a socket's name
         self.linger = linger
@@ -55,11 +55,11 @@ class Server:
         self.link = None
 
     def send(self, *orders):
-        self.link.socket.settimeout(PATIENCE)
+        self.link.socket.settimeout(TIMEOUT)
         self.link.socket.sendall(b"".join(map(framing.encode, orders)))
 
     def expect(self, kind, wanted=lambda news: True):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while True:
             for news in self.news:
                 if isinstance(news, kind) and wanted(news):

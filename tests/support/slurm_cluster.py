@@ -12,7 +12,7 @@ import subprocess
 import pytest
 
 from tests.support import hosts
-from tests.support.launcher import PATIENCE, wait_until
+from tests.support.launcher import TIMEOUT, wait_until
 
 _CONFIGURATION = """\
 ClusterName=test
@@ -107,7 +107,7 @@ class Slurm(hosts.TwoNodes):
     def _call(self, *command):
         env = {"PATH": os.environ["PATH"], **self.env}
         options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
-        return subprocess.run([*self.enter, *command], env=env, timeout=PATIENCE, **options)
+        return subprocess.run([*self.enter, *command], env=env, timeout=TIMEOUT, **options)
 
 
 def require():

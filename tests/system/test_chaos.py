@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.support.launcher import PATIENCE, Lab, wait_until
+from tests.support.launcher import TIMEOUT, Lab, wait_until
 
 RANKS = 4
 HEARTBEAT_TIMEOUT = 1.0
@@ -200,7 +200,7 @@ class Chaos:
 
     def finish(self):
         (self.lab.folder / "stop").touch()
-        assert self.launcher.wait(PATIENCE) == 0, self.output()
+        assert self.launcher.wait(TIMEOUT) == 0, self.output()
         assert "Traceback" not in self.output(), self.output()
         assert self.lab.processes() == []
         notes = list(map(json.loads, (self.lab.folder / "notes").read_text().splitlines()))

@@ -113,7 +113,7 @@ def test_the_default_group_can_be_ringways_world():
 
 @pytest.fixture
 def lab(tmp_path):
-    with Lab(tmp_path, patience=120) as lab:  # each of these processes imports torch
+    with Lab(tmp_path, timeout=120) as lab:  # each of these processes imports torch
         yield lab
 
 

@@ -29,7 +29,7 @@ PROGRAM = """
 
 @pytest.fixture
 def lab(tmp_path):
-    with Lab(tmp_path, patience=120) as lab:  # each of these processes imports torch
+    with Lab(tmp_path, timeout=120) as lab:  # each of these processes imports torch
         yield lab
 
 

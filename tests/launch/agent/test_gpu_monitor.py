@@ -6,7 +6,7 @@ from ringway.health import State, Status, Strategy
 from ringway.launch.gpus import TooFewGpus, reassign
 from ringway.launch.messages import Allocation
 from tests.support.fake_nvml import HANG, Standin
-from tests.support.launcher import PATIENCE, LabInside, read_until, wait_until
+from tests.support.launcher import TIMEOUT, LabInside, read_until, wait_until
 
 CARD = """
     life = int(os.environ["RINGWAY_RESTART_COUNT"])
@@ -53,7 +53,7 @@ def start(lab, gpus, body, *flags, env=()):
 
 
 def finish(job):
-    out, err = job.communicate(timeout=PATIENCE)
+    out, err = job.communicate(timeout=TIMEOUT)
     return job.returncode, (job.seen + out).decode(), err.decode()
 
 

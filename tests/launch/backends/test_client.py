@@ -11,7 +11,7 @@ from ringway.launch.backends import ray, srun
 from ringway.launch.backends.client import BackendClient, BackendError, Gang
 from tests.support.backend_owner import Owner, install
 from tests.support.cases.backend import SLEEPER
-from tests.support.fake_backend import Plain
+from tests.support.fake_backend import FakeBackend
 from tests.support.launcher import Lab, wait_until
 
 
@@ -23,8 +23,8 @@ def lab(tmp_path):
 
 @pytest.fixture
 def plain(tmp_path):
-    plain = Plain(tmp_path, {"a": [], "b": []})
-    install(tmp_path / "plain-engine")
+    plain = FakeBackend(tmp_path, {"a": [], "b": []})
+    install(tmp_path / "fake-backend")
     return plain
 
 

@@ -12,7 +12,7 @@ import pytest
 from ringway.launch import run_job
 from tests.support import hosts
 from tests.support.cases.run import TRAINING, finish
-from tests.support.fake_backend import Plain
+from tests.support.fake_backend import FakeBackend
 from tests.support.fake_nvml import Standin
 from tests.support.launcher import RINGWAY, LabInside, read_until, wait_until
 
@@ -30,7 +30,7 @@ class Nodes(LabInside):
 
     def __init__(self, folder, a=(), b=(), owner=(), address="127.0.0.1"):
         super().__init__(folder)
-        self.engine = Plain(folder, {"a": a, "b": b}, address)
+        self.engine = FakeBackend(folder, {"a": a, "b": b}, address)
         self.env |= self.engine.env
         self._enter = owner
 

@@ -15,7 +15,7 @@ from ringway.scheduler import QueueError, RefusedError
 from ringway.scheduler.server.gangs import verdict
 from tests.support import hosts
 from tests.support import queue as queueing
-from tests.support.fake_backend import Plain
+from tests.support.fake_backend import FakeBackend
 from tests.support.launcher import Lab
 from tests.support.queue import gated, is_gone, kill, lent, output, own_queue, sh, states, until
 
@@ -37,7 +37,7 @@ def shared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("workers")
     with own_queue(folder / "state") as client:
         with pytest.MonkeyPatch.context() as patch:
-            _use(Plain(folder, TWO), patch, folder / "state")
+            _use(FakeBackend(folder, TWO), patch, folder / "state")
             client.start_server(engine="slurm")
         yield client
 
@@ -53,7 +53,7 @@ def pair(shared):
 @pytest.fixture
 def fresh(tmp_path, monkeypatch):
     """A client with no server yet, and its engine."""
-    plain = Plain(tmp_path, TWO)
+    plain = FakeBackend(tmp_path, TWO)
     _use(plain, monkeypatch, tmp_path / "state")
     with own_queue(tmp_path / "state") as client:
         yield client, plain
@@ -197,7 +197,7 @@ def test_a_killed_server_comes_back_on_its_engine_and_runs_nothing_twice_at_once
     kill(server)
     for process in (agent.parent(), agent):
         process.kill()
-    monkeypatch.delenv("PLAIN")
+    monkeypatch.delenv("FAKE_BACKEND")
     queue.jobs()
     pids(queue, job, 4)
     assert all(map(is_gone, first))
@@ -209,7 +209,7 @@ def test_a_killed_server_comes_back_on_its_engine_and_runs_nothing_twice_at_once
         queue.start_server(engine="local")
     assert queue.stop_server(requeue=True).waiting == 3
 
-    (tmp_path / "plain-engine/cluster.json").unlink()
+    (tmp_path / "fake-backend/cluster.json").unlink()
     with pytest.raises(QueueError, match="cannot go back to its engine slurm: "):
         queue.submit(["true"])
     assert queue.cancel(f"{job}.3") == 1
@@ -234,7 +234,7 @@ def test_jobs_avoid_a_node_that_lacks_their_program_and_end_on_a_silent_one_firs
     hosts.require()
     with hosts.Cluster() as cluster, own_queue(tmp_path / "state") as queue, Lab(tmp_path) as lab:
         one, two, (cable,) = cluster.pair(None)
-        plain = Plain(tmp_path, {"a": one.enter, "b": two.enter}, one.ip)
+        plain = FakeBackend(tmp_path, {"a": one.enter, "b": two.enter}, one.ip)
         _use(plain, monkeypatch, tmp_path / "state")
         env = dict(os.environ, RINGWAY_HEARTBEAT_TIMEOUT="1.5")
         start = [sys.executable, "-m", "ringway", "server", "start", "--engine", "slurm"]

@@ -90,7 +90,7 @@ class BackendClient:
         program: str,
         wish: Gang | EveryNode,
         *,
-        silence: float = SILENCE,
+        node_timeout: float = SILENCE,
         grace: float = 0.0,
     ) -> None:
         if engine not in ENGINES:
@@ -107,7 +107,7 @@ class BackendClient:
         self._landed: list[ClusterNode] = []
         self._failure = ""
         with suppress(ConnectionError):  # `receive` will find that the backend driver has died
-            self._channel.send(Request(program, wish, silence, grace))
+            self._channel.send(Request(program, wish, node_timeout, grace))
         sock.setblocking(False)
 
     def fileno(self) -> int:

@@ -136,7 +136,7 @@ class NodeAgent:
             case OutputAck(length):
                 self._output.credit(length)
             case Input(data):
-                self._spout.pour(data)
+                self._spout.write(data)
             case RestartGrant(worker):
                 self._restarts.answer(worker)
             case _:

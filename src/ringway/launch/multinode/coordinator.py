@@ -107,7 +107,7 @@ class Coordinator:
         self._backend: BackendClient | None = None
         try:
             self._backend = BackendClient(
-                start.cluster.backend, _AGENT, gang, silence=self._silence, grace=start.grace
+                start.cluster.backend, _AGENT, gang, node_timeout=self._silence, grace=start.grace
             )
         except BackendError as error:
             self._refuse(str(error))

@@ -55,7 +55,7 @@ class StdinReceiver:
         self._send = send
         self._rest = b""
 
-    def pour(self, data: bytes) -> None:
+    def write(self, data: bytes) -> None:
         if data:
             self._rest = data
             self._loop.on_writable(self._writer, self._write)

@@ -109,7 +109,7 @@ class Cluster:
                 self._expected = len(srun.allocation(os.environ))
             lease = self._engine.lease  # no job may outlive the server by more
             backend = BackendClient(
-                self._engine.name, _AGENT, EveryNode(), silence=lease, grace=lease
+                self._engine.name, _AGENT, EveryNode(), node_timeout=lease, grace=lease
             )
         except BackendError as error:
             self.failure = str(error)
