@@ -1,4 +1,4 @@
-"""The `ringway` command."""
+"""The entry point of the `ringway` command."""
 
 import atexit
 import gc
@@ -11,11 +11,12 @@ from ringway.cli.output import show_warning
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command line, by default this process's, and exit with its code."""
     if arguments is None:
         arguments = sys.argv[1:]
-        if arguments[:1] == ["run"]:  # these wait until `run_job` can pass them on
+        if arguments[:1] == ["run"]:  # block these until `run_job` can pass them on
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGUSR2])
-        _spare_the_collector()
+        _reduce_garbage_collection()
     warnings.showwarning = show_warning
     try:
         if arguments and arguments[0] == "run":
@@ -29,8 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(130)
 
 
-def _spare_the_collector() -> None:
-    """A short command makes little but modules. Looking for garbage in them is a waste."""
+def _reduce_garbage_collection() -> None:
+    """Collect garbage rarely, and not at exit. A short command creates little but modules."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 

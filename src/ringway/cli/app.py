@@ -1,7 +1,8 @@
 """The table of subcommands. Each is the function of its name in the module of its name.
 
-A module with COMMANDS of its own is a group of them, which it holds itself unless it is a package.
-Only the one that is called is imported, since every job pays for the launcher's start.
+A module with `COMMANDS` of its own is a group of subcommands. They are its functions, or its
+submodules if it is a package. Only the subcommand that is called is imported, to keep the start
+short.
 """
 
 import importlib
@@ -37,6 +38,7 @@ COMMANDS = {
 
 
 def dispatch(arguments: list[str]) -> None:
+    """Parse the arguments with typer, and run the subcommand."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # ASCII has no degree sign
     words = (word for word in _being_completed() or arguments if not word.startswith("-"))
@@ -47,14 +49,15 @@ def dispatch(arguments: list[str]) -> None:
 
 
 def _being_completed() -> list[str]:
-    """The arguments so far, if a shell asks what may follow. They come in the environment."""
+    """Return the arguments typed so far, if a shell asks for completions. They are in a variable."""
     if not (request := os.environ.get("_RINGWAY_COMPLETE")):
         return []
     variable = "COMP_WORDS" if request == "complete_bash" else "_TYPER_COMPLETE_ARGS"
     return os.environ.get(variable, "").split()[1:]
 
 
-def _group(home: ModuleType, commands: dict[str, str], words: Iterator[str]) -> typer.Typer:
+def _group(parent: ModuleType, commands: dict[str, str], words: Iterator[str]) -> typer.Typer:
+    """Build the typer app of a group, importing only the subcommand that `words` names next."""
     app = typer.Typer(
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -66,8 +69,8 @@ def _group(home: ModuleType, commands: dict[str, str], words: Iterator[str]) -> 
         if name != called:
             app.command(name, short_help=summary)(lambda: None)  # only to be listed
             continue
-        is_package = hasattr(home, "__path__")
-        module = importlib.import_module(f"{home.__name__}.{name}") if is_package else home
+        is_package = hasattr(parent, "__path__")
+        module = importlib.import_module(f"{parent.__name__}.{name}") if is_package else parent
         if is_package and hasattr(module, "COMMANDS"):
             group = _group(module, module.COMMANDS, words)
             app.add_typer(group, name=name, help=module.HELP, short_help=summary)

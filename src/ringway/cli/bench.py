@@ -1,4 +1,4 @@
-"""`ringway bench`."""
+"""`ringway bench`: measures the collectives on this machine."""
 
 from typing import Annotated
 
@@ -84,8 +84,8 @@ def bench(
 
 
 def _show(sweep: Sweep, results: list[Result]) -> None:
-    for place, operation in enumerate(sweep.operations):
-        print("\n" * bool(place) + f"{operation} on {sweep.ranks} rank{'s' * (sweep.ranks > 1)}")
+    for index, operation in enumerate(sweep.operations):
+        print("\n" * bool(index) + f"{operation} on {sweep.ranks} rank{'s' * (sweep.ranks > 1)}")
         rows = (_row(result) for result in results if result.operation == operation)
         print_table(_COLUMNS, [_UNITS, *rows], right=_COLUMNS, wrap=False)
 

@@ -1,11 +1,11 @@
-"""`ringway cancel`."""
+"""`ringway cancel`: cancels queued jobs."""
 
 from typing import Annotated
 
 import typer
 
 from ringway.cli.output import print_json
-from ringway.cli.queueing import UNENDED, Ids, Json, connected, count, named
+from ringway.cli.queueing import UNENDED, Ids, JsonOption, connected, count, named
 
 
 def cancel(
@@ -14,7 +14,7 @@ def cancel(
         bool, typer.Option("--all", help="Cancel all jobs that have not yet ended.")
     ] = False,
     wait: Annotated[bool, typer.Option(help="Return only when their processes are gone.")] = True,
-    json: Json = False,
+    json: JsonOption = False,
 ) -> None:
     """Cancel jobs, and with them those that wait for their success.
 

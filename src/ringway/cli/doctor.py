@@ -1,4 +1,4 @@
-"""`ringway doctor`."""
+"""`ringway doctor`: shows what each host offers, and the paths between hosts."""
 
 from collections.abc import Iterator
 from typing import Annotated
@@ -36,7 +36,7 @@ def doctor(
     except ValueError as error:
         refuse(error)
     except ringway.Error as error:
-        # With no job to report to, each rank says what it knows: that is where the cause will be.
+        # The job did not start, so each rank shows its own host, where the cause may be.
         _show(Report([examine_host(selection, [], None)], []), json, str(error))
         complain(error)
         raise typer.Exit(1) from None
@@ -47,7 +47,7 @@ def doctor(
 
 
 def _try_single_copy() -> bool:
-    """Whether the kernel allows it shows only between two ranks."""
+    """Return whether the kernel allows single-copy transfers. Finding out takes two ranks."""
     return bool(ringway.spawn(lambda world: world._job.single_copy, 2)[0])
 
 

@@ -1,4 +1,4 @@
-"""`ringway jobs`."""
+"""`ringway jobs`: lists the queue's jobs."""
 
 import os
 import shlex
@@ -16,9 +16,9 @@ from ringway.scheduler import Client, Job, State
 from ringway.text import printable
 
 _ROWS = 50
-_INTERVAL = 1.0  # seconds between two looks of --watch
+_INTERVAL = 1.0  # seconds between two refreshes of --watch
 _LONGEST_NAME = 40  # characters
-_LONGEST_COMMAND = 200  # in a pipe
+_LONGEST_COMMAND = 200  # characters, when not on a terminal
 
 _COLUMNS = ("id", "name", "state", "priority", "needs", "time", "command")
 _RIGHT = ("id", "priority", "time")
@@ -74,8 +74,8 @@ def jobs(
 
     with connected() as client:
         states = [State(word.lower()) for word in split(state)]
-        look = partial(_look, client, split(ids), states, name, tasks, limit)
-        listings = _again_and_again(look) if watch else [look()]
+        fetch = partial(_listing, client, split(ids), states, name, tasks, limit)
+        listings = _refreshed(fetch) if watch else [fetch()]
         if live:
             _show_live(client, listings)
         for listing in listings:
@@ -87,7 +87,7 @@ def jobs(
             print(_footer(client, listing), end="\n\n" if watch else "\n", flush=True)
 
 
-def _look(
+def _listing(
     client: Client,
     ids: list[str],
     states: list[State],
@@ -95,6 +95,7 @@ def _look(
     tasks: bool,
     limit: int | None,
 ) -> Listing:
+    """Fetch the matching jobs. If there are over `limit`, keep the running ones and the newest."""
     find = partial(client.jobs, *ids, name=name, tasks=tasks)
     found = find(states=states, limit=limit and limit + 1)
     if limit and len(found) > limit:
@@ -113,9 +114,9 @@ def _footer(client: Client, listing: Listing) -> str:
     return "; ".join(notes + ([f"all tasks: {counts}"] if counts else []))
 
 
-def _again_and_again(look: Callable[[], Listing]) -> Iterator[Listing]:
+def _refreshed(fetch: Callable[[], Listing]) -> Iterator[Listing]:
     while True:
-        yield look()
+        yield fetch()
         time.sleep(_INTERVAL)
 
 
@@ -134,7 +135,7 @@ def _show_live(client: Client, listings: Iterable[Listing]) -> None:
 
 
 def _rows(found: list[Job]) -> list[tuple[object, ...]]:
-    """On a terminal the command gets the room that is left, so that a job has one line."""
+    """Return the table's rows. On a terminal the command is cut, so that each job has one line."""
     now = time.time()
     rows = [
         (
@@ -177,7 +178,7 @@ def _state(job: Job) -> str:
 
 
 def _needs(job: Job) -> str:
-    """The variant that it got, or all that it may get."""
+    """Format the variant that the job got, or all that it may get."""
     variants = job.variants if job.variant is None else [job.variants[job.variant]]
     needs = " or ".join(map(show_amounts, variants))
     needs = f"{job.ranks} x {needs}" if job.ranks > 1 else needs

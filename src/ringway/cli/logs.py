@@ -1,4 +1,4 @@
-"""`ringway logs`."""
+"""`ringway logs`: shows the output of a queued job."""
 
 import codecs
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ringway.cli.output import print_json, print_stderr
-from ringway.cli.queueing import OneId, connected, leaving_alone, write_bytes
+from ringway.cli.queueing import OneId, connected, interrupt_notice, write_bytes
 from ringway.scheduler import Output, State
 
 
@@ -32,13 +32,13 @@ def logs(
       ringway logs 17 --follow
       ringway logs 18.3 2>&1 | tail
     """
-    with connected() as client, leaving_alone([id]) if follow else nullcontext():
+    with connected() as client, interrupt_notice([id]) if follow else nullcontext():
         job = client.job(id)
         pieces = client.logs(id, follow=follow)
         if not json:
             if job.state is State.WAITING and not job.attempts:
                 print_stderr(f"ringway: job {job.label} has not started yet")
-            relay(pieces, tasks=job.tasks is not None)
+            print_output(pieces, tasks=job.tasks is not None)
         elif follow:
             for entry in _entries(pieces):
                 print(dumps(entry), flush=True)
@@ -46,8 +46,8 @@ def logs(
             print_json({"logs": list(_entries(pieces))})
 
 
-def relay(pieces: Iterable[Output], *, tasks: bool) -> None:
-    """Pass the bytes on as they are. With `tasks`, say whose they are."""
+def print_output(pieces: Iterable[Output], *, tasks: bool) -> None:
+    """Write a job's output unchanged. With `tasks`, put a heading before each task's."""
     within_line = False
     for (id, task, attempt), own in groupby(pieces, lambda p: (p.id, p.task, p.attempt)):
         heading = [f"task {id}.{task}"] if tasks else []
@@ -60,6 +60,7 @@ def relay(pieces: Iterable[Output], *, tasks: bool) -> None:
 
 
 def _entries(pieces: Iterable[Output]) -> Iterator[dict[str, object]]:
+    """Decode the pieces into the entries of `--json`."""
     decoder = codecs.getincrementaldecoder("utf-8")  # a piece may end within a character
     for (id, task, attempt), own in groupby(pieces, lambda p: (p.id, p.task, p.attempt)):
         decoders = {stream: decoder("backslashreplace") for stream in ("stdout", "stderr")}

@@ -1,4 +1,4 @@
-"""What `topo` and the simulating commands have in common."""
+"""Options that several commands share, and loading the topology that they name."""
 
 from typing import Annotated, Any
 
@@ -39,7 +39,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def optional(metavar: str, meaning: str) -> Any:
-    """An option whose default is not worth showing."""
+    """Return an option whose default the help does not show."""
     return typer.Option(metavar=metavar, help=meaning, show_default=False)
 
 
@@ -50,7 +50,7 @@ def load_topology(
     pcie: int | None = None,
     nvswitch: bool | None = None,
 ) -> topology.Topology:
-    """Prints its warnings, or refuses it."""
+    """Load a topology and print its warnings. A bad one ends the command with a usage error."""
     try:
         found = topology.load(
             source, nodes=nodes, generation=generation, pcie=pcie, nvswitch=nvswitch

@@ -1,4 +1,4 @@
-"""How the commands print."""
+"""Printing for the commands: errors, warnings, JSON and tables."""
 
 import errno
 import os
@@ -26,26 +26,26 @@ class Styled(NamedTuple):
 
 
 def print_stderr(message: str) -> None:
-    """Print on stderr, if there still is one: the terminal may have gone, or the pipe's reader."""
+    """Print on stderr. Do nothing if its terminal or its pipe's reader has gone."""
     if sys.stderr is not None:
         with suppress(OSError):
             print(message, file=sys.stderr, flush=True)
 
 
 def complain(reason: object) -> None:
-    """Say what went wrong. It may have several lines, and no other control codes."""
+    """Print an error message, with all control characters but line ends escaped."""
     print_stderr(f"ringway: {_printable_lines(reason)}")
 
 
 def refuse(reason: object) -> NoReturn:
-    """End the command because it was used wrongly."""
+    """Print an error message, and exit with the code for wrong usage."""
     complain(reason)
     sys.exit(USAGE_ERROR)
 
 
 @contextmanager
 def guarded_stdout() -> Iterator[None]:
-    """End quietly if the reader leaves, as `head` does, and with one line if the disk is full."""
+    """Exit quietly if stdout's reader leaves, as `head` does, or with one line on a full disk."""
     try:
         try:
             yield
@@ -55,25 +55,28 @@ def guarded_stdout() -> Iterator[None]:
     except SystemExit as exit:
         # typer and rich make a broken pipe exit code 1, which has a meaning of its own here.
         if exit.code == 1 and isinstance(exit.__context__, BrokenPipeError):
-            _leave_unflushed(READER_GONE)
+            _exit_unflushed(READER_GONE)
         raise
     except BrokenPipeError:
-        _leave_unflushed(READER_GONE)
+        _exit_unflushed(READER_GONE)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         print_stderr(f"ringway: cannot write the output: {error.strerror}")
-        _leave_unflushed(1)
+        _exit_unflushed(1)
 
 
-def _leave_unflushed(code: int) -> NoReturn:
-    """Python would try the rest of the output again at its exit, and complain."""
+def _exit_unflushed(code: int) -> NoReturn:
+    """Exit and discard the unwritten output, which Python would retry and report as an error."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     sys.exit(code)
 
 
 def show_warning(message: Warning | str, *where: object, **more: object) -> None:
-    """For `warnings.showwarning`. Our own file and line would mean nothing to the user."""
+    """Print a warning without our file and line, which mean nothing to users.
+
+    This replaces `warnings.showwarning`.
+    """
     print_stderr(f"warning: {_printable_lines(message)}")
 
 
@@ -99,7 +102,7 @@ def _cell(value: object) -> Styled:
 def make_table(
     columns: Sequence[str], rows: Iterable[Sequence[object]], *, right: Collection[str] = ()
 ) -> "Table":
-    """What `print_table` prints, for `rich.live`. The columns named in `right` align right."""
+    """Return a rich table, also for `rich.live`. The columns named in `right` align right."""
     from rich.table import Table
     from rich.text import Text
 
@@ -139,10 +142,10 @@ def print_table(
 
 
 def aligned(rows: Sequence[Sequence[object]], right: Sequence[bool]) -> Iterator[str]:
-    """A table's lines without rich, which takes long to import and longer to lay out."""
+    """Return a table's lines without rich, which is slow to import and slower to lay out."""
     columns = []
-    for place, to_right in enumerate(right):
-        texts = [_cell(row[place]).text if place < len(row) else "" for row in rows]
+    for index, to_right in enumerate(right):
+        texts = [_cell(row[index]).text if index < len(row) else "" for row in rows]
         widths = list(map(_width, texts))
         most = max(widths)
         gaps = (" " * (most - width) for width in widths)

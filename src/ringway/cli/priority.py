@@ -1,4 +1,4 @@
-"""`ringway priority`."""
+"""`ringway priority`: changes the priority of a queued job."""
 
 from typing import Annotated
 

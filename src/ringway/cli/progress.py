@@ -1,4 +1,4 @@
-"""How far a long run has come, on stderr."""
+"""Shows the progress of a long run on stderr."""
 
 import sys
 import time
@@ -16,10 +16,10 @@ _IN_LOG = (3.0, 10.0)
 
 @contextmanager
 def progress(things: str) -> Iterator[Report]:
-    """Gives a function to call, as often as you like, with the `things` done and their number.
+    """Yield a function that takes the number of `things` done and their total.
 
-    A terminal gets a bar that goes away at the end, and a log gets a line now and then. A short run
-    prints nothing.
+    It may be called at any rate. A terminal gets a bar that goes away at the end, and a log gets a
+    line now and then. A short run prints nothing.
     """
     terminal = sys.stderr is not None and sys.stderr.isatty()
     first, between = _ON_TERMINAL if terminal else _IN_LOG

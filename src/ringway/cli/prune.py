@@ -1,11 +1,11 @@
-"""`ringway prune`."""
+"""`ringway prune`: deletes the records and logs of ended jobs."""
 
 from typing import Annotated
 
 import typer
 
 from ringway.cli.output import print_json, refuse
-from ringway.cli.queueing import Ids, Json, connected, count, split
+from ringway.cli.queueing import Ids, JsonOption, connected, count, split
 
 
 def prune(
@@ -14,7 +14,7 @@ def prune(
         str | None, typer.Option(metavar="TIME", help="Those that ended that long ago, such as 7d.")
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="All that have ended.")] = False,
-    json: Json = False,
+    json: JsonOption = False,
 ) -> None:
     """Forget ended jobs, and delete their logs. Their ids are never used again.
 

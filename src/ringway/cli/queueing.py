@@ -1,4 +1,4 @@
-"""What the queue's commands share: the client, its errors, and how amounts and jobs are spelt."""
+"""What the queue's commands share: the client, its errors, and formats for amounts and jobs."""
 
 import re
 import sys
@@ -16,7 +16,7 @@ from ringway.scheduler import Client, Job, QueueError, State
 from ringway.text import printable
 from ringway.units import GiB, KiB, MiB
 
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 OneId = Annotated[
     str, typer.Argument(metavar="ID", help="A job such as 17, or a task of an array such as 17.3.")
 ]
@@ -36,7 +36,7 @@ _BATCH = 200  # jobs in a write; all at once would take longer to allocate than 
 
 @contextmanager
 def connected() -> Iterator[Client]:
-    """A client whose errors end the command: with 2 if the request is at fault, else with 1."""
+    """Yield a client. Its errors end the command, with code 2 for a bad request and else 1."""
     try:
         with warnings.catch_warnings(action="always", category=RuntimeWarning):
             warnings.showwarning = lambda message, *_: print_stderr(
@@ -51,8 +51,8 @@ def connected() -> Iterator[Client]:
 
 
 @contextmanager
-def leaving_alone(ids: Sequence[object]) -> Iterator[None]:
-    """Say at Ctrl-C that it has stopped only the watching."""
+def interrupt_notice(ids: Sequence[object]) -> Iterator[None]:
+    """On Ctrl-C, tell the user that the jobs themselves go on."""
     try:
         yield
     except KeyboardInterrupt:
@@ -64,19 +64,19 @@ def leaving_alone(ids: Sequence[object]) -> Iterator[None]:
 
 
 def split(values: Iterable[str] | None) -> list[str]:
-    """The items of an option that may be repeated, and may hold several with commas."""
+    """Return the items of an option that may be repeated, and may hold several with commas."""
     return [item.strip() for value in values or () for item in value.split(",")]
 
 
 def named(ids: list[str] | None, everything: bool) -> list[str]:
-    """The jobs named, and none with --all. It takes one or the other."""
+    """Return the ids given, or none with --all. Giving both or neither is a usage error."""
     if bool(ids) == everything:
         refuse("give the jobs' ids or --all" + (", not both" if everything else ""))
     return split(ids)
 
 
 def named_amounts(option: str, values: Iterable[str] | None) -> dict[str, str]:
-    """From "licence=1,scratch=20"."""
+    """Parse values such as "licence=1,scratch=20"."""
     amounts = {}
     for item in split(values):
         name, _, amount = map(str.strip, item.partition("="))
@@ -89,7 +89,7 @@ def named_amounts(option: str, values: Iterable[str] | None) -> dict[str, str]:
 
 
 def show_amount(name: str, amount: float) -> str:
-    """As it may be typed again: "0.5", or "3.91G" of memory."""
+    """Format an amount as users type it: "0.5", or "3.91G" of memory."""
     if name == "memory":
         for unit, scale in (("T", 1024 * GiB), ("G", GiB), ("M", MiB), ("K", KiB)):
             if amount >= scale:
@@ -102,7 +102,7 @@ def show_amounts(amounts: Mapping[str, float]) -> str:
 
 
 def show_counts(counts: Mapping[State, int] | Mapping[str, int]) -> str:
-    """Such as "2 running, 1,000 succeeded"."""
+    """Format counts of tasks, such as "2 running, 1,000 succeeded"."""
     return ", ".join(f"{counts[state]:,} {state}" for state in State if counts.get(state))
 
 
@@ -111,12 +111,12 @@ def count(number: int, thing: str) -> str:
 
 
 def print_jobs_json(jobs: Sequence[Job], *, one_line: bool = False) -> None:
-    """A line for each job: the json module would take seconds to indent a long queue."""
+    """Print JSON with a line for each job. Indenting a long queue would take seconds."""
     encoder, gap = msgspec.json.Encoder(), b"\n" if jobs and not one_line else b""
     write_bytes(b'{"jobs": [')
     for first in range(0, len(jobs), _BATCH):
         text = (b"," + gap).join(map(encoder.encode, jobs[first : first + _BATCH]))
-        if not text.isascii():  # a terminal obeys some of the others, and some of them end lines
+        if not text.isascii():  # other characters may control a terminal, or end a line
             text = re.sub("[^\0-~]+", lambda run: dumps(run[0])[1:-1], text.decode()).encode()
         write_bytes(b"," * bool(first) + gap + text)
     write_bytes(gap + b"]}\n")
@@ -129,8 +129,8 @@ def write_bytes(data: bytes, *, errors: bool = False) -> None:
         stream.flush()
 
 
-def tell_failures(client: Client, ended: Iterable[Job]) -> bool:
-    """Say what became of those that did not succeed. Returns whether there are any."""
+def print_failures(client: Client, ended: Iterable[Job]) -> bool:
+    """Print what became of the jobs that did not succeed. Return whether there are any."""
     failures = [job for job in ended if job.state is not State.SUCCEEDED]
     for job in failures[:_MOST_NAMED]:
         print_stderr(printable(f"ringway: job {job.label} {client.why(job.label)}"))

@@ -1,4 +1,4 @@
-"""`ringway run`."""
+"""`ringway run`: the options of the launcher."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The files that commands write: `--plot` and `--trace`."""
+"""The options `--plot` and `--trace`, and the checks on the files that they write."""
 
 import os
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ TraceOption = Annotated[
 
 
 def check_outputs(plot: Path | None, trace: Path | None, *inputs: str | Path | None) -> None:
-    """Refuses now what would fail after the work is done, or overwrite one of the `inputs`."""
+    """Refuse, before the work, files that cannot be written or that are among the `inputs`."""
     if plot:
         _check_plot(plot)
     if plot and plot == trace:
@@ -40,6 +40,7 @@ def check_outputs(plot: Path | None, trace: Path | None, *inputs: str | Path | N
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn an OSError into a usage error that names the path."""
     try:
         yield
     except OSError as error:

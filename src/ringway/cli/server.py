@@ -1,4 +1,4 @@
-"""`ringway server`."""
+"""`ringway server`: starts, stops and shows the queue's server."""
 
 import time
 from collections import Counter
@@ -8,7 +8,14 @@ import msgspec
 import typer
 
 from ringway.cli.output import print_json, print_table
-from ringway.cli.queueing import Json, connected, count, named_amounts, show_amount, show_amounts
+from ringway.cli.queueing import (
+    JsonOption,
+    connected,
+    count,
+    named_amounts,
+    show_amount,
+    show_amounts,
+)
 from ringway.scheduler import ServerStatus, WorkerStatus
 from ringway.text import printable
 
@@ -54,7 +61,7 @@ def start(
         typer.Option(metavar="NAME=AMOUNT", help="Declare a resource of your own."),
     ] = None,
     detect: Annotated[bool, typer.Option("--detect", help="Forget what was set earlier.")] = False,
-    json: Json = False,
+    json: JsonOption = False,
 ) -> None:
     """Start the server unless it runs, and set the given parts of its capacity.
 
@@ -88,7 +95,7 @@ def stop(
     requeue: Annotated[
         bool, typer.Option("--requeue", help="End what runs on a cluster, to run again later.")
     ] = False,
-    json: Json = False,
+    json: JsonOption = False,
 ) -> None:
     """Stop the server.
 
@@ -109,7 +116,7 @@ def stop(
         print(f"left for the next one: {_tasks(last)}")
 
 
-def status(json: Json = False) -> None:
+def status(json: JsonOption = False) -> None:
     """Show the server's capacity, what is free, and any trouble. Exits with 1 if none runs.
 
     \b
@@ -152,9 +159,9 @@ def _report(found: ServerStatus | None, json: bool) -> None:
 
 
 def _worker_row(worker: WorkerStatus) -> tuple[str, ...]:
-    cards = Counter(f"{card['state']} {card['name'] or 'GPU'}" for card in worker.gpus)
+    gpus = Counter(f"{gpu['state']} {gpu['name'] or 'GPU'}" for gpu in worker.gpus)
     parts = [count(worker.cores, "core"), count(worker.numa_nodes, "NUMA node")]
-    parts += [f"{number} {kind}" for kind, number in cards.items()]
+    parts += [f"{number} {kind}" for kind, number in gpus.items()]
     amounts = (show_amounts(some) or "-" for some in (worker.capacity, worker.free))
     hardware = ", ".join(parts) if worker.cores else "-"
     return worker.name, worker.group, worker.state, str(worker.running), *amounts, hardware

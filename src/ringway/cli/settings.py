@@ -1,4 +1,4 @@
-"""`ringway settings`."""
+"""`ringway settings`: shows the settings in force."""
 
 import math
 import os
@@ -34,7 +34,7 @@ def settings(
 
 
 def _paragraph(name: str, chosen: Settings) -> str:
-    """As a table, the six columns would not fit a terminal."""
+    """Format one setting as a paragraph. A table's six columns would not fit a terminal."""
     about = TABLE[name]
     source = f"from {variable(name)}" if _source(name) == "environment" else "default"
     details = (about.help, f"Default: {Settings().show(name)}. Range: {about.values.allowed}.")

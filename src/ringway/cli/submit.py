@@ -1,4 +1,4 @@
-"""`ringway submit`."""
+"""`ringway submit`: queues a job."""
 
 import os
 import sys
@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from ringway.cli.logs import relay
+from ringway.cli.logs import print_output
 from ringway.cli.output import refuse
-from ringway.cli.queueing import connected, leaving_alone, named_amounts, split, tell_failures
+from ringway.cli.queueing import connected, interrupt_notice, named_amounts, print_failures, split
 from ringway.text import printable
 
 # Our options end at the program; all that follows is the program's own.
@@ -132,12 +132,12 @@ def submit(
             after=split(after),
             retries=retries,
         )
-        with leaving_alone([id]):
+        with interrupt_notice([id]):
             print(f"{id}\n", end="", flush=True)  # in one write, as racing submits may share it
             if not wait and not follow:
                 return
             if follow:
-                relay(client.logs(id, follow=True), tasks=array is not None)
+                print_output(client.logs(id, follow=True), tasks=array is not None)
             (job,) = client.wait(id)
-        if tell_failures(client, [job]):
+        if print_failures(client, [job]):
             raise typer.Exit(job.exit_code or 1)

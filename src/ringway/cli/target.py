@@ -1,4 +1,4 @@
-"""Runs the script, module or program that `ringway run` was given. It needs no parser."""
+"""Checks and runs the script, module or program of `ringway run`, without importing typer."""
 
 import shlex
 import shutil
@@ -13,9 +13,10 @@ from ringway.launch import LaunchError, run_job
 
 
 def run_target(marker: str, command: list[str], n: int, **options: Any) -> NoReturn:
-    """`marker` came before `command`: "-m" for a module, "--" for a program, "" for a script.
+    """Run `command` on `n` ranks, and exit with the job's code.
 
-    The `options` are those of `run_job`.
+    `marker` is what came before the command: "-m" for a module, "--" for a program, or "" for a
+    script. The `options` are those of `run_job`.
     """
     if marker == "-m":
         _check_module(command[0])
@@ -34,7 +35,7 @@ def run_target(marker: str, command: list[str], n: int, **options: Any) -> NoRet
 
 
 def _check_module(name: str) -> None:
-    # Only the top package: to look further, we would have to run its code.
+    # Check only the top package, since finding a submodule would run the package's code.
     top = name.partition(".")[0]
     if name.endswith(".py") and Path(name).is_file():
         refuse(f"{name!r} is a file, not a module; leave out -m")

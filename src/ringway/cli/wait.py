@@ -1,4 +1,4 @@
-"""`ringway wait`."""
+"""`ringway wait`: waits for queued jobs to end."""
 
 from typing import Annotated
 
@@ -7,12 +7,12 @@ import typer
 from ringway.cli.output import print_stderr
 from ringway.cli.queueing import (
     Ids,
-    Json,
+    JsonOption,
     connected,
-    leaving_alone,
+    interrupt_notice,
     named,
+    print_failures,
     print_jobs_json,
-    tell_failures,
 )
 from ringway.errors import DeadlineError
 from ringway.units import parse_duration
@@ -28,7 +28,7 @@ def wait(
     timeout: Annotated[
         str | None, typer.Option(metavar="TIME", help="Give up after that long, with code 124.")
     ] = None,
-    json: Json = False,
+    json: JsonOption = False,
 ) -> None:
     """Wait until the jobs have ended. The exit code is 0 if all succeeded, and otherwise 1.
 
@@ -44,11 +44,11 @@ def wait(
         seconds = None if timeout is None else parse_duration(timeout)
         ids = named(ids, everything)
         try:
-            with leaving_alone(ids):
+            with interrupt_notice(ids):
                 ended = client.wait(*ids, timeout=seconds, all=everything)
         except DeadlineError as error:
             print_stderr(f"ringway: {error}")
             raise typer.Exit(_TIMED_OUT) from None
         if json:
             print_jobs_json(ended)
-        raise typer.Exit(int(tell_failures(client, ended)))
+        raise typer.Exit(int(print_failures(client, ended)))

@@ -1,11 +1,11 @@
-"""`ringway why`."""
+"""`ringway why`: explains the state of a queued job."""
 
 from ringway.cli.output import print_json
-from ringway.cli.queueing import Json, OneId, connected
+from ringway.cli.queueing import JsonOption, OneId, connected
 from ringway.text import printable
 
 
-def why(id: OneId, json: Json = False) -> None:
+def why(id: OneId, json: JsonOption = False) -> None:
     """Say what a job waits for, or else what became of it.
 
     \b
