@@ -37,8 +37,8 @@ def _reduce_garbage_collection() -> None:
 
 
 def _dispatch(arguments: list[str]) -> None:
-    # typer, with the pydantic that it loads, takes longer to import than a short job takes to run.
-    # So the usual `run -n N TARGET`, which has nothing to parse, goes round it.
+    # The usual `run -n N TARGET` has no options to parse, so it skips typer. Loading typer, with
+    # the pydantic that it imports, adds about half to the CPU time of a short job.
     match arguments:
         case ["run", "-n", n, *rest] if n.isdecimal():
             marker = rest.pop(0) if rest[:1] in (["-m"], ["--"]) else ""

@@ -1,4 +1,4 @@
-"""Options that several commands share, and loading the topology that they name."""
+"""Options that `topo` and `simulate` share, and loading the topology that they name."""
 
 from typing import Annotated, Any
 
