@@ -3,9 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringway.launch.lines import MAX_WAITING, PATIENCE, PAUSE, Lines, Source
+from ringway.launch.lines import MAX_WAITING, OPEN_LINE_TIMEOUT, PAUSE, Lines, Source
 from ringway.launch.messages import STDERR, STDOUT, Output
-from ringway.launch.tails import MAX_LINES, Tails
+from ringway.launch.output import TAIL_LINES, Tails
 
 
 class Screen:
@@ -52,7 +52,7 @@ def test_but_not_for_ever():
     screen.write(0, b"name? ")
     screen.wait(PAUSE)
     screen.write(1, b"news\n")
-    assert screen.wait(PATIENCE) == b"\n[1] news\n"
+    assert screen.wait(OPEN_LINE_TIMEOUT) == b"\n[1] news\n"
     assert screen.write(0, b"hello\n") == b"[0] hello\n"
 
 
@@ -74,7 +74,7 @@ def test_an_endless_line_takes_bounded_memory():
 def test_the_tail_is_bounded_and_shown_only_if_buried():
     tails = Tails()
     tails.add(Output(0, STDERR, b"line\n" * 9999 + b"1%\r2%\n\xff\n"))
-    assert tails.buried(0) == []
+    assert tails.to_quote(0) == []
     tails.add(Output(1, STDOUT, b"later\n"))
-    assert tails.buried(0) == ["line"] * (MAX_LINES - 2) + ["2%", "\ufffd"]
-    assert tails.buried(1) == []
+    assert tails.to_quote(0) == ["line"] * (TAIL_LINES - 2) + ["2%", "\ufffd"]
+    assert tails.to_quote(1) == []

@@ -38,7 +38,10 @@ class FakeBackend:
         self._cluster = {"nodes": dict(nodes), "address": address, "cpus": cpus}
         self._write()
         inherited = [os.path.realpath(one) for one in os.getenv("PYTHONPATH", "").split(":") if one]
-        self.env = {"PYTHONPATH": ":".join([str(site), *inherited]), "FAKE_BACKEND": str(self._file)}
+        self.env = {
+            "PYTHONPATH": ":".join([str(site), *inherited]),
+            "FAKE_BACKEND": str(self._file),
+        }
 
     def join(self, name, prefix=()):
         self._cluster["nodes"][name] = list(prefix)

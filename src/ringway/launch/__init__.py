@@ -1,8 +1,8 @@
-"""Starting and supervising the processes of a job.
+"""Starts and supervises the processes of a job.
 
-The process that calls `run_job` is the job's *owner*. It starts an *agent*, which starts the ranks
-and outlives the owner for as long as it takes to end them. `messages` has all that the two say to
-each other.
+The process that calls `run_job` is the *launcher*. It starts an *agent*, which starts the ranks and
+outlives the launcher for as long as it takes to end them. The launcher prints the ranks' output,
+forwards signals and decides the exit code. `messages` defines all that passes between the two.
 """
 
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 __all__ = ["LaunchError", "Outcome", "run_job"]
 
-# The agent lives in this package too, and every job waits for its imports.
+# These load on first use, because the agent imports this package too, and every job waits for that.
 _HOMES = {"LaunchError": "outcome", "Outcome": "outcome", "run_job": "job"}
 if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy.exports(__name__, _HOMES)

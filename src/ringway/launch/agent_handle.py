@@ -1,4 +1,4 @@
-"""The owner's end of an agent."""
+"""The launcher's handle on its agent process."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ WAKE_INTERVAL = 0.2
 
 
 class AgentHandle:
-    """Starts an agent. On leaving the `with` block, no process of its job is left."""
+    """Starts and commands an agent. After the `with` block, no process of its job is left."""
 
     def __init__(self) -> None:
         self._job = ""
@@ -33,16 +33,16 @@ class AgentHandle:
         with suppress(ConnectionError):  # `wait` will find that the agent has died
             self._channel.send(start, descriptors)
 
-    def send(self, order: Command) -> None:
+    def send(self, command: Command) -> None:
         with suppress(OSError):  # the job is already over
-            self._channel.send(order)
+            self._channel.send(command)
 
     def stop(self, number: int) -> None:
         self.send(Stop(number))
         self._wake()
 
     def wait(self) -> Report | None:
-        """Wait for the end of the job. None if the agent died first."""
+        """Wait for the job's report, showing its warnings. Returns None if the agent dies first."""
         self._channel.socket.settimeout(WAKE_INTERVAL)
         with suppress(EOFError):
             while self._report is None:
@@ -53,11 +53,11 @@ class AgentHandle:
                         case Report() as report:
                             self._report = report
         if self._report is None:
-            self._kill_strays()
+            self._kill_leftovers()
         return self._report
 
     def status(self) -> int:
-        """The exit status of the agent itself, once it has gone."""
+        """Wait for the agent process to end, and return its exit status."""
         return self._process.wait()
 
     def __enter__(self) -> Self:
@@ -65,16 +65,16 @@ class AgentHandle:
 
     def __exit__(self, *exception: object) -> None:
         with self._channel:
-            self._channel.socket.shutdown(socket.SHUT_RDWR)  # which makes the agent end the job
+            self._channel.socket.shutdown(socket.SHUT_RDWR)  # this makes the agent end the job
         self._wake()
         self._process.wait()
 
     def _wake(self) -> None:
-        """In case somebody has stopped the agent."""
+        """Continue the agent, in case somebody has stopped it."""
         if self._process.returncode is None:
             processes.send([self._process.pid], signal.SIGCONT)
 
-    def _kill_strays(self) -> None:
-        """The ranks have died with their agent, but what they started has not."""
-        mark = os.fsencode(f"{JOB_VARIABLE}={self._job}")
-        processes.kill(lambda: processes.leftovers(self._process.pid, mark))
+    def _kill_leftovers(self) -> None:
+        """Kill what the ranks have started, which does not die with the agent as they do."""
+        variable = os.fsencode(f"{JOB_VARIABLE}={self._job}")
+        processes.kill(lambda: processes.leftovers(self._process.pid, variable))

@@ -1,4 +1,7 @@
-"""Boots a job's agent, if possible before the job is known."""
+"""Starts a job's agent process, if possible before the job is known.
+
+This is apart from `agent_handle` so that `ringway run` can use it before it imports anything slow.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,13 +15,13 @@ _spare: list[Booted] = []
 
 
 def idle_agent() -> Booted:
-    """An agent that waits for its job, and the socket to it."""
+    """Return an agent process that waits for its `Start`, and the socket to it."""
     return _spare.pop() if _spare else _boot_agent()
 
 
 @contextmanager
 def agent_in_advance() -> Iterator[None]:
-    """Boot the next job's agent now, so that it does its imports while the caller does its own."""
+    """Start the next job's agent now, so that it does its imports while the caller does its own."""
     with suppress(OSError):  # the job will meet the error again, and report it
         _spare.append(_boot_agent())
     try:

@@ -7,10 +7,10 @@ MAX_GRACE = 86_400.0
 
 
 def grace_seconds(given: float | str) -> float:
-    """Seconds, from a number or from text like "90" or "5m". Raises ValueError."""
+    """Convert a number, or text like "90" or "5m", to seconds. Raises ValueError."""
     with suppress(ValueError, TypeError):
         if isinstance(given, str):
-            from ringway.units import parse_duration  # few jobs need it, and all wait for imports
+            from ringway.units import parse_duration  # late, to keep it out of start-up
 
             seconds = parse_duration(given)
         else:

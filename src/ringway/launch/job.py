@@ -1,4 +1,4 @@
-"""Running one job, from its owner's side."""
+"""`run_job`: checks a job's options, starts its agent, and restarts the job if asked to."""
 
 import operator
 import os
@@ -24,7 +24,7 @@ from ringway.launch.stdin import rank_stdin
 ENGINES = ("local", "slurm", "ray")
 MAX_RESTARTS = 10_000
 
-_OUTPUT_GRACE = 1.0  # seconds that a job which a signal has ended waits for a slow reader
+_OUTPUT_TIMEOUT = 1.0  # seconds to wait for a slow reader once a signal has ended the job
 
 
 def run_job(
@@ -45,63 +45,71 @@ def run_job(
 ) -> Outcome:
     """Run `command` as `n` ranks, and return when none of the job's processes is left.
 
-    The ranks get this process's variables and those in `env`. Their output goes to `sys.stdout`
-    and `sys.stderr`, with `tag` as "[rank] text". With `bind`, each has cores of its own if there
-    are enough. With `stdin`, rank 0 reads our standard input.
+    The ranks' output goes to `sys.stdout` and `sys.stderr`. Any thread may call this. On the main
+    thread, Ctrl-C and SIGTERM end the job and show in the outcome, instead of ending the caller,
+    and SIGUSR1 and SIGUSR2 are passed on to the ranks.
 
-    With `gpus_per_rank`, each rank gets that many usable cards, picked and ordered by the strategy
-    `ring`. With `ring` alone it gets one, if this machine has any.
+    Args:
+        command: The program and its arguments.
+        n: The number of ranks.
+        env: Variables that the ranks get, besides those of this process.
+        tag: Whether each line of output starts with "[rank] ".
+        bind: Whether each rank has cores of its own, if there are enough.
+        stdin: Whether rank 0 reads this process's standard input.
+        gpus_per_rank: How many usable GPUs each rank gets. None leaves the GPUs to the ranks.
+        ring: The strategy that picks and orders the GPUs. If only this is given, each rank gets
+            one GPU, provided that the machine has any.
+        survive: Whether the job goes on when a rank fails.
+        restarts: With `survive`, how many failed ranks are replaced. Without it, how many times
+            a job that fails is started again.
+        engine: "local", or the cluster backend that provides the nodes: "slurm" or "ray".
+        nodes: How many nodes the ranks are spread over. The default is those of the Slurm
+            allocation, or else as few as will do.
+        grace: How long ranks that are asked to end have to save their work before they are
+            killed, in seconds or as text like "5m".
 
-    With `survive`, a failed rank does not end the job, and up to `restarts` of them are replaced.
-    Without it, a job that fails is started again, up to `restarts` times.
+    Returns:
+        How the job ended. A failed rank shows there, and raises nothing.
 
-    With the `engine` "slurm" or "ray", the ranks are spread over so many of its `nodes`: by default
-    those of the Slurm allocation, or else as few as will do.
-
-    Ranks that are asked to end have `grace` seconds to save their work before they are killed.
-
-    Any thread may call this. On the main thread, Ctrl-C and SIGTERM end the job and show in the
-    outcome, instead of ending the caller, and SIGUSR1 and SIGUSR2 are passed on to the ranks.
-
-    Raises ValueError for a wrong argument or setting, and LaunchError if the ranks cannot start.
+    Raises:
+        ValueError: An argument or a setting is not valid.
+        LaunchError: The ranks could not be started.
     """
     _check_options(command, n, gpus_per_rank, ring, restarts)
     _check_engine(engine, nodes, n)
     seconds = grace_seconds(grace)
 
-    def describe(attempt: int, failed_cards: dict[str, str]) -> Start:
+    def make_start(attempt: int, failed_gpus: dict[str, str]) -> Start:
         job = os.urandom(16).hex()
         ours = {settings.JOB_VARIABLE: job, settings.INCARNATION_VARIABLE: str(attempt)}
         ours |= {settings.SPARES_VARIABLE: str(int(restarts))} if survive else {}
         variables = inherit(os.environ, env or {}, local=engine == "local") | ours
-        checked = settings.load({}, variables)  # once, before every rank would trip over them
-        spread = None
+        checked = settings.load({}, variables)  # fail here once, and not in every rank
+        cluster = None
         if engine != "local":
-            spread = _spread(engine, nodes, env or {}, checked.heartbeat_timeout)
+            cluster = _cluster_spec(engine, nodes, env or {}, checked.heartbeat_timeout)
         elif "MASTER_PORT" not in variables and (port := free_port()):
             variables["MASTER_PORT"] = str(port)
         arguments, environment = _prepare(command, variables)
-        wish = None
+        gpus = None
         if gpus_per_rank is not None or ring is not None:
-            wish = GpuRequest(
-                gpus_per_rank and int(gpus_per_rank), ring and str(ring), failed_cards
-            )
+            gpus = GpuRequest(gpus_per_rank and int(gpus_per_rank), ring and str(ring), failed_gpus)
         spares = int(restarts) if survive else 0
         return Start(
-            job, int(n), arguments, environment, bool(bind), wish, bool(survive), spares, spread,
+            job, int(n), arguments, environment, bool(bind), gpus, bool(survive), spares, cluster,
             grace=seconds,
         )  # fmt: skip
 
-    failed_cards: dict[str, str] = {}
+    failed_gpus: dict[str, str] = {}
     attempt = 0
     with UserSignalForwarder() as user_signals:
         while True:
-            outcome, report = _run_once(describe(attempt, failed_cards), tag, stdin, user_signals)
+            outcome, report = _run_once(make_start(attempt, failed_gpus), tag, stdin, user_signals)
             ended_by_rank = outcome.rank is not None and outcome.signal is None
             if survive or attempt == restarts or not ended_by_rank or not report or report.signal:
                 return outcome
             attempt += 1
-            failed_cards |= report.failed_gpus
+            failed_gpus |= report.failed_gpus
             again = f"ringway: the job starts again (restart {attempt} of {restarts})."
             if sys.stderr is not None:
                 with suppress(OSError):
@@ -111,6 +119,7 @@ def run_job(
 def _run_once(
     start: Start, tag: bool, stdin: bool, user_signals: UserSignalForwarder
 ) -> tuple[Outcome, Report | None]:
+    """Run one attempt of the job. The report is None if the agent died."""
     try:
         agent = AgentHandle()
     except OSError as error:
@@ -136,7 +145,7 @@ def _run_once(
             survive=start.survive,
             received=signals.received,
             write_error=printer.error,
-            stderr_tail=printer.tails.buried,
+            stderr_tail=printer.tails.to_quote,
         )
     if outcome.summary:
         printer.end_line()
@@ -155,7 +164,7 @@ def _check_options(
     if gpus_per_rank is not None and operator.index(gpus_per_rank) < 0:
         raise ValueError(f"a rank has 0 or more GPUs, not {gpus_per_rank}")
     if ring is not None:
-        from ringway.health import Strategy  # other jobs do not pay for it
+        from ringway.health import Strategy  # late, to keep it out of other jobs' start-up
 
         Strategy(ring)
 
@@ -169,7 +178,7 @@ def _check_engine(engine: str, nodes: int | None, n: int) -> None:
         raise ValueError(f"a job on {nodes} nodes needs the engine slurm or ray")
 
 
-def _spread(
+def _cluster_spec(
     engine: str, nodes: int | None, env: Mapping[str, str], heartbeat: float
 ) -> ClusterSpec:
     try:
@@ -178,17 +187,17 @@ def _spread(
     except OSError as error:
         raise LaunchError(f"cannot tell the working folder: {error.strerror}") from error
     umask = status.partition(b"Umask:")[2].partition(b"\n")[0]
-    silence = settings.node_timeout(heartbeat)
-    chosen = [os.fsencode(name) for name in env]
+    timeout = settings.node_timeout(heartbeat)
+    explicit = [os.fsencode(name) for name in env]
     return ClusterSpec(
-        str(engine), nodes and int(nodes), folder, int(umask or b"-1", 8), chosen, silence
+        str(engine), nodes and int(nodes), folder, int(umask or b"-1", 8), explicit, timeout
     )
 
 
 def _prepare(
     command: Sequence[str], variables: Mapping[str, str]
 ) -> tuple[list[bytes], dict[bytes, bytes]]:
-    """The ranks' arguments and variables. It checks, once, what every rank would trip over."""
+    """Encode the ranks' arguments and variables, and refuse those with which no rank can start."""
     _check_program(command[0], variables.get("PATH", os.defpath))
 
     arguments = [os.fsencode(argument) for argument in command]
@@ -212,8 +221,8 @@ def _check_program(program: str, path: str) -> None:
 
 
 def _wait_for_output(printer: Printer, signals: SignalForwarder) -> bool:
-    """Wait for as long as the reader takes, unless a signal has asked us to end."""
+    """Wait until all output is written, but only briefly after a signal. Returns whether it is."""
     while signals.received is None:
         if printer.wait(WAKE_INTERVAL):
             return True
-    return printer.wait(_OUTPUT_GRACE)
+    return printer.wait(_OUTPUT_TIMEOUT)

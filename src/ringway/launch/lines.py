@@ -9,10 +9,10 @@ import re
 from dataclasses import dataclass, field
 
 PAUSE = 0.1  # seconds after which an unfinished line is shown
-PATIENCE = 2.0  # seconds for which an open line may hold up other output
+OPEN_LINE_TIMEOUT = 2.0  # seconds for which an open line may hold up other output
 MAX_WAITING = 16 << 20  # bytes that may wait, over all ranks
 
-# After a newline or a carriage return, unless what follows only moves the cursor again.
+# A tag goes after a newline or a carriage return, unless what follows only moves the cursor again.
 _TAG_PLACES = re.compile(rb"(?<=\n)(?=[^\r]|\r\n)|(?<=\r)(?=[^\r\n])")
 
 
@@ -40,11 +40,11 @@ class Lines:
 
     @property
     def has_waiting(self) -> bool:
-        """Whether a later `take` may have text even if nothing is added."""
+        """Whether a later `take` may return text even if nothing is added."""
         return bool(self._waiting)
 
     def add(self, source: Source, data: bytes, now: float) -> None:
-        """No data means that the source has ended."""
+        """Add what a source has written. Empty data means that the source has ended."""
         if not data:
             source.ended = True
             return
@@ -57,22 +57,23 @@ class Lines:
         self._waiting[source] = None
 
     def take(self, now: float) -> bytes:
+        """Remove and return the text that is due to be written."""
         if self._open in self._waiting:
             self._show(self._open, self._open.text.find(b"\n") + 1 or len(self._open.text), now)
 
-        crowded = sum(len(source.text) for source in self._waiting) > MAX_WAITING
+        overfull = sum(len(source.text) for source in self._waiting) > MAX_WAITING
         for source in list(self._waiting):
             # A progress bar will be drawn again, so nothing is lost by breaking it.
-            if source.whole and (crowded or self._redrawn or self._is_free(now)):
+            if source.whole and (overfull or self._redrawn or self._is_free(now)):
                 self._show(source, source.whole, now)
         for source in list(self._waiting):
             due = source.ended or now - source.since >= PAUSE
-            if crowded or (due and self._is_free(now)):
+            if overfull or (due and self._is_free(now)):
                 self._show(source, len(source.text), now)
         return self._take_ready()
 
     def finish(self, *, newline: bool) -> bytes:
-        """All that is left; with `newline`, the last line is ended too."""
+        """Return all text that is left. With `newline`, the last line is ended too."""
         for source in list(self._waiting):
             self._show(source, len(source.text), 0)
         if newline:
@@ -80,7 +81,8 @@ class Lines:
         return self._take_ready()
 
     def _is_free(self, now: float) -> bool:
-        return self._open is None or self._open.ended or now - self._opened_at >= PATIENCE
+        """Whether no open line holds up other output."""
+        return self._open is None or self._open.ended or now - self._opened_at >= OPEN_LINE_TIMEOUT
 
     def _show(self, source: Source, length: int, now: float) -> None:
         text = bytes(source.text[:length])
@@ -108,7 +110,7 @@ class Lines:
 
 
 def _tagged(text: bytes, tag: bytes, *, after: bytes) -> bytes:
-    """`text` with the tag at the start of each line, given the byte that it comes `after`."""
+    """Put the tag at the start of each line of `text`. `after` is the byte that was shown last."""
     if not tag:
         return text
     text = after + text

@@ -1,4 +1,4 @@
-"""Keeps signals from ending ringway's own processes. A cluster may send them to a whole job."""
+"""Signal masks, which protect ringway's own processes from signals sent to a whole job."""
 
 import signal
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 def blocked(numbers: Iterable[int] = STOP_SIGNALS + USER_SIGNALS) -> Iterator[None]:
     """Block signals in this thread. A process that it starts meanwhile has them blocked too.
 
-    For that process they stay pending until it unblocks them, as `Loop.on_signals` does.
+    In that process they stay pending until it unblocks them, as `Loop.on_signals` does.
     """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:

@@ -1,7 +1,7 @@
-"""Writes the ranks' output to the owner's `sys.stdout` and `sys.stderr`.
+"""Writes the ranks' output to the launcher's `sys.stdout` and `sys.stderr`.
 
-It has a thread of its own, because a write may block for ever, and the owner must still be able to
-end the job.
+The writing has a thread of its own, because a write may block for ever, and the launcher must still
+be able to end the job.
 """
 
 import codecs
@@ -17,14 +17,18 @@ from contextlib import suppress
 from typing import TextIO
 
 from ringway.control.framing import Channel
+from ringway.control.messages import Who
 from ringway.launch.lines import PAUSE, Lines, Source
 from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS
 from ringway.launch.messages import AGENT, STDERR, STDOUT, Output
-from ringway.launch.tails import Tails
+
+TAIL_LINES = 30
+_TAIL_BYTES = 8192
+_TRACEBACK = b"Traceback (most recent call last):"
 
 
 class Destination:
-    """A Python stream that takes bytes, and the lines on their way to it."""
+    """One of the launcher's output streams, and the lines that wait to be written to it."""
 
     def __init__(self, stream: TextIO | None) -> None:
         self.lines = Lines()
@@ -45,7 +49,7 @@ class Destination:
 
     def write(self, data: bytes) -> None:
         if self._descriptor is not None:
-            # Past Python's buffer: a thread that blocks holding its lock would hang the exit.
+            # Bypass Python's buffer: a thread that blocks holding its lock would hang the exit.
             _write_all(self._descriptor, data)
         elif self._stream is not None and data:
             self._stream.write(self._decoder.decode(data))
@@ -54,6 +58,38 @@ class Destination:
     def discard(self) -> None:
         """Drop all later output."""
         self._stream = self._descriptor = None
+
+
+class Tails:
+    """Keeps the end of each rank's stderr, for the summary of a failed job to quote."""
+
+    def __init__(self) -> None:
+        self._stderr: dict[Who, bytes] = {}
+        self._last_writer: tuple[Who, int] | None = None
+        self._run_length = 0  # the bytes that it has written since anybody else did
+
+    def add(self, output: Output) -> None:
+        if not output.data:
+            return
+        who = (output.rank, output.incarnation)
+        if self._last_writer != (who, output.stream):
+            self._last_writer, self._run_length = (who, output.stream), 0
+        self._run_length += len(output.data)
+        if output.stream == STDERR:
+            kept = self._stderr.get(who, b"")
+            self._stderr[who] = (kept + output.data)[-_TAIL_BYTES:]
+
+    def to_quote(self, rank: int, incarnation: int = 0) -> list[str]:
+        """Return the last lines of a rank's stderr, unless the user has just seen them."""
+        tail = b"\n".join(
+            self._stderr.get((rank, incarnation), b"").split(b"\n")[-TAIL_LINES - 1 :]
+        )
+        tail = tail[max(0, tail.find(_TRACEBACK)) :]
+        if self._last_writer == ((rank, incarnation), STDERR) and self._run_length >= len(tail):
+            return []
+        text = tail.decode(errors="replace").rstrip()
+        # Keep only the last state of a progress bar.
+        return [line.rstrip().rpartition("\r")[2] for line in text.split("\n")] if text else []
 
 
 class Printer:
@@ -73,12 +109,12 @@ class Printer:
         self._thread.start()
 
     def wait(self, timeout: float) -> bool:
-        """Whether all output has been written."""
+        """Wait up to `timeout` seconds, and return whether all output has been written."""
         self._thread.join(timeout)
         return not self._thread.is_alive()
 
     def end_line(self) -> None:
-        """After `wait`: make the next text on stderr start a line."""
+        """Make the next text on stderr start a line. Call this only after `wait` has succeeded."""
         destination = self._destinations[STDERR]
         self._write(destination, destination.lines.finish(newline=True))
 
@@ -110,14 +146,14 @@ class Printer:
         began = time.monotonic()
         try:
             destination.write(data)
-        except Exception as error:  # a stream that the caller put in place may raise anything
+        except Exception as error:  # the caller may have replaced the stream with anything
             destination.discard()
             self.error = self.error or error
             self._on_error()
         self._time_writing += time.monotonic() - began
 
     def _now(self) -> float:
-        """A clock that stands still while we write: a slow reader is no reason to break lines."""
+        """Read a clock that pauses during writes: a slow reader is no reason to break lines."""
         return time.monotonic() - self._time_writing
 
 

@@ -1,4 +1,4 @@
-"""How a task gets to the ranks of `spawn`, and a result back. It is cloudpickle, with two repairs.
+"""Pickles the task and the results of `spawn`, using cloudpickle with two repairs.
 
 cloudpickle drops the file names of code, and a notebook's cells are in no file, so tracebacks would
 show no source. And when a class comes back by value, it overwrites the methods of the original with
@@ -16,11 +16,13 @@ from weakref import WeakValueDictionary
 
 import cloudpickle
 
-_sent: WeakValueDictionary[int, type] = WeakValueDictionary()  # classes, by their ids
-_received: dict[type, int] = {}  # on a rank: the ids that they have in the caller
+_sent: WeakValueDictionary[int, type] = WeakValueDictionary()  # in the caller: classes, by id
+_received: dict[type, int] = {}  # on a rank: each class's id in the caller
 
 
 class _TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also collects the source lines of code, and the classes that are pickled by value."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.sources: dict[str, list[str]] = {}
@@ -37,6 +39,8 @@ class _TaskPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a class that came from the caller as a reference to the original."""
+
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, type) and obj in _received:
             return _original, (_received[obj],)
@@ -57,7 +61,7 @@ def pack_task(task: object) -> bytes:
 
 
 def unpack_task(packed: bytes) -> Any:
-    """The task. This also gives the process the caller's import path, source lines and classes."""
+    """Return the task, and give this process the caller's import path, source lines and classes."""
     file = io.BytesIO(packed)
     sys.path[:] = pickle.load(file)
     unpickler = pickle.Unpickler(file)
@@ -74,7 +78,7 @@ def unpack_task(packed: bytes) -> Any:
 
 
 def pack_result(result: object) -> bytes:
-    """What `pickle.loads` reads in the caller."""
+    """Pickle a result, for the caller to read with `pickle.loads`."""
     file = io.BytesIO()
     _ResultPickler(file).dump(result)
     return file.getvalue()

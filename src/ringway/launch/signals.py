@@ -1,6 +1,6 @@
-"""Passes the owner's signals on to the job.
+"""Passes the launcher's signals on to the job.
 
-The ranks are not in the owner's session, so the terminal's signals reach them only this way, and
+The ranks are not in the launcher's session, so the terminal's signals reach them only this way, and
 therefore exactly once.
 """
 
@@ -16,12 +16,16 @@ from ringway.launch.agent_handle import AgentHandle
 from ringway.launch.masks import USER_SIGNALS
 from ringway.launch.messages import Notify, Resume, Suspend
 
-# `timeout` and the like signal a process and then its group. That is not a second Ctrl-C.
-_ECHO = 0.1
+# `timeout` and the like signal a process and then its group. So a SIGINT within this many seconds
+# of the first signal is not a second Ctrl-C.
+_DUPLICATE_WINDOW = 0.1
 
 
 class SignalForwarder:
-    """Forwards within a `with` block. Python allows that only on the main thread."""
+    """Forwards the signals that end or suspend a job, within a `with` block.
+
+    Off the main thread it does nothing, since Python allows signal handlers only there.
+    """
 
     def __init__(self, agent: AgentHandle) -> None:
         self.received: int | None = None  # the first signal that asked for the end
@@ -31,23 +35,23 @@ class SignalForwarder:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._handle(signal.SIGINT, self._stop)
-            self._handle(signal.SIGTERM, self._stop)
-            # These three are left alone if the program has other plans for them, as under nohup.
+            self._install(signal.SIGINT, self._stop)
+            self._install(signal.SIGTERM, self._stop)
+            # These three are left alone if the program ignores or handles them, as under nohup.
             for number, handler in (
                 (signal.SIGHUP, self._stop),
                 (signal.SIGQUIT, self._stop),
                 (signal.SIGTSTP, self._suspend),
             ):
                 if signal.getsignal(number) == signal.SIG_DFL:
-                    self._handle(number, handler)
+                    self._install(number, handler)
         return self
 
     def __exit__(self, *exception: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
-    def _handle(self, number: int, handler: Callable[[int, FrameType | None], None]) -> None:
+    def _install(self, number: int, handler: Callable[[int, FrameType | None], None]) -> None:
         if signal.getsignal(number) is not None:  # a handler from C could not be put back
             self._previous[number] = signal.signal(number, handler)
 
@@ -55,7 +59,7 @@ class SignalForwarder:
         if self.received is None:
             self.received, self._received_at = number, time.monotonic()
             self._agent.stop(number)
-        elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO:
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > _DUPLICATE_WINDOW:
             self._agent.stop(signal.SIGKILL)
 
     def _suspend(self, number: int, frame: FrameType | None) -> None:
@@ -94,6 +98,7 @@ class UserSignalForwarder:
 
     @contextmanager
     def to(self, agent: AgentHandle) -> Iterator[None]:
+        """Forward to this agent within the block, starting with the signals that were kept."""
         self._agent = agent
         while self._kept:
             agent.send(Notify(self._kept.pop()))

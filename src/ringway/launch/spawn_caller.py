@@ -1,7 +1,7 @@
-"""`ringway.spawn`: the caller's side. `spawned` is the program of its ranks.
+"""The caller's side of `ringway.spawn`. `spawn_rank` is the program of its ranks.
 
 The function and the results travel over a private socket, so that nothing is written to disk. A
-rank connects twice: saying nothing fetches the task, and anything else delivers its result.
+rank connects twice: an empty request fetches the task, and any other request delivers its result.
 """
 
 import contextlib
@@ -24,8 +24,8 @@ T = TypeVar("T")
 
 class _Result(NamedTuple):
     pickled: bytes  # what the function returned or raised
-    traceback: str | None  # if it raised,
-    summary: str = ""  # and then the exception in one line
+    traceback: str | None  # None if it returned
+    summary: str = ""  # the exception in one line
 
 
 class RankTraceback(Exception):
@@ -35,8 +35,17 @@ class RankTraceback(Exception):
 def spawn(function: Callable[..., T], n: int, /, *args: Any, **settings: Any) -> list[T]:
     """Run `function(world, *args)` on `n` new ranks, and return their results in rank order.
 
-    The function may be defined anywhere, a notebook included. If a rank raises, the first such
-    exception is raised here, with that rank's traceback as its cause. Keywords are settings.
+    Args:
+        function: What each rank runs. It may be defined anywhere, a notebook included.
+        n: The number of ranks.
+        *args: Passed to the function after the group. They and the results must be picklable.
+        **settings: The settings of `ringway.init`, except `rank`, `size` and `address`.
+
+    Raises:
+        Exception: What the first rank to fail raised, with that rank's traceback as its cause.
+        RankFailedError: A rank crashed or exited early, or its exception cannot be unpickled.
+        LaunchError: The ranks could not be started.
+        TypeError, ValueError: An argument or a setting is not valid.
     """
     if not callable(function):
         raise TypeError(f"function must be callable, not {function!r}")
@@ -59,18 +68,19 @@ def spawn(function: Callable[..., T], n: int, /, *args: Any, **settings: Any) ->
     if outcome.signal is not None:
         signal.raise_signal(outcome.signal)  # it was meant for the caller too
     if outcome.rank in results and results[outcome.rank].traceback is not None:
-        raise _revive(outcome.rank, results[outcome.rank])
+        raise _rebuild_exception(outcome.rank, results[outcome.rank])
     if outcome.exit_code != 0:
         text = outcome.summary.removeprefix("ringway: ")
         raise errors.RankFailedError(text, [] if outcome.rank is None else [outcome.rank], text)
-    if silent := [rank for rank in range(n) if rank not in results]:
+    if missing := [rank for rank in range(n) if rank not in results]:
         reason = "exited before the function returned"
-        raise errors.RankFailedError(f"{errors.name_ranks(silent)} {reason}", silent, reason)
+        raise errors.RankFailedError(f"{errors.name_ranks(missing)} {reason}", missing, reason)
     return [pickle.loads(results[rank].pickled) for rank in range(n)]
 
 
 @contextlib.contextmanager
 def _serving(name: str, task: bytes) -> Iterator[dict[int, _Result]]:
+    """Serve the task from a thread, and yield the dict in which the ranks' results arrive."""
     results: dict[int, _Result] = {}
 
     def answer(connection: socket.socket) -> None:
@@ -98,7 +108,7 @@ def _serving(name: str, task: bytes) -> Iterator[dict[int, _Result]]:
             server.join()
 
 
-def _revive(rank: int, result: _Result) -> BaseException:
+def _rebuild_exception(rank: int, result: _Result) -> BaseException:
     assert result.traceback is not None
     try:
         error: BaseException = pickle.loads(result.pickled)

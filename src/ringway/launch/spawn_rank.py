@@ -12,12 +12,13 @@ from ringway.control import unix
 from ringway.launch.pickling import pack_result, unpack_task
 
 
-def _ask(name: str, question: bytes) -> bytes:
+def _request(name: str, request: bytes) -> bytes:
+    """Send a request to the caller of `spawn`, and return its answer."""
     connection = unix.connect(unix.local_address(name, "spawn"))
     if connection is None:
         sys.exit("ringway: the process that called spawn has gone")
     with connection, connection.makefile("rb") as stream:
-        connection.sendall(question)
+        connection.sendall(request)
         connection.shutdown(socket.SHUT_WR)
         return stream.read()
 
@@ -26,7 +27,7 @@ def main() -> None:
     name = sys.argv.pop()
     rank = int(os.environ[settings.variable("rank")])
     try:
-        function, args = unpack_task(_ask(name, b""))
+        function, args = unpack_task(_request(name, b""))
         returned = pack_result(function(job.init(), *args))
         job.leave()  # here, so that a mismatch found on the way out reaches the caller
     except Exception as error:
@@ -36,7 +37,7 @@ def main() -> None:
             pickled = b""
         below_here = error.__traceback__ and error.__traceback__.tb_next
         text = "".join(traceback.format_exception(type(error), error, below_here))
-        _ask(name, pickle.dumps((rank, pickled, text, errors.summarize(error))))
+        _request(name, pickle.dumps((rank, pickled, text, errors.summarize(error))))
         job.leave(error)
         sys.exit(1)
-    _ask(name, pickle.dumps((rank, returned, None)))
+    _request(name, pickle.dumps((rank, returned, None)))

@@ -1,4 +1,4 @@
-"""Rank 0's standard input."""
+"""Decides what rank 0 gets as its standard input."""
 
 import os
 import select
@@ -12,11 +12,12 @@ _CHECK_INTERVAL = 0.1
 
 @contextmanager
 def rank_stdin(*, wanted: bool) -> Iterator[list[int]]:
-    """The descriptor for rank 0 to read, in a list that is empty if there is none.
+    """Yield the descriptor for rank 0 to read, in a list that is empty if there is none.
 
-    As a rule it is our own, so that rank 0 takes only what it asks for, and a terminal remains one.
-    But the kernel does not keep another session from reading our terminal while the shell has it.
-    So a job that starts in the background reads a pipe, which we feed only in the foreground.
+    Usually it is the launcher's own, so that rank 0 takes only what it reads, and a terminal is
+    still a terminal. But the kernel does not keep another session from reading the terminal while
+    the shell has it. So a job that starts in the background reads a pipe, to which the launcher
+    copies input only while it is in the foreground.
     """
     if not (wanted and _is_inherited(_STDIN)):
         yield []
@@ -25,7 +26,7 @@ def rank_stdin(*, wanted: bool) -> Iterator[list[int]]:
     else:
         reader, writer = os.pipe()
         done = threading.Event()
-        threading.Thread(target=_feed, args=(writer, done), daemon=True).start()
+        threading.Thread(target=_copy_in_foreground, args=(writer, done), daemon=True).start()
         try:
             yield [reader]
         finally:
@@ -33,7 +34,7 @@ def rank_stdin(*, wanted: bool) -> Iterator[list[int]]:
             os.close(reader)
 
 
-def _feed(pipe: int, done: threading.Event) -> None:
+def _copy_in_foreground(pipe: int, done: threading.Event) -> None:
     with suppress(OSError), os.fdopen(pipe, "wb") as writer:
         while not done.is_set():
             typed, _, _ = select.select([_STDIN], [], [], _CHECK_INTERVAL)
@@ -47,7 +48,7 @@ def _feed(pipe: int, done: threading.Event) -> None:
 
 
 def _is_inherited(descriptor: int) -> bool:
-    """False if it is closed, or if Python has since reused its number for something else."""
+    """Whether the descriptor is still the inherited one: neither closed, nor reused by Python."""
     try:
         return os.get_inheritable(descriptor)
     except OSError:

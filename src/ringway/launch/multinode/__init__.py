@@ -1,10 +1,10 @@
-"""One job on several nodes.
+"""Runs one job on several nodes.
 
-    owner --- coordinator --- a backend's stream --- agent --- its share of the ranks
-                    '---- a backend's stream --- agent --- ...
+    launcher --- coordinator --- agent --- the ranks of node 0
+                           '---- agent --- the ranks of node 1
 
-To the owner, the *coordinator* is the job's agent: it takes the same orders and gives the same report,
-so that output, signals and the judgement of the outcome know nothing of nodes. It asks a backend
-for the nodes, and passes on what each agent must know of the others. The agents decide as they
-would on one machine.
+The *coordinator* takes the launcher's commands and reports to it as a single agent would, so the
+launcher's handling of output, signals and the outcome knows nothing of nodes. The coordinator gets
+the nodes from a cluster backend, and relays what each agent must know of the others. The agents
+then decide as they would on one machine.
 """

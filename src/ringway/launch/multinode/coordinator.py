@@ -1,4 +1,8 @@
-"""Stands where a job's agent would, and has the agents of several nodes do the work."""
+"""Coordinates a multi-node job.
+
+The coordinator starts one agent per node, relays their messages, and answers the launcher as a
+single agent would.
+"""
 
 import signal
 from collections.abc import Callable, Sequence
@@ -33,10 +37,8 @@ from ringway.launch.messages import (
     Start,
     Stop,
     Suspend,
-    rank_ranges,
     signal_name,
 )
-from ringway.launch.multinode.briefing import brief
 from ringway.launch.multinode.messages import (
     HEARTBEATS,
     AgentReady,
@@ -51,32 +53,33 @@ from ringway.launch.multinode.state import JobState
 from ringway.launch.multinode.stdin import StdinSender
 
 _AGENT = "ringway.launch.multinode.agent"
-_MISSED_BEATS = HEARTBEATS + 2  # so that the backend, which knows more, speaks first
-_KILL_PATIENCE = 2.0  # seconds for a report after SIGKILL; closing the backend sees to the rest
+# This exceeds the node timeout, so that the backend, which knows more, reports a lost node first.
+_MAX_MISSED_HEARTBEATS = HEARTBEATS + 2
+_KILL_TIMEOUT = 2.0  # seconds to wait for reports after SIGKILL; closing the backend ends the rest
 
 
 @dataclass(eq=False)
 class _AgentLink:
-    """A node's agent."""
+    """The connection to one node's agent, and the state of the exchange with it."""
 
     node: ClusterNode
-    line: Connection[FromAgent] = field(init=False)
-    awake: AgentReady | None = None
-    told: NodeStatus = field(default_factory=NodeStatus.initial)  # of the other nodes
-    untaken: int = 0  # bytes of its output
-    missed: int = 0  # beats
-    gone: NodeLost | None = None  # the backend's first word on it
+    connection: Connection[FromAgent] = field(init=False)
+    ready: AgentReady | None = None
+    sent_status: NodeStatus = field(default_factory=NodeStatus.initial)  # of the others
+    unacked: int = 0  # bytes of its output
+    missed_heartbeats: int = 0
+    lost: NodeLost | None = None  # the backend's first event about it
     signalled: bool = False  # Slurm signals an agent twice: directly, and through its node shim
-    settled: bool = False  # it has reported, or is lost
+    done: bool = False  # it has reported, or is lost
 
 
 class Coordinator:
-    """It is driven as a `Supervisor` is."""
+    """Runs a job on several nodes. The agent calls it as it would call a `WorkerGroup`."""
 
     def __init__(
         self,
         loop: Loop,
-        relay: OutputReader,
+        output: OutputReader,
         start: Start,
         stdin: int | None,
         warn: Callable[[JobWarning], None],
@@ -84,259 +87,271 @@ class Coordinator:
         assert start.cluster is not None
         self.done = False
         self._loop = loop
-        self._relay = relay
+        self._output = output
         self._start = start
-        self._silence = start.cluster.node_timeout
+        self._node_timeout = start.cluster.node_timeout
         self._warn = warn
         self._timers = Timers(loop)
         self._restarts = LocalBudget(start.restarts)
-        self._posts: list[_AgentLink] = []
-        self._ledger = JobState([], [])
-        self._intake = None
+        self._links: list[_AgentLink] = []
+        self._state = JobState([])
+        self._stdin = None
         if stdin is not None:
-            self._intake = StdinSender(loop, stdin, lambda piece: self._posts[0].line.send(piece))
+            self._stdin = StdinSender(
+                loop, stdin, lambda chunk: self._links[0].connection.send(chunk)
+            )
         self._started = False
         self._suspended = False
-        self._stale = False  # some agent may not know how the others stand
+        self._stale = False  # some agent may not know the others' status
         self._signal: int | None = None
         self._early_signals: set[int] = set()  # to pass on once the agents have the job
-        self._refusal: str | None = None
+        self._start_error: str | None = None
 
         gpus = start.gpus.per_rank if start.gpus else None
         gang = Gang(start.size, start.cluster.nodes, gpus_per_rank=gpus or 0)
         self._backend: BackendClient | None = None
         try:
             self._backend = BackendClient(
-                start.cluster.backend, _AGENT, gang, node_timeout=self._silence, grace=start.grace
+                start.cluster.backend,
+                _AGENT,
+                gang,
+                node_timeout=self._node_timeout,
+                grace=start.grace,
             )
         except BackendError as error:
-            self._refuse(str(error))
+            self._fail_start(str(error))
         else:
-            loop.on_readable(self._backend.fileno(), self._hear_backend)
+            loop.on_readable(self._backend.fileno(), self._on_backend_readable)
 
     def advance(self) -> None:
+        """Start the job once all agents are ready, and then send each what it is owed."""
         if not self._started:
-            if self._posts and all(post.awake for post in self._posts) and not self._suspended:
-                self._begin()
+            if self._links and all(link.ready for link in self._links) and not self._suspended:
+                self._start_agents()
             return
-        for post in self._posts:
-            if post.untaken and self._relay.has_room:
-                post.line.send(OutputAck(post.untaken))
-                post.untaken = 0
-            if self._stale and (others := self._ledger.elsewhere(post.node.id)) != post.told:
-                post.line.send(others)
-                post.told = others
+        for link in self._links:
+            if link.unacked and self._output.has_room:
+                link.connection.send(OutputAck(link.unacked))
+                link.unacked = 0
+            if (
+                self._stale
+                and (others := self._state.status_of_others(link.node.id)) != link.sent_status
+            ):
+                link.connection.send(others)
+                link.sent_status = others
         self._stale = False
-        self.done = all(post.settled for post in self._posts)
+        self.done = all(link.done for link in self._links)
 
     def finish(self) -> Report:
+        """Give the nodes back, and return the job's report."""
         self._timers.close()
-        self._stop_feeding()
-        for post in self._posts:
-            post.line.close()
+        self._read_stdin(False)
+        for link in self._links:
+            link.connection.close()
         if self._backend is not None:
             self._loop.on_readable(self._backend.fileno(), None)
             self._backend.close()
         processes.kill(processes.descendants)
-        return self._ledger.report(self._signal, self._refusal)
+        return self._state.report(self._signal, self._start_error)
 
     def stop(self, number: int) -> None:
         self._signal = self._signal or number
-        self._end_all(number)
+        self._stop_all(number)
         if number == signal.SIGKILL:
-            self._timers.call_later(_KILL_PATIENCE, self._abandon)
+            self._timers.call_later(_KILL_TIMEOUT, self._lose_all)
 
     def notify(self, number: int) -> None:
         if self._started:
-            self._tell_all(Notify(number))
+            self._broadcast(Notify(number))
         else:
             self._early_signals.add(number)
 
     def suspend(self) -> None:
-        self._hold(True, Suspend())
+        self._set_suspended(True, Suspend())
 
     def resume(self) -> None:
-        self._hold(False, Resume())
+        self._set_suspended(False, Resume())
 
-    def _hold(self, suspended: bool, order: Suspend | Resume) -> None:
+    def _set_suspended(self, suspended: bool, command: Suspend | Resume) -> None:
         self._suspended = suspended
-        self._tell_all(order)
-        if self._intake is not None:
-            self._intake.pause(suspended)
+        self._broadcast(command)
+        if self._stdin is not None:
+            self._stdin.pause(suspended)
 
     # Starting
 
-    def _hear_backend(self) -> None:
+    def _on_backend_readable(self) -> None:
         assert self._backend is not None
         try:
             events = self._backend.receive()
         except BackendError as error:
             self._loop.on_readable(self._backend.fileno(), None)
             if not self._started:
-                self._refuse(str(error))
-            for post in self._posts:
-                self._lose(post, f"is out of reach: {error}")
+                self._fail_start(str(error))
+            for link in self._links:
+                self._lose(link, f"is out of reach: {error}")
             return
         for event in events:
             match event:
                 case NodesReady(nodes):
-                    self._welcome(nodes)
+                    self._connect(nodes)
                 case Notice(text):
-                    self._relay.print(f"ringway: {text}")
-                case NodeLost() if self._posts:
-                    post = self._posts[event.id]
-                    post.gone = post.gone or event
-                    self._mourn(post)
+                    self._output.print(f"ringway: {text}")
+                case NodeLost() if self._links:
+                    link = self._links[event.id]
+                    link.lost = link.lost or event
+                    self._check_lost(link)
 
-    def _welcome(self, nodes: Sequence[ClusterNode]) -> None:
-        self._posts = [_AgentLink(node) for node in nodes]
-        for post in self._posts:
-            hear, mourn = partial(self._hear, post), partial(self._mourn, post)
-            post.line = Connection(
-                self._loop, framing.Channel(post.node.socket, FromAgent), hear, mourn
+    def _connect(self, nodes: Sequence[ClusterNode]) -> None:
+        self._links = [_AgentLink(node) for node in nodes]
+        for link in self._links:
+            on_message, on_close = partial(self._handle, link), partial(self._check_lost, link)
+            link.connection = Connection(
+                self._loop, framing.Channel(link.node.socket, FromAgent), on_message, on_close
             )
 
-    def _begin(self) -> None:
+    def _start_agents(self) -> None:
         if self.done:
             return
         self._started = True
-        nodes = [post.node for post in self._posts]
-        self._ledger = JobState(
-            rank_ranges([node.ranks for node in nodes]), [node.name for node in nodes]
-        )
+        self._state = JobState([link.node for link in self._links])
         self._stale = True
-        first = self._posts[0].awake
-        starts = brief(self._start, nodes, first.free_port if first else None, bool(self._intake))
-        for post, start in zip(self._posts, starts, strict=True):
-            post.line.send(start)
+        first = self._links[0].ready
+        port, has_stdin = first.free_port if first else None, self._stdin is not None
+        for link in self._links:
+            link.connection.send(self._state.start_for(link.node.id, self._start, port, has_stdin))
         for number in self._early_signals:
             self.notify(number)
-        if self._intake is not None:
-            self._intake.want()
-        self._count_beats()
+        self._read_stdin(True)
+        self._check_heartbeats()
 
-    def _refuse(self, reason: str) -> None:
-        self._refusal = self._refusal or reason
-        self._end_all(signal.SIGTERM)
+    def _fail_start(self, reason: str) -> None:
+        self._start_error = self._start_error or reason
+        self._stop_all(signal.SIGTERM)
 
     # Running
 
-    def _hear(self, post: _AgentLink, message: FromAgent) -> None:
-        node = post.node.id
-        post.missed = 0
+    def _handle(self, link: _AgentLink, message: FromAgent) -> None:
+        node = link.node.id
+        link.missed_heartbeats = 0
         match message:
             case AgentReady():
-                post.awake = message
+                link.ready = message
             case Output():
-                self._relay.send(message)
-                post.untaken += len(message.data)
+                self._output.send(message)
+                link.unacked += len(message.data)
             case JobWarning():
                 self._warn(message)
             case InputAck():
-                if self._intake is not None:
-                    self._intake.want()
+                self._read_stdin(True)
             case NodeStatus():
-                self._ledger.stand(node, message)
+                self._state.set_status(node, message)
                 self._stale = True
             case RankExit():
-                self._ledger.end(node, message)
+                self._state.add_exit(node, message)
             case RestartRequest(rank):
-                self._restarts.request(rank, partial(self._grant, post, rank))
+                self._restarts.request(rank, partial(self._grant, link, rank))
             case RestartRelease(incarnation):
                 self._restarts.release(incarnation)
-                self._ledger.refund(node, incarnation)
+                self._state.cancel_replacement(node, incarnation)
             case Stop(number):
-                self._on_signalled(post, number)
+                self._on_signalled(link, number)
             case Report():
-                self._close(post, message)
+                self._on_report(link, message)
             case _:
                 if isinstance(message, messages.GroupHealed):
-                    self._ledger.admit(message.newcomers)
-                self._tell_all(message, but=post)
+                    self._state.add_joined(message.newcomers)
+                self._broadcast(message, sender=link)
 
-    def _grant(self, post: _AgentLink, rank: int, incarnation: int | None) -> None:
-        post.line.send(RestartGrant(incarnation))
+    def _grant(self, link: _AgentLink, rank: int, incarnation: int | None) -> None:
+        link.connection.send(RestartGrant(incarnation))
         if incarnation is not None:
-            self._ledger.grant(post.node.id, (rank, incarnation))
+            self._state.add_replacement(link.node.id, (rank, incarnation))
 
-    def _tell_all(self, message: framing.Message, but: _AgentLink | None = None) -> None:
-        for post in self._posts if self._started else ():
-            if post is not but:
-                post.line.send(message)
+    def _broadcast(self, message: framing.Message, sender: _AgentLink | None = None) -> None:
+        for link in self._links if self._started else ():
+            if link is not sender:
+                link.connection.send(message)
+
+    def _read_stdin(self, wanted: bool) -> None:
+        if self._stdin is not None:
+            self._stdin.want(wanted)
 
     # Ending
 
-    def _on_signalled(self, post: _AgentLink, number: int) -> None:
-        """As when its node shuts down, or the engine cancels the job on every node."""
+    def _on_signalled(self, link: _AgentLink, number: int) -> None:
+        """Handle a signal that an agent got, as when its node shuts down or Slurm cancels a job."""
         if not self._start.survive:
             self.stop(number)
-        elif self._signal is None and not post.signalled:
-            post.signalled = True
-            self._relay.print(f"ringway: {signal_name(number)} ends the ranks on {post.node.name}.")
+        elif self._signal is None and not link.signalled:
+            link.signalled = True
+            self._output.print(
+                f"ringway: {signal_name(number)} ends the ranks on {link.node.name}."
+            )
 
-    def _end_all(self, number: int) -> None:
-        self._tell_all(Stop(number))
+    def _stop_all(self, number: int) -> None:
+        self._broadcast(Stop(number))
         self.done |= not self._started
 
-    def _close(self, post: _AgentLink, report: Report) -> None:
-        self._settle(post)
-        self._ledger.close(post.node.id, report)
+    def _on_report(self, link: _AgentLink, report: Report) -> None:
+        self._disconnect(link)
+        self._state.add_report(link.node.id, report)
         if report.start_error is not None:
-            self._refuse(f"on {post.node.name}, {report.start_error}")
+            self._fail_start(f"on {link.node.name}, {report.start_error}")
 
-    def _settle(self, post: _AgentLink) -> None:
-        post.settled = self._stale = True
-        post.line.close()  # which makes its agent end, should it still be there
-        self._tell_all(NodeWaiting(post.node.id, ()))
-        if post.node.id == 0:
-            self._stop_feeding()
+    def _disconnect(self, link: _AgentLink) -> None:
+        """Stop using a node that has reported or is lost."""
+        link.done = self._stale = True
+        link.connection.close()  # this ends the agent, if it is still there
+        self._broadcast(NodeWaiting(link.node.id, ()))
+        if link.node.id == 0:
+            self._read_stdin(False)
 
-    def _stop_feeding(self) -> None:
-        if self._intake is not None:
-            self._intake.want(False)
+    def _check_heartbeats(self) -> None:
+        """Give up on agents that have missed too many heartbeats.
 
-    def _count_beats(self) -> None:
-        """Not by the clock, which runs on while the engine has the whole job suspended."""
-        self._timers.call_later(self._silence / HEARTBEATS, self._count_beats)
-        for post in self._posts:
-            post.missed += 1
-            if post.missed > _MISSED_BEATS:
-                self._lose(post, "has an agent that does not answer")
+        This counts intervals, because the clock runs on while Slurm has the whole job suspended.
+        """
+        self._timers.call_later(self._node_timeout / HEARTBEATS, self._check_heartbeats)
+        for link in self._links:
+            link.missed_heartbeats += 1
+            if link.missed_heartbeats > _MAX_MISSED_HEARTBEATS:
+                self._lose(link, "has an agent that does not answer")
 
-    def _abandon(self) -> None:
-        for post in self._posts:
-            self._lose(post, "does not answer")
+    def _lose_all(self) -> None:
+        for link in self._links:
+            self._lose(link, "does not answer")
 
-    def _mourn(self, post: _AgentLink) -> None:
-        """Once the backend has given its word, and the stream all that the agent had said."""
-        if post.gone is not None and not post.line.open:
-            self._lose(post, post.gone.reason, ended=post.gone.ended)
+    def _check_lost(self, link: _AgentLink) -> None:
+        """Give a node up once the backend has reported it lost and its stream is fully read."""
+        if link.lost is not None and not link.connection.open:
+            self._lose(link, link.lost.reason, ended=link.lost.ended)
 
-    def _lose(self, post: _AgentLink, how: str, *, ended: bool = False) -> None:
-        """`how` completes "node2 ...".
+    def _lose(self, link: _AgentLink, how: str, *, ended: bool = False) -> None:
+        """Give a node up, and notify the other nodes. `how` completes "node2 ...".
 
         If the node seems to have `ended`, the other ranks stop waiting for its ranks. They still
-        need a quorum, since an engine or a broken connection may say so of a node that is running.
+        need a quorum, since a backend or a broken connection may say so of a node that is running.
         """
-        if post.settled:
+        if link.done:
             return
         if not self._started:
-            self._refuse(f"{post.node.name} {how} before the job had started")
+            self._fail_start(f"{link.node.name} {how} before the job had started")
             return
-        self._settle(post)
-        forced, survive = bool(self._signal or self._refusal), self._start.survive
-        lost = self._ledger.lose(post.node.id, how, forced=forced, survive=survive)
-        for ending in lost:
-            if not ending.incarnation:
-                self._tell_all(messages.RankEnded(ending.rank, ending.how))
+        self._disconnect(link)
+        forced, survive = bool(self._signal or self._start_error), self._start.survive
+        lost = self._state.lose_node(link.node.id, how, forced=forced, survive=survive)
+        for rank_exit in lost:
+            if not rank_exit.incarnation:
+                self._broadcast(messages.RankEnded(rank_exit.rank, rank_exit.how))
             if ended:
-                self._tell_all(messages.Died(ending.rank, ending.incarnation, ending.how))
+                self._broadcast(messages.Died(rank_exit.rank, rank_exit.incarnation, rank_exit.how))
         if survive and lost and not forced:
-            ranks = name_ranks(sorted({ending.rank for ending in lost}))
-            others = self._ledger.elsewhere(post.node.id)
-            words = f"the job goes on without {ranks}"
+            ranks = name_ranks(sorted({rank_exit.rank for rank_exit in lost}))
+            others = self._state.status_of_others(link.node.id)
+            result = f"the job goes on without {ranks}"
             if not others.members:
-                words = "no other rank is running"
+                result = "no other rank is running"
             elif others.called_init:
-                words += " if the rest are a majority"
-            self._relay.print(f"ringway: {post.node.name} {how}; {words}.")
+                result += " if the rest are a majority"
+            self._output.print(f"ringway: {link.node.name} {how}; {result}.")

@@ -1,7 +1,7 @@
-"""What a coordinator and its agents say to each other, beyond what an owner and an agent do.
+"""The messages between a coordinator and its agents, beyond those of a launcher and an agent.
 
-One stream carries it all, so each side reads whatever comes. Output and input wait with their
-sender until the other side has said that there is room.
+One stream carries them all, so each side must read whatever comes. For flow control, output and
+input wait with their sender until the other side has acknowledged what it got before.
 """
 
 from ringway.control.framing import Message
@@ -16,23 +16,23 @@ from ringway.launch.messages import (
     Stop,
 )
 
-HEARTBEATS = 6  # how often an agent speaks within the silence that is allowed
+HEARTBEATS = 6  # that an agent sends within the node timeout
 
 
 class AgentReady(Message, frozen=True):
-    """An agent's first word."""
+    """An agent's first message. The port of node 0 becomes the job's MASTER_PORT."""
 
     free_port: int | None
 
 
 class OutputAck(Message, frozen=True):
-    """So many more bytes of the agent's output are on their way to the owner."""
+    """This many more bytes of the agent's output are on their way to the launcher."""
 
     length: int
 
 
 class Input(Message, frozen=True):
-    """For rank 0 to read. No data means that the input has ended."""
+    """Data for rank 0's standard input. Empty data means that the input has ended."""
 
     data: bytes
 
@@ -42,36 +42,35 @@ class InputAck(Message, frozen=True):
 
 
 class RestartRequest(Message, frozen=True):
-    """The agent wants one of the job's restarts for this rank."""
+    """Asks for one of the job's restarts, to replace this rank."""
 
     rank: int
 
 
 class RestartGrant(Message, frozen=True):
-    """The answer to the oldest `RestartRequest`: the replacement's life, or None if no restart is left."""
+    """The answer to the oldest `RestartRequest`."""
 
-    incarnation: int | None
+    incarnation: int | None  # of the replacement; None if no restart is left
 
 
 class RestartRelease(Message, frozen=True):
-    """That replacement will not start after all."""
+    """Gives a restart back, because that replacement will not start after all."""
 
     incarnation: int
 
 
-# An agent's `Stop` says that it has had that signal, and its `RankExit` that a rank has just ended.
 FromAgent = (
     AgentReady
     | Output
     | JobWarning
     | InputAck
-    | NodeStatus
-    | RankExit
+    | NodeStatus  # of the agent's own node; also its heartbeat
+    | RankExit  # as soon as a rank has ended
     | RestartRequest
     | RestartRelease
-    | Stop
+    | Stop  # the agent itself has received that signal
     | Report
     | Notification
 )
-# Its `NodeStatus` is that of all the other nodes together.
+# A `NodeStatus` from the coordinator is that of all the other nodes together.
 FromCoordinator = Command | OutputAck | Input | NodeStatus | RestartGrant | Notification

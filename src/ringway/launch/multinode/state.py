@@ -1,99 +1,142 @@
-"""What a coordinator knows of its job, and makes of the loss of a node. There is no I/O here."""
+"""A multi-node job as its coordinator sees it, from each node's `Start` to the job's `Report`.
 
+There is no I/O here.
+"""
+
+import os
 import signal
+import sys
 from collections import Counter
 from collections.abc import Sequence
 
 from msgspec.structs import asdict, replace
 
-from ringway.control import messages
-from ringway.launch.messages import NodeStatus, RankExit, RankRange, Report
+from ringway.control.messages import Who
+from ringway.launch.backends.client import ClusterNode
+from ringway.launch.messages import NodeSpec, NodeStatus, RankExit, Report, Start, rank_ranges
 
 
 class JobState:
-    def __init__(self, shares: Sequence[RankRange], names: Sequence[str]) -> None:
-        self._names = names
-        self._running = [{(rank, 0) for rank in share.ranks} for share in shares]  # by node
-        self._newcomers: set[messages.Who] = set()  # the replacements that a group has taken in
-        self._endings: dict[messages.Who, RankExit] = {}  # in the order in which they became known
+    """The status of each node, the processes that run there, and how the others ended.
+
+    Its methods name a node by its index in `nodes`.
+    """
+
+    def __init__(self, nodes: Sequence[ClusterNode]) -> None:
+        self._nodes = nodes
+        self._ranges = rank_ranges([node.ranks for node in nodes])
+        self._running = [{(rank, 0) for rank in one.ranks} for one in self._ranges]  # by node
+        self._joined: set[Who] = set()  # the replacements that a group has taken in
+        self._exits: dict[Who, RankExit] = {}  # in the order in which they became known
         self._reports: list[Report] = []
-        self._standings = [NodeStatus()] * len(shares)
+        self._statuses = [NodeStatus()] * len(nodes)
         self._counts: Counter[str] = Counter()  # of the nodes on which each fact holds
-        for share in shares:
-            self.stand(share.node, NodeStatus.initial())
+        for node in range(len(nodes)):
+            self.set_status(node, NodeStatus.initial())
 
-    def stand(self, node: int, standing: NodeStatus) -> None:
-        self._counts.subtract(asdict(self._standings[node]))
-        self._counts.update(asdict(standing))
-        self._standings[node] = standing
+    def start_for(self, index: int, start: Start, port: int | None, has_stdin: bool) -> Start:
+        """Derive a node's `Start` from the launcher's. `port` is a free one on node 0."""
+        node, cluster = self._nodes[index], start.cluster
+        assert cluster is not None
+        ours = {os.fsdecode(name): os.fsdecode(text) for name, text in start.environment.items()}
+        variables = {"MASTER_ADDR": self._nodes[0].address}
+        variables |= {"MASTER_PORT": str(port)} if port else {}
+        variables |= node.environment(ours)
+        explicit = map(os.fsdecode, cluster.explicit_variables)
+        variables |= {name: ours[name] for name in explicit if name in ours}
+        program, *arguments = start.command
+        if program == os.fsencode(sys.executable):
+            program = os.fsencode(node.python)
+        return replace(
+            start,
+            command=[program, *arguments],
+            environment={os.fsencode(name): os.fsencode(text) for name, text in variables.items()},
+            cluster=None,
+            node=NodeSpec(
+                self._ranges[index],
+                node.name,
+                cluster.folder,
+                cluster.umask,
+                node.cpus,
+                cluster.node_timeout,
+                has_stdin and index == 0,
+            ),
+        )
 
-    def elsewhere(self, node: int) -> NodeStatus:
-        """What holds on any node but that one."""
-        own = asdict(self._standings[node])
+    def set_status(self, node: int, status: NodeStatus) -> None:
+        self._counts.subtract(asdict(self._statuses[node]))
+        self._counts.update(asdict(status))
+        self._statuses[node] = status
+
+    def status_of_others(self, node: int) -> NodeStatus:
+        """Return the facts that hold on any node but this one."""
+        own = asdict(self._statuses[node])
         return NodeStatus(**{fact: self._counts[fact] > holds for fact, holds in own.items()})
 
-    def grant(self, node: int, who: messages.Who) -> None:
+    def add_replacement(self, node: int, who: Who) -> None:
         self._running[node].add(who)
 
-    def refund(self, node: int, incarnation: int) -> None:
+    def cancel_replacement(self, node: int, incarnation: int) -> None:
         self._running[node] = {who for who in self._running[node] if who[1] != incarnation}
 
-    def admit(self, newcomers: Sequence[messages.Who]) -> None:
-        self._newcomers.update(newcomers)
+    def add_joined(self, replacements: Sequence[Who]) -> None:
+        self._joined.update(replacements)
 
-    def end(self, node: int, ending: RankExit) -> None:
-        """A later word on the same process keeps the first one's place in the order."""
-        self._running[node].discard((ending.rank, ending.incarnation))
-        self._endings[ending.rank, ending.incarnation] = replace(ending, node=self._names[node])
+    def add_exit(self, node: int, rank_exit: RankExit) -> None:
+        """Record how a process ended. A later record of it keeps the first one's position."""
+        who = rank_exit.rank, rank_exit.incarnation
+        self._running[node].discard(who)
+        self._exits[who] = replace(rank_exit, node=self._nodes[node].name)
 
-    def close(self, node: int, report: Report) -> None:
+    def add_report(self, node: int, report: Report) -> None:
         self._reports.append(report)
-        for ending in report.exits:
-            self.end(node, ending)
-        self._retire(node, failed_before_init=False, failing=False)
+        for rank_exit in report.exits:
+            self.add_exit(node, rank_exit)
+        self._finish_node(node)
 
-    def lose(self, node: int, how: str, *, forced: bool, survive: bool) -> list[RankExit]:
-        """The endings of the processes that the node has taken with it."""
+    def lose_node(self, node: int, how: str, *, forced: bool, survive: bool) -> list[RankExit]:
+        """Count the processes that still ran on the node as killed, and return their exits."""
         lost = [
             RankExit(
                 rank,
                 -signal.SIGKILL,
                 forced,
                 incarnation,
-                joined=not incarnation or (rank, incarnation) in self._newcomers,
-                lost=f"{self._names[node]} {how}",
+                joined=not incarnation or (rank, incarnation) in self._joined,
+                lost=f"{self._nodes[node].name} {how}",
             )
             for rank, incarnation in sorted(self._running[node])
         ]
-        for ending in lost:
-            self.end(node, ending)
-        failed_before_init = self._standings[node].initializing
-        self._retire(
-            node, failed_before_init=failed_before_init, failing=bool(lost) and not survive
-        )
+        for rank_exit in lost:
+            self.add_exit(node, rank_exit)
+        before_init = self._statuses[node].initializing
+        self._finish_node(node, failed_before_init=before_init, failing=bool(lost) and not survive)
         return lost
 
-    def report(self, number: int | None, refusal: str | None) -> Report:
-        """`number` is the signal that has stopped the whole job, if the coordinator knows of one."""
+    def report(self, number: int | None, start_error: str | None) -> Report:
+        """Merge the nodes' reports. `number` is the signal that stopped the whole job, if known."""
         reports = self._reports
         if number is None and reports and all(report.signal for report in reports):
             number = reports[0].signal
         called_init = self._counts["called_init"] > 0
         return Report(
-            list(self._endings.values()),
+            list(self._exits.values()),
             {rank: culprits for report in reports for rank, culprits in report.blame.items()},
             number,
-            refusal,
+            start_error,
             called_init,
             called_init and self._counts["failed_before_init"] > 0,
-            {card: why for report in reports for card, why in report.failed_gpus.items()},
+            {gpu: why for report in reports for gpu, why in report.failed_gpus.items()},
         )
 
-    def _retire(self, node: int, *, failed_before_init: bool, failing: bool) -> None:
-        last = self._standings[node]
-        lasting = NodeStatus(
+    def _finish_node(
+        self, node: int, *, failed_before_init: bool = False, failing: bool = False
+    ) -> None:
+        """Keep only those facts of a node's status that outlast its processes."""
+        last = self._statuses[node]
+        final = NodeStatus(
             called_init=last.called_init,
             failed_before_init=last.failed_before_init or failed_before_init,
             failing=last.failing or failing,
         )
-        self.stand(node, lasting)
+        self.set_status(node, final)

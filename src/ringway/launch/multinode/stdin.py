@@ -1,4 +1,4 @@
-"""The two ends of the way from the owner's standard input to rank 0's, on another machine."""
+"""Forwards the launcher's standard input to rank 0 on another machine."""
 
 import os
 from collections.abc import Callable
@@ -11,7 +11,7 @@ _CHUNK = 1 << 16
 
 
 class StdinSender:
-    """The coordinator's end. It reads one piece after each `want`."""
+    """The coordinator's end. It reads and sends one chunk after each `want(True)`."""
 
     def __init__(self, loop: Loop, source: int, send: Callable[[Input], None]) -> None:
         self._loop = loop
@@ -25,7 +25,7 @@ class StdinSender:
                 flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
                 self._source = os.open(os.ttyname(source), flags)
 
-    def want(self, wanted: bool = True) -> None:
+    def want(self, wanted: bool) -> None:
         self._wanted = wanted
         reading = wanted and not self._paused
         self._loop.on_readable(self._source, self._read if reading else None)
@@ -46,7 +46,7 @@ class StdinSender:
 
 
 class StdinReceiver:
-    """The agent's end. It keeps `reader` open, for rank 0 and its replacements."""
+    """The agent's end: a pipe whose `reader` stays open for rank 0 and its replacements."""
 
     def __init__(self, loop: Loop, send: Callable[[InputAck], None]) -> None:
         self.reader, self._writer = os.pipe()
@@ -56,13 +56,14 @@ class StdinReceiver:
         self._rest = b""
 
     def write(self, data: bytes) -> None:
+        """Write a chunk without blocking, and then acknowledge it. No data closes the pipe."""
         if data:
             self._rest = data
-            self._loop.on_writable(self._writer, self._write)
+            self._loop.on_writable(self._writer, self._flush)
         else:
             os.close(self._writer)
 
-    def _write(self) -> None:
+    def _flush(self) -> None:
         with suppress(BlockingIOError):
             self._rest = self._rest[os.write(self._writer, self._rest) :]
         if not self._rest:
