@@ -31,7 +31,7 @@ def cli(capsys, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("target", [["show.py"], ["-m", "show"], ["--", sys.executable, "show.py"]])
 @pytest.mark.parametrize("option", ["-n", "--ranks"])  # only the second goes through the parser
-def test_all_that_follows_the_target_is_its_own(cli, option, target):
+def test_arguments_after_the_target_go_to_the_target(cli, option, target):
     rest = ["-n", "5", "--help", "--", "-m", "a b"]
     assert cli("run", option, "1", *target, *rest) == (0, f"[0] {rest}\n", "")
 

@@ -15,10 +15,10 @@ import pytest
 from tests.support import queue as queueing
 from tests.support.launcher import RINGWAY, TIMEOUT, read_until
 from tests.support.queue import (
+    cleared_after,
     gated,
     is_gone,
     kill,
-    lent,
     own_queue,
     processes_of,
     sh,
@@ -28,7 +28,7 @@ from tests.support.queue import (
 
 cli, new_queue = queueing.cli, queueing.queue
 
-# Processes that have done their imports, and then all go at once.
+# Forks 20 processes that have done their imports, and lets them all submit at once.
 RACE = """\
 import contextlib, gc, os, ringway.control.process, ringway.cli
 def submit(program):
@@ -58,17 +58,17 @@ def shared(tmp_path_factory):
 
 @pytest.fixture
 def queue(shared, tmp_path, monkeypatch):
-    """That of the commands, with one CPU and no job."""
-    monkeypatch.setenv("RINGWAY_STATE_DIR", str(shared._home.root))
+    """The queue that the commands use, with one CPU and no job."""
+    monkeypatch.setenv("RINGWAY_STATE_DIR", str(shared._state_dir.root))
     monkeypatch.chdir(tmp_path)
     shared.start_server(detect=True, cpus=1, gpus=0)
-    with lent(shared):
+    with cleared_after(shared):
         yield shared
 
 
 @pytest.fixture
 def submit(queue, cli):
-    """Returns the job's id."""
+    """A function that runs `ringway submit`, and returns the job's id."""
 
     def call(line, *words):
         code, out, err = cli(f"submit {line}", *words)
@@ -175,9 +175,12 @@ def test_wrong_usage_gets_one_message_and_queues_nothing(cli, queue):
 def test_why_priority_and_cancel(queue, cli, submit):
     first = submit("-- sh -c 'setsid sleep 600 & echo $! > draft; mv draft pid; wait'")
     early, urgent = (submit(f"-- sh -c 'echo {name} >> order'") for name in ("early", "urgent"))
-    heir = submit(f"--after {first} -- true")
+    dependent = submit(f"--after {first} -- true")
     assert f"job {first}" in cli(f"why {early}")[1]
-    assert json.loads(cli(f"why {heir} --json")[1])["reason"] == f"waits for job {first} to succeed"
+    assert (
+        json.loads(cli(f"why {dependent} --json")[1])["reason"]
+        == f"waits for job {first} to succeed"
+    )
     assert cli(f"wait {early} --timeout 10ms")[0] == 124
     assert cli(f"priority {early} -5") == (0, "", "")
 
@@ -186,7 +189,7 @@ def test_why_priority_and_cancel(queue, cli, submit):
     assert is_gone(int(Path("pid").read_text()))
     assert cli(f"wait {early} {urgent}")[0] == 0
     assert Path("order").read_text() == "urgent\nearly\n"
-    assert [job["id"] for job in listed(cli, "--state cancelled")] == [first, heir]
+    assert [job["id"] for job in listed(cli, "--state cancelled")] == [first, dependent]
     assert cli("cancel --all") == (0, "nothing was left to cancel\n", "")
 
     assert cli("prune --older-than 1d")[1] == "pruned 0 jobs\n"
@@ -198,7 +201,7 @@ def test_why_priority_and_cancel(queue, cli, submit):
 
 
 def ended(queue, job):
-    """Returns once it has, which unlike a wait reports nothing."""
+    """Return the job once it has ended. Unlike `wait`, this marks no failure as reported."""
     until(lambda: queue.job(job).state.ended)
     return job
 
@@ -230,7 +233,7 @@ def test_an_array_is_reported_once_each_of_its_failed_tasks_is(queue, submit):
     queue.prune(second)
     assert queue.wait(all=True) == []
     queue.prune(first)
-    assert queue._home.reported.read_bytes() == b""
+    assert queue._state_dir.reported.read_bytes() == b""
 
 
 def test_a_wait_that_times_out_reports_nothing(queue, cli, submit):
@@ -263,7 +266,7 @@ def test_logs_of_tasks_and_attempts(cli, submit):
     assert b"\n==> task %d.2, attempt 2 <==\n" % id in done.stderr
 
 
-def test_a_long_queue_is_bounded_and_keeps_what_runs_in_sight(cli, submit):
+def test_a_long_queue_is_bounded_and_still_shows_what_runs(cli, submit):
     id = submit("--array 1-1000 -- sleep 600")
     submit(f"--name [red]x --after {id} -- true", "\x1b[2J\n")
     until(lambda: listed(cli, "--state running"))
@@ -300,10 +303,10 @@ def test_odd_names_commands_and_folders_stay_text(cli, submit, queue, tmp_path, 
     broken = submit("--", f"./{ODD}")
     assert [piece.data for piece in queue.logs(echo)] == [RAW]
 
-    code, _, complaint = cli(f"wait {broken}")
+    code, _, message = cli(f"wait {broken}")
     why, table = cli(f"why {broken}")[1], cli("jobs")[1]
     assert code == 1
-    for text, lines in ((complaint, 1), (why, 1), (table, 5)):
+    for text, lines in ((message, 1), (why, 1), (table, 5)):
         assert is_plain(text, lines), text
         assert SHOWN in text
     assert all("[bold]'\"$(touch ran)" in row for row in table.splitlines()[2:4])
@@ -318,7 +321,7 @@ def test_odd_names_commands_and_folders_stay_text(cli, submit, queue, tmp_path, 
     assert not list(tmp_path.rglob("ran"))
 
 
-def test_odd_text_stays_text_in_complaints(cli, queue):
+def test_odd_text_stays_text_in_error_messages(cli, queue):
     options = ("name", "group", "cpus", "memory", "array", "after", "time-limit", "variant")
     for line in (
         "submit {}",

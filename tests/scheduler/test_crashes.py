@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ringway.scheduler.client import connection, waiting
+from ringway.scheduler.client import connection
 from tests.support.queue import (
+    cleared_after,
     gated,
     is_gone,
     kill,
-    lent,
     output,
     own_queue,
     processes_of,
@@ -35,7 +35,7 @@ def shared(tmp_path_factory):
 def queue(shared, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shared.start_server(detect=True)
-    with lent(shared):
+    with cleared_after(shared):
         yield shared
 
 
@@ -71,14 +71,14 @@ def test_every_task_runs_once_however_often_the_server_is_killed(queue, tmp_path
 
 
 def test_a_submit_whose_answer_was_lost_is_not_doubled(queue, monkeypatch):
-    pid, accepted = queue.start_server().pid, connection.accepted
+    pid, check_answer = queue.start_server().pid, connection.check_answer
 
     def lose_it(answer):
-        monkeypatch.setattr(connection, "accepted", accepted)
+        monkeypatch.setattr(connection, "check_answer", check_answer)
         kill(pid)
         raise EOFError
 
-    monkeypatch.setattr(connection, "accepted", lose_it)
+    monkeypatch.setattr(connection, "check_answer", lose_it)
     id = queue.submit(["true"])
     assert [job.id for job in queue.jobs()] == [id]
 
@@ -92,18 +92,18 @@ def test_running_jobs_keep_their_room_and_their_results(queue, tmp_path):
     kill(pid)
     (tmp_path / "soon").touch()
     until(lambda: is_gone(shell))
-    until(lambda: queue.job(ends).exit_code == 7)  # looking is enough to bring a server back
+    until(lambda: queue.job(ends).exit_code == 7)  # a query is enough to restart the server
     assert [job.state for job in queue.jobs(goes_on, waits)] == ["running", "waiting"]
     (tmp_path / "late").touch()
     assert states(queue, goes_on, waits) == ["succeeded"] * 2
     assert output(queue, goes_on) == "on\n"
 
 
-def test_following_survives_a_crash_and_tells_of_a_stop(queue, tmp_path, monkeypatch, recwarn):
+def test_following_survives_a_crash_and_warns_of_a_stop(queue, tmp_path, monkeypatch, recwarn):
     def warned():
         return [str(one.message) for one in recwarn if one.category is RuntimeWarning]
 
-    monkeypatch.setattr(waiting, "_RESTART", 0.2)
+    monkeypatch.setattr(connection, "_RESTART_TIME", 0.2)
     id = queue.submit(sh("echo a; until [ -e gate ]; do sleep 0.02; done; echo b"))
     pieces = queue.logs(id, follow=True)
     assert next(pieces).data == b"a\n"
@@ -127,13 +127,13 @@ def test_a_job_whose_agent_dies_runs_again_only_if_it_has_retries(queue):
     script = "echo $$; [ $RINGWAY_ATTEMPT = 2 ] || sleep 600"
     ids = [queue.submit(sh(script), retries=retries) for retries in (0, 1)]
     shells = [int(until(lambda id=id: output(queue, id))) for id in ids]
-    (agent,) = processes_of(queue._home.root, "ringway.launch.queue_agent.local")
+    (agent,) = processes_of(queue._state_dir.root, "ringway.launch.queue_agent.local")
     kill(agent.pid)
     assert states(queue, *ids) == ["failed", "succeeded"]
     assert all(map(is_gone, shells))
 
 
-def test_a_server_that_a_signal_has_ended_is_replaced_by_a_look(queue, tmp_path):
+def test_a_server_that_a_signal_has_ended_is_replaced_by_a_query(queue, tmp_path):
     job = queue.submit(gated(tmp_path / "go"))
     server = queue.status().pid
     os.kill(server, signal.SIGTERM)

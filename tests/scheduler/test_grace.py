@@ -58,8 +58,8 @@ def test_the_survivor_of_a_failed_rank_can_save(queue):
 
 def test_user_signals_end_neither_server_nor_agent(queue):
     assert states(queue, queue.submit(["true"])) == ["succeeded"]
-    (server,) = processes_of(queue._home.root, "server.daemon")
-    (agent,) = processes_of(queue._home.root, "queue_agent.local")
+    (server,) = processes_of(queue._state_dir.root, "server.daemon")
+    (agent,) = processes_of(queue._state_dir.root, "queue_agent.local")
     for process in (server, agent):
         process.send_signal(signal.SIGUSR1)
         process.send_signal(signal.SIGUSR2)

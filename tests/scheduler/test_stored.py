@@ -20,24 +20,24 @@ STORED = ROOT / "tests/stored/queue-v1"
 
 
 @pytest.fixture
-def home(queue, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # so that its two cards are those it declares
-    home = queue._home
-    home.prepare()
-    shutil.copytree(STORED / "keeper", home.agent)
-    shutil.copy(STORED / "engine", home.engine)
-    with closing(sqlite3.connect(home.database)) as connection:
+def state_dir(queue, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # so that its two GPUs are those it declares
+    state_dir = queue._state_dir
+    state_dir.prepare()
+    shutil.copytree(STORED / "keeper", state_dir.agent)
+    shutil.copy(STORED / "engine", state_dir.backend_config)
+    with closing(sqlite3.connect(state_dir.database)) as connection:
         connection.executescript((STORED / "queue.sql").read_text(encoding="utf-8"))
-    yield home
+    yield state_dir
     if queue.status() is None:
-        home.database.unlink()  # or a server would be started, only to cancel its jobs
+        state_dir.database.unlink()  # or a server would be started, only to cancel its jobs
 
 
-def test_all_of_it_reads_back_with_no_server(home, queue, cli):
+def test_all_of_it_reads_back_with_no_server(state_dir, queue, cli):
     stored = [json.loads(line) for line in (STORED / "jobs.jsonl").read_bytes().splitlines()]
     whole, tasks = (json.loads(cli(f"jobs --json {how}")[1])["jobs"] for how in ("", "--tasks"))
     found = whole + [task for task in tasks if task["task"] is not None]
-    # Later versions may tell more.
+    # Later versions may add fields.
     assert [
         {key: new[key] for key in old} for old, new in zip(stored, found, strict=True)
     ] == stored
@@ -52,12 +52,12 @@ def test_all_of_it_reads_back_with_no_server(home, queue, cli):
     assert cli("why 5")[1] == "job 5 was cancelled: it depends on job 3, which failed\n"
     with pytest.raises(RefusedError, match="has been pruned"):
         queue.job(14)
-    recorded = backend_config.load(home)
+    recorded = backend_config.load(state_dir)
     assert (recorded.groups, recorded.lease) == ({"fast": ("gpu*", "big")}, 30)
     assert queue.status() is None
 
 
-def test_a_server_goes_on_from_it(home, queue, cli):
+def test_a_server_goes_on_from_it(state_dir, queue, cli):
     before = queue.jobs(*range(1, 7))
     by_hand = {"cpus": 4, "gpus": 2, "memory": 8 << 30, "licence": 2}
     assert queue.start_server().by_hand == by_hand
@@ -68,31 +68,33 @@ def test_a_server_goes_on_from_it(home, queue, cli):
     assert output(queue, 10) == "task 1\ntask 2\ntask 3\n"
 
     # Only the journal knows these.
-    unrecorded, lost, heir = queue.wait(9, "10.2", 13, timeout=60)
+    unrecorded, lost, dependent = queue.wait(9, "10.2", 13, timeout=60)
     assert (unrecorded.exit_code, unrecorded.reason) == (143, "was killed by SIGTERM")
     assert lost.reason == "its agent process died, or the machine was restarted"
-    assert heir.reason == "it depends on job 9, which failed"
+    assert dependent.reason == "it depends on job 9, which failed"
 
     assert queue.jobs(*range(1, 7)) == before
     assert queue.submit(["true"], after="6.6") == 15
     assert states(queue, 15) == ["succeeded"]
 
 
-def test_the_tables_change_only_with_the_version(home, tmp_path):
+def test_the_tables_change_only_with_the_version(state_dir, tmp_path):
     def schema(path):
         with closing(sqlite3.connect(path)) as connection:
             tables = connection.execute("SELECT sql FROM sqlite_master ORDER BY name").fetchall()
             return tables, connection.execute("PRAGMA user_version").fetchone()
 
     database.create(tmp_path / "new.db", 0)
-    (tables, version), (old_tables, old_version) = map(schema, (tmp_path / "new.db", home.database))
+    (tables, version), (old_tables, old_version) = map(
+        schema, (tmp_path / "new.db", state_dir.database)
+    )
     assert tables == old_tables or version > old_version
 
 
-def test_a_newer_schema_is_refused_and_left_as_it_is(home, cli):
-    with closing(sqlite3.connect(home.database)) as connection:
+def test_a_newer_schema_is_refused_and_left_as_it_is(state_dir, cli):
+    with closing(sqlite3.connect(state_dir.database)) as connection:
         connection.execute(f"PRAGMA user_version = {database.VERSION + 1}")
-    files = {path: path.read_bytes() for path in home.folder.rglob("*") if path.is_file()}
+    files = {path: path.read_bytes() for path in state_dir.folder.rglob("*") if path.is_file()}
     for line in (
         "jobs",
         "logs 2",
@@ -107,11 +109,11 @@ def test_a_newer_schema_is_refused_and_left_as_it_is(home, cli):
     assert {path: path.read_bytes() for path in files} == files
 
 
-def test_a_newer_journal_is_refused_and_left_as_it_is(home, queue):
+def test_a_newer_journal_is_refused_and_left_as_it_is(state_dir, queue):
     class Suspended(Message, frozen=True):
         pass
 
-    path = home.agent / "journal"
+    path = state_dir.agent / "journal"
     path.write_bytes(newer := path.read_bytes()[:-64] + journal._frame(Suspended()))
     with pytest.raises(QueueError, match="its journal was written by a newer ringway"):
         queue.start_server()

@@ -1,4 +1,4 @@
-"""The `ringway` command in the test's own process, which saves starting one."""
+"""Runs the `ringway` command in the test's own process, which saves starting one."""
 
 import warnings
 
@@ -8,7 +8,7 @@ from ringway.cli import main
 
 
 def call(capture, *arguments):
-    """Its exit code, stdout and stderr. `capture` is pytest's `capsys` or `capfd`."""
+    """Return the command's exit code, stdout and stderr. `capture` is `capsys` or `capfd`."""
     with warnings.catch_warnings(), pytest.raises(SystemExit) as ending:  # `main` sets their hook
         main([*map(str, arguments)])
     return ending.value.code, *capture.readouterr()

@@ -1,4 +1,4 @@
-"""A queue of a test's own, and ways to watch it."""
+"""Fixtures and helpers for tests that run a real queue."""
 
 import os
 import shlex
@@ -16,7 +16,7 @@ from ringway.scheduler import Client, QueueError
 
 @contextmanager
 def own_queue(folder):
-    """A client. Afterwards no server, agent or job of that state folder is left."""
+    """Yield a client of a new queue. Afterwards, end its server, agents and jobs."""
     client = Client(folder)
     try:
         yield client
@@ -38,8 +38,8 @@ def queue(tmp_path, monkeypatch):
 
 
 @contextmanager
-def lent(client):
-    """A queue that several tests share. Afterwards it is idle, and has no job on record."""
+def cleared_after(client):
+    """Yield the client of a shared queue. Afterwards, cancel and prune all its jobs."""
     yield client
     left = [job.id for job in client.jobs(states=["waiting", "running"])]
     client.cancel(*left)
@@ -60,7 +60,7 @@ def cli(capsys):
 
 
 def processes_of(folder, module=""):
-    """Those whose environment names that state folder, or whose log is in it."""
+    """Return the processes whose environment names that state folder, or whose log is in it."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
@@ -74,7 +74,7 @@ def processes_of(folder, module=""):
 
 
 def kill(pid):
-    """SIGKILL, and wait until it has acted."""
+    """Send SIGKILL, and wait until the process is gone."""
     os.kill(pid, signal.SIGKILL)
     until(lambda: is_gone(pid))
 
@@ -86,11 +86,12 @@ def is_gone(pid):
         return True
 
 
-def until(condition, patience=60):
+def until(condition, timeout=60):
+    """Poll until `condition` returns a true value, and return that."""
     began = time.monotonic()
     while not (result := condition()):
         waited = time.monotonic() - began
-        assert waited < patience, "it never came to that"
+        assert waited < timeout, "the condition did not become true in time"
         time.sleep(min(0.01 + waited / 5, 0.1))
     return result
 
@@ -100,7 +101,7 @@ def sh(script):
 
 
 def gated(gate, then="true"):
-    """A command that goes on once the file `gate` exists."""
+    """Return a command that waits until the file `gate` exists, and then runs `then`."""
     return sh(f"until [ -e '{gate}' ]; do sleep 0.05; done; {then}")
 
 

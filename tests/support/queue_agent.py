@@ -12,11 +12,13 @@ import psutil
 
 from ringway.control import framing
 from ringway.launch.queue_agent import logs
-from ringway.launch.queue_agent.client import LocalAgentClient
+from ringway.launch.queue_agent.client import connect
 from ringway.launch.queue_agent.messages import (
     Attached,
     Attempt,
     Ended,
+    Event,
+    InitFailed,
     Launch,
     Program,
     Quit,
@@ -32,6 +34,11 @@ def is_alive(pid):
     return False
 
 
+def open_channel(folder, **options):
+    """Connect to the agent of the folder, as a server does."""
+    return framing.Channel(connect(folder, **options), Event | InitFailed)
+
+
 class Server:
     def __init__(self, work, linger=TIMEOUT):
         self.work = work
@@ -44,7 +51,7 @@ class Server:
     def attach(self):
         self.detach()
         self.news = []
-        self.link = LocalAgentClient(self.folder, linger=self.linger)
+        self.link = open_channel(self.folder, linger=self.linger)
         attached = self.expect(Attached)
         self.pid = attached.pid
         return attached
@@ -67,7 +74,7 @@ class Server:
                     return news
             left = max(0, deadline - time.monotonic())
             assert select.select([self.link.socket], [], [], left)[0], f"no {kind} in {self.news}"
-            self.news += self.link.receive()
+            self.news += self.link.receive_ready()
 
     def catch_up(self):
         """Wait until the agent has read all orders."""

@@ -1,6 +1,7 @@
 """A priority queue that shares this machine, or a cluster's nodes, among a user's jobs.
 
-The names here are the public interface. The modules below this one are private.
+The names here are the public interface. The modules below this one are private. They call a machine
+a node; the public names and the messages for users call it a worker.
 """
 
 from typing import TYPE_CHECKING
@@ -31,7 +32,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that the simulator gets the policy without the client.
-_HOMES = {name: "client.api" if name == "Client" else "records" for name in __all__}
+_MODULES = {name: "client.api" if name == "Client" else "records" for name in __all__}
 
 if not TYPE_CHECKING:
-    __getattr__, __dir__ = lazy.exports(__name__, _HOMES)
+    __getattr__, __dir__ = lazy.exports(__name__, _MODULES)

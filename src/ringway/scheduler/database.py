@@ -1,10 +1,10 @@
-"""The queue's SQLite file: its tables, how it is opened, and its errors in words.
+"""The queue's SQLite file: its tables, opening it, and turning its errors into `QueueError`.
 
-VERSION stands for all of a queue's folder: these tables, the structs in their blobs (`Spec`,
-`Allocation`), the `engine` file, the agent's journal and the names of the logs. A struct grows at its
-end, by a field with a default; `Spec.pack` stores such a field only for the jobs that set it. Raise
-VERSION for any other change that an older ringway must not ignore, and go on reading the older
-versions.
+VERSION covers all of a queue's folder: these tables, the structs in their blobs (`Spec`,
+`Allocation`), the `engine` file, the agent's journal and the names of the logs. A struct grows at
+its end, by a field with a default; `Spec.pack` stores such a field only for the jobs that set it.
+Raise VERSION for any other change that an older ringway must not ignore, and go on reading the
+older versions.
 """
 
 import os
@@ -58,38 +58,45 @@ PRAGMA user_version = {VERSION};
 
 
 class RankAllocation(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """What one rank has been given."""
+    """The CPUs and GPUs of one rank. The fields are stored by position."""
 
     cpus: tuple[int, ...]
-    cards: tuple[int, ...]  # places in the worker's list
+    gpu_indices: tuple[int, ...]  # in the node's list of GPUs
     gpus: tuple[str, ...]  # their UUIDs
 
 
 class Allocation(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Where an attempt runs, or its first ranks if it spans workers."""
+    """What an attempt has on its first node, and in `others` on any further nodes.
 
-    worker: str
+    It is stored by position, in the column `seating`.
+    """
+
+    node: str
     variant: int
-    seats: tuple[RankAllocation, ...]  # by rank
-    shares: tuple[int, ...]  # by rank, the policy's labels of shared cards
-    others: tuple["Allocation", ...] = ()  # of the further workers
+    ranks: tuple[RankAllocation, ...]  # by rank
+    shares: tuple[int, ...]  # by rank, the policy's labels of shared GPUs
+    others: tuple["Allocation", ...] = ()
 
     @property
     def parts(self) -> tuple["Allocation", ...]:
         return self, *self.others
 
-    def on(self, worker: str) -> "Allocation":
-        if worker == self.worker:
+    def on(self, node: str) -> "Allocation":
+        """Return the part that is on the named node."""
+        if node == self.node:
             return self
-        return next(part for part in self.others if part.worker == worker)
+        return next(part for part in self.others if part.node == node)
 
 
 def create(path: Path, last_id: int) -> None:
-    """The file appears whole or not at all, so one without our tables is a damaged one."""
+    """Create the database, whose job ids start after `last_id`.
+
+    The file appears whole or not at all, so one without our tables is damaged.
+    """
     draft = path.with_suffix(".draft")
     draft.unlink(missing_ok=True)
     draft.touch(0o600)
-    with in_words(path), closing(sqlite3.connect(draft, isolation_level=None)) as database:
+    with translate_errors(path), closing(sqlite3.connect(draft, isolation_level=None)) as database:
         database.executescript("PRAGMA journal_mode = OFF; PRAGMA auto_vacuum = FULL;")
         database.executescript(f"BEGIN; {_SCHEMA} COMMIT;")
         database.execute("INSERT INTO sqlite_sequence VALUES ('jobs', ?)", (last_id,))
@@ -102,8 +109,8 @@ def create(path: Path, last_id: int) -> None:
 
 @contextmanager
 def reading(path: Path) -> Iterator[sqlite3.Connection]:
-    """One consistent view, which holds up no writer."""
-    with in_words(path):
+    """Open one consistent, read-only view, which blocks no writer."""
+    with translate_errors(path):
         try:
             database = _open_view(path, "mode=ro")
         except sqlite3.OperationalError:
@@ -134,11 +141,11 @@ def _open_view(path: Path, how: str) -> sqlite3.Connection:
 
 
 def check(path: Path) -> None:
-    """Look at every page, before anything is written."""
+    """Check every page, and raise QueueError if one is damaged. Call it before any write."""
     with reading(path) as database:
-        (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
-    if verdict != "ok":
-        raise damaged(path, verdict.splitlines()[-1])
+        (result,) = database.execute("PRAGMA quick_check(1)").fetchone()
+    if result != "ok":
+        raise damaged(path, result.splitlines()[-1])
 
 
 def damaged(path: Path, how: object) -> QueueError:
@@ -149,7 +156,8 @@ def damaged(path: Path, how: object) -> QueueError:
 
 
 @contextmanager
-def in_words(path: Path) -> Iterator[None]:
+def translate_errors(path: Path) -> Iterator[None]:
+    """Turn errors of SQLite and of decoding into a QueueError that says what to do."""
     try:
         yield
     except msgspec.DecodeError as error:

@@ -1,7 +1,7 @@
-"""What clients and the server say to each other: one request on a connection, and its answer.
+"""The messages between clients and the server. A connection carries one request and its answer.
 
-A client whose connection ends unanswered asks again, so each request can safely be repeated.
-A server may outlast an upgrade. It then refuses a job that has a field which it does not know.
+A client whose connection ends unanswered sends the request again, so each must be safe to repeat. A
+server may outlast an upgrade. It then refuses a job that has a field which it does not know.
 """
 
 from typing import Annotated, Self
@@ -9,16 +9,31 @@ from typing import Annotated, Self
 from msgspec import Meta, field, msgpack
 from msgspec.structs import astuple
 
+from ringway import settings
 from ringway.control.framing import Message
 from ringway.scheduler.records import Amounts, RefusedError, ServerStatus
 
 MAX_AMOUNT = 1e15
 
-Ref = tuple[int, int | None]  # a job, and one task of it if not the whole is meant
+# These describe the job that a client is part of. No job or server that it starts inherits them.
+OWN_VARIABLES = (
+    settings.JOB_VARIABLE,
+    settings.JOINED_VARIABLE,
+    settings.GPUS_VARIABLE,
+    settings.SPARES_VARIABLE,
+    settings.INCARNATION_VARIABLE,
+    settings.NODE_VARIABLE,
+    settings.QUEUED_VARIABLE,
+    settings.TASK_VARIABLE,
+    settings.ATTEMPT_VARIABLE,
+    settings.VARIANT_VARIABLE,
+)
+
+Ref = tuple[int, int | None]  # a job, and one of its tasks or None for all
 
 
 class Spec(Message, frozen=True, array_like=True, forbid_unknown_fields=True, gc=False):
-    """All of a job that never changes, but its environment. The database holds it in this form."""
+    """The parts of a job that never change, except its environment. The database stores this."""
 
     command: tuple[bytes, ...]
     folder: bytes
@@ -33,9 +48,9 @@ class Spec(Message, frozen=True, array_like=True, forbid_unknown_fields=True, gc
     grace: float | None = None  # None for the default
 
     def pack(self) -> bytes:
-        """Encode it without the optional fields at its end that are not set.
+        """Encode the spec without the optional fields at its end that are not set.
 
-        An older server or database reader then takes every job that uses no newer option.
+        An older server or database reader then accepts every job that uses no newer option.
         """
         fields = list(astuple(self))
         while fields[-1] is None:
@@ -44,7 +59,7 @@ class Spec(Message, frozen=True, array_like=True, forbid_unknown_fields=True, gc
 
 
 class Submit(Message, frozen=True, forbid_unknown_fields=True):
-    """Answered with the job's id. A `token` that is on record gets the id that it got before."""
+    """Queues a job. The answer has its id, which is the same for a repeated `token`."""
 
     token: bytes
     name: str
@@ -55,30 +70,38 @@ class Submit(Message, frozen=True, forbid_unknown_fields=True):
 
 
 class Wait(Message, frozen=True):
-    """Answered once the ends of all of these are on record."""
+    """Asks for an answer once these jobs have all ended, and that is committed."""
 
     refs: list[Ref]
 
 
 class Cancel(Message, frozen=True):
+    """Cancels these jobs. The answer has the number of tasks."""
+
     refs: list[Ref]
 
 
 class Why(Message, frozen=True):
+    """Asks what a job waits for. The answer's text is empty if the job has ended."""
+
     ref: Ref
 
 
 class Prioritize(Message, frozen=True):
+    """Changes a job's priority."""
+
     job: int
     priority: int
 
 
 class Prune(Message, frozen=True):
+    """Deletes the records of these jobs, if they have ended."""
+
     jobs: list[int]
 
 
 class Configure(Message, frozen=True):
-    """Set these amounts and groups, after forgetting the earlier ones if `detect`."""
+    """Sets these amounts and groups, after forgetting the earlier ones if `detect`."""
 
     amounts: dict[str, Annotated[float, Meta(ge=0, le=MAX_AMOUNT)]]
     detect: bool
@@ -86,10 +109,12 @@ class Configure(Message, frozen=True):
 
 
 class Status(Message, frozen=True):
-    pass
+    """Asks for the server's status."""
 
 
 class Stop(Message, frozen=True):
+    """Stops the server. It answers with its last status, once it has released its files."""
+
     cancel: bool
     requeue: bool = False  # what runs on a cluster's nodes may be ended, to run again
 
@@ -98,12 +123,16 @@ Request = Submit | Wait | Cancel | Why | Prioritize | Prune | Configure | Status
 
 
 class Done(Message, frozen=True):
+    """The answer to a request that succeeded."""
+
     number: int = 0
     text: str = ""
     status: ServerStatus | None = None
 
 
 class Failed(Message, frozen=True):
+    """The answer to a request that failed."""
+
     reason: str
     refused: bool = False  # the request is at fault
 
@@ -116,17 +145,17 @@ Answer = Done | Failed
 
 
 class Stalled(Message, frozen=True):
-    """To a `Wait`, ahead of its answer: no job can start for now."""
+    """Tells a waiting client, before its answer, that no job can start for now."""
 
     reason: str
 
 
 class Serve(Message, frozen=True):
-    """To a new server from its starter, who gets an `Answer`.
+    """The first message to a new server, from the client that started it. It gets an `Answer`.
 
-    No job starts until the starter has closed that socket, so its own request comes first.
+    No job starts until that client has closed this socket, so its own request comes first.
     """
 
     folder: bytes
-    engine: str | None = None  # None: that of the last server
-    needs_nodes: bool = True  # else it serves even if the engine is out of reach
+    engine: str | None = None  # None keeps the last server's backend
+    needs_nodes: bool = True  # if False, serve even though the backend is unreachable

@@ -1,4 +1,4 @@
-"""Reading the queue's records. Clients do that themselves, so that no listing stalls the server."""
+"""Reads the queue's database. Clients do that themselves, so that no listing stalls the server."""
 
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ from ringway.scheduler.records import Amounts, Job, RefusedError, State, label
 
 _STATES = {state.value: state for state in State}
 _SPEC = msgspec.msgpack.Decoder(Spec)
-_SEATING = msgspec.msgpack.Decoder(Allocation)
+_ALLOCATION = msgspec.msgpack.Decoder(Allocation)
 
 _OF_TASK = "t.attempts, t.exit_code, t.reason, t.seating"
 _JOBS = f"""
@@ -28,7 +28,7 @@ _TASKS = f"""
 
 
 def state_of(database: sqlite3.Connection, ref: Ref) -> State:
-    """Raises RefusedError if there is no such job or task."""
+    """Return the state of a job or task. Raises RefusedError if there is none such."""
     job, task = ref
     row = database.execute("SELECT state, is_array FROM jobs WHERE id = ?", (job,)).fetchone()
     if row is None:
@@ -52,7 +52,7 @@ def find(
     tasks: bool = False,
     limit: int | None = None,
 ) -> list[Job]:
-    """As `Client.jobs`."""
+    """Return the matching jobs or tasks. The arguments are those of `Client.jobs`."""
 
     def rows(job: int | None, task: int | None) -> Iterable[Any]:
         by_task = tasks or task is not None
@@ -79,7 +79,7 @@ def find(
 
 
 def counts(database: sqlite3.Connection, job: int | None = None) -> dict[State, int]:
-    """How many tasks are in each state: those of one job, or all."""
+    """Return the number of tasks in each state, for one job or for all."""
     sums = ", ".join(f"total(state = '{state}')" for state in State)  # GROUP BY would sort them
     where, values = ("", ()) if job is None else ("WHERE job = ?", (job,))
     row = database.execute(f"SELECT {sums} FROM tasks {where}", values).fetchone()
@@ -87,7 +87,7 @@ def counts(database: sqlite3.Connection, job: int | None = None) -> dict[State, 
 
 
 def begun(database: sqlite3.Connection, ref: Ref) -> list[tuple[int, int | None, int, str]]:
-    """The tasks that were ever started: number, index in the array, attempts and state."""
+    """Return the number, array index, attempts and state of each task that was ever started."""
     job, task = ref
     return database.execute(
         "SELECT task, CASE WHEN is_array THEN task END, attempts, t.state "
@@ -98,6 +98,7 @@ def begun(database: sqlite3.Connection, ref: Ref) -> list[tuple[int, int | None,
 
 
 def has_work(database: sqlite3.Connection) -> bool:
+    """Return whether any job has not ended."""
     query = "SELECT 1 FROM jobs WHERE ended IS NULL ORDER BY id DESC LIMIT 1"
     return database.execute(query).fetchone() is not None
 
@@ -107,7 +108,7 @@ def ended_before(database: sqlite3.Connection, moment: float) -> list[int]:
 
 
 def outcome(job: Job) -> str:
-    """What became of a job that has ended. Completes "job 17 ..."."""
+    """Describe what became of an ended job. The text completes "job 17 ..."."""
     words = {
         State.SUCCEEDED: "has succeeded",
         State.FAILED: "has failed",
@@ -120,13 +121,13 @@ def outcome(job: Job) -> str:
 
 
 def _jobs(database: sqlite3.Connection, rows: Iterable[Any]) -> Iterator[Job]:
-    """There may be 100,000, so what neighbours have in common is made once."""
+    """Build a `Job` from each row. There may be 100,000, so adjacent rows share equal values."""
     last, folder = b"", ""
     variants: tuple[Amounts, ...] = ()
     spec: Spec | None = None
     for (
         id, task, state, name, packed, priority, submitted, started, ended,
-        attempts, exit_code, reason, seating,
+        attempts, exit_code, reason, allocation,
     ) in rows:  # fmt: skip
         if spec is None or packed != last:
             before, spec, last = spec, _SPEC.decode(packed), packed
@@ -138,7 +139,9 @@ def _jobs(database: sqlite3.Connection, rows: Iterable[Any]) -> Iterator[Job]:
         if attempts is None:  # a whole array
             tasks = {state.value: count for state, count in counts(database, id).items() if count}
             attempts, reason = 0, _array_reason(database, id, tasks)
-        variant, cpus, gpus, workers = (None, (), (), ()) if seating is None else _seated(seating)
+        variant, cpus, gpus, workers = (
+            (None, (), (), ()) if allocation is None else _unpack_allocation(allocation)
+        )
         yield Job(
             id, task, _STATES[state], name, command, folder, priority,
             spec.ranks, spec.nodes, variants, spec.time_limit, spec.retries, after,
@@ -148,11 +151,21 @@ def _jobs(database: sqlite3.Connection, rows: Iterable[Any]) -> Iterator[Job]:
 
 
 @lru_cache(maxsize=1024)
-def _seated(packed: bytes) -> tuple[int, tuple[int, ...], tuple[str, ...], tuple[str, ...]]:
-    seating = _SEATING.decode(packed)
-    cpus = sorted({cpu for seat in seating.seats for cpu in seat.cpus})
-    gpus = dict.fromkeys(gpu for part in seating.parts for seat in part.seats for gpu in seat.gpus)
-    return seating.variant, tuple(cpus), tuple(gpus), tuple(part.worker for part in seating.parts)
+def _unpack_allocation(
+    packed: bytes,
+) -> tuple[int, tuple[int, ...], tuple[str, ...], tuple[str, ...]]:
+    """Return the fields `variant`, `cpus`, `gpus` and `workers` of a `Job`."""
+    allocation = _ALLOCATION.decode(packed)
+    cpus = sorted({cpu for rank in allocation.ranks for cpu in rank.cpus})
+    gpus = dict.fromkeys(
+        gpu for part in allocation.parts for rank in part.ranks for gpu in rank.gpus
+    )
+    return (
+        allocation.variant,
+        tuple(cpus),
+        tuple(gpus),
+        tuple(part.node for part in allocation.parts),
+    )
 
 
 def _array_reason(database: sqlite3.Connection, job: int, tasks: dict[str, int]) -> str:

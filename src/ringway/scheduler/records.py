@@ -1,4 +1,7 @@
-"""What the queue tells its users. `msgspec.to_builtins` makes any of these ready for JSON."""
+"""The queue's public result types and errors.
+
+`msgspec.to_builtins` makes any of the results ready for JSON.
+"""
 
 from enum import StrEnum
 
@@ -23,6 +26,8 @@ class RefusedError(QueueError, ValueError):
 
 
 class State(StrEnum):
+    """The state of a job or task. Each member equals its value, such as "timed-out"."""
+
     WAITING = "waiting"
     RUNNING = "running"
     SUCCEEDED = "succeeded"
@@ -36,6 +41,7 @@ class State(StrEnum):
 
     @property
     def ended(self) -> bool:
+        """Whether this state is final."""
         return self not in (State.WAITING, State.RUNNING)
 
 
@@ -48,82 +54,151 @@ class Job(msgspec.Struct, frozen=True, gc=False):
 
     An array is running from its first task's start to its last task's end. It then has the worst
     state of its tasks: failed, timed-out, cancelled or succeeded, in that order.
+
+    Attributes:
+        id: The id that `Client.submit` returned.
+        task: The index, if this is one task of an array.
+        state: See `State`.
+        name: The name given, or else the program's.
+        command: The command for display. Bytes that are not UTF-8 are escaped.
+        folder: The working directory.
+        priority: Larger is more urgent.
+        ranks: The number of ranks.
+        nodes: The number of workers that it asked for, if any.
+        variants: The amounts for each rank. The job runs with one of them.
+        time_limit: The seconds that an attempt may run, if limited.
+        retries: How often it is queued again after a failure.
+        after: The labels of the jobs that must succeed first.
+        submitted: When it was queued.
+        started: When it started, if it has.
+        ended: When it ended, if it has.
+        attempts: How often it was started; 0 for a whole array.
+        exit_code: The code as a shell gives it; None for a whole array.
+        reason: Why it did not succeed.
+        variant: Which of `variants` its last attempt got.
+        cpus: The CPUs that its last attempt was bound to, on its first worker.
+        gpus: The UUIDs of its last attempt's GPUs.
+        tasks: For a whole array, the number of tasks in each state that has any.
+        group: The group of workers that it asked for, if any.
+        workers: The workers of its last attempt, in the order of their ranks.
+        grace: The seconds from SIGTERM to SIGKILL.
     """
 
     id: int
-    task: int | None  # its index, if this is one task of an array
+    task: int | None
     state: State
     name: str
-    command: tuple[str, ...]  # for reading: bytes that are not UTF-8 are spelt out
+    command: tuple[str, ...]
     folder: str
     priority: int
     ranks: int
     nodes: int | None
-    variants: tuple[Amounts, ...]  # per rank; it runs with one of them
+    variants: tuple[Amounts, ...]
     time_limit: float | None
     retries: int
     after: tuple[str, ...]
     submitted: float
     started: float | None
     ended: float | None
-    attempts: int  # how often it was started; 0 for a whole array
-    exit_code: int | None  # as a shell gives it; None for a whole array
-    reason: str  # why it did not succeed
-    variant: int | None  # which of `variants` its last attempt got
-    cpus: tuple[int, ...]  # that its last attempt was bound to, on its first worker
-    gpus: tuple[str, ...]  # their UUIDs
-    tasks: dict[str, int] | None  # of a whole array: how many are in each state that any is in
-    group: str | None  # of workers, that it asked for
-    workers: tuple[str, ...]  # of its last attempt, in the order of their ranks
-    grace: float  # seconds from SIGTERM to SIGKILL
+    attempts: int
+    exit_code: int | None
+    reason: str
+    variant: int | None
+    cpus: tuple[int, ...]
+    gpus: tuple[str, ...]
+    tasks: dict[str, int] | None
+    group: str | None
+    workers: tuple[str, ...]
+    grace: float
 
     @property
     def label(self) -> str:
-        """As users type it: "17", or "17.3" for task 3 of array 17."""
+        """The id as users type it: "17", or "17.3" for task 3 of array 17."""
         return label(self.id, self.task)
 
 
 class Output(msgspec.Struct, frozen=True):
-    """A piece of what a job wrote. It may end within a line, or within a character."""
+    """A piece of what a job wrote. It may end within a line, or within a character.
+
+    Attributes:
+        id: The job's id.
+        task: The index of the task, if the job is an array.
+        attempt: The number of the attempt, from 1.
+        stream: "stdout" or "stderr".
+        data: The bytes as written.
+    """
 
     id: int
     task: int | None
-    attempt: int  # from 1
-    stream: str  # "stdout" or "stderr"
+    attempt: int
+    stream: str
     data: bytes
 
 
 class WorkerStatus(msgspec.Struct, frozen=True):
+    """One machine that runs the queue's jobs.
+
+    Attributes:
+        name: The node's name, or "local".
+        group: The group that it is in.
+        state: "ready", "starting", "silent", or "lost" while its jobs may still be running.
+        capacity: Its total amounts, with GPUs that are not usable now.
+        free: The amounts that new tasks could get.
+        running: The number of running tasks.
+        cores: The number of CPU cores.
+        numa_nodes: The number of NUMA nodes.
+        gpus: Each GPU's "id", "name" and "state".
+        problems: What keeps it, or one of its GPUs, from taking work.
+    """
+
     name: str
     group: str
-    state: str  # "ready", "starting", "silent", or "lost" while its jobs may still be running
+    state: str
     capacity: Amounts
     free: Amounts
-    running: int  # tasks
+    running: int
     cores: int
     numa_nodes: int
-    gpus: tuple[dict[str, str], ...]  # each card's "id", "name" and "state"
+    gpus: tuple[dict[str, str], ...]
     problems: tuple[str, ...]
 
 
 class ServerStatus(msgspec.Struct, frozen=True):
+    """The state of the queue's server and its workers.
+
+    Attributes:
+        pid: The server's process id.
+        started: When it started, in seconds since the epoch.
+        version: Its version of ringway.
+        folder: The folder of the database, the jobs' logs and the server's own log.
+        capacity: The total amounts of the workers.
+        free: The amounts that new tasks could get.
+        by_hand: The parts of each worker's capacity that were set, not detected.
+        waiting: The number of waiting tasks.
+        running: The number of running tasks.
+        problems: Messages such as that of a full disk, or of a GPU that gets no work.
+        engine: "local", "slurm" or "ray".
+        cluster: The Slurm job or the Ray address.
+        workers: The status of each worker.
+    """
+
     pid: int
     started: float
     version: str
-    folder: str  # of the database, the logs and the server's own log
+    folder: str
     capacity: Amounts
     free: Amounts
-    by_hand: Amounts  # the part of the capacity that was set, not found
-    waiting: int  # tasks
+    by_hand: Amounts
+    waiting: int
     running: int
-    problems: tuple[str, ...]  # such as a full disk, or a GPU that gets no work
-    engine: str  # "local", "slurm" or "ray"
-    cluster: str  # the Slurm job or the Ray address
+    problems: tuple[str, ...]
+    engine: str
+    cluster: str
     workers: tuple[WorkerStatus, ...]
 
 
 def legible(text: str) -> str:
-    """Spell out the bytes of a path or an argument that are not UTF-8."""
+    """Escape the bytes of a path or an argument that are not UTF-8."""
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 

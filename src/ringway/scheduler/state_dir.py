@@ -1,4 +1,4 @@
-"""The folder of one user's queue on one machine. Machines that share a home have one each."""
+"""The folder of one user's queue on one machine, and the server's socket and locks in it."""
 
 import fcntl
 import os
@@ -16,25 +16,28 @@ from ringway.scheduler.records import QueueError
 
 
 class StateDir:
+    """The paths of a queue's files. Machines that share a home directory have a folder each."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.root = folder.parents[1]  # as in RINGWAY_STATE_DIR
         self.database = folder / "queue.db"
-        self.engine = folder / "engine"
+        self.backend_config = folder / "engine"
         self.agent = folder / "keeper"
         self.log = folder / "server.log"
         self.reported = folder / "reported"
-        self.socket = folder / "server.sock"  # only `stop` removes it
+        self.socket = folder / "server.sock"  # it outlasts a crash; only a stop removes it
         self.server_lock = folder / "server.lock"
 
     @classmethod
     def under(cls, root: str | os.PathLike[str] | None) -> Self:
+        """Return this machine's folder under `root`, or under the default state directory."""
         with explained("the state folder cannot be made"):
             base = Path(state_dir() if root is None else root).absolute()
         return cls(base / "queue" / quote(socket.gethostname(), safe=""))
 
     def prepare(self) -> None:
-        """Make the folder, closed to others, since it holds the environments of jobs."""
+        """Create the folder, closed to other users, since it holds the environments of jobs."""
         for folder in (self.root, self.folder.parent, self.folder):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if self.folder.stat().st_uid != os.geteuid():
@@ -42,7 +45,7 @@ class StateDir:
         self.folder.chmod(0o700)
 
     def connect(self) -> socket.socket | None:
-        """None if no server listens."""
+        """Connect to the server, or return None if none listens."""
         with (
             suppress(FileNotFoundError, ConnectionResetError),
             short_address(self.socket) as address,
@@ -56,21 +59,21 @@ class StateDir:
         return sock is not None
 
     def listen(self) -> socket.socket:
-        """For the holder of `server_lock`."""
+        """Create the server's socket. Only the holder of `server_lock` may call this."""
         self.socket.unlink(missing_ok=True)
         with short_address(self.socket) as address:
             return unix.listen(address)
 
     def mark_stopped(self) -> None:
-        """Remove the socket of a server that died, so that nobody replaces it unasked."""
+        """Remove the socket of a server that died, so that no client starts another unasked."""
         if self.socket.exists():
             with self.server_lock.open("ab") as lock, suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 self.socket.unlink(missing_ok=True)
 
     @contextmanager
-    def turn_to_start(self) -> Iterator[None]:
-        """Clients that find no server take turns, so only the first of them starts one."""
+    def start_lock(self) -> Iterator[None]:
+        """Hold the lock for starting a server, so that only the first of several clients does."""
         descriptor = os.open(self.folder / "start.lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)

@@ -5,24 +5,24 @@ import random
 import resource
 import signal
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
 from ringway.launch.queue_agent import journal
-from ringway.launch.queue_agent.client import AgentError, LocalAgentClient
 from ringway.launch.queue_agent.journal import Journal, Started
 from ringway.launch.queue_agent.messages import (
     Acknowledge,
     Attached,
     Attempt,
     Ended,
+    InitFailed,
     Launch,
     Quit,
     RankResources,
 )
-from tests.support.launcher import wait_until
-from tests.support.queue_agent import Server, is_alive
+from tests.support.launcher import TIMEOUT, wait_until
+from tests.support.queue_agent import Server, is_alive, open_channel
 
 WAIT = "echo $$; until [ -e go ]; do sleep 0.02; done"
 
@@ -59,7 +59,7 @@ def test_the_orders_of_a_replaced_server_do_not_act(tmp_path):
         padding = [Acknowledge([Attempt(9, 9, 9)] * 1000)] * 25  # more than one read takes
         server.send(program, *padding, Launch(Attempt(program.job, 0, 1), [RankResources()]))
         with closing(server.link):
-            server.link = LocalAgentClient(server.folder)
+            server.link = open_channel(server.folder)
             os.kill(server.pid, signal.SIGCONT)
             attached = server.expect(Attached)
             server.run("true")
@@ -97,18 +97,12 @@ def test_it_leaves_when_idle_or_told_and_its_journal_stays(tmp_path):
 
 
 def test_of_agents_that_race_one_stays(tmp_path):
-    links = [LocalAgentClient(tmp_path, linger=0) for _ in range(2)]
+    links = [open_channel(tmp_path, linger=0) for _ in range(2)]
     told = []
-
-    def has_answered(link):
-        try:
-            told.extend(news := link.receive())
-        except EOFError:
-            return True
-        return news
-
     for link in links:
-        wait_until(lambda link=link: has_answered(link))
+        link.socket.settimeout(TIMEOUT)
+        with suppress(EOFError):
+            told.append(link.receive())
     [pid] = {news.pid for news in told if isinstance(news, Attached)}
     for link in links:
         link.close()
@@ -117,11 +111,11 @@ def test_of_agents_that_race_one_stays(tmp_path):
 
 def test_a_folder_that_cannot_be_used_is_explained(tmp_path):
     (tmp_path / "keeper.lock").mkdir()
-    with (
-        closing(LocalAgentClient(tmp_path)) as link,
-        pytest.raises(AgentError, match="Is a directory"),
-    ):
-        wait_until(link.receive)
+    with open_channel(tmp_path) as link:
+        link.socket.settimeout(TIMEOUT)
+        failed = link.receive()
+    assert isinstance(failed, InitFailed)
+    assert "Is a directory" in failed.reason
 
 
 def test_a_full_disk_loses_no_end_and_delays_starts(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from ringway import DeadlineError
 from ringway.scheduler import Client, RefusedError, State
-from tests.support.queue import gated, is_gone, lent, output, own_queue, sh, states, until
+from tests.support.queue import cleared_after, gated, is_gone, output, own_queue, sh, states, until
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def shared(tmp_path_factory):
 @pytest.fixture
 def client(shared, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with lent(shared):
+    with cleared_after(shared):
         yield shared
 
 
@@ -152,7 +152,7 @@ def test_priorities_decide_the_order_and_can_change(client, tmp_path):
     assert (tmp_path / "order").read_text().split() == ["raised", "high", "low"]
 
 
-def test_cards_are_shared_or_whole_and_variants_fall_back(client, tmp_path):
+def test_gpus_are_shared_or_whole_and_variants_fall_back(client, tmp_path):
     show = gated("gate", "echo $CUDA_VISIBLE_DEVICES $RINGWAY_VARIANT")
     ids = [client.submit(show, gpus=gpus) for gpus in (0.5, 1, 0.5)]
     ids.append(client.submit(show, variants=[{"gpus": 1}, {"memory": "1G"}]))
@@ -204,7 +204,7 @@ def test_listing_and_pruning(client):
         client.prune(running, all=True)
     assert client.prune(all=True) == 3
     assert client.jobs() == []
-    assert not list(client._home.agent.glob("logs/*"))
+    assert not list(client._state_dir.agent.glob("logs/*"))
     with pytest.raises(RefusedError, match="has been pruned"):
         client.why(running)
     assert client.submit(["true"]) == running + 1

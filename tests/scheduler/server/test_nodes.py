@@ -1,4 +1,4 @@
-"""The queue over several workers, through the plain stand-in for an engine."""
+"""The queue on several nodes, through the fake backend."""
 
 import os
 import signal
@@ -12,23 +12,33 @@ import pytest
 from ringway.launch.messages import RankExit
 from ringway.launch.queue_agent.messages import Attempt, Ended
 from ringway.scheduler import QueueError, RefusedError
-from ringway.scheduler.server.gangs import verdict
+from ringway.scheduler.server.gangs import combine_ends
 from tests.support import hosts
 from tests.support import queue as queueing
 from tests.support.fake_backend import FakeBackend
 from tests.support.launcher import Lab
-from tests.support.queue import gated, is_gone, kill, lent, output, own_queue, sh, states, until
+from tests.support.queue import (
+    cleared_after,
+    gated,
+    is_gone,
+    kill,
+    output,
+    own_queue,
+    sh,
+    states,
+    until,
+)
 
 queue, cli = queueing.queue, queueing.cli
 
-WHERE = "echo $PPID"  # its agent
+WHERE = "echo $PPID"  # prints the agent's pid
 SLEEP = "echo $$; exec sleep 600"
 TWO = {"a": [], "b": []}
 
 
-def _use(plain, patch, folder, nodes="a,b"):
+def _use(backend, patch, folder, nodes="a,b"):
     allocation = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": nodes}
-    for name, value in (plain.env | allocation | {"RINGWAY_STATE_DIR": str(folder)}).items():
+    for name, value in (backend.env | allocation | {"RINGWAY_STATE_DIR": str(folder)}).items():
         patch.setenv(name, value)
 
 
@@ -44,19 +54,19 @@ def shared(tmp_path_factory):
 
 @pytest.fixture
 def pair(shared):
-    """Two workers of two CPUs each."""
-    with lent(shared):
+    """A queue with two nodes of two CPUs each."""
+    with cleared_after(shared):
         yield shared
     shared.start_server(detect=True)
 
 
 @pytest.fixture
 def fresh(tmp_path, monkeypatch):
-    """A client with no server yet, and its engine."""
-    plain = FakeBackend(tmp_path, TWO)
-    _use(plain, monkeypatch, tmp_path / "state")
+    """A client with no server yet, and its fake backend."""
+    backend = FakeBackend(tmp_path, TWO)
+    _use(backend, monkeypatch, tmp_path / "state")
     with own_queue(tmp_path / "state") as client:
-        yield client, plain
+        yield client, backend
 
 
 def pids(queue, job, count):
@@ -81,7 +91,7 @@ def test_status_lists_the_workers(pair, cli, monkeypatch):
         ("a", "ready", 2),
         ("b", "ready", 2),
     ]
-    monkeypatch.setenv("RINGWAY_STATE_DIR", str(pair._home.root))
+    monkeypatch.setenv("RINGWAY_STATE_DIR", str(pair._state_dir.root))
     text = cli("server status")[1]
     assert "engine slurm (job 7)" in text
     assert ["b", "default", "ready"] in [line.split()[:3] for line in text.splitlines()]
@@ -102,7 +112,7 @@ def test_a_flood_of_output_arrives_whole(pair):
     assert output(pair, job) == subprocess.check_output(["seq", "1500000"], text=True)
 
 
-def test_a_spanning_gang_meets_and_its_first_cause_is_found(pair):
+def test_a_spanning_gang_connects_and_its_first_cause_is_found(pair):
     program = (
         "import os, time, ringway; world = ringway.init(); rank = world.rank\n"
         "print(world.allgather_object(rank), os.environ['LOCAL_RANK'], os.environ['MASTER_PORT'])\n"
@@ -122,12 +132,12 @@ def test_the_end_of_a_gang_reaches_all_its_workers_before_others_start(pair, sta
     gang = pair.submit(sh(SLEEP), ranks=4, time_limit=1 if state == "timed-out" else None)
     ranks = pids(pair, gang, 4)
     alive = " || ".join(f"kill -0 {pid}" for pid in ranks)
-    heir = pair.submit(sh(f"! ({alive})"))
+    dependent = pair.submit(sh(f"! ({alive})"))
     if state == "failed":
         os.kill(ranks[0], signal.SIGKILL)
     elif state == "cancelled":
         pair.cancel(gang)
-    assert states(pair, gang, heir) == [state, "succeeded"]
+    assert states(pair, gang, dependent) == [state, "succeeded"]
 
 
 def test_an_agent_that_is_told_to_end_takes_no_waiting_task_with_it(pair):
@@ -153,33 +163,33 @@ def test_groups_keep_jobs_and_gangs_to_their_workers(pair):
 
 
 def test_a_cluster_is_followed_as_it_grows_and_shrinks(fresh, monkeypatch):
-    queue, plain = fresh
+    queue, backend = fresh
     monkeypatch.setenv("RINGWAY_HEARTBEAT_TIMEOUT", "300")  # only a new agent can free the jobs
-    plain.leave("b")
+    backend.leave("b")
     queue.start_server(engine="ray")
     with pytest.raises(RefusedError, match="never run"):
         queue.submit(["true"], gpus=1.5)
     with pytest.warns(RuntimeWarning, match="job 1 waits for other workers to join: needs 2 whole"):
         gang = queue.submit(sh(SLEEP), nodes=2)
-    plain.join("b")
+    backend.join("b")
     ranks = pids(queue, gang, 2)
 
-    plain.leave("b")
+    backend.leave("b")
     until(lambda: all(map(is_gone, ranks)))
     until(lambda: queue.why(gang).startswith("was running, but b has left the cluster"))
     assert [worker.state for worker in queue.status().workers] == ["ready", "lost"]
-    plain.join("b")
+    backend.join("b")
     (job,) = queue.wait(gang, timeout=60)
     assert (job.state, job.reason) == ("failed", "its worker was lost: b has left the cluster")
 
     for node in "ab":  # as when an allocation expires under its server
-        plain.leave(node)
+        backend.leave(node)
     until(lambda: not queue.status().workers)
     with pytest.warns(RuntimeWarning, match="the cluster has no node to work on"):
         stranded = queue.submit(["true"])
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
-        told = "the wait goes on, but no job can start: .*no node to work on"
-        with pytest.raises(RuntimeWarning, match=told):
+        warning = "the wait goes on, but no job can start: .*no node to work on"
+        with pytest.raises(RuntimeWarning, match=warning):
             queue.wait(stranded, timeout=60)
 
 
@@ -234,8 +244,8 @@ def test_jobs_avoid_a_node_that_lacks_their_program_and_end_on_a_silent_one_firs
     hosts.require()
     with hosts.Cluster() as cluster, own_queue(tmp_path / "state") as queue, Lab(tmp_path) as lab:
         one, two, (cable,) = cluster.pair(None)
-        plain = FakeBackend(tmp_path, {"a": one.enter, "b": two.enter}, one.ip)
-        _use(plain, monkeypatch, tmp_path / "state")
+        backend = FakeBackend(tmp_path, {"a": one.enter, "b": two.enter}, one.ip)
+        _use(backend, monkeypatch, tmp_path / "state")
         env = dict(os.environ, RINGWAY_HEARTBEAT_TIMEOUT="1.5")
         start = [sys.executable, "-m", "ringway", "server", "start", "--engine", "slurm"]
         assert lab.call([*one.enter, *start], env=env).returncode == 0
@@ -250,28 +260,28 @@ def test_jobs_avoid_a_node_that_lacks_their_program_and_end_on_a_silent_one_firs
         script = f"{alone}; [ $RINGWAY_ATTEMPT = 2 ] || exec sleep 600"
         job = queue.submit(sh(script), array="1-2", cpus=1.5, retries=1, grace=5)
         pids(queue, job, 2)
-        near, far = sorted(queue.jobs(job, tasks=True), key=lambda task: task.workers)
-        queue.cancel(near.label)
+        on_a, on_b = sorted(queue.jobs(job, tasks=True), key=lambda task: task.workers)
+        queue.cancel(on_a.label)
         cable.cut(silently=True)
-        plain.leave("b")  # the engine is quick to call it dead
-        (task,) = queue.wait(far.label, timeout=60)
+        backend.leave("b")  # the backend is quick to report it dead
+        (task,) = queue.wait(on_b.label, timeout=60)
         assert (task.state, task.attempts, task.workers) == ("succeeded", 2, ("a",))
 
 
 @pytest.mark.usefixtures("queue")
 @pytest.mark.parametrize(
-    ("options", "code", "complaint"),
+    ("options", "code", "message"),
     [
         ("--engine pbs", 2, "there is no engine 'pbs'; there are local, slurm, ray"),
         ("--group fast", 2, "--group takes NAME=NODE"),
         ("--engine slurm", 1, "there is no `srun` on the PATH"),
     ],
 )
-def test_a_start_that_cannot_be_gets_one_line(cli, tmp_path, monkeypatch, options, code, complaint):
+def test_an_impossible_start_gets_one_line(cli, tmp_path, monkeypatch, options, code, message):
     monkeypatch.setenv("PATH", str(tmp_path))
     got, _, err = cli(f"server start {options}")
     assert (got, err.count("\n")) == (code, 1)
-    assert complaint in err
+    assert message in err
     assert not list(tmp_path.glob("state/queue/*/engine"))
 
 
@@ -279,7 +289,7 @@ def test_what_stopped_one_part_comes_before_the_ranks_that_failed_for_it():
     attempt = Attempt(1, 0, 1)
     victim = Ended(attempt, "failed", 1, "", 1, 2, exits=(RankExit(0, 1),), blame=((0, (1,)),))
     culprit = Ended(attempt, "failed", 3, "", 0, 3, exits=(RankExit(1, 3),))
-    whole = verdict({"a": victim, "b": culprit})
+    whole = combine_ends({"a": victim, "b": culprit})
     assert (whole.reason, whole.started, whole.ended) == ("rank 1 on b exited with code 3", 0, 3)
     late = Ended(attempt, "timed-out", 143, "late", 0, 3)
-    assert verdict({"a": victim, "b": late}).result == "timed-out"
+    assert combine_ends({"a": victim, "b": late}).result == "timed-out"

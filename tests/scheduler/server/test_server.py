@@ -1,6 +1,8 @@
-"""The server as a process, and the cores and cards that it hands out."""
+"""The server as a process, and the CPUs and GPUs that it allocates."""
 
+import importlib.util
 import os
+import resource
 import shutil
 import socket
 import struct
@@ -15,15 +17,16 @@ import pytest
 from ringway.control import framing
 from ringway.launch.queue_agent.messages import Gpu
 from ringway.scheduler import Client, protocol
-from ringway.scheduler.server.allocate import WHOLE, choose_seats, deal_cards
+from ringway.scheduler.server.allocate import WHOLE, allocate_ranks, choose_gpus
 from ringway.topology.cpus import Core
 from tests.support import queue as queueing
 from tests.support.fake_nvml import LOST, Standin
-from tests.support.queue import is_gone, own_queue, processes_of, states, until
+from tests.support.queue import is_gone, kill, own_queue, processes_of, states, until
 
 queue = queueing.queue
 
 SERVER = "ringway.scheduler.server.daemon"
+SERVER_SIDE = ("ringway.scheduler.policy", "ringway.scheduler.server")
 SUBMIT = "from ringway.scheduler import Client; print(Client().submit(['true']))"
 
 
@@ -34,7 +37,7 @@ def test_racing_submits_start_one_server_in_a_folder_of_any_name(tmp_path):
         assert sorted(ids) == list(range(1, 21))
         assert states(client, *ids) == ["succeeded"] * 20
         assert [server.pid for server in processes_of(folder, SERVER)] == [client.status().pid]
-        for path in (client._home.folder, *client._home.folder.iterdir()):
+        for path in (client._state_dir.folder, *client._state_dir.folder.iterdir()):
             assert path.stat().st_mode & 0o077 == 0, path
         client.stop_server()
         until(lambda: not processes_of(folder))
@@ -77,9 +80,7 @@ def test_bad_clients_harm_nobody_and_a_server_whose_folder_is_gone_leaves(queue,
     fields = msgspec.msgpack.decode(
         framing.encode(protocol.Submit(b"c", "c", spec, {}, 0, None))[4:]
     )
-    newer = msgspec.msgpack.encode(
-        fields | {"spec": [*fields["spec"], "a wish that we do not know"]}
-    )
+    newer = msgspec.msgpack.encode(fields | {"spec": [*fields["spec"], "an unknown field"]})
     frames = [
         b"",
         b"\0\0",
@@ -92,18 +93,70 @@ def test_bad_clients_harm_nobody_and_a_server_whose_folder_is_gone_leaves(queue,
         struct.pack("!I", len(newer)) + newer,
         framing.encode(protocol.Status()) * 1000,
     ]
-    callers = [queue._home.connect() for _ in frames]
-    for caller, frame in zip(callers, frames, strict=True):
-        caller.sendall(frame, socket.MSG_NOSIGNAL)
+    clients = [queue._state_dir.connect() for _ in frames]
+    for client, frame in zip(clients, frames, strict=True):
+        client.sendall(frame, socket.MSG_NOSIGNAL)
     assert states(queue, queue.submit(["true"])) == ["succeeded"]
     assert (queue.status().pid, queue.status().by_hand, len(queue.jobs())) == (pid, {}, 1)
-    for caller in callers:
-        caller.close()
+    for client in clients:
+        client.close()
     shutil.rmtree(tmp_path / "state")
     until(lambda: not processes_of(tmp_path / "state"))
 
 
-def test_work_follows_the_health_of_the_cards(queue, tmp_path, monkeypatch):
+def test_a_request_that_is_not_understood_gets_an_answer(queue):
+    queue.start_server()
+    with framing.Channel(queue._state_dir.connect(), protocol.Answer) as channel:
+        channel.socket.settimeout(60)
+        channel.send(protocol.Stalled("this is no request"))
+        assert "after an upgrade, restart it" in channel.receive().reason
+
+
+def test_an_answer_larger_than_the_sockets_buffer_arrives_whole(queue):
+    resources = {f"licence-{number:050}": 1 for number in range(2000)}
+    assert queue.start_server(resources=resources).by_hand == resources
+
+
+def test_a_server_with_no_free_descriptor_sleeps_and_then_serves(queue):
+    server = psutil.Process(queue.start_server().pid)
+    limits = server.rlimit(resource.RLIMIT_NOFILE)
+    # The spare descriptors go to idle clients, and the rest of those wait to be accepted.
+    server.rlimit(resource.RLIMIT_NOFILE, (limit := server.num_fds() + 4, limits[1]))
+    idle = [queue._state_dir.connect() for _ in range(limit)]
+    with framing.Channel(queue._state_dir.connect(), protocol.Answer) as channel:
+        channel.send(protocol.Status())
+        until(lambda: server.num_fds() >= limit)
+        # A process that spins never gives up the CPU of its own accord.
+        sleeps = server.num_ctx_switches().voluntary
+        until(lambda: server.num_ctx_switches().voluntary >= sleeps + 10, 20)
+        for sock in idle:
+            sock.close()
+        channel.socket.settimeout(60)
+        assert channel.receive().status.pid == server.pid
+    server.rlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_the_debug_log_has_each_change_of_state(queue, monkeypatch):
+    monkeypatch.setenv("RINGWAY_LOG", "debug")
+    assert states(queue, queue.submit(["false"], retries=1)) == ["failed"]
+    (agent,) = processes_of(queue._state_dir.root, "queue_agent.local")
+    kill(agent.pid)
+    until(lambda: queue._state_dir.log.read_text().count("joined") == 2)
+    lines = [line.partition(": ")[2] for line in queue._state_dir.log.read_text().splitlines()]
+    assert lines == [
+        "node local joined",
+        "job 1 queued with priority 0",
+        "job 1 attempt 1 started on ['local']",
+        "job 1 attempt 1 ended: failed, exit code 1",
+        "job 1 attempt 1 goes back to waiting",
+        "job 1 attempt 2 started on ['local']",
+        "job 1 attempt 2 ended: failed, exit code 1",
+        "node local lost; attempts on it: 0",
+        "node local joined",
+    ]
+
+
+def test_work_follows_the_health_of_the_gpus(queue, tmp_path, monkeypatch):
     gpus = Standin(tmp_path, 4, nvlinks={(0, 2): 2, (1, 3): 2})
     gpus.set(0, temperature=95)
     quick = {"RINGWAY_HEALTH_INTERVAL": "0.05", "RINGWAY_HEALTH_DEADLINE": "25"}
@@ -114,7 +167,7 @@ def test_work_follows_the_health_of_the_cards(queue, tmp_path, monkeypatch):
     (pair,) = queue.wait(queue.submit(["true"], ranks=2, gpus=1))
     assert set(pair.gpus) == {gpus.uuids[1], gpus.uuids[3]}
 
-    wide = queue.submit(["sleep", "600"], gpus=4)  # not refused, since the card may cool
+    wide = queue.submit(["sleep", "600"], gpus=4)  # not refused, since the GPU may cool
     assert "GPU 0 is" in queue.why(wide)
     gpus.set(0, temperature=40)
     until(lambda: queue.job(wide).state == "running")
@@ -128,38 +181,50 @@ def test_work_follows_the_health_of_the_cards(queue, tmp_path, monkeypatch):
 def test_the_client_is_light():
     code = "import sys; from ringway.scheduler import Client; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"numpy", "psutil", "highspy", "rich", "ringway.scheduler.policy"} & set(loaded)
+    heavy = {"numpy", "psutil", "highspy", "rich", *SERVER_SIDE}
+    assert [name for name in heavy if importlib.util.find_spec(name) is None] == []
+    assert not heavy & set(loaded)
 
 
-# Two NUMA nodes of two cores with two threads each. Cards 0 and 2 are linked, as are 1 and 3.
+def test_a_local_server_loads_no_cluster_backend():
+    code = "import sys, ringway.scheduler.server.server; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert importlib.util.find_spec("ringway.launch.backends.client")
+    assert "ringway.launch.backends.client" not in loaded
+
+
+# Two NUMA nodes of two cores with two threads each. GPUs 0 and 2 are linked, as are 1 and 3.
 CORES = [Core(core // 2, (core, core + 4)) for core in range(4)]
 LINKS = [[300.0 if (a - b) % 2 == 0 else 10.0 for b in range(4)] for a in range(4)]
 
 
-def cards(*sick):
+def gpus_with(*failed):
     near = [(0, 1, 4, 5), (2, 3, 6, 7)]
-    states = ["failed" if n in sick else "healthy" for n in range(4)]
+    states = ["failed" if n in failed else "healthy" for n in range(4)]
     return [
-        Gpu(f"GPU-{n}", "", near[n % 2], state, n not in sick, ()) for n, state in enumerate(states)
+        Gpu(f"GPU-{n}", "", near[n % 2], state, n not in failed, ())
+        for n, state in enumerate(states)
     ]
 
 
-@pytest.mark.parametrize(("sick", "busy"), [((0,), ()), ((), (2,))])
-def test_a_gang_gets_linked_usable_cards_and_cores_near_them(sick, busy):
-    hands = deal_cards(cards(*sick), LINKS, busy, {}, ranks=2, gpus=1)
-    seats = choose_seats(CORES, {}, cards(*sick), hands, 2)
-    assert sorted(seat.gpus for seat in seats) == [("GPU-1",), ("GPU-3",)]
-    assert sorted(seat.cpus for seat in seats) == [(2, 6), (3, 7)]
+@pytest.mark.parametrize(("failed", "busy"), [((0,), ()), ((), (2,))])
+def test_a_gang_gets_linked_usable_gpus_and_cores_near_them(failed, busy):
+    rank_gpus = choose_gpus(gpus_with(*failed), LINKS, busy, {}, ranks=2, amount=1)
+    ranks = allocate_ranks(CORES, {}, gpus_with(*failed), rank_gpus, 2)
+    assert sorted(rank.gpus for rank in ranks) == [("GPU-1",), ("GPU-3",)]
+    assert sorted(rank.cpus for rank in ranks) == [(2, 6), (3, 7)]
 
 
-def test_shares_go_to_the_card_of_their_label():
-    hands = deal_cards(cards(0), LINKS, {1, 2}, {8: 2}, ranks=3, gpus=0.25, shares=(8, 9, 9))
-    assert hands == [(2,), (3,), (3,)]
+def test_shares_go_to_the_gpu_of_their_label():
+    rank_gpus = choose_gpus(
+        gpus_with(0), LINKS, {1, 2}, {8: 2}, ranks=3, amount=0.25, shares=(8, 9, 9)
+    )
+    assert rank_gpus == [(2,), (3,), (3,)]
 
 
 def test_cpus_are_taken_from_idle_cores_packed_if_fractions_and_shared_only_if_need_be():
     def cpus(load, amount):
-        return choose_seats(CORES, load, [], [()], amount)[0].cpus
+        return allocate_ranks(CORES, load, [], [()], amount)[0].cpus
 
     assert cpus({0: WHOLE, 2: WHOLE}, 1) == (1,)
     assert cpus({0: WHOLE}, 4) == (2, 3, 6, 7)

@@ -19,7 +19,7 @@ from tests.support.queue import gated, output, own_queue, states, until
 
 @pytest.fixture
 def queue(tmp_path, monkeypatch):
-    """The errors here name its folder, which is not UTF-8."""
+    """A queue in a folder whose name is not UTF-8, since the errors here name it."""
     monkeypatch.chdir(tmp_path)
     with own_queue(tmp_path / os.fsdecode(b"\xff")) as client:
         yield client
@@ -33,12 +33,12 @@ def job(after=(), array=None, retries=0):
 @pytest.fixture
 def path(queue):
     """A database with some jobs, and no server."""
-    queue._home.prepare()
-    database.create(queue._home.database, 0)
-    with closing(Store(queue._home.database)) as store:
+    queue._state_dir.prepare()
+    database.create(queue._state_dir.database, 0)
+    with closing(Store(queue._state_dir.database)) as store:
         for _ in range(300):
             store.insert(job(), 0)
-    return queue._home.database
+    return queue._state_dir.database
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_a_damaged_database_is_named_and_left_alone(queue, path, harm):
 
 
 def test_a_new_database_does_not_inherit_old_logs(queue):
-    with closing(logs.LogFiles(queue._home.agent, Attempt(5, 0, 1))) as old:
+    with closing(logs.LogFiles(queue._state_dir.agent, Attempt(5, 0, 1))) as old:
         old.write(1, b"old\n")
     new = queue.submit(["echo", "new"])
     queue.wait(new)
@@ -88,7 +88,7 @@ def test_nothing_is_lost_or_started_while_nothing_can_be_written(queue, tmp_path
     assert len(queue.jobs()) == 3
 
 
-def test_a_ledger_goes_on_from_the_records(tmp_path):
+def test_a_job_table_goes_on_from_the_records(tmp_path):
     database.create(tmp_path / "db", 0)
     store = Store(tmp_path / "db")
     old = JobTable(store, Queue())
@@ -103,7 +103,7 @@ def test_a_ledger_goes_on_from_the_records(tmp_path):
         old.end(run := start(), Ended(run.attempt, result, 0, "", 0, 0))
     start()
     old.cancel((array, 3))
-    old.take_back(start())
+    old.requeue_unstarted(start())
     store.commit()
 
     new = JobTable(store, Queue())

@@ -1,4 +1,4 @@
-"""What the queue must do on both real engines. A test module gives `cluster` and `engine`."""
+"""The queue's tests for both real backends. The importing module gives `cluster` and `engine`."""
 
 import json
 import os
@@ -16,18 +16,18 @@ GANG = """\
 import os, ringway
 print(*ringway.init().allgather_object(os.uname().nodename), os.environ["MASTER_ADDR"])
 """
-# It keeps the allocation while the test runs.
+# This script keeps the Slurm allocation while the test runs.
 BATCH = '"$@" > "$0.new" 2>&1; mv "$0.new" "$0"; exec sleep 600'
 
 
 def _refuse_to_start(*arguments):
-    """A server that this process started would look for its cluster outside the test hosts."""
+    """Replace `connection._start`: a server started here would be outside the test hosts."""
     raise QueueError("the server has gone")
 
 
 @contextmanager
 def _served(cluster, engine, folder, env=()):
-    """A server on node1, with a state folder that node2 lacks. Yields a client of it."""
+    """Start a server on node1, with a state folder that node2 lacks, and yield a client of it."""
     one, state = cluster.one, folder / "state"
     state.mkdir()
     one.run("mount", "--bind", "--mkdir", str(state), f"{one.private}/{folder.name}")

@@ -1,4 +1,7 @@
-"""What users hand the client, checked and put in the protocol's form."""
+"""Checks the arguments of `Client`'s methods, and converts them to the protocol's form.
+
+A bad argument raises RefusedError, or another ValueError.
+"""
 
 import math
 import operator
@@ -9,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ringway import settings
-from ringway.scheduler.protocol import MAX_AMOUNT, Ref
+from ringway.scheduler.protocol import MAX_AMOUNT, OWN_VARIABLES, Ref
 from ringway.scheduler.records import Amounts, RefusedError
 from ringway.units import parse_duration, parse_size
 
@@ -19,22 +22,8 @@ Amount = float | str  # text as users type it: "0.5", or "4GiB" of memory
 
 MAX_TASKS = 1_000_000
 MAX_INDEX = 10**15
-_MAX_STRING = 128 * 1024 - 1  # of an argument or a variable, in Linux
+_MAX_STRING = 128 * 1024 - 1  # Linux's limit for an argument or a variable
 _ALIASES = {"cpu": "cpus", "gpu": "gpus", "mem": "memory"}
-
-# These describe the job that the submitter is part of, and not the new one.
-OWN_VARIABLES = (
-    settings.JOB_VARIABLE,
-    settings.JOINED_VARIABLE,
-    settings.GPUS_VARIABLE,
-    settings.SPARES_VARIABLE,
-    settings.INCARNATION_VARIABLE,
-    settings.NODE_VARIABLE,
-    settings.QUEUED_VARIABLE,
-    settings.TASK_VARIABLE,
-    settings.ATTEMPT_VARIABLE,
-    settings.VARIANT_VARIABLE,
-)
 
 
 def ref(given: Id) -> Ref:
@@ -45,6 +34,7 @@ def ref(given: Id) -> Ref:
 
 
 def whole(name: str, given: int, low: int, high: int) -> int:
+    """Return the argument `name` as an integer from `low` to `high`."""
     if not low <= operator.index(given) <= high:
         raise RefusedError(f"{name}={given} is not valid; it takes {low} to {high}")
     return operator.index(given)
@@ -70,6 +60,7 @@ def time_limit(given: float | str | None) -> float | None:
 
 
 def amounts(resources: Mapping[str, Amount] | None, **usual: Amount | None) -> Amounts:
+    """Merge `resources` and the amounts that have arguments of their own."""
     found: Amounts = {}
     for given, amount in (*usual.items(), *(resources or {}).items()):
         if amount is None:
@@ -97,6 +88,7 @@ def _amount(name: str, given: Amount) -> float:
 
 
 def variants(base: Amounts, given: Iterable[Mapping[str, Amount]]) -> tuple[Amounts, ...]:
+    """Return each variant on top of `base`, with 1 CPU by default and without zeros."""
     merged = [{"cpus": 1.0} | base | amounts(variant) for variant in given or [{}]]
     if len(merged) > 16:
         raise RefusedError(f"a job may have 16 variants, not {len(merged)}")
@@ -106,7 +98,7 @@ def variants(base: Amounts, given: Iterable[Mapping[str, Amount]]) -> tuple[Amou
 
 
 def indices(array: str | Iterable[int]) -> list[int]:
-    """In order, and each once."""
+    """Return an array's indices in order, each once."""
     found: set[int] = set()
     for part in map(_span, array.split(",")) if isinstance(array, str) else [array]:
         for index in part:
@@ -167,6 +159,7 @@ def folder(given: str | os.PathLike[str] | None) -> Path:
 
 
 def environment(given: Mapping[str, str] | None) -> dict[bytes, bytes]:
+    """Return the job's variables, without those that describe a job which the client is part of."""
     if given is None:
         found = dict(os.environb)
     else:
@@ -193,7 +186,7 @@ def environment(given: Mapping[str, str] | None) -> dict[bytes, bytes]:
 def command(
     given: Sequence[Word], cwd: Path, variables: Mapping[bytes, bytes], here: bool = True
 ) -> tuple[bytes, ...]:
-    """If it is to run `here`, refuses a program that the job would not find, or could not run."""
+    """Encode the command. If it will run `here`, refuse a program that cannot be found or run."""
     if isinstance(given, str | bytes):
         raise TypeError('a command is a list of words, such as ["sh", "-c", "echo hello"]')
     words = tuple(map(os.fsencode, given))
@@ -222,6 +215,6 @@ def command(
 
 
 def umask() -> int:
-    """Read without setting it, which other threads would feel."""
+    """Return the umask. `os.umask` would change it for a moment, which affects other threads."""
     found = re.search(rb"Umask:\s*([0-7]+)", Path("/proc/self/status").read_bytes())
     return int(found[1], 8) if found else 0o022

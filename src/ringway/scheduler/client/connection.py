@@ -1,69 +1,167 @@
-"""A client's way to the server: it starts one if need be, and asks again if that one dies."""
+"""Sends a client's requests to the server. Starts a server if needed, and retries if it dies."""
 
+import math
 import os
 import select
 import socket
+import time
+import warnings
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from ringway import linux
 from ringway.control import framing
-from ringway.scheduler.protocol import Answer, Cancel, Done, Failed, Prune, Request, Serve, Stop
+from ringway.scheduler.protocol import (
+    Answer,
+    Cancel,
+    Done,
+    Failed,
+    Prune,
+    Ref,
+    Request,
+    Serve,
+    Stalled,
+    Stop,
+    Wait,
+)
 from ringway.scheduler.records import QueueError, RefusedError
 from ringway.scheduler.state_dir import StateDir, explained
 
-HANG_UPS = (EOFError, BrokenPipeError, ConnectionResetError)
-UNREACHABLE = "cannot reach the queue's server"
+_DISCONNECTS = (EOFError, BrokenPipeError, ConnectionResetError)
+_UNREACHABLE = "cannot reach the queue's server"
 
-_PATIENCE = 120.0  # seconds for a server to start, or to answer
 _TRIES = 20
+_MAX_SHORT_UPTIMES = 200  # in a row
+
+# These are seconds.
+_TIMEOUT = 120.0  # for a server to start, or to answer
+_POLL_INTERVAL = 0.1  # between checks for the next server
+_RESTART_TIME = 2.0  # a stopped server may be missing this long before a waiter warns
+_SHORT_UPTIME = 2.0  # a server that dies sooner than this may be in a crash loop
+_LONGEST_SLEEP = 1e6
 
 
-def ask(home: StateDir, request: Request, engine: str | None = None, *, delay: float = 0) -> Done:
-    """`engine` is for a server that must be started. The request may take `delay` seconds."""
-    done = _ask(home, request, start=True, engine=engine, delay=delay)
+def call(
+    state_dir: StateDir, request: Request, backend: str | None = None, *, delay: float = 0
+) -> Done:
+    """Send a request and return its answer, starting a server if none runs.
+
+    `backend` is for a server that must be started. `delay` is added to the timeout, in seconds.
+    """
+    done = _call(state_dir, request, start=True, backend=backend, delay=delay)
     assert done is not None
     return done
 
 
-def ask_if_running(home: StateDir, request: Request, *, delay: float = 0) -> Done | None:
-    return _ask(home, request, start=False, delay=delay)
+def call_if_running(state_dir: StateDir, request: Request, *, delay: float = 0) -> Done | None:
+    """Do as `call` does, but return None if no server runs."""
+    return _call(state_dir, request, start=False, delay=delay)
 
 
-def _ask(
-    home: StateDir, request: Request, start: bool, engine: str | None = None, delay: float = 0
+def _call(
+    state_dir: StateDir, request: Request, start: bool, backend: str | None = None, delay: float = 0
 ) -> Done | None:
     try:
         frame = framing.encode(request)
     except ValueError as error:
         raise RefusedError(f"the request is too large: {error}") from None
-    # Jobs can be cancelled and forgotten even once their cluster has gone.
+    # Jobs can be cancelled and pruned even after their cluster has gone.
     needs_nodes = not isinstance(request, Cancel | Prune | Stop)
-    patience = _PATIENCE + delay
-    with explained(UNREACHABLE):
+    timeout = _TIMEOUT + delay
+    with explained(_UNREACHABLE):
         for _ in range(_TRIES):
-            with ExitStack() as stack, suppress(*HANG_UPS):
-                sock = home.connect() or (
-                    _start(home, stack, engine, needs_nodes) if start else None
+            with ExitStack() as stack, suppress(*_DISCONNECTS):
+                sock = state_dir.connect() or (
+                    _start(state_dir, stack, backend, needs_nodes) if start else None
                 )
                 if sock is None:
                     return None
-                stack.enter_context(sock).settimeout(patience)
+                stack.enter_context(sock).settimeout(timeout)
                 try:
                     sock.sendall(frame, socket.MSG_NOSIGNAL)
-                    return accepted(framing.Channel[Answer](sock, Answer).receive())
+                    return check_answer(framing.Channel[Answer](sock, Answer).receive())
                 except TimeoutError:
-                    raise QueueError(f"the server gave no answer in {patience:g} s") from None
-    raise QueueError(f"the server died {_TRIES} times before it could answer; see {home.log}")
+                    raise QueueError(f"the server gave no answer in {timeout:g} s") from None
+    raise QueueError(f"the server died {_TRIES} times before it could answer; see {state_dir.log}")
 
 
-def connect_anew(home: StateDir) -> socket.socket:
-    """To a server that is started for it. Raises OSError, or one of HANG_UPS."""
-    with ExitStack() as starting:
-        return _start(home, starting)
+class Waiter:
+    """Waits for jobs to end, across any number of servers.
+
+    It replaces a server that has died. After one that was stopped, it waits for the next. While no
+    job can start, it says why in a `RuntimeWarning`, once for each reason.
+    """
+
+    def __init__(self, state_dir: StateDir, refs: Sequence[Ref]) -> None:
+        self._state_dir = state_dir
+        self._request = Wait(list(refs))
+        self._channel: framing.Channel[Answer | Stalled] | None = None
+        self._served = False  # whether a server has ever been reached
+        self._lost_at = time.monotonic()  # when the last server was lost
+        self._short_uptimes = 0
+        self._reported: set[str] = set()
+
+    def wait(self, seconds: float = math.inf) -> bool:
+        """Wait for up to `seconds`, and return whether the jobs have ended."""
+        deadline = time.monotonic() + seconds
+        while True:
+            message = self._receive(min(max(deadline - time.monotonic(), 0.001), _LONGEST_SLEEP))
+            if isinstance(message, Answer):
+                check_answer(message)
+                return True
+            if message is not None and message.reason not in self._reported:
+                self._reported.add(message.reason)
+                text = f"the wait goes on, but no job can start: {message.reason}"
+                warnings.warn(text, RuntimeWarning, stacklevel=4)
+            if time.monotonic() >= deadline:
+                return False
+
+    def close(self) -> None:
+        if self._channel is not None:
+            self._channel.close()
+            self._channel = None
+
+    def _receive(self, timeout: float) -> Answer | Stalled | None:
+        with explained(_UNREACHABLE):
+            try:
+                if self._channel is None:
+                    sock = self._state_dir.connect()
+                    if sock is None and self._served and not self._state_dir.socket.exists():
+                        return self._await_next_server(timeout)
+                    with ExitStack() as starting:
+                        sock = sock or _start(self._state_dir, starting)
+                    self._channel = framing.Channel(sock, Answer | Stalled)
+                    self._served = True
+                    self._channel.send(self._request)
+                self._channel.socket.settimeout(timeout)
+                return self._channel.receive()
+            except TimeoutError:
+                pass
+            except _DISCONNECTS:
+                self._on_disconnect()
+        return None
+
+    def _await_next_server(self, timeout: float) -> Stalled | None:
+        time.sleep(min(timeout, _POLL_INTERVAL))
+        if time.monotonic() - self._lost_at < _RESTART_TIME:
+            return None
+        return Stalled("the server was stopped; `ringway server start` starts another")
+
+    def _on_disconnect(self) -> None:
+        self.close()
+        before, self._lost_at = self._lost_at, time.monotonic()
+        self._short_uptimes = (
+            self._short_uptimes + 1 if self._lost_at - before < _SHORT_UPTIME else 0
+        )
+        if self._short_uptimes > _MAX_SHORT_UPTIMES:
+            raise QueueError(f"the server dies again and again; see {self._state_dir.log}")
 
 
 def await_exit(pid: int) -> None:
-    """A server lets go of everything before it answers `Stop`, so this is for those who look."""
+    """Wait up to 2 s for a stopped server's process to exit.
+
+    The server releases its files before it answers `Stop`, so this only keeps it out of `ps`.
+    """
     with suppress(OSError):
         descriptor = linux.pidfd_open(pid)
         watch = select.poll()
@@ -72,35 +170,39 @@ def await_exit(pid: int) -> None:
         os.close(descriptor)
 
 
-def accepted(answer: Answer) -> Done:
+def check_answer(answer: Answer) -> Done:
+    """Return an answer of success, or raise the error that it stands for."""
     if isinstance(answer, Failed):
         raise (RefusedError if answer.refused else QueueError)(answer.reason)
     return answer
 
 
 def _start(
-    home: StateDir, stack: ExitStack, engine: str | None = None, needs_nodes: bool = True
+    state_dir: StateDir, stack: ExitStack, backend: str | None = None, needs_nodes: bool = True
 ) -> socket.socket:
-    """A connection to a new server, which starts no job until `stack` ends. EOFError if it dies."""
+    """Start a server unless another client just has, and connect to it.
+
+    A new server starts no job until `stack` is closed. Raises EOFError if the server dies.
+    """
     from ringway.control.process import boot
 
-    home.prepare()
-    with home.turn_to_start():
-        if (sock := home.connect()) is not None:
+    state_dir.prepare()
+    with state_dir.start_lock():
+        if (sock := state_dir.connect()) is not None:
             return sock
-        process, line = boot("ringway.scheduler.server.daemon")
-        channel = stack.enter_context(framing.Channel[Answer](line, Answer))
+        process, control = boot("ringway.scheduler.server.daemon")
+        channel = stack.enter_context(framing.Channel[Answer](control, Answer))
         try:
-            line.settimeout(_PATIENCE)
-            channel.send(Serve(os.fsencode(home.folder), engine, needs_nodes))
-            accepted(channel.receive())
+            control.settimeout(_TIMEOUT)
+            channel.send(Serve(os.fsencode(state_dir.folder), backend, needs_nodes))
+            check_answer(channel.receive())
         except TimeoutError:
             raise QueueError(
-                f"the server did not start in {_PATIENCE:g} s; see {home.log}"
+                f"the server did not start in {_TIMEOUT:g} s; see {state_dir.log}"
             ) from None
         finally:
             process.kill()  # it only forks the server, and by now has exited
             process.wait()
-    if (sock := home.connect()) is None:
+    if (sock := state_dir.connect()) is None:
         raise EOFError
     return sock

@@ -1,4 +1,4 @@
-"""Reading what a job's tasks have written, and keeping up with them."""
+"""Reads the log files of a job's tasks, and follows them as they grow."""
 
 import time
 from collections.abc import Iterator
@@ -8,34 +8,37 @@ from ringway.launch.messages import STDERR, STDOUT
 from ringway.launch.queue_agent import logs
 from ringway.launch.queue_agent.messages import LOG_CHUNK, Attempt
 from ringway.scheduler import database, queries
-from ringway.scheduler.client.waiting import Waiter
+from ringway.scheduler.client.connection import Waiter
 from ringway.scheduler.protocol import Ref
 from ringway.scheduler.records import Output, State
 from ringway.scheduler.state_dir import StateDir, explained
 
 _STREAMS = {STDOUT: "stdout", STDERR: "stderr"}
-_PAUSE = 0.05  # seconds between looks at the files
+_PAUSE = 0.05  # the fewest seconds between two reads of the files
 
 
 class LogReader:
-    def __init__(self, home: StateDir, ref: Ref) -> None:
-        self._home = home
+    """Reads the output of a job or task, and remembers how far it has read."""
+
+    def __init__(self, state_dir: StateDir, ref: Ref) -> None:
+        self._state_dir = state_dir
         self._ref = ref
         self._complete: dict[int, int] = {}  # by task, how many attempts have been read to the end
         self._offsets: dict[tuple[Attempt, int], int] = {}
-        self._cost = 0.0  # seconds, of the last look at the database
+        self._cost = 0.0  # the CPU seconds that the last database query took
 
     def follow(self) -> Iterator[Output]:
-        with closing(Waiter(self._home, [self._ref])) as waiter:
-            yield from self.news()
+        """Yield the output as it is written, until the job has ended."""
+        with closing(Waiter(self._state_dir, [self._ref])) as waiter:
+            yield from self.read_new()
             while not waiter.wait(max(_PAUSE, 10 * self._cost)):
-                yield from self.news()
-        yield from self.news()
+                yield from self.read_new()
+        yield from self.read_new()
 
-    def news(self) -> Iterator[Output]:
-        """What has been written since the last call."""
+    def read_new(self) -> Iterator[Output]:
+        """Yield what has been written since the last call."""
         began = time.process_time()
-        with database.reading(self._home.database) as view:
+        with database.reading(self._state_dir.database) as view:
             tasks = queries.begun(view, self._ref)
         self._cost = time.process_time() - began
         for task, index, attempts, state in tasks:
@@ -51,10 +54,10 @@ class LogReader:
     def _read(self, attempt: Attempt, stream: int, over: bool) -> Iterator[bytes]:
         offset = self._offsets.pop((attempt, stream), 0)
         with explained("cannot read a log"):
-            while data := logs.read(self._home.agent, attempt, stream, offset):
+            while data := logs.read(self._state_dir.agent, attempt, stream, offset):
                 offset += len(data)
                 yield data
                 if not over and len(data) < LOG_CHUNK:
-                    break  # or one that never stops writing would hide the others
+                    break  # or a task that never stops writing would starve the others
         if not over:
             self._offsets[attempt, stream] = offset

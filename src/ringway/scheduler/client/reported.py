@@ -19,14 +19,17 @@ from ringway.scheduler.state_dir import StateDir, explained
 _FAILURES = (State.FAILED, State.TIMED_OUT)
 
 
-def unreported_failures(home: StateDir, database: sqlite3.Connection) -> list[Job]:
-    """An array has been reported if it was as a whole, or if each of its failed tasks was."""
+def unreported_failures(state_dir: StateDir, database: sqlite3.Connection) -> list[Job]:
+    """Return the jobs that have failed or timed out, and that no wait has reported.
+
+    An array counts as reported if it was as a whole, or if each of its failed tasks was.
+    """
     if not (failures := queries.find(database, states=_FAILURES)):
         return []
     with explained("cannot read the queue"):
-        if not home.reported.exists():
+        if not state_dir.reported.exists():
             return failures
-        with _locked(home) as file:
+        with _locked(state_dir) as file:
             known = set(file)
 
     def is_reported(job: Job) -> bool:
@@ -38,20 +41,21 @@ def unreported_failures(home: StateDir, database: sqlite3.Connection) -> list[Jo
     return [job for job in failures if not is_reported(job)]
 
 
-def remember(home: StateDir, ended: Iterable[Job]) -> None:
+def remember(state_dir: StateDir, ended: Iterable[Job]) -> None:
+    """Record that the failures among `ended` have been reported."""
     if lines := [_line(job) for job in ended if job.state in _FAILURES]:
         try:
-            with _locked(home) as file:
+            with _locked(state_dir) as file:
                 file.write(b"".join(lines))
         except OSError as error:
             text = f"cannot note that these failures have been reported: {error.strerror}"
             warnings.warn(text, RuntimeWarning, stacklevel=3)
 
 
-def forget(home: StateDir, jobs: Collection[int]) -> None:
+def forget(state_dir: StateDir, jobs: Collection[int]) -> None:
     """Drop the lines of pruned jobs. If that fails, they only take up room."""
     pruned = {b"%d" % job for job in jobs}
-    with suppress(OSError), _locked(home) as file:
+    with suppress(OSError), _locked(state_dir) as file:
         kept = [line for line in file if line.partition(b" ")[0].partition(b".")[0] not in pruned]
         file.truncate(0)
         file.write(b"".join(kept))
@@ -62,8 +66,8 @@ def _line(job: Job) -> bytes:
 
 
 @contextmanager
-def _locked(home: StateDir) -> Iterator[BinaryIO]:
-    with home.reported.open("a+b") as file:
+def _locked(state_dir: StateDir) -> Iterator[BinaryIO]:
+    with state_dir.reported.open("a+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         try:
             file.seek(0)

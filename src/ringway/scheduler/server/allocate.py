@@ -1,4 +1,4 @@
-"""Which cores and cards a task gets. Pure: the policy has decided that there is room."""
+"""Chooses the CPUs and GPUs of a task's ranks, once the policy has found room for it. No I/O."""
 
 import math
 from collections import Counter
@@ -11,82 +11,90 @@ from ringway.topology.cpus import Core
 WHOLE = 10_000  # the load of a CPU that is all taken
 
 
-def choose_seats(
+def allocate_ranks(
     cores: Sequence[Core],
     load: Mapping[int, int],
-    cards: Sequence[Gpu],
-    hands: Sequence[tuple[int, ...]],
+    gpus: Sequence[Gpu],
+    rank_gpus: Sequence[tuple[int, ...]],
     cpus: float,
 ) -> tuple[RankAllocation, ...]:
-    """A seat for each rank, with its hand of cards and `cpus` CPUs, near those where possible."""
+    """Give each rank its `rank_gpus` and `cpus` CPUs, close to those GPUs where possible.
+
+    `load` says how much of each CPU is already taken.
+    """
     taken = Counter(load)
-    seats = []
-    for hand in hands:
-        near = {cpu for place in hand for cpu in cards[place].cpus}
-        chosen = _choose_cpus(cores, taken, cpus, near)
+    ranks = []
+    for indices in rank_gpus:
+        local_cpus = {cpu for index in indices for cpu in gpus[index].cpus}
+        chosen = _choose_cpus(cores, taken, cpus, local_cpus)
         for cpu in chosen:
             taken[cpu] += weight(cpus, len(chosen))
-        seats.append(RankAllocation(chosen, hand, tuple(cards[place].uuid for place in hand)))
-    return tuple(seats)
+        ranks.append(RankAllocation(chosen, indices, tuple(gpus[index].uuid for index in indices)))
+    return tuple(ranks)
 
 
 def weight(cpus: float, count: int) -> int:
-    """The load that a rank puts on each of its `count` CPUs."""
+    """Return the load that a rank puts on each of its `count` CPUs."""
     return max(1, int(cpus * WHOLE / count))
 
 
 def _choose_cpus(
-    cores: Sequence[Core], load: Counter[int], cpus: float, near: Collection[int]
+    cores: Sequence[Core], load: Counter[int], cpus: float, local_cpus: Collection[int]
 ) -> tuple[int, ...]:
-    """Fractions are packed, to keep CPUs whole. If none has room, the least loaded are shared."""
+    """Choose one rank's CPUs.
+
+    Fractions are packed together, to keep CPUs whole. If none has room, the least loaded are
+    shared.
+    """
     count = min(math.ceil(cpus), sum(len(core.cpus) for core in cores))
     room = WHOLE - weight(cpus, count)
     free = Counter(core.node for core in cores for cpu in core.cpus if load[cpu] <= room)
     ranking = []
-    for place, core in enumerate(cores):
+    for index, core in enumerate(cores):
         busy = sum(load[cpu] for cpu in core.cpus)  # threads of one core slow each other
         for cpu in core.cpus:
             excess = max(0, load[cpu] - room)
             ranking.append(
-                (excess, cpu not in near, -load[cpu], -free[core.node], busy, place, cpu)
+                (excess, cpu not in local_cpus, -load[cpu], -free[core.node], busy, index, cpu)
             )
     return tuple(sorted(entry[-1] for entry in sorted(ranking)[:count]))
 
 
-def deal_cards(
-    cards: Sequence[Gpu],
+def choose_gpus(
+    gpus: Sequence[Gpu],
     bandwidths: Sequence[Sequence[float]],
     busy: Collection[int],
     shared: Mapping[int, int],
     *,
     ranks: int,
-    gpus: float,
+    amount: float,
     shares: Sequence[int] = (),
 ) -> list[tuple[int, ...]]:
-    """Each rank's cards, in the order of their best ring.
+    """Return the indices of each rank's `amount` GPUs, in the order of their best ring.
 
-    `shares` has the policy's label for each rank that gets a part of a card, and `shared` the card
-    of each label that is in use.
+    `shares` has the policy's label for each rank that gets a part of a GPU, and `shared` has the
+    GPU of each label that is in use.
     """
-    if not gpus:
+    if not amount:
         return [()] * ranks
-    free = [place for place, card in enumerate(cards) if card.usable and place not in busy]
+    free = [index for index, gpu in enumerate(gpus) if gpu.usable and index not in busy]
     if shares:
         new = [label for label in dict.fromkeys(shares) if label not in shared]
-        fresh = _best_linked(cards, bandwidths, free, len(new))
-        card_of = {**shared, **dict(zip(new, fresh, strict=True))}
-        return [(card_of[label],) for label in shares]
-    each = round(gpus)
-    ring = _best_linked(cards, bandwidths, free, ranks * each)
+        fresh = _best_linked(gpus, bandwidths, free, len(new))
+        gpu_of = {**shared, **dict(zip(new, fresh, strict=True))}
+        return [(gpu_of[label],) for label in shares]
+    each = round(amount)
+    ring = _best_linked(gpus, bandwidths, free, ranks * each)
     return [tuple(ring[rank * each : (rank + 1) * each]) for rank in range(ranks)]
 
 
 def _best_linked(
-    cards: Sequence[Gpu], bandwidths: Sequence[Sequence[float]], free: Sequence[int], count: int
+    gpus: Sequence[Gpu], bandwidths: Sequence[Sequence[float]], free: Sequence[int], count: int
 ) -> list[int]:
-    from ringway.health import State, Status, ring_order  # with NumPy, which only GPUs need
+    """Return the `count` GPUs of `free` that make the best ring, in its order."""
+    from ringway.health import State, Status, ring_order  # this loads NumPy
 
-    devices = [Status(id=cards[place].uuid, state=State(cards[place].state)) for place in free]
+    devices = [Status(id=gpus[index].uuid, state=State(gpus[index].state)) for index in free]
     links = [[bandwidths[a][b] for b in free] for a in free] if bandwidths and count > 1 else None
     advice = ring_order(devices, "synchronization", bandwidths=links, count=count)
-    return [free[place] for place in advice.order]
+    return [free[index] for index in advice.order]

@@ -1,98 +1,85 @@
-"""The server's side of its clients' connections. None of them can make it wait."""
+"""The server's connections to its clients. No client can make the server wait."""
 
 import os
 import resource
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
-from ringway.control import framing
+from ringway.control.connection import Connection
+from ringway.control.framing import Channel, ProtocolError
 from ringway.control.listener import Listener
-from ringway.control.loop import Loop
-from ringway.scheduler.protocol import Answer, Failed, Request, Stalled
+from ringway.control.loop import Callback, Loop
+from ringway.scheduler.protocol import Answer, Failed, Request
 
-_PATIENCE = 60.0  # seconds for a request to arrive
-_SPARE_DESCRIPTORS = 32
+_REQUEST_TIMEOUT = 60.0  # seconds
+_SPARE_DESCRIPTORS = 32  # kept free for the database, the logs and the agents
 
 
-class ClientConnection:
-    """One connection, which carries one request."""
+class ClientConnection(Connection[Request]):
+    """The connection of one client, which carries one request and its answer."""
 
-    def __init__(self, sock: socket.socket) -> None:
-        self.channel: framing.Channel[Request] = framing.Channel(sock, Request)
+    def __init__(self, loop: Loop, sock: socket.socket, clients: "ClientConnections") -> None:
+        super().__init__(loop, Channel(sock, Request), lambda request: clients.serve(self, request))
         self.since = time.monotonic()
-        self.on_hang_up: Callable[[], None] | None = None
+        self.on_closed: Callback = lambda: None  # called whichever side closes
+        self._clients = clients
+
+    def answer(self, answer: Answer) -> None:
+        """Send the answer and close. If the socket cannot take it at once, the client closes."""
+        self.send(answer)
+        self.flush()
+        if not self.backlog:
+            self.close()
+
+    def close(self) -> None:
+        if not self.open:
+            return
+        if isinstance(self.error, ProtocolError):
+            reason = f"the server did not understand ({self.error}); after an upgrade, restart it"
+            self.send(Failed(reason))
+            self.flush()
+        super().close()
+        for descriptor in self.channel.descriptors:
+            os.close(descriptor)
+        self._clients.remove(self)
+        self.on_closed()
 
 
 class ClientConnections:
+    """Accepts clients, and passes the first request of each to `on_request`."""
+
     def __init__(self, loop: Loop, on_request: Callable[[ClientConnection, Request], None]) -> None:
         self._loop = loop
         self._on_request = on_request
         self._listener: Listener | None = None
-        self._silent: dict[ClientConnection, None] = {}  # oldest first, as are the others
-        self._asked: dict[ClientConnection, None] = {}
-        self._most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
+        # The clients whose request has not arrived, and those whose has. Both are oldest first.
+        self._new: dict[ClientConnection, None] = {}
+        self._served: dict[ClientConnection, None] = {}
+        self._limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
 
-    def listen(self, listener: socket.socket | None) -> None:
+    def listen(self, sock: socket.socket | None) -> None:
+        """Accept clients on `sock` from now on, or with None stop accepting."""
         if self._listener is not None:
             self._listener.close()
-        self._listener = Listener(self._loop, listener, self._accept) if listener else None
+        self._listener = Listener(self._loop, sock, self._accept) if sock else None
 
-    def answer(self, caller: ClientConnection, answer: Answer) -> None:
-        """Answers are small, so the socket's buffer takes one whole."""
-        if caller in self._asked:
-            with suppress(OSError):
-                caller.channel.send(answer)
-            self._drop(caller)
+    def close_idle(self, timeout: float = _REQUEST_TIMEOUT) -> None:
+        """Disconnect the clients that have sent no request in `timeout` seconds."""
+        for client in list(self._new):
+            if time.monotonic() - client.since >= timeout:
+                client.close()
 
-    def tell(self, caller: ClientConnection, news: Stalled) -> None:
-        try:
-            caller.channel.send(news)
-        except OSError:
-            self._drop(caller)  # a waiter will come back
+    def serve(self, client: ClientConnection, request: Request) -> None:
+        if client in self._new:
+            self._served[client] = self._new.pop(client)
+            self._on_request(client, request)
 
-    def ignore_requests(self) -> None:
-        """Hang up on those who have yet to ask. They will ask the next server."""
-        for caller in list(self._silent):
-            self._drop(caller)
-
-    def drop_stalled(self) -> None:
-        for caller in list(self._silent):
-            if time.monotonic() - caller.since > _PATIENCE:
-                self._drop(caller)
+    def remove(self, client: ClientConnection) -> None:
+        self._new.pop(client, None)
+        self._served.pop(client, None)
 
     def _accept(self, sock: socket.socket) -> None:
-        if len(self._silent) + len(self._asked) >= self._most:
-            self._drop(next(iter(self._silent or self._asked)))  # a waiter will come back
-        sock.setblocking(False)
-        caller = ClientConnection(sock)
-        self._silent[caller] = None
-        self._loop.on_readable(sock.fileno(), lambda: self._hear(caller))
-
-    def _hear(self, caller: ClientConnection) -> None:
-        try:
-            requests = caller.channel.receive_ready()
-        except BlockingIOError:
-            return
-        except framing.ProtocolError as error:
-            reason = f"the server did not understand ({error}); after an upgrade, restart it"
-            with suppress(OSError):
-                caller.channel.send(Failed(reason))
-            self._drop(caller)
-        except (EOFError, OSError):
-            self._drop(caller)
-        else:
-            if requests and caller in self._silent:
-                self._asked[caller] = self._silent.pop(caller)
-                self._on_request(caller, requests[0])
-
-    def _drop(self, caller: ClientConnection) -> None:
-        self._silent.pop(caller, None)
-        self._asked.pop(caller, None)
-        self._loop.on_readable(caller.channel.fileno(), None)
-        caller.channel.close()
-        for descriptor in caller.channel.descriptors:
-            os.close(descriptor)
-        if caller.on_hang_up is not None:
-            caller.on_hang_up()
+        if len(self._new) + len(self._served) >= self._limit:
+            next(iter(self._new or self._served)).close()  # a waiting client will reconnect
+        self._new[ClientConnection(self._loop, sock, self)] = None

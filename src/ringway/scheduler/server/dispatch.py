@@ -1,7 +1,7 @@
-"""Between the ledger and the workers: starts what the policy picks, and books what has ended.
+"""Starts the tasks that the policy picks, and records what the nodes' agents report.
 
-A start is committed before its agent hears of it, and an end before the agent may forget it.
-So after a crash, the records and the agent's report together tell what became of every attempt.
+A start is committed before its agent gets the command, and an end before the agent may forget it.
+So after a crash, the database and the agent's report together show what became of every attempt.
 """
 
 import time
@@ -9,13 +9,13 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from ringway import settings
+from ringway import log, settings
 from ringway.launch.queue_agent import logs, messages
 from ringway.launch.queue_agent.messages import Attached, Ended, Event, NodeResources
 from ringway.scheduler.backend_config import LOCAL
 from ringway.scheduler.policy import Place, Start
 from ringway.scheduler.protocol import Ref, Submit
-from ringway.scheduler.records import QueueError, RefusedError
+from ringway.scheduler.records import QueueError, RefusedError, label
 from ringway.scheduler.server import gangs
 from ringway.scheduler.server.jobs import CANCELLED, JobTable, RunningAttempt, request_of
 from ringway.scheduler.server.node import Node
@@ -32,188 +32,206 @@ _INTERRUPTED = "it was ended with its server"
 
 
 class Dispatcher:
+    """Connects the job table with the nodes. It starts from the state in the database."""
+
     def __init__(self, store: Store, pool: NodePool) -> None:
-        """Go on from what is on record."""
         self.pool = pool
-        self.ledger = JobTable(store, pool.policy)
+        self.jobs = JobTable(store, pool.policy)
         self._store = store
-        self._workers = pool.workers
-        self.ledger.load()
-        for run in self.ledger.runs():
+        self._nodes = pool.nodes
+        self.jobs.load()
+        for run in self.jobs.runs():
             pool.policy.resume(_start_of(run), run.entry.request)
-            for part in run.seating.parts:
-                pool.worker(part.worker).add(run)
-            run.interrupted = run.seating.worker != LOCAL
-        for worker in self._workers.values():
-            if worker.carried:
-                worker.loss = "was lost with the last server"
-                self.lose(worker, time.monotonic() + pool.engine.lease)
+            for part in run.allocation.parts:
+                pool.node(part.node).add(run)
+            run.interrupted = run.allocation.node != LOCAL
+        for node in self._nodes.values():
+            if node.is_remote:
+                node.loss = "was lost with the last server"
+                self.lose_node(node, time.monotonic() + pool.config.lease)
 
     def submit(self, job: Submit, *, may_grow: bool) -> tuple[int, str]:
-        """Its id, and why none of the workers can run it, if it is to wait for others."""
+        """Queue a job. Return its id and, if it must wait for more nodes to join, the reason."""
         self._store.commit()  # so that dependencies which have just ended are on record
         if (known := self._store.submitted_as(job.token)) is not None:
             return known, ""
         if not job.spec.variants or not all(v.get("cpus", 0) > 0 for v in job.spec.variants):
             raise RefusedError("every job needs some CPU")
-        if (misfit := self.pool.misfit(request_of(job.spec))) and not may_grow:
-            raise RefusedError(f"the job can never run: {misfit}")
-        return self.ledger.submit(job), misfit
+        if (refusal := self.pool.refusal(request_of(job.spec))) and not may_grow:
+            raise RefusedError(f"the job can never run: {refusal}")
+        id = self.jobs.submit(job)
+        log.debug("job %d queued with priority %d", id, job.priority)
+        return id, refusal
 
     def cancel(self, refs: Iterable[Ref]) -> int:
+        """Cancel these jobs, and return how many tasks that affects."""
         count = 0
         for ref in refs:
-            dropped, runs = self.ledger.cancel(ref)
+            dropped, runs = self.jobs.cancel(ref)
             count += dropped + len(runs)
+            log.debug("job %s cancelled: %d waiting, %d running", label(*ref), dropped, len(runs))
             for run in runs:
-                self._order(run, messages.Cancel(run.attempt))  # its launch may be held too
+                self._send_to_parts(run, messages.Cancel(run.attempt))  # queued behind its launch
         return count
 
     def interrupt(self) -> None:
-        """End what runs on a cluster's nodes, and have it wait again."""
-        for run in self.ledger.runs():
-            if run.seating.worker != LOCAL:
+        """End the tasks that run on a cluster's nodes, and have them wait again."""
+        for run in self.jobs.runs():
+            if run.allocation.node != LOCAL:
                 run.interrupted = True
-                self._order(run, messages.Cancel(run.attempt))
+                self._send_to_parts(run, messages.Cancel(run.attempt))
 
     def cancel_unrecorded(self) -> None:
-        """For when nothing can be committed. The job that is cancelled may be filling the disk."""
-        for worker in self._workers.values():
-            if worker.ready:
-                runs = worker.runs.values()
-                worker.line.send(*(messages.Cancel(run.attempt) for run in runs if run.cancelling))
+        """Send cancellations after a failed commit, since such a job may be filling the disk."""
+        for node in self._nodes.values():
+            if node.ready:
+                runs = node.runs.values()
+                node.send(*(messages.Cancel(run.attempt) for run in runs if run.cancelling))
 
     def round(self) -> None:
+        """Run a round of the policy, and start the tasks that it picks."""
         self.pool.changed = False
         now = time.time()
         for start in self.pool.policy.round(now):
-            entry, workers = self.ledger.entries[start.job], self._workers
+            entry, nodes = self.jobs.entries[start.job], self._nodes
             first, *others = [
-                workers[place.node].seat(place, entry.request, start.variant)
+                nodes[place.node].allocate(place, entry.request, start.variant)
                 for place in start.places
             ]
-            seating = replace(first, others=tuple(others)) if others else first
-            run = self.ledger.start(entry, seating, now)
+            allocation = replace(first, others=tuple(others)) if others else first
+            run = self.jobs.start(entry, allocation, now)
             for place in start.places:
-                workers[place.node].add(run)
+                nodes[place.node].add(run)
+            log.debug("%s started on %s", run, [place.node for place in start.places])
             try:
                 self._launch(run)
             except QueueError as error:  # its record cannot be read
-                self._vacate(run)
-                self.ledger.end(run, Ended(run.attempt, "failed", None, str(error), now, now))
+                self._finish(run, Ended(run.attempt, "failed", None, str(error), now, now))
 
-    def lose(self, worker: Node, expiry: float = 0.0) -> None:
-        """Its agent has gone. The next one will tell what became of the runs.
+    def lose_node(self, node: Node, expiry: float = 0.0) -> None:
+        """Handle the loss of a node's agent.
 
-        On a cluster's node they are lost, and have ended by the `expiry` of its lease.
+        On this machine, the next agent reports what became of the attempts. On a remote node they
+        are lost, and have ended by the `expiry` of its lease.
         """
-        worker.ready = False
-        worker.early.clear()
-        worker.programs.clear()
-        if worker.carried:
-            worker.fence = max(worker.fence, expiry + _MARGIN)
-            self.pool.offer(worker)
-            for run in worker.runs.values():
-                if worker.name not in run.ends:
-                    worker.leftovers.add(run.attempt)
-                    self._order(run, messages.Abort(run.attempt))
+        log.debug("node %s lost; attempts on it: %d", node.name, len(node.runs))
+        node.ready = False
+        node.early_events.clear()
+        node.programs.clear()
+        if node.is_remote:
+            node.fence = max(node.fence, expiry + _MARGIN)
+            self.pool.update_policy(node)
+            for run in node.runs.values():
+                if node.name not in run.ends:
+                    node.leftovers.add(run.attempt)
+                    self._send_to_parts(run, messages.Abort(run.attempt))
 
-    def do_chores(self) -> None:
-        self.pool.shun_only_for(self.ledger.entries)
-        for worker in list(self._workers.values()):
-            for job in [job for job in worker.programs if job not in self.ledger.entries]:
-                worker.programs.remove(job)
-                worker.line.hold(messages.Forget(job))
-            if worker.carried and not worker.line.is_open:
-                self._write_off(worker)
+    def tick(self) -> None:
+        """Drop what was kept for jobs that have ended, and expire lost nodes."""
+        self.pool.drop_exclusions_except(self.jobs.entries)
+        for node in list(self._nodes.values()):
+            for job in [job for job in node.programs if job not in self.jobs.entries]:
+                node.programs.remove(job)
+                node.send_after_commit(messages.Forget(job))
+            if node.is_remote and not node.is_connected:
+                self._expire(node)
 
-    def _write_off(self, worker: Node) -> None:
-        if time.monotonic() > worker.fence:
-            for attempt in list(worker.leftovers):
+    def _expire(self, node: Node) -> None:
+        """End a lost node's attempts once its lease has run out, and then remove the node."""
+        if time.monotonic() > node.fence:
+            for attempt in list(node.leftovers):
                 started, now = self._store.started(attempt), time.time()
-                self._end(worker, Ended(attempt, "lost", None, "", started or now, now))
-        if not worker.runs:
-            self.pool.remove(worker)
+                self._end(node, Ended(attempt, "lost", None, "", started or now, now))
+        if not node.runs:
+            self.pool.remove(node)
 
     def _launch(self, run: RunningAttempt) -> None:
-        entry, (job, task, number), parts = run.entry, run.attempt, run.seating.parts
-        workers = [self._workers[part.worker] for part in parts]
-        if lacking := [worker for worker in workers if job not in worker.programs]:
+        entry, (job, task, number), parts = run.entry, run.attempt, run.allocation.parts
+        nodes = [self._nodes[part.node] for part in parts]
+        if lacking := [node for node in nodes if job not in node.programs]:
             program = self._store.program(job)
-            for worker in lacking:
-                worker.line.hold(worker.adapt(program))
-                worker.programs.add(job)
+            for node in lacking:
+                node.send_after_commit(node.adapt(program))
+                node.programs.add(job)
         variables = {
             _JOB_ID: b"%d" % job,
             _ATTEMPT: b"%d" % number,
-            _VARIANT: b"%d" % run.seating.variant,
+            _VARIANT: b"%d" % run.allocation.variant,
         }
         if entry.is_array:
             variables[_TASK_ID] = b"%d" % task
-        spans = gangs.spans(run, workers) if len(parts) > 1 else [None]
-        for worker, part, span in zip(workers, parts, spans, strict=True):
+        node_parts = gangs.node_parts(run, nodes) if len(parts) > 1 else [None]
+        for node, part, node_part in zip(nodes, parts, node_parts, strict=True):
             places = [
-                messages.RankResources(seat.cpus, seat.gpus, len(seat.cpus)) for seat in part.seats
+                messages.RankResources(rank.cpus, rank.gpus, len(rank.cpus)) for rank in part.ranks
             ]
             launch = messages.Launch(
-                run.attempt, places, variables, entry.time_limit, entry.grace, span
+                run.attempt, places, variables, entry.time_limit, entry.grace, node_part
             )
-            worker.line.hold(launch)
+            node.send_after_commit(launch)
 
-    def _order(self, run: RunningAttempt, order: messages.Command, but: Node | None = None) -> None:
-        for part in run.seating.parts:
-            if (worker := self._workers[part.worker]) is not but:
-                worker.line.hold(order)
+    def _send_to_parts(
+        self, run: RunningAttempt, command: messages.Command, but: Node | None = None
+    ) -> None:
+        """Send a command to each node of the attempt, except `but`, after the next commit."""
+        for part in run.allocation.parts:
+            if (node := self._nodes[part.node]) is not but:
+                node.send_after_commit(command)
 
-    def hear(self, worker: Node, news: Event) -> None:
-        if isinstance(news, NodeResources):
-            worker.machine, worker.ready = news, True
-            self.pool.offer(worker)
-            while worker.early:
-                self.hear(worker, worker.early.pop(0))
-        elif not worker.ready:
-            worker.early.append(news)
-        elif isinstance(news, Ended):
-            self._end(worker, news)
-        elif isinstance(news, messages.Abort | messages.Notify):
-            if (run := worker.runs.get(news.attempt)) is not None:
-                self._order(run, news, but=worker)
-        elif isinstance(news, Attached):
-            self._reconcile(worker, news)
+    def handle_event(self, node: Node, event: Event) -> None:
+        """Handle an event from the node's agent. All wait until its resources are known."""
+        if isinstance(event, NodeResources):
+            if not node.ready:
+                log.debug("node %s joined", node.name)
+            node.resources, node.ready = event, True
+            self.pool.update_policy(node)
+            while node.early_events:
+                self.handle_event(node, node.early_events.pop(0))
+        elif not node.ready:
+            node.early_events.append(event)
+        elif isinstance(event, Ended):
+            self._end(node, event)
+        elif isinstance(event, messages.Abort | messages.Notify):
+            if (run := node.runs.get(event.attempt)) is not None:
+                self._send_to_parts(run, event, but=node)
+        elif isinstance(event, Attached):
+            self._reconcile(node, event)
 
-    def _reconcile(self, worker: Node, report: Attached) -> None:
+    def _reconcile(self, node: Node, report: Attached) -> None:
+        """Bring the records in line with what a newly connected agent runs and has ended."""
         known = [*report.running, *(end.attempt for end in report.ended)]
         self._store.ids_are_used_up_to(max((attempt.job for attempt in known), default=0))
         for end in report.ended:
-            self._end(worker, end)
+            self._end(node, end)
         running, now = set(report.running), time.time()
-        for run in [] if worker.carried else list(worker.runs.values()):
+        for run in [] if node.is_remote else list(node.runs.values()):
             if run.attempt in running:
                 if run.cancelling:
-                    worker.line.hold(messages.Cancel(run.attempt))
+                    node.send_after_commit(messages.Cancel(run.attempt))
             elif report.complete:
-                self._vacate(run)
-                self.ledger.take_back(run)
+                self._release(run)
+                self.jobs.requeue_unstarted(run)
             else:
                 reason = "it was lost, as when the machine restarts"
-                self._end(worker, Ended(run.attempt, "lost", None, reason, now, now))
+                self._end(node, Ended(run.attempt, "lost", None, reason, now, now))
 
-    def _end(self, worker: Node, end: Ended) -> None:
-        worker.line.hold(messages.Acknowledge([end.attempt]))
-        if (run := worker.runs.get(end.attempt)) is None or worker.name in run.ends:
-            return  # it is being told again
-        if worker.carried:
-            end = worker.own(end)
-            worker.leftovers.discard(end.attempt)
-            if not (end.began or run.seating.others) and self._try_elsewhere(worker, run, end):
+    def _end(self, node: Node, end: Ended) -> None:
+        """Handle the end of an attempt on one node. A gang ends when all its parts have."""
+        node.send_after_commit(messages.Acknowledge([end.attempt]))
+        if (run := node.runs.get(end.attempt)) is None or node.name in run.ends:
+            return  # the agent has repeated this end
+        if node.is_remote:
+            end = node.name_in_reason(end)
+            node.leftovers.discard(end.attempt)
+            if not (end.began or run.allocation.others) and self._try_elsewhere(node, run, end):
                 return
-        if run.seating.others:
-            run.ends[worker.name] = end
-            if len(run.ends) < len(run.seating.parts):
+        if run.allocation.others:
+            run.ends[node.name] = end
+            if len(run.ends) < len(run.allocation.parts):
                 if end.result != "succeeded":
-                    self._order(run, messages.Abort(run.attempt), but=worker)
+                    self._send_to_parts(run, messages.Abort(run.attempt), but=node)
                 return
-            end = gangs.verdict(run.ends)
+            end = gangs.combine_ends(run.ends)
         is_cut_short = end.result in ("cancelled", "lost")
         if run.cancelling and is_cut_short:
             end = replace(end, result="cancelled", reason=CANCELLED)
@@ -221,29 +239,33 @@ class Dispatcher:
             end = replace(end, result="lost", reason=_INTERRUPTED)
         if run.log_error:
             end = replace(end, reason=logs.with_log_error(end.reason, run.log_error))
-        self._vacate(run)
-        self.ledger.end(run, end)
+        self._finish(run, end)
 
-    def _try_elsewhere(self, worker: Node, run: RunningAttempt, end: Ended) -> bool:
-        """False if no other worker could run it."""
+    def _finish(self, run: RunningAttempt, end: Ended) -> None:
+        log.debug("%s ended: %s, exit code %s", run, end.result, end.exit_code)
+        self._release(run)
+        self.jobs.end(run, end)
+
+    def _try_elsewhere(self, node: Node, run: RunningAttempt, end: Ended) -> bool:
+        """Requeue a task that could not start on the node. Return False if no other can run it."""
         entry = run.entry
-        if (request := self.pool.shun(worker, entry.id, entry.request, end.reason)) is None:
+        if (request := self.pool.exclude(node, entry.id, entry.request, end.reason)) is None:
             return False
-        self._vacate(run)
-        self.ledger.change_request(entry, request)
-        self.ledger.take_back(run)
+        self._release(run)
+        self.jobs.change_request(entry, request)
+        self.jobs.requeue_unstarted(run)
         return True
 
-    def _vacate(self, run: RunningAttempt) -> None:
+    def _release(self, run: RunningAttempt) -> None:
         self.pool.policy.finish(_start_of(run))
         self.pool.changed = True
-        for part in run.seating.parts:
-            worker = self._workers[part.worker]
-            worker.remove(run)
-            if not all(worker.is_usable(place) for seat in part.seats for place in seat.cards):
-                self.pool.offer(worker)
+        for part in run.allocation.parts:
+            node = self._nodes[part.node]
+            node.remove(run)
+            if not all(node.is_usable(i) for rank in part.ranks for i in rank.gpu_indices):
+                self.pool.update_policy(node)
 
 
 def _start_of(run: RunningAttempt) -> Start:
-    places = [Place(part.worker, len(part.seats), part.shares) for part in run.seating.parts]
-    return Start(run.entry.id, run.seating.variant, tuple(places))
+    places = [Place(part.node, len(part.ranks), part.shares) for part in run.allocation.parts]
+    return Start(run.entry.id, run.allocation.variant, tuple(places))

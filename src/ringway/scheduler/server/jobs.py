@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
+from ringway import log
 from ringway.launch.grace import GRACE
 from ringway.launch.queue_agent.messages import Attempt, Ended
 from ringway.scheduler.database import Allocation
@@ -22,12 +23,15 @@ Watcher = Callable[[Ref, State], None]
 CANCELLED = "it was cancelled on request"
 _BEST_TO_WORST = (State.SUCCEEDED, State.CANCELLED, State.TIMED_OUT, State.FAILED)
 _RESULTS = {state.value: state for state in _BEST_TO_WORST}
-_FATES = {State.CANCELLED: "was cancelled", State.TIMED_OUT: "timed out", State.FAILED: "failed"}
+_OUTCOMES = {State.CANCELLED: "was cancelled", State.TIMED_OUT: "timed out", State.FAILED: "failed"}
 
 
 @dataclass(slots=True, eq=False)
 class JobEntry:
-    """A job. Its command and environment stay in the database, since 100,000 may be waiting."""
+    """A job that has not ended.
+
+    Its command and environment stay in the database, since 100,000 jobs may be waiting.
+    """
 
     id: int
     request: Request
@@ -46,15 +50,21 @@ class JobEntry:
 
 @dataclass(slots=True, eq=False)
 class RunningAttempt:
+    """One run of a task, from its start until all its nodes have reported its end."""
+
     entry: JobEntry
     attempt: Attempt
-    seating: Allocation
+    allocation: Allocation
     cancelling: bool = False
     interrupted: bool = False  # it ends because its server does, and is to run again
     log_error: str = ""
-    # If it spans workers:
-    ends: dict[str, Ended] = field(default_factory=dict)  # of the parts that are over
-    port: int = 0
+    # Only an attempt on several nodes uses these:
+    ends: dict[str, Ended] = field(default_factory=dict)  # by node, of the parts that have ended
+    port: int = 0  # for MASTER_PORT
+
+    def __str__(self) -> str:
+        job, task, number = self.attempt
+        return f"job {label(job, task if self.entry.is_array else None)} attempt {number}"
 
 
 def request_of(spec: Spec) -> Request:
@@ -70,22 +80,24 @@ def _shared_request(
 
 
 class JobTable:
+    """The jobs that have not ended, with their dependencies and retries."""
+
     def __init__(self, store: Store, policy: Queue) -> None:
         self.entries: dict[int, JobEntry] = {}
         self._store = store
         self._policy = policy
         self._watchers: dict[int, dict[int | None, list[Watcher]]] = {}
-        self._untold: deque[tuple[Ref, State]] = deque()
+        self._unnotified: deque[tuple[Ref, State]] = deque()
 
     def load(self) -> None:
-        """Go on from what is on record. A job's dependencies are older, and so come before it."""
+        """Load the unfinished jobs. A job's dependencies are older, and so are loaded before it."""
         for job in self._store.unfinished():
             entry = self._enter(job.id, job.spec, job.priority, job.is_array)
             entry.started = job.started
-            for task, state, attempts, cancelling, seating in job.tasks:
-                if seating is not None:
+            for task, state, attempts, cancelling, allocation in job.tasks:
+                if allocation is not None:
                     attempt = Attempt(job.id, task, attempts)
-                    entry.running[task] = RunningAttempt(entry, attempt, seating, cancelling)
+                    entry.running[task] = RunningAttempt(entry, attempt, allocation, cancelling)
                 elif state is State.WAITING:
                     entry.waiting[task] = attempts
                 else:
@@ -96,6 +108,7 @@ class JobTable:
         return (run for entry in self.entries.values() for run in entry.running.values())
 
     def is_open(self, ref: Ref) -> bool:
+        """Return whether the job or task exists and has not ended."""
         job, task = ref
         if (entry := self.entries.get(job)) is None:
             return False
@@ -133,14 +146,14 @@ class JobTable:
         self._store.prune([job for job in jobs if job not in self.entries])
 
     def change_request(self, entry: JobEntry, request: Request) -> None:
-        """For its tasks that have yet to start. It is not recorded."""
+        """Change the request of the job's waiting tasks. The change is not stored."""
         if request != entry.request:
             entry.request = request
             self._policy.cancel(entry.id)
             self._policy.add(entry.id, request, time.time(), entry.priority, len(entry.waiting))
 
     def cancel(self, ref: Ref) -> tuple[int, list[RunningAttempt]]:
-        """How many waiting tasks that has ended, and the runs that must now be told to end."""
+        """Cancel a job or task. Return how many waiting tasks ended, and the attempts to stop."""
         if not self.is_open(ref):
             return 0, []
         entry, task = self.entries[ref[0]], ref[1]
@@ -149,28 +162,30 @@ class JobTable:
             run.cancelling = True
             self._store.task_is_cancelling(*run.attempt[:2])
         count = self._drop_waiting(entry, task, CANCELLED)
-        self._tell()
+        self._notify()
         return count, runs
 
-    def start(self, entry: JobEntry, seating: Allocation, now: float) -> RunningAttempt:
+    def start(self, entry: JobEntry, allocation: Allocation, now: float) -> RunningAttempt:
+        """Record the start of the job's next waiting task."""
         task, attempts = entry.waiting.popitem()
         run = entry.running[task] = RunningAttempt(
-            entry, Attempt(entry.id, task, attempts + 1), seating
+            entry, Attempt(entry.id, task, attempts + 1), allocation
         )
-        self._store.task_starts(run.attempt, seating, now)
+        self._store.task_starts(run.attempt, allocation, now)
         if not (entry.is_array and entry.started):
             entry.started = True
             self._store.job_is(entry.id, State.RUNNING)
         return run
 
-    def take_back(self, run: RunningAttempt) -> None:
-        """It was recorded as running, but it never started."""
+    def requeue_unstarted(self, run: RunningAttempt) -> None:
+        """Undo the start of an attempt that never ran. It does not count against the retries."""
         self._wait_again(run, run.attempt.number - 1, "")
         if run.cancelling:
             self._drop_waiting(run.entry, run.attempt.task, CANCELLED)
-            self._tell()
+            self._notify()
 
     def end(self, run: RunningAttempt, end: Ended) -> None:
+        """Record the end of an attempt. The task waits again if it may be retried."""
         entry, (_, task, number) = run.entry, run.attempt
         state = _RESULTS.get(end.result, State.FAILED)
         may_retry = number <= entry.retries or (run.interrupted and end.result == "lost")
@@ -180,7 +195,7 @@ class JobTable:
         del entry.running[task]
         self._store.task_ends(end, state)
         self._tasks_ended(entry, [task], state)
-        self._tell()
+        self._notify()
 
     def _enter(self, id: int, spec: Spec, priority: int, is_array: bool) -> JobEntry:
         grace = GRACE if spec.grace is None else spec.grace
@@ -191,11 +206,12 @@ class JobTable:
         return entry
 
     def _admit(self, entry: JobEntry, after: tuple[Ref, ...], since: float) -> None:
+        """Give a job to the policy, or have it wait for its dependencies, or cancel it."""
         awaited = {ref for ref in after if self.is_open(ref)}
         for ref in after:
-            if ref not in awaited and (state := self._fate(ref)) is not State.SUCCEEDED:
-                self._give_up(entry, ref, state)
-                self._tell()
+            if ref not in awaited and (state := self._final_state(ref)) is not State.SUCCEEDED:
+                self._cancel_dependent(entry, ref, state)
+                self._notify()
                 return
         if awaited:
             entry.awaited = awaited
@@ -205,19 +221,19 @@ class JobTable:
         elif entry.waiting:
             self._policy.add(entry.id, entry.request, since, entry.priority, len(entry.waiting))
 
-    def _fate(self, ref: Ref) -> State:
-        """Of a dependency that is not open."""
+    def _final_state(self, ref: Ref) -> State:
+        """Return the state of a dependency that is not open."""
         try:
             state = self._store.state_of(ref)
         except RefusedError:
             return State.SUCCEEDED  # it was pruned; had it failed, its dependents would have ended
-        return state if state.ended else State.CANCELLED  # just now, by `load`
+        return state if state.ended else State.CANCELLED  # `load` has just cancelled it
 
     def _dependency_ended(self, entry: JobEntry, ref: Ref, state: State) -> None:
         if entry.id not in self.entries or not entry.awaited:
             return
         if state is not State.SUCCEEDED:
-            self._give_up(entry, ref, state)
+            self._cancel_dependent(entry, ref, state)
             return
         entry.awaited.remove(ref)
         if not entry.awaited:
@@ -225,10 +241,13 @@ class JobTable:
                 entry.id, entry.request, time.time(), entry.priority, len(entry.waiting)
             )
 
-    def _give_up(self, entry: JobEntry, ref: Ref, state: State) -> None:
-        self._drop_waiting(entry, None, f"it depends on job {label(*ref)}, which {_FATES[state]}")
+    def _cancel_dependent(self, entry: JobEntry, ref: Ref, state: State) -> None:
+        self._drop_waiting(
+            entry, None, f"it depends on job {label(*ref)}, which {_OUTCOMES[state]}"
+        )
 
     def _wait_again(self, run: RunningAttempt, attempts: int, reason: str) -> None:
+        log.debug("%s goes back to waiting", run)
         entry, task = run.entry, run.attempt.task
         del entry.running[task]
         entry.waiting[task] = attempts
@@ -238,7 +257,7 @@ class JobTable:
         self._policy.add(entry.id, entry.request, time.time(), entry.priority, 1)
 
     def _drop_waiting(self, entry: JobEntry, task: int | None, reason: str) -> int:
-        """Cancel one task or all, if they wait. Returns how many did."""
+        """Cancel one task or all, if they wait. Return how many did."""
         tasks = list(entry.waiting) if task is None else [task] * (task in entry.waiting)
         if tasks:
             for dropped in tasks:
@@ -252,16 +271,19 @@ class JobTable:
         if state is not State.SUCCEEDED:
             entry.worst = max(entry.worst, state, key=_BEST_TO_WORST.index)
         watched = self._watchers.get(entry.id, {})
-        self._untold += (((entry.id, task), state) for task in tasks if task in watched)
+        self._unnotified += (((entry.id, task), state) for task in tasks if task in watched)
         if not entry.waiting and not entry.running:
             del self.entries[entry.id]
             self._store.job_is(entry.id, entry.worst)
-            self._untold.append(((entry.id, None), entry.worst))
+            self._unnotified.append(((entry.id, None), entry.worst))
 
-    def _tell(self) -> None:
-        """Watchers may end more jobs. Those line up here, so a long chain needs no deep stack."""
-        while self._untold:
-            (job, task), state = self._untold.popleft()
+    def _notify(self) -> None:
+        """Call the watchers of what has ended.
+
+        Watchers may end more jobs. Those are queued, so that a long chain needs no deep stack.
+        """
+        while self._unnotified:
+            (job, task), state = self._unnotified.popleft()
             watchers = self._watchers.get(job, {}).pop(task, [])
             if task is None:
                 self._watchers.pop(job, None)

@@ -1,98 +1,169 @@
-"""One machine as the server sees it: what it has, what runs on it, and the line to its agent."""
+"""One machine as the server sees it."""
 
 import os
+import socket
 import sys
 from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ringway.launch.queue_agent.messages import Attempt, Ended, Event, Gpu, NodeResources, Program
+from ringway.control.connection import Connection
+from ringway.control.framing import Channel, ProtocolError
+from ringway.control.loop import Callback, Loop
+from ringway.launch.queue_agent.messages import (
+    Attempt,
+    Command,
+    Ended,
+    Event,
+    Gpu,
+    InitFailed,
+    InitRemote,
+    NodeResources,
+    Program,
+)
 from ringway.scheduler.backend_config import LOCAL
 from ringway.scheduler.database import Allocation
 from ringway.scheduler.policy import Place, Request
 from ringway.scheduler.records import Amounts, WorkerStatus
 from ringway.scheduler.server import allocate
 from ringway.scheduler.server.jobs import RunningAttempt
-from ringway.scheduler.server.line import Line
 
 if TYPE_CHECKING:
     from ringway.launch.backends.client import ClusterNode
 
 
 class Node:
-    def __init__(self, name: str, line: Line) -> None:
+    """A machine's resources, the attempts that run on it, and the connection to its agent."""
+
+    def __init__(self, name: str, loop: Loop) -> None:
         self.name = name
-        self.line = line
-        self.machine: NodeResources | None = None  # None until an agent first tells
-        self.ready = False  # an agent is attached, and we agree with it on what runs
-        self.early: list[Event] = []  # heard before it was ready
-        self.programs: set[int] = set()  # the jobs whose `Program` its agent has
+        self.is_remote = name != LOCAL
+        self.resources: NodeResources | None = None  # None until an agent has reported them
+        self.ready = False  # an agent is connected, and has reported the resources
+        self.agent_error = ""  # why there is no agent
+        self.early_events: list[Event] = []  # those that arrived before the node was ready
+        self.programs: set[int] = set()  # the jobs whose `Program` the agent has
         self.runs: dict[Attempt, RunningAttempt] = {}
-        self.cards: list[Gpu] = []
-        self.capacity: Amounts = {}  # counting the cards that are not usable now
-        self._load: Counter[int] = Counter()
-        # If it is a cluster's node:
-        self.carried = name != LOCAL
-        self.node: ClusterNode | None = None
-        self.our_address = ""  # by which it reaches the server's machine
-        self.heard = 0.0  # when its lease was last renewed
-        self.silent = False
-        self.leaving = False
-        self.loss = ""  # how it last went; completes "node2 ..."
-        self.leftovers: set[Attempt] = set()  # that may have outlived its last agent,
-        self.fence = 0.0  # but not beyond this time
+        self.gpus: list[Gpu] = []
+        self.capacity: Amounts = {}  # this includes GPUs that are not usable now
+        self._loop = loop
+        self._connection: Connection[Event | InitFailed] | None = None
+        self._uncommitted: list[Command] = []
+        self._load: Counter[int] = Counter()  # by CPU
+        # Only a remote node uses these:
+        self.cluster_node: ClusterNode | None = None
+        self.server_address = ""  # the address by which the node reaches the server's machine
+        self.lease_renewed = 0.0  # on the monotonic clock
+        self.silent = False  # its lease request is overdue
+        self.leaving = False  # its agent is exiting
+        self.loss = ""  # how it was last lost; this completes "node2 ..."
+        self.leftovers: set[Attempt] = set()  # attempts that may have outlived its last agent
+        self.fence = 0.0  # the time by which the leftovers have surely ended
+
+    @property
+    def is_connected(self) -> bool:
+        return self._connection is not None
 
     @property
     def takes_work(self) -> bool:
-        return not self.carried or (self.ready and not self.silent and not self.leaving)
+        return not self.is_remote or (self.ready and not self.silent and not self.leaving)
+
+    def connect(
+        self, sock: socket.socket, on_event: Callable[[Event], None], on_lost: Callback
+    ) -> None:
+        """Talk to an agent over `sock`. `on_lost` is called when the connection has ended."""
+
+        def on_message(message: Event | InitFailed) -> None:
+            if isinstance(message, InitFailed):
+                self.agent_error = message.reason
+                self.disconnect()
+            else:
+                on_event(message)
+
+        def on_close() -> None:
+            if isinstance(connection.error, ProtocolError):
+                self.agent_error = f"the agent may be of another version: {connection.error}"
+            self._connection = None
+            self._uncommitted.clear()
+            on_lost()
+
+        channel: Channel[Event | InitFailed] = Channel(sock, Event | InitFailed)
+        self._connection = connection = Connection(self._loop, channel, on_message, on_close)
+        self.agent_error = ""
+
+    def disconnect(self) -> None:
+        """Close the connection, and treat the agent as lost."""
+        if (connection := self._connection) is not None:
+            connection.close()
+            connection.on_close()
+
+    def send(self, *commands: Command | InitRemote) -> None:
+        if self._connection is not None:
+            for command in commands:
+                self._connection.send(command)
+            self._connection.flush()
+
+    def send_after_commit(self, command: Command) -> None:
+        """Send a command once the records that it depends on are committed.
+
+        If the agent is lost first, the command is dropped, and the next `Attached` shows that.
+        """
+        if self.is_connected:
+            self._uncommitted.append(command)
+
+    def after_commit(self) -> None:
+        if self._uncommitted:
+            self.send(*self._uncommitted)
+            self._uncommitted.clear()
 
     def measure(self, by_hand: Amounts) -> None:
-        """Work out the capacity from the agent's report, and from what the user has set."""
-        machine = self.machine
-        assert machine is not None
-        wanted = int(by_hand.get("gpus", len(machine.gpus)))
-        # Cards that only the user knows of go by their CUDA indices.
-        self.cards = machine.gpus[:wanted] or [
+        """Compute the capacity from the agent's report and the amounts that the user has set."""
+        resources = self.resources
+        assert resources is not None
+        wanted = int(by_hand.get("gpus", len(resources.gpus)))
+        # GPUs that the user has declared but the agent has not found go by their CUDA indices.
+        self.gpus = resources.gpus[:wanted] or [
             Gpu(str(index), "", (), "healthy", True, ()) for index in range(wanted)
         ]
-        threads = sum(len(core.cpus) for core in machine.cores)
-        cpus = min(threads, max(1.0, machine.quota or threads))
-        if self.node is not None and self.node.cpus:
-            cpus = self.node.cpus
-        found = {"cpus": float(cpus), "memory": float(machine.memory)}
-        self.capacity = found | by_hand | {"gpus": float(len(self.cards))}
+        threads = sum(len(core.cpus) for core in resources.cores)
+        cpus = min(threads, max(1.0, resources.quota or threads))
+        if self.cluster_node is not None and self.cluster_node.cpus:
+            cpus = self.cluster_node.cpus
+        found = {"cpus": float(cpus), "memory": float(resources.memory)}
+        self.capacity = found | by_hand | {"gpus": float(len(self.gpus))}
 
-    def is_usable(self, place: int) -> bool:
-        return place < len(self.cards) and self.cards[place].usable
+    def is_usable(self, index: int) -> bool:
+        return index < len(self.gpus) and self.gpus[index].usable
 
     def usable(self) -> Amounts:
-        return self.capacity | {"gpus": float(sum(card.usable for card in self.cards))}
+        return self.capacity | {"gpus": float(sum(gpu.usable for gpu in self.gpus))}
 
-    def lost_cards(self) -> tuple[int, set[int]]:
-        """Of cards in use but no longer usable: how many are whole, and the labels of the rest."""
-        busy, shared = self._cards_in_use()
-        lost = {place for place in busy if not self.is_usable(place)}
-        labels = {label for label, place in shared.items() if place in lost}
+    def lost_gpus(self) -> tuple[int, set[int]]:
+        """Return the number of whole GPUs, and the shared labels, that are in use but unusable."""
+        busy, shared = self._gpus_in_use()
+        lost = {index for index in busy if not self.is_usable(index)}
+        labels = {label for label, index in shared.items() if index in lost}
         return len(lost - set(shared.values())), labels
 
     def free(self) -> Amounts:
         free: Counter[str] = Counter()
         free.update(self.usable() if self.takes_work else {})
         for run in self.runs.values():
-            need = run.entry.request.variants[run.seating.variant]
-            for seat in run.seating.on(self.name).seats:
-                free.subtract(need)
-                if lost := sum(not self.is_usable(place) for place in seat.cards):
-                    free.update({"gpus": need["gpus"] * lost / len(seat.cards)})
+            demand = run.entry.request.variants[run.allocation.variant]
+            for rank in run.allocation.on(self.name).ranks:
+                free.subtract(demand)
+                if lost := sum(not self.is_usable(index) for index in rank.gpu_indices):
+                    free.update({"gpus": demand["gpus"] * lost / len(rank.gpu_indices)})
         return {name: max(0.0, round(free[name], 4)) for name in self.capacity}
 
     def status(self, group: str) -> WorkerStatus:
         if self.ready:
             state = "silent" if self.silent else "ready"
         else:
-            state = "starting" if self.line.is_open else "lost"
-        cores = self.machine.cores if self.machine else []
+            state = "starting" if self.is_connected else "lost"
+        cores = self.resources.cores if self.resources else []
         return WorkerStatus(
             self.name,
             group,
@@ -102,37 +173,37 @@ class Node:
             len(self.runs),
             len(cores),
             len({core.node for core in cores}),
-            tuple({"id": card.uuid, "name": card.name, "state": card.state} for card in self.cards),
+            tuple({"id": gpu.uuid, "name": gpu.name, "state": gpu.state} for gpu in self.gpus),
             tuple(self.problems()),
         )
 
     def problems(self) -> list[str]:
-        found = [self.line.problem, self.machine.problem if self.machine else ""]
-        for place, card in enumerate(self.cards):
-            if not card.usable:
-                found.append(f"GPU {place} is {card.state}: {', '.join(card.reasons)}")
-        if not self.carried:
+        found = [self.agent_error, self.resources.problem if self.resources else ""]
+        for index, gpu in enumerate(self.gpus):
+            if not gpu.usable:
+                found.append(f"GPU {index} is {gpu.state}: {', '.join(gpu.reasons)}")
+        if not self.is_remote:
             return [problem for problem in found if problem]
-        if not self.line.is_open:
+        if not self.is_connected:
             return [f"{self.name} {self.loss}; its jobs are held until they have surely ended"]
         found.append("it does not answer, and gets no work" * self.silent)
         found.append("its agent is ending" * self.leaving)
         return [f"{self.name}: {problem}" for problem in found if problem]
 
     def adapt(self, program: Program) -> Program:
-        """Put this machine's Python and variables in place of the submitter's."""
-        if self.node is None:
+        """Return the program with this node's Python and variables in place of the submitter's."""
+        if self.cluster_node is None:
             return program
         given = {os.fsdecode(name): os.fsdecode(text) for name, text in program.environment.items()}
-        variables = self.node.environment(given).items()
+        variables = self.cluster_node.environment(given).items()
         first, *rest = program.command
         if first == os.fsencode(sys.executable):
-            first = os.fsencode(self.node.python)
+            first = os.fsencode(self.cluster_node.python)
         environment = {os.fsencode(name): os.fsencode(text) for name, text in variables}
         return replace(program, command=[first, *rest], environment=environment)
 
-    def own(self, end: Ended) -> Ended:
-        """Put its name in the reason, where the fault may be its own."""
+    def name_in_reason(self, end: Ended) -> Ended:
+        """Add the node's name to the reason, if the node may be at fault."""
         if end.attempt in self.leftovers:
             return replace(end, reason=f"its worker was lost: {self.name} {self.loss}")
         if end.result == "lost":
@@ -141,45 +212,46 @@ class Node:
             return replace(end, reason=f"on {self.name}, {end.reason}")
         return end
 
-    def seat(self, place: Place, request: Request, variant: int) -> Allocation:
-        assert self.machine is not None
-        need = request.variants[variant]
-        busy, shared = self._cards_in_use() if "gpus" in need else (set(), {})
-        hands = allocate.deal_cards(
-            self.cards,
-            self.machine.bandwidths,
+    def allocate(self, place: Place, request: Request, variant: int) -> Allocation:
+        """Choose the CPUs and GPUs for the ranks that the policy has placed here."""
+        assert self.resources is not None
+        demand = request.variants[variant]
+        busy, shared = self._gpus_in_use() if "gpus" in demand else (set(), {})
+        rank_gpus = allocate.choose_gpus(
+            self.gpus,
+            self.resources.bandwidths,
             busy,
             shared,
             ranks=place.ranks,
-            gpus=need.get("gpus", 0),
+            amount=demand.get("gpus", 0),
             shares=place.shares,
         )
-        chosen = allocate.choose_seats(
-            self.machine.cores, self._load, self.cards, hands, need["cpus"]
+        chosen = allocate.allocate_ranks(
+            self.resources.cores, self._load, self.gpus, rank_gpus, demand["cpus"]
         )
         return Allocation(self.name, variant, chosen, place.shares)
 
     def add(self, run: RunningAttempt) -> None:
         self.runs[run.attempt] = run
-        self._weigh(run, +1)
+        self._add_load(run, +1)
 
     def remove(self, run: RunningAttempt) -> None:
         del self.runs[run.attempt]
-        self._weigh(run, -1)
+        self._add_load(run, -1)
 
-    def _weigh(self, run: RunningAttempt, sign: int) -> None:
-        cpus = run.entry.request.variants[run.seating.variant]["cpus"]
-        for seat in run.seating.on(self.name).seats:
-            for cpu in seat.cpus:
-                self._load[cpu] += sign * allocate.weight(cpus, len(seat.cpus))
+    def _add_load(self, run: RunningAttempt, sign: int) -> None:
+        cpus = run.entry.request.variants[run.allocation.variant]["cpus"]
+        for rank in run.allocation.on(self.name).ranks:
+            for cpu in rank.cpus:
+                self._load[cpu] += sign * allocate.weight(cpus, len(rank.cpus))
 
-    def _cards_in_use(self) -> tuple[set[int], dict[int, int]]:
-        """Their places, and the place of each of the policy's labels for shared cards."""
+    def _gpus_in_use(self) -> tuple[set[int], dict[int, int]]:
+        """Return the indices of the GPUs in use, and the GPU of each of the policy's labels."""
         busy: set[int] = set()
         shared: dict[int, int] = {}
         for run in self.runs.values():
-            part = run.seating.on(self.name)
-            busy.update(place for seat in part.seats for place in seat.cards)
-            for label, seat in zip(part.shares, part.seats, strict=False):
-                shared[label] = seat.cards[0]
+            part = run.allocation.on(self.name)
+            busy.update(index for rank in part.ranks for index in rank.gpu_indices)
+            for label, rank in zip(part.shares, part.ranks, strict=False):
+                shared[label] = rank.gpu_indices[0]
         return busy, shared

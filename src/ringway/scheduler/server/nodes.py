@@ -1,110 +1,135 @@
-"""The queue's workers, and what the policy is told that each of them offers."""
+"""The server's table of nodes, and the capacity that the policy is given for each."""
 
 import time
 from collections.abc import Collection
+
+from msgspec.structs import replace
 
 from ringway.control.loop import Loop
 from ringway.scheduler.backend_config import DEFAULT_GROUP, LOCAL, BackendConfig
 from ringway.scheduler.policy import Queue, Request
 from ringway.scheduler.records import Amounts, RefusedError
-from ringway.scheduler.server import exclusions
-from ringway.scheduler.server.line import Line
 from ringway.scheduler.server.node import Node
 from ringway.scheduler.server.store import Store
 
+_PERMITS = 1e6  # more than a node's ranks can use
+
 
 class NodePool:
-    def __init__(self, store: Store, loop: Loop, engine: BackendConfig) -> None:
-        self.workers: dict[str, Node] = {}
-        self.engine = engine
+    """Holds the nodes, and keeps the policy's view of them up to date."""
+
+    def __init__(self, store: Store, loop: Loop, config: BackendConfig) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.config = config
         self.by_hand = store.capacity()
         self.policy = Queue()
-        self.changed = True  # since the policy's last round
+        self.changed = True  # whether anything has changed since the policy's last round
         self._store = store
         self._loop = loop
-        self._shunning = exclusions.Exclusions()
-        self._at_best = Queue()  # with every card usable: one that is too hot now refuses no job
+        self._exclusions: dict[int, dict[str, str]] = {}  # the reasons, by job and node
+        # This copy decides on refusals. It counts every GPU, since a hot one may cool.
+        self._admission = Queue()
 
     @property
     def is_ready(self) -> bool:
-        """False while this machine is the worker, and has no agent."""
-        return (local := self.workers.get(LOCAL)) is None or local.ready
+        """False while the queue runs on this machine and its agent is not ready."""
+        return (local := self.nodes.get(LOCAL)) is None or local.ready
 
-    def worker(self, name: str) -> Node:
-        """A new one if need be."""
-        if name not in self.workers:
-            self.workers[name] = Node(name, Line(self._loop))
-        return self.workers[name]
+    def node(self, name: str) -> Node:
+        """Return the node of that name, adding it if it is new."""
+        if name not in self.nodes:
+            self.nodes[name] = Node(name, self._loop)
+        return self.nodes[name]
 
-    def remove(self, worker: Node) -> None:
-        del self.workers[worker.name]
-        if self.engine.may_grow:
-            self._at_best.remove_node(worker.name)
+    def remove(self, node: Node) -> None:
+        del self.nodes[node.name]
+        if self.config.may_grow:
+            self._admission.remove_node(node.name)
 
     def running_on_nodes(self) -> int:
-        workers = self.workers.values()
-        return len({attempt for worker in workers if worker.carried for attempt in worker.runs})
+        """Return the number of attempts on remote nodes."""
+        nodes = self.nodes.values()
+        return len({attempt for node in nodes if node.is_remote for attempt in node.runs})
 
-    def misfit(self, request: Request) -> str:
-        """Why no worker can run it, if none can. RefusedError if no other worker could either."""
-        groups = [DEFAULT_GROUP, *self.engine.groups]
+    def refusal(self, request: Request) -> str:
+        """Return why no present node can run the request, or "" if one can.
+
+        Raises RefusedError if no node that joins later could either.
+        """
+        groups = [DEFAULT_GROUP, *self.config.groups]
         if request.group not in (None, *groups):
             raise RefusedError(f"there is no group {request.group}; there are: {', '.join(groups)}")
         try:
-            self._at_best.check(request)
+            self._admission.check(request)
         except ValueError as error:
             raise RefusedError(f"the job can never run: {error}") from None
-        return self._at_best.refusal(request) or ""
+        return self._admission.refusal(request) or ""
 
-    def lack(self, job: int) -> str:
-        """Why a job that is free to start does not."""
-        return "; ".join([self.policy.why(job, time.time()), *self._shunning.reasons(job)[:3]])
+    def why_waiting(self, job: int) -> str:
+        """Explain why a job whose dependencies have succeeded does not start."""
+        excluded = list(self._exclusions.get(job, {}).values())
+        return "; ".join([self.policy.why(job, time.time()), *excluded[:3]])
 
     def configure(self, by_hand: Amounts) -> None:
-        for worker in self.workers.values():
-            found = len(worker.machine.gpus) if worker.machine else 0
+        """Set the amounts that override each node's detected capacity."""
+        for node in self.nodes.values():
+            found = len(node.resources.gpus) if node.resources else 0
             if 0 < found < by_hand.get("gpus", 0) != self.by_hand.get("gpus"):
                 raise RefusedError(f"gpus={by_hand['gpus']:g}, but the server sees only {found}")
         if by_hand != self.by_hand:
             self._store.set_capacity(by_hand)
             self.by_hand = by_hand
-        self._offer_all()  # the groups may have changed too
+        self._update_all()  # the groups may have changed too
 
-    def set_silent(self, worker: Node, silent: bool) -> None:
-        if silent != worker.silent:
-            worker.silent = silent
-            self.offer(worker)
+    def set_silent(self, node: Node, silent: bool) -> None:
+        if silent != node.silent:
+            node.silent = silent
+            self.update_policy(node)
 
-    def shun(self, worker: Node, job: int, request: Request, reason: str) -> Request | None:
-        """A request that keeps the job off that worker. None if no other could run it."""
-        picky = exclusions.picky(job, request)
-        self._shunning.add(job, worker.name, reason)
-        self._offer_all()
-        if self.policy.refusal(picky) is None:
-            return picky
-        self._shunning.remove(job, worker.name)
-        self.offer(worker)
+    def exclude(self, node: Node, job: int, request: Request, reason: str) -> Request | None:
+        """Keep a job off a node that could not start it, as when the node lacks its program.
+
+        Such a node is always free, so it would otherwise fail all of an array's tasks. The job gets
+        a demand for a resource that only the other nodes have. Return that new request, or None if
+        no other node could run it.
+        """
+        variants = tuple(variant | {_permit(job): 1} for variant in request.variants)
+        restricted = replace(request, variants=variants)
+        self._exclusions.setdefault(job, {})[node.name] = reason
+        self._update_all()
+        if self.policy.refusal(restricted) is None:
+            return restricted
+        del self._exclusions[job][node.name]
+        self.update_policy(node)
         return None
 
-    def shun_only_for(self, jobs: Collection[int]) -> None:
-        if self._shunning.keep_only(jobs):
-            self._offer_all()
+    def drop_exclusions_except(self, jobs: Collection[int]) -> None:
+        if ended := [job for job in self._exclusions if job not in jobs]:
+            for job in ended:
+                del self._exclusions[job]
+            self._update_all()
 
-    def offer(self, worker: Node) -> None:
-        """Tell the policy what the worker has now."""
-        if worker.machine is None:
+    def update_policy(self, node: Node) -> None:
+        """Give the policy the node's present capacity."""
+        if node.resources is None:
             return
-        worker.measure(self.by_hand)
-        name, group = worker.name, self.engine.group_of(worker.name)
-        self._at_best.set_node(name, worker.capacity, group=group)
-        if worker.takes_work:
-            whole, shared = worker.lost_cards()
-            usable = worker.usable() | self._shunning.offer(name)
+        node.measure(self.by_hand)
+        name, group = node.name, self.config.group_of(node.name)
+        self._admission.set_node(name, node.capacity, group=group)
+        if node.takes_work:
+            whole, shared = node.lost_gpus()
+            allowed = (job for job, nodes in self._exclusions.items() if name not in nodes)
+            usable = node.usable() | dict.fromkeys(map(_permit, allowed), _PERMITS)
             self.policy.set_node(name, usable, group=group, lost_whole=whole, lost_shared=shared)
         else:
             self.policy.remove_node(name)
         self.changed = True
 
-    def _offer_all(self) -> None:
-        for worker in self.workers.values():
-            self.offer(worker)
+    def _update_all(self) -> None:
+        for node in self.nodes.values():
+            self.update_policy(node)
+
+
+def _permit(job: int) -> str:
+    """Return the name of the resource that only the nodes which may run the job have."""
+    return f"(worker that can start job {job})"

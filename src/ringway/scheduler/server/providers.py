@@ -1,79 +1,245 @@
-"""Where a server gets its workers: this machine, or the nodes of a cluster (`cluster`)."""
+"""Node providers connect the server to agents: on this machine, or on a cluster's nodes."""
 
+import itertools
+import os
 import time
 from functools import partial
-from typing import Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
 from ringway.control.loop import Loop
-from ringway.launch.queue_agent.client import LocalAgentClient
-from ringway.launch.queue_agent.messages import Quit
+from ringway.launch.queue_agent import client, logs, messages
 from ringway.scheduler.backend_config import LOCAL
 from ringway.scheduler.records import QueueError
 from ringway.scheduler.server.dispatch import Dispatcher
+from ringway.scheduler.server.node import Node
 from ringway.scheduler.state_dir import StateDir
 
+if TYPE_CHECKING:  # the backends are imported on use, so that a local server starts faster
+    from ringway.launch.backends.client import BackendClient, ClusterNode
+
+_REMOTE_AGENT = "ringway.launch.queue_agent.remote"
+_ADVICE = "`ringway server start --engine` gives the queue other workers"
 _AGENT_TRIES = 6
-_FAREWELL = 5.0  # seconds for an idle agent to leave
+
+# These are seconds.
+_QUIT_TIMEOUT = 5.0  # for an idle local agent to exit
+_FIRST_NODE = 45.0  # a start waits this long for a node; an unreachable backend fails sooner
+_NEXT_NODE = 2.0  # it then waits this long for each further node,
+_LATE_NODE = 10.0  # or this long if more nodes are known to exist
+_RETRY = 10.0  # before a failed backend is tried again
 
 
 class NodeProvider(Protocol):
+    """Finds the nodes of one backend, and keeps an agent connected on each."""
+
     @property
     def is_complete(self) -> bool:
-        """Whether no worker can join that has not been here before."""
+        """Whether all nodes that can ever join have been seen."""
 
     @property
     def outage(self) -> str:
-        """Why it gives us no worker at all, if that is so."""
+        """Why there is no node at all, or "" if there is one."""
 
     def problems(self) -> list[str]:
-        """Those that are no single worker's."""
+        """Return the problems that belong to no single node."""
 
-    def do_chores(self) -> None: ...
+    def tick(self) -> None: ...
 
     def close(self) -> None: ...
 
 
 class LocalProvider:
+    """Provides this machine as the only node."""
+
     is_complete = True
 
-    def __init__(self, loop: Loop, dispatcher: Dispatcher, home: StateDir) -> None:
-        """Returns once the agent has told what it has, and what became of the running jobs."""
+    def __init__(self, loop: Loop, dispatcher: Dispatcher, state_dir: StateDir) -> None:
+        """Connect to the agent, and wait until it has reported its resources and attempts."""
         self._loop = loop
         self._dispatcher = dispatcher
-        self._folder = home.agent
-        self._worker = worker = dispatcher.pool.worker(LOCAL)
-        for _ in range(_AGENT_TRIES):  # the last agent may just be leaving
+        self._folder = state_dir.agent
+        self._node = node = dispatcher.pool.node(LOCAL)
+        for _ in range(_AGENT_TRIES):  # the last agent may just be exiting
             self._open()
-            while worker.line.is_open and not worker.ready:
+            while node.is_connected and not node.ready:
                 loop.run_once()
-            if worker.ready or self.outage:
+            if node.ready or self.outage:
                 break
-        if not worker.ready:
-            raise QueueError(self.outage or f"the agent died; see {home.log}")
+        if not node.ready:
+            raise QueueError(self.outage or f"the agent died; see {state_dir.log}")
 
     @property
     def outage(self) -> str:
-        return self._worker.line.problem
+        return self._node.agent_error
 
     def problems(self) -> list[str]:
         return []
 
-    def do_chores(self) -> None:
+    def tick(self) -> None:
         self._open()
 
     def close(self) -> None:
-        """An agent with jobs goes on."""
-        worker = self._worker
-        if worker.ready and not worker.runs:
-            worker.line.send(Quit())
-            deadline = time.monotonic() + _FAREWELL
-            while worker.line.is_open and time.monotonic() < deadline:
+        """Make an idle agent exit. One with running jobs stays."""
+        node = self._node
+        if node.ready and not node.runs:
+            node.send(messages.Quit())
+            deadline = time.monotonic() + _QUIT_TIMEOUT
+            while node.is_connected and time.monotonic() < deadline:
                 self._loop.run_once(deadline - time.monotonic())
 
     def _open(self) -> None:
-        dispatcher, worker = self._dispatcher, self._worker
-        worker.line.open(
-            partial(LocalAgentClient, self._folder),
-            partial(dispatcher.hear, worker),
-            partial(dispatcher.lose, worker),
+        dispatcher, node = self._dispatcher, self._node
+        if node.is_connected:
+            return
+        try:
+            sock = client.connect(self._folder)
+        except client.AgentError as error:
+            node.agent_error = str(error)
+        else:
+            on_event = partial(dispatcher.handle_event, node)
+            node.connect(sock, on_event, partial(dispatcher.lose_node, node))
+
+
+class ClusterProvider:
+    """Provides the nodes of a Slurm allocation or a Ray cluster.
+
+    A backend may report a node as dead that is only unreachable, so that frees no job. A lost
+    node's jobs count as running until its lease has run out, or until a new agent there has ended
+    them.
+    """
+
+    def __init__(self, loop: Loop, dispatcher: Dispatcher, folder: Path) -> None:
+        """Start the backend. The jobs' logs go to `folder`."""
+        self.failure = ""  # why the backend has failed
+        self._loop = loop
+        self._dispatcher = dispatcher
+        self._pool = dispatcher.pool
+        self._config = dispatcher.pool.config
+        self._folder = folder
+        self._backend: BackendClient | None = None
+        self._nodes: dict[int, Node] = {}  # by the backend's id
+        self._notices: list[str] = []
+        self._expected = 0  # the number of nodes, if the backend knows it
+        self._seen: set[str] = set()
+        self._changed = time.monotonic()
+        self._open()
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._config.may_grow and len(self._seen) >= max(self._expected, 1)
+
+    @property
+    def has_settled(self) -> bool:
+        """Whether all the nodes that are likely to join for now have done so."""
+        waited = time.monotonic() - self._changed
+        if not self._seen or any(not node.ready for node in self._nodes.values()):
+            return waited > _FIRST_NODE
+        if len(self._seen) < self._expected:
+            return waited > _LATE_NODE
+        return bool(self._expected) or waited > _NEXT_NODE
+
+    @property
+    def outage(self) -> str:
+        if self.failure or (not self._nodes and self.has_settled):
+            return "; ".join([*self.problems(), _ADVICE])
+        return ""
+
+    def problems(self) -> list[str]:
+        if self.failure:
+            return [self.failure]
+        return self._notices + ["the cluster has no node to work on"] * (not self._nodes)
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        if self._backend is None and now - self._changed > _RETRY:
+            self._open()
+        for node in self._nodes.values():
+            self._pool.set_silent(node, now - node.lease_renewed > self._config.lease / 4 + 1)
+
+    def close(self) -> None:
+        if self._backend is not None:
+            self._loop.on_readable(self._backend.fileno(), None)
+            self._backend.close()
+            self._backend = None
+
+    def _open(self) -> None:
+        from ringway.launch.backends import srun
+        from ringway.launch.backends.client import BackendClient, BackendError, EveryNode
+
+        self._changed = time.monotonic()
+        try:
+            if self._config.name == "slurm":
+                self._expected = len(srun.allocation(os.environ))
+            lease = self._config.lease  # no job may outlive the server by more
+            backend = BackendClient(
+                self._config.name, _REMOTE_AGENT, EveryNode(), node_timeout=lease, grace=lease
+            )
+        except BackendError as error:
+            self.failure = str(error)
+        else:
+            self._backend = backend
+            self._loop.on_readable(backend.fileno(), partial(self._on_backend_events, backend))
+
+    def _on_backend_events(self, backend: "BackendClient") -> None:
+        from ringway.launch.backends.client import BackendError, NodeLost, NodesReady
+
+        try:
+            events = backend.receive()
+        except BackendError as error:
+            self.failure, self._changed = str(error), time.monotonic()
+            self.close()
+            while self._nodes:
+                _, node = self._nodes.popitem()
+                node.loss = f"was lost with the engine: {error}"
+                node.disconnect()
+            return
+        for event in events:
+            if isinstance(event, NodesReady):
+                for cluster_node in event.nodes:
+                    self._add_node(cluster_node)
+            elif not isinstance(event, NodeLost):
+                self._notices = [*self._notices[-9:], event.text]
+            elif gone := self._nodes.pop(event.id, None):  # its stream is about to end
+                gone.loss = event.reason
+
+    def _add_node(self, cluster_node: "ClusterNode") -> None:
+        # A backend may have several nodes on one machine.
+        base = cluster_node.name
+        names = itertools.chain([base], (f"{base}#{n}" for n in itertools.count(2)))
+        taken = {LOCAL} | {name for name, one in self._pool.nodes.items() if one.is_connected}
+        node = self._pool.node(next(name for name in names if name not in taken))
+        self._nodes = {id: other for id, other in self._nodes.items() if other is not node}
+        self._nodes[cluster_node.id] = node
+        self._seen.add(node.name)
+        self._notices = [text for text in self._notices if f" {base}:" not in text]
+        self.failure = ""
+        node.cluster_node = cluster_node
+        node.server_address = cluster_node.socket.getsockname()[0].removeprefix("::ffff:")
+        node.lease_renewed = self._changed = time.monotonic()
+        node.silent = node.leaving = False
+        node.connect(cluster_node.socket, partial(self._on_event, node), partial(self._lose, node))
+        node.send(
+            messages.InitRemote(self._config.secret, self._config.lease, list(node.leftovers))
         )
+
+    def _on_event(self, node: Node, event: messages.Event) -> None:
+        if isinstance(event, messages.LeaseRequest):
+            node.lease_renewed = time.monotonic()
+            node.send(messages.LeaseGrant(event.time))
+            self._pool.set_silent(node, False)
+        elif isinstance(event, messages.Leaving):  # a task sent now would be lost unstarted
+            node.leaving = True
+            self._pool.update_policy(node)
+        elif not isinstance(event, messages.LogText):
+            self._dispatcher.handle_event(node, event)
+        elif (run := node.runs.get(event.attempt)) is not None:
+            log = logs.LogFiles(self._folder, event.attempt)
+            log.write(event.stream, event.data)
+            log.close()
+            run.log_error = log.error or run.log_error
+
+    def _lose(self, node: Node) -> None:
+        if node in self._nodes.values():  # otherwise the backend has given the reason
+            node.loss = node.agent_error or "has hung up"
+        self._dispatcher.lose_node(node, node.lease_renewed + self._config.lease)

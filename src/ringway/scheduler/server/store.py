@@ -16,7 +16,7 @@ import msgspec
 
 from ringway.launch.queue_agent.messages import Attempt, Ended, Program
 from ringway.scheduler import database, queries
-from ringway.scheduler.database import Allocation, in_words
+from ringway.scheduler.database import Allocation, translate_errors
 from ringway.scheduler.protocol import Ref, Spec, Submit
 from ringway.scheduler.records import Amounts, State
 
@@ -26,14 +26,18 @@ _ENVIRONMENT = msgspec.msgpack.Decoder(dict[bytes, bytes])
 
 
 class StoredTask(NamedTuple):
+    """A task of an unfinished job, as read from the database."""
+
     task: int
     state: State
     attempts: int
     cancelling: bool
-    seating: Allocation | None  # if it runs
+    allocation: Allocation | None  # if it runs
 
 
 class StoredJob(NamedTuple):
+    """An unfinished job, as read from the database."""
+
     id: int
     spec: Spec
     is_array: bool
@@ -44,14 +48,14 @@ class StoredJob(NamedTuple):
 
 
 class Store:
-    """Its methods raise QueueError if the database cannot be used."""
+    """The server's connection to the database. Methods raise QueueError if that cannot be used."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._changes: list[tuple[str, Sequence[object]]] = []
         self._unsynced = False
         database.check(path)
-        with in_words(path):
+        with translate_errors(path):
             self._db = sqlite3.connect(path, isolation_level=None, timeout=2)
             # A commit then survives the death of any process, and `sync` takes it to the disk.
             self._db.execute("PRAGMA synchronous = NORMAL")
@@ -63,6 +67,7 @@ class Store:
                 pass
 
     def sync(self) -> None:
+        """Flush the commits to the disk, so that they also survive a crash of the machine."""
         if self._unsynced:
             with suppress(sqlite3.Error):  # the log keeps what could not be moved
                 _, pages, moved = self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
@@ -74,7 +79,7 @@ class Store:
     # Reading:
 
     def unfinished(self) -> Iterator[StoredJob]:
-        with in_words(self._path):
+        with translate_errors(self._path):
             rows = self._db.execute(
                 "SELECT id, spec, is_array, priority, submitted, j.started IS NOT NULL, "
                 "task, t.state, attempts, cancelling, seating FROM jobs j CROSS JOIN tasks t "
@@ -90,14 +95,14 @@ class Store:
 
     def _task(self, row: tuple[Any, ...]) -> StoredTask:
         task, state, attempts, cancelling, packed = row[6:]
-        seating = None
+        allocation = None
         if state == "running":
-            with in_words(self._path):
-                seating = msgspec.msgpack.decode(packed, type=Allocation)
-        return StoredTask(task, State(state), attempts, bool(cancelling), seating)
+            with translate_errors(self._path):
+                allocation = msgspec.msgpack.decode(packed, type=Allocation)
+        return StoredTask(task, State(state), attempts, bool(cancelling), allocation)
 
     def program(self, job: int) -> Program:
-        with in_words(self._path):
+        with translate_errors(self._path):
             packed, variables = self._db.execute(
                 "SELECT spec, variables FROM jobs j JOIN environments e ON e.id = environment "
                 "WHERE j.id = ?",
@@ -107,8 +112,8 @@ class Store:
         return Program(job, list(spec.command), spec.folder, environment, spec.umask)
 
     def state_of(self, ref: Ref) -> State:
-        """As of the last commit. Raises RefusedError if there is no such job."""
-        with in_words(self._path):
+        """Return the state as of the last commit. Raises RefusedError if there is no such job."""
+        with translate_errors(self._path):
             return queries.state_of(self._db, ref)
 
     def started(self, attempt: Attempt) -> float | None:
@@ -119,12 +124,13 @@ class Store:
         return None
 
     def submitted_as(self, token: bytes) -> int | None:
-        with in_words(self._path):
+        """Return the id of the job that was submitted with this token, if any."""
+        with translate_errors(self._path):
             row = self._db.execute("SELECT id FROM jobs WHERE token = ?", (token,)).fetchone()
         return None if row is None else int(row[0])
 
     def capacity(self) -> Amounts:
-        with in_words(self._path):
+        with translate_errors(self._path):
             return dict(self._db.execute("SELECT resource, amount FROM capacity"))
 
     # These commit at once, or change nothing:
@@ -164,11 +170,11 @@ class Store:
 
     # These wait for the next commit:
 
-    def task_starts(self, attempt: Attempt, seating: Allocation, now: float) -> None:
+    def task_starts(self, attempt: Attempt, allocation: Allocation, now: float) -> None:
         self._change(
             "UPDATE tasks SET state = 'running', attempts = ?, started = ?, seating = ?, "
             "exit_code = NULL, reason = '' WHERE job = ? AND task = ?",
-            *(attempt.number, now, _pack(seating), attempt.job, attempt.task),
+            *(attempt.number, now, _pack(allocation), attempt.job, attempt.task),
         )
 
     def task_waits_again(self, job: int, task: int, attempts: int, reason: str) -> None:
@@ -197,7 +203,7 @@ class Store:
         )
 
     def job_is(self, job: int, state: State) -> None:
-        """Its times are those of its tasks."""
+        """Set the job's state, and take its start and end from its tasks."""
         self._change(
             "UPDATE jobs SET state = ?2, (started, ended) = "
             "(SELECT min(started), CASE WHEN ?3 THEN max(ended) END FROM tasks WHERE job = ?1) "
@@ -206,6 +212,7 @@ class Store:
         )
 
     def ids_are_used_up_to(self, job: int) -> None:
+        """Make sure that new jobs get ids above `job`."""
         self._change("UPDATE sqlite_sequence SET seq = ?1 WHERE name = 'jobs' AND seq < ?1", job)
 
     def _change(self, statement: str, *values: object) -> None:
@@ -213,7 +220,7 @@ class Store:
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with in_words(self._path):
+        with translate_errors(self._path):
             try:
                 self._db.execute("BEGIN IMMEDIATE")
                 for statement, values in self._changes:
