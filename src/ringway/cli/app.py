@@ -49,7 +49,7 @@ def dispatch(arguments: list[str]) -> None:
 
 
 def _being_completed() -> list[str]:
-    """Return the arguments typed so far, if a shell asks for completions. They are in a variable."""
+    """Return the arguments typed so far, from the environment, if a shell asks for completions."""
     if not (request := os.environ.get("_RINGWAY_COMPLETE")):
         return []
     variable = "COMP_WORDS" if request == "complete_bash" else "_TYPER_COMPLETE_ARGS"

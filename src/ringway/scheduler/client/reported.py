@@ -1,7 +1,7 @@
 """Remembers which failures a `wait` has reported, so that a wait for all jobs counts each once.
 
 Clients keep this in a file of their own, since a wait for ended jobs needs no server. It has a
-line for each job or task: its label, and when it ended. The time tells it from a job that had the
+line for each job or task: its label, and when it ended. The time keeps it apart from a job with the
 same id in a database that was moved away.
 """
 
