@@ -1,11 +1,11 @@
-"""A quick stand-in for an engine: node shims are plain subprocesses behind command prefixes.
+"""A quick fake cluster backend, whose node shims are subprocesses behind command prefixes.
 
-    plain = FakeBackend(tmp_path, {"a": [], "b": []})  # both on this machine
-    plain = FakeBackend(tmp_path, {host.name: host.enter for host in hosts}, address=hosts[0].ip)
-    lab.ringway("run", "--engine", "slurm", "--nodes", "2", ..., env=plain.env)
+    fake = FakeBackend(tmp_path, {"a": [], "b": []})  # both on this machine
+    fake = FakeBackend(tmp_path, {host.name: host.enter for host in hosts}, address=hosts[0].ip)
+    lab.ringway("run", "--engine", "slurm", "--nodes", "2", ..., env=fake.env)
 
-In a process that has `env`, it takes the place of both engines. `address` is where the nodes reach
-that process. The backend driver, the node shims and the heartbeats are the real ones.
+In a process that has `env`, it replaces both Slurm and Ray. `address` is where the nodes reach that
+process. The backend driver, the node shims and the heartbeats are the real ones.
 """
 
 import json
@@ -18,17 +18,17 @@ _SITECUSTOMIZE = """\
 import sys
 from importlib.util import spec_from_file_location
 
-class FakeBackend:
+class Finder:
     def find_spec(self, name, path, target=None):
         if name in ("ringway.launch.backends.slurm", "ringway.launch.backends.ray"):
             return spec_from_file_location(name, {file!r})
 
-sys.meta_path.insert(0, FakeBackend())
+sys.meta_path.insert(0, Finder())
 """
 
 
 class FakeBackend:
-    """`nodes` has a command prefix for each name."""
+    """The fake cluster. `nodes` has a command prefix for each node's name."""
 
     def __init__(self, folder, nodes, address="127.0.0.1", cpus=2):
         site = Path(folder, "fake-backend")
@@ -48,7 +48,7 @@ class FakeBackend:
         self._write()
 
     def leave(self, name):
-        """The engine reports the node as ended, and starts nothing more there."""
+        """Make the backend report the node as ended, and start nothing more there."""
         del self._cluster["nodes"][name]
         self._write()
 
@@ -62,49 +62,46 @@ def _cluster():
 
 
 class _Shims:
-    def __init__(self, driver, names, shares):
+    def __init__(self, driver, names, counts):
         from ringway.launch.backends.driver import shim_arguments
 
         cluster = _cluster()
         self._driver, self._shims = driver, []
-        seats = driver.seats(shares, [cluster["cpus"]] * len(shares))
-        for name, seat in zip(names, seats, strict=False):
+        records = driver.expect_nodes(counts, [cluster["cpus"]] * len(counts))
+        for name, record in zip(names, records, strict=False):
             command = [*cluster["nodes"][name], sys.executable, *shim_arguments()]
             pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
             env = os.environ | {"SLURMD_NODENAME": name}
             process = subprocess.Popen(command, env=env, start_new_session=True, **pipes)
             with process.stdin:
-                process.stdin.write(driver.ticket(seat, cluster["address"]))
-            self._shims.append((name, seat, process))
+                process.stdin.write(driver.shim_config(record, cluster["address"]))
+            self._shims.append((name, record, process))
 
-    def is_over(self):
+    def poll(self):
         nodes = _cluster()["nodes"]
-        for name, seat, process in self._shims:
+        for name, record, process in self._shims:
             if name not in nodes:
-                self._driver.ended(seat, name, "has left the cluster")
-            elif not seat.landed and process.poll() is not None:
-                self._driver.ended(seat, name, process.stderr.read().decode().strip())
+                self._driver.node_ended(record, name, "has left the cluster")
+            elif not record.ready and process.poll() is not None:
+                self._driver.node_ended(record, name, process.stderr.read().decode().strip())
         return all(process.poll() is not None for _, _, process in self._shims)
 
     def close(self):
-        pass  # node shims end with their lifelines
+        pass  # node shims end with their control connections
 
 
 def _run(driver):
-    from ringway.launch.backends import following
-    from ringway.launch.backends.messages import BackendError, Gang, spread
+    from ringway.launch.backends.messages import BackendError, Gang, split_ranks
 
     driver.listen()
-    wish, names = driver.wish, list(_cluster()["nodes"])
-    if not isinstance(wish, Gang):
-        following.follow(
-            driver, lambda: _cluster()["nodes"], lambda name: _Shims(driver, [name], [0])
-        )
-    elif (wish.nodes or 1) > len(names):
-        raise BackendError(f"the job asks for {wish.nodes} nodes; the cluster has {len(names)}")
+    wanted, names = driver.wanted, list(_cluster()["nodes"])
+    if not isinstance(wanted, Gang):
+        driver.supervise_all(lambda: _cluster()["nodes"], lambda name: _Shims(driver, [name], [0]))
+    elif (wanted.nodes or 1) > len(names):
+        raise BackendError(f"the job asks for {wanted.nodes} nodes; the cluster has {len(names)}")
     else:
-        shares = spread(wish.ranks, wish.nodes or min(wish.ranks, len(names)))
-        following.attend(driver, _Shims(driver, names, shares))
+        counts = split_ranks(wanted.ranks, wanted.nodes or min(wanted.ranks, len(names)))
+        driver.supervise(_Shims(driver, names, counts))
 
 
 def main():

@@ -1,12 +1,15 @@
-"""Running an agent on each of several machines, through the engine that the user already has.
+"""Runs an agent on each of several machines, through a cluster backend: Slurm or Ray.
 
-    owner --- backend driver --- srun, or a Ray actor --- node shim --- the agent
-      |          '------------ lifeline -------------'            |
-      '------------------------- stream --------------------------'
+    client --- backend driver --- srun, or a Ray actor --- node shim --- agent
+      |              '---------- control connection ----------'            |
+      '------------------------------ stream ------------------------------'
 
-The owner holds a `backend.Backend`, which starts a *backend driver* on its machine. That process deals
-with the engine, so the engine's signals, threads and log lines stay out of the owner, and it
-outlives the owner for as long as it takes to give all back. The engine starts a *node shim* on each
-node. It dials the backend driver twice, and proves each time that it knows the secret: one connection
-becomes the agent's standard input and is handed to the owner, and the other carries heartbeats.
+The *client* is a job's coordinator or a queue's server. Its `BackendClient` starts a *backend
+driver* on the same machine. That process makes all calls to Slurm or Ray, which keeps their
+signals, threads and log lines out of the client. It outlives the client for as long as it takes to
+give the nodes back.
+
+Slurm or Ray starts a *node shim* on each node. The shim makes two authenticated connections to the
+backend driver. The *control connection* carries heartbeats. The *stream* becomes the agent's
+standard input, and the backend driver passes its other end to the client.
 """

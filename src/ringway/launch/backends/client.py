@@ -1,19 +1,21 @@
-"""The owner's end of a backend.
+"""The client of a cluster backend, with which a coordinator or a queue's server gets its nodes.
 
-with BackendClient("slurm", "ringway.launch.multinode.agent", Gang(ranks=8, nodes=2)) as backend:
-    while select.select([backend], [], []):
-        for event in backend.receive():
-            ...
+Example::
+
+    with BackendClient("slurm", "ringway.launch.multinode.agent", Gang(8, nodes=2)) as backend:
+        while select.select([backend], [], []):
+            for event in backend.receive():
+                ...
 """
 
 import socket
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 from ringway.control.framing import Channel
+from ringway.control.polling import wait_until
 from ringway.control.process import boot
 from ringway.launch import environment, processes
 from ringway.launch.backends.messages import (
@@ -40,10 +42,8 @@ __all__ = [
     "Notice",
 ]
 
-ENGINES = ("slurm", "ray")
-SILENCE = 30.0  # seconds
-
-_CLOSING_PATIENCE = 30.0
+_BACKENDS = ("slurm", "ray")
+_CLOSE_TIMEOUT = 30.0  # seconds for the backend driver to exit, before it is killed
 
 
 @dataclass(frozen=True)
@@ -54,19 +54,19 @@ class ClusterNode:
     name: str  # Slurm's name for it, or its host name
     address: str  # the IP address by which it reaches us, and other nodes should reach it
     socket: socket.socket  # to the program's standard input; TCP, so it passes no descriptors
-    ranks: int  # its share of a gang; else 0
-    cpus: int | None  # that the engine gives us there, if it says
+    ranks: int  # how many of a gang's ranks it runs; 0 for `EveryNode`
+    cpus: int | None  # that the cluster backend has reserved there, if it says
     python: str  # the interpreter that runs the program
-    variables: Mapping[str, str]  # that the engine has set there: its choice of GPUs
+    variables: Mapping[str, str]  # that the cluster backend has set there to assign GPUs
 
     def environment(self, ours: Mapping[str, str]) -> dict[str, str]:
-        """Variables of this machine, made fit for a rank on that one."""
+        """Adapt this machine's variables for a rank on that node."""
         return environment.portable(ours) | dict(self.variables)
 
 
 @dataclass(frozen=True)
 class NodesReady:
-    """A whole gang in its order, or for `EveryNode` one node."""
+    """Nodes that have connected: a whole gang in order, or for `EveryNode` a single node."""
 
     nodes: tuple[ClusterNode, ...]
 
@@ -75,49 +75,56 @@ Event = NodesReady | NodeLost | Notice
 
 
 class BackendClient:
-    """Runs `main()` of the module `program` on each node. Only `close` waits for the engine.
+    """Runs `main()` of the module `program` on each of the `wanted` nodes. Only `close` blocks.
 
-    The program must end when its standard input does. It may fork. Its parent is a subreaper that
-    passes signals on, and kills what is left when the backend is closed, when our process dies, or
-    when it has heard nothing for `silence` seconds; but not within `grace` seconds of a signal
-    from the engine that asks for the end. The program starts with SIGUSR1 and SIGUSR2 blocked.
-    What it writes to its standard error is lost, but for the last line if it fails.
+    The program must end when its standard input does. It may fork. It starts with SIGUSR1 and
+    SIGUSR2 blocked. Its standard error is lost, except for the last line if it fails.
+
+    Its parent, the node shim, is a subreaper that passes signals on. The shim kills what is left
+    when this client is closed, when our process dies, or after `node_timeout` seconds without a
+    heartbeat. If the cluster backend has signalled the end, it first waits out `grace` seconds.
     """
 
     def __init__(
         self,
-        engine: str,
+        backend: str,
         program: str,
-        wish: Gang | EveryNode,
+        wanted: Gang | EveryNode,
         *,
-        node_timeout: float = SILENCE,
+        node_timeout: float = 30.0,
         grace: float = 0.0,
     ) -> None:
-        if engine not in ENGINES:
-            raise ValueError(f"there is no engine {engine!r}; there are {' and '.join(ENGINES)}")
-        if isinstance(wish, Gang) and wish.nodes is not None and not 0 < wish.nodes <= wish.ranks:
-            raise ValueError(f"{wish.ranks} ranks cannot be spread over {wish.nodes} nodes")
+        if backend not in _BACKENDS:
+            raise ValueError(
+                f"there is no backend {backend!r}; there are {' and '.join(_BACKENDS)}"
+            )
+        if (
+            isinstance(wanted, Gang)
+            and wanted.nodes is not None
+            and not 0 < wanted.nodes <= wanted.ranks
+        ):
+            raise ValueError(f"{wanted.ranks} ranks cannot be spread over {wanted.nodes} nodes")
         try:
             with blocked():  # the backend driver ends with us, and not on a signal to the whole job
-                self._driver, sock = boot(f"{__package__}.{engine}")
+                self._driver, sock = boot(f"{__package__}.{backend}")
         except OSError as error:
             raise BackendError(f"cannot start a process: {error.strerror}") from error
         self._channel: Channel[NodeConnected | NodeLost | Notice | Failed]
         self._channel = Channel(sock, NodeConnected | NodeLost | Notice | Failed)
-        self._landed: list[ClusterNode] = []
+        self._pending: list[ClusterNode] = []  # of a gang whose last node has yet to come
         self._failure = ""
         with suppress(ConnectionError):  # `receive` will find that the backend driver has died
-            self._channel.send(Request(program, wish, node_timeout, grace))
+            self._channel.send(Request(program, wanted, node_timeout, grace))
         sock.setblocking(False)
 
     def fileno(self) -> int:
         return self._channel.fileno()
 
     def receive(self) -> list[Event]:
-        """What has happened, perhaps nothing. Call it when `fileno()` is readable.
+        """Return the new events, if any. Call this when `fileno()` is readable.
 
-        The sockets of nodes that arrive are the caller's to close. After BackendError, all nodes
-        are lost, and only `close` is left to do.
+        The sockets of nodes that arrive are the caller's to close. If this raises BackendError,
+        all nodes are lost, and only `close` is left to do.
         """
         try:
             messages = self._channel.receive_ready()
@@ -134,22 +141,20 @@ class BackendClient:
             elif not isinstance(message, NodeConnected):
                 events.append(message)
             else:
-                self._landed.append(self._node(message))
+                self._pending.append(self._node(message))
                 if message.last:
-                    events.append(NodesReady(tuple(self._landed)))
-                    self._landed.clear()
+                    events.append(NodesReady(tuple(self._pending)))
+                    self._pending.clear()
         return events
 
     def close(self) -> None:
         """End the programs, and give the nodes back or withdraw the request for them."""
         with self._channel, suppress(OSError):
             self._channel.socket.shutdown(socket.SHUT_RDWR)
-        while self._landed:
-            self._landed.pop().socket.close()
-        deadline = time.monotonic() + _CLOSING_PATIENCE
-        while self._drivers() and time.monotonic() < deadline:
-            time.sleep(0.01)
-        processes.kill(self._drivers)
+        while self._pending:
+            self._pending.pop().socket.close()
+        wait_until(lambda: not self._driver_pids(), _CLOSE_TIMEOUT, 0.01)
+        processes.kill(self._driver_pids)
         self._driver.wait()
 
     def __enter__(self) -> Self:
@@ -158,15 +163,15 @@ class BackendClient:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _drivers(self) -> set[int]:
-        """The backend driver's living processes. It may have forked, and is then no child of ours."""
+    def _driver_pids(self) -> set[int]:
+        """Return the living processes of the backend driver, which may be no child of ours."""
         session = self._driver.pid
         found = processes.all_processes()
         return {process.pid for process in found if process.session == session and not process.dead}
 
-    def _node(self, landed: NodeConnected) -> ClusterNode:
+    def _node(self, connected: NodeConnected) -> ClusterNode:
         sock = socket.socket(fileno=self._channel.descriptors.pop(0))
         sock.setblocking(True)
-        hello = landed.hello
-        facts = landed.ranks, hello.cpus, hello.python, hello.variables
-        return ClusterNode(hello.seat, hello.name, hello.address, sock, *facts)
+        hello = connected.hello
+        facts = connected.ranks, hello.cpus, hello.python, hello.variables
+        return ClusterNode(hello.node_id, hello.name, hello.address, sock, *facts)

@@ -1,7 +1,7 @@
-"""The process that deals with an engine for an owner. Its standard input is a socket to that one.
+"""The backend driver: the process that calls Slurm or Ray on behalf of a client.
 
-An engine's calls may block for minutes, so it has a thread of its own. The main thread keeps up the
-heartbeats, and watches the owner.
+Those calls may block for minutes, so they have a thread of their own, the *backend thread*. The
+main thread keeps up the heartbeats, and watches the client's socket, which is its standard input.
 """
 
 import errno
@@ -11,9 +11,10 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from queue import SimpleQueue
+from typing import Protocol
 
 from ringway.control import process
 from ringway.control.auth import Authenticator, Secret
@@ -24,8 +25,12 @@ from ringway.errors import summarize
 from ringway.launch.backends.messages import BackendError, Failed, Notice, Request, ShimConfig
 from ringway.launch.backends.nodes import NodeRecord, NodeTable
 
-_SHIMS_PATIENCE = 5.0  # seconds for them to end their programs
-_ENGINE_PATIENCE = 15.0  # seconds for it to give back what it holds
+# In seconds:
+POLL_INTERVAL = 0.1  # between checks of what the cluster backend has started
+_SHIM_EXIT_TIMEOUT = 5.0  # for the node shims to end their programs
+_RELEASE_TIMEOUT = 15.0  # for the backend thread to give the nodes back
+_FIRST_RETRY = 1.0  # before a node is tried again; it doubles while the node shim keeps failing
+_LONGEST_RETRY = 60.0
 
 # This runs on the node before anything of ringway does, so it suits any Python and any version.
 _SHIM = """\
@@ -46,80 +51,134 @@ main()
 
 
 def shim_arguments() -> list[str]:
-    """What follows the name of a node's Python."""
+    """Return the arguments with which a node's Python runs the node shim."""
     from ringway.version import __version__
 
     return ["-P", "-c", _SHIM, process.HOME, __version__]
 
 
-class BackendDriver:
-    """Its public methods are for the engine's thread, but for `run`."""
+class Shims(Protocol):
+    """One or more node shims that the cluster backend was asked to start."""
 
-    def __init__(self, owner: Channel[Request], request: Request) -> None:
-        self.wish = request.wish
-        self.closing = threading.Event()  # the engine must now give all back, and return
-        self.holding = False  # whether it may have anything to give back
-        self._owner = owner
+    def poll(self) -> bool:
+        """Report to the backend driver what has happened. Return whether all shims have ended."""
+
+    def close(self) -> None:
+        """Give their resources back."""
+
+
+class BackendDriver:
+    """The state of the backend driver. Public methods other than `run` are for the backend thread.
+
+    A backend's function calls `listen`, starts shims for the records from `expect_nodes`, and then
+    stays in `supervise` or `supervise_all` until the client has gone.
+    """
+
+    def __init__(self, client: Channel[Request], request: Request) -> None:
+        self.wanted = request.wanted
+        self.closing = threading.Event()  # the backend thread must give all back, and return
+        self._holding = False  # whether it may have anything to give back
+        self._client = client
         self._request = request
         self._secret = Secret(os.urandom(32))
         self._port = 0
-        self._numbers = itertools.count()
-        self._over = False
+        self._ids = itertools.count()
+        self._done = False
         self._loop = Loop()
-        self._seats = NodeTable(self._loop, request, self._tell)
-        self._authenticator = Authenticator(self._loop, self._seats.admit)
+        self._nodes = NodeTable(self._loop, request, self._send)
+        self._authenticator = Authenticator(self._loop, self._nodes.accept)
         self._listener: Listener | None = None
         self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC)
-        self._loop.on_readable(self._bell, self._answer)
+        self._wakeup = os.eventfd(0, os.EFD_CLOEXEC)
+        self._loop.on_readable(self._wakeup, self._run_posted)
 
     def listen(self, ports: Iterable[int] = (0,)) -> None:
-        """Call it before the first request to the engine."""
+        """Listen for node shims on the first free port. Call this before asking for any node."""
         listener = _listen_on_free_port(ports)
-        self._port, self.holding = listener.getsockname()[1], True
+        self._port, self._holding = listener.getsockname()[1], True
         self._post(partial(self._accept_on, listener))
 
-    def seats(self, shares: Sequence[int], cpus: Sequence[int] = ()) -> list[NodeRecord]:
-        """Expect a node shim for each number of ranks."""
-        pairs = itertools.zip_longest(shares, cpus)
-        seats = [NodeRecord(next(self._numbers), ranks, count) for ranks, count in pairs]
-        self._post(partial(self._seats.add, seats))
-        return seats
+    def expect_nodes(
+        self, rank_counts: Sequence[int], cpus: Sequence[int] = ()
+    ) -> list[NodeRecord]:
+        """Return a new record for each node shim that is about to be started."""
+        pairs = itertools.zip_longest(rank_counts, cpus)
+        nodes = [NodeRecord(next(self._ids), ranks, count) for ranks, count in pairs]
+        self._post(partial(self._nodes.add, nodes))
+        return nodes
 
-    def ticket(self, seat: NodeRecord, address: str = "") -> bytes:
-        """The node shim's standard input."""
-        terms = self._request.program, self._request.silence, self._request.grace
-        return encode(ShimConfig(self._secret.value, address, self._port, seat.id, *terms))
+    def shim_config(self, node: NodeRecord, address: str = "") -> bytes:
+        """Return what the node shim must get as its standard input."""
+        rest = self._request.program, self._request.node_timeout, self._request.grace
+        return encode(ShimConfig(self._secret.value, address, self._port, node.id, *rest))
 
-    def ended(self, seat: NodeRecord, name: str, reason: str) -> None:
-        """If the node shim has landed, `reason` completes "node2 ..."; if not, it is a sentence."""
-        self._post(partial(self._seats.end, seat, name, reason))
+    def node_ended(self, node: NodeRecord, name: str, reason: str) -> None:
+        """Report the end of a node shim.
 
-    def say(self, text: str) -> None:
-        self._post(partial(self._tell, Notice(text)))
+        If the node was `ready`, `reason` completes "node2 ...". Otherwise it is a sentence.
+        """
+        self._post(partial(self._nodes.end, node, name, reason))
+
+    def notice(self, text: str) -> None:
+        """Show the user a line."""
+        self._post(partial(self._send, Notice(text)))
 
     def fail(self, reason: str) -> None:
-        self._post(partial(self._tell, Failed(reason)))
+        """Make the client raise BackendError, and shut down."""
+        self._post(partial(self._send, Failed(reason)))
 
-    def run(self, engine: Callable[["BackendDriver"], None], owner_pid: int) -> None:
-        self._loop.on_readable(self._owner.fileno(), self._finish)
-        self._loop.on_exit(owner_pid, self._finish)
-        thread = threading.Thread(target=self._drive, args=[engine], daemon=True)
+    def supervise(self, shims: Shims) -> None:
+        """Poll a gang's shims until `closing` is set."""
+        with closing(shims):
+            while not self.closing.wait(POLL_INTERVAL):
+                shims.poll()
+
+    def supervise_all(
+        self, names: Callable[[], Iterable[str]], start: Callable[[str], Shims]
+    ) -> None:
+        """Keep a shim running on each node that `names` returns, until `closing` is set."""
+        running: dict[str, Shims] = {}
+        started: dict[str, float] = {}
+        delays: dict[str, float] = {}
+        due: dict[str, float] = {}
+        try:
+            while True:
+                now = time.monotonic()
+                for name in names():
+                    if name not in running and now >= due.get(name, now):
+                        running[name], started[name] = start(name), now
+                for name in [name for name, shims in running.items() if shims.poll()]:
+                    running.pop(name).close()
+                    lasted = now - started[name] > _LONGEST_RETRY
+                    longer = min(2 * delays.get(name, 0), _LONGEST_RETRY)
+                    delays[name] = _FIRST_RETRY if lasted else max(_FIRST_RETRY, longer)
+                    due[name] = now + delays[name]
+                if self.closing.wait(POLL_INTERVAL):
+                    return
+        finally:
+            for shims in running.values():
+                shims.close()
+
+    def run(self, backend: Callable[["BackendDriver"], None], client_pid: int) -> None:
+        """Run `backend` on the backend thread, and serve until it fails or the client goes."""
+        self._loop.on_readable(self._client.fileno(), self._finish)
+        self._loop.on_exit(client_pid, self._finish)
+        thread = threading.Thread(target=self._run_backend, args=[backend], daemon=True)
         thread.start()
-        while not self._over:
-            self._loop.run_once(self._seats.keep_watch())
-            if self._seats.complete:
+        while not self._done:
+            self._loop.run_once(self._nodes.heartbeat())
+            if self._nodes.complete:
                 self._stop_accepting()
 
-        self._loop.on_readable(self._owner.fileno(), None)
+        self._loop.on_readable(self._client.fileno(), None)
         self._stop_accepting()
-        self._seats.dismiss()
-        deadline = time.monotonic() + _SHIMS_PATIENCE
-        while self._seats.connected and time.monotonic() < deadline:
+        self._nodes.shut_down()
+        deadline = time.monotonic() + _SHIM_EXIT_TIMEOUT
+        while self._nodes.connected and time.monotonic() < deadline:
             self._loop.run_once(deadline - time.monotonic())
         self.closing.set()
-        if self.holding:
-            thread.join(_ENGINE_PATIENCE)
+        if self._holding:
+            thread.join(_RELEASE_TIMEOUT)
 
     def _accept_on(self, sock: socket.socket) -> None:
         self._listener = self._authenticator.listen(sock, self._secret)
@@ -128,34 +187,35 @@ class BackendDriver:
         if self._listener is not None:
             self._listener.close()
 
-    def _drive(self, engine: Callable[["BackendDriver"], None]) -> None:
+    def _run_backend(self, backend: Callable[["BackendDriver"], None]) -> None:
         try:
-            engine(self)
+            backend(self)
         except BackendError as error:
             self.fail(str(error))
         except Exception as error:
-            self.fail(f"the engine has failed: {summarize(error)}")
+            self.fail(f"the cluster backend has failed: {summarize(error)}")
 
     def _post(self, call: Callable[[], None]) -> None:
+        """Have the main thread make this call."""
         self._calls.put(call)
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wakeup, 1)
 
-    def _answer(self) -> None:
-        os.eventfd_read(self._bell)
+    def _run_posted(self) -> None:
+        os.eventfd_read(self._wakeup)
         while not self._calls.empty():
             self._calls.get()()
 
-    def _tell(self, message: Message, descriptors: Sequence[int] = ()) -> None:
-        if self._over:
+    def _send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+        if self._done:
             return
-        with suppress(OSError):  # the owner has gone, as the loop will find
-            self._owner.send(message, descriptors)
+        with suppress(OSError):  # the client has gone, as the loop will find
+            self._client.send(message, descriptors)
             if isinstance(message, Failed):
                 self._finish()
-                self._owner.socket.shutdown(socket.SHUT_WR)
+                self._client.socket.shutdown(socket.SHUT_WR)
 
     def _finish(self) -> None:
-        self._over = True
+        self._done = True
 
 
 def _listen_on_free_port(ports: Iterable[int]) -> socket.socket:
@@ -168,15 +228,19 @@ def _listen_on_free_port(ports: Iterable[int]) -> socket.socket:
     raise BackendError("cannot listen for the nodes: no port is free")
 
 
-def serve(engine: Callable[[BackendDriver], None], *, as_orphan: bool = False) -> None:
-    """The `main` of an engine's module calls this. As an orphan, it still ends with its owner."""
-    owner_pid = os.getppid()
+def serve(backend: Callable[[BackendDriver], None], *, as_orphan: bool = False) -> None:
+    """Run the backend driver. The `main` of each backend's module calls this.
+
+    With `as_orphan`, the process forks so as to be no descendant of the client. It still ends when
+    the client does.
+    """
+    client_pid = os.getppid()
     if as_orphan and os.fork():
         os._exit(0)
-    owner: Channel[Request] = Channel(socket.socket(fileno=os.dup(0)), Request)
-    nowhere = os.open(os.devnull, os.O_RDWR)
-    os.dup2(nowhere, 0)
-    os.dup2(nowhere, 2)  # engines log from C++, and whoever reads the owner's must see it end
+    client: Channel[Request] = Channel(socket.socket(fileno=os.dup(0)), Request)
+    null = os.open(os.devnull, os.O_RDWR)
+    os.dup2(null, 0)
+    os.dup2(null, 2)  # Ray logs from C++, and a reader of the client's stderr must see it end
     with suppress(EOFError):
-        BackendDriver(owner, owner.receive()).run(engine, owner_pid)
+        BackendDriver(client, client.receive()).run(backend, client_pid)
     os._exit(0)

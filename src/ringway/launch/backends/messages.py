@@ -1,17 +1,17 @@
-"""What an owner may ask of a backend, and what passes between owner, backend driver and node shim."""
+"""The messages between a backend's client, its backend driver and the node shims."""
 
 from ringway.control.framing import Message
 from ringway.errors import Error
 
-BEATS_PER_SILENCE = 10
+HEARTBEATS = 10  # that each end of a control connection sends within the node timeout
 
 
 class BackendError(Error):
-    """The engine cannot give what was asked. The text is one line, for the user."""
+    """The cluster backend cannot give what was asked. The text is one line, for the user."""
 
 
 class Gang(Message, frozen=True):
-    """Nodes for one job, with a CPU for each rank. They all arrive at once, or none does."""
+    """Asks for the nodes of one job, with a CPU for each rank. All arrive at once, or none does."""
 
     ranks: int
     nodes: int | None = None  # None: those of the Slurm allocation, or as few as will do
@@ -19,31 +19,27 @@ class Gang(Message, frozen=True):
 
 
 class EveryNode(Message, frozen=True):
-    """All of the Ray cluster or the Slurm allocation, as nodes join, leave and come back."""
-
-
-# From the owner to the backend driver:
+    """Asks for all nodes of the Ray cluster or the Slurm allocation, as they join and come back."""
 
 
 class Request(Message, frozen=True):
+    """The client's only message to the backend driver. `BackendClient` explains the fields."""
+
     program: str
-    wish: Gang | EveryNode
-    silence: float
+    wanted: Gang | EveryNode
+    node_timeout: float
     grace: float
 
 
-# From the backend driver to a node shim, through the engine:
-
-
 class ShimConfig(Message, frozen=True):
-    """It is all of the node shim's standard input."""
+    """A node shim's whole standard input, which the cluster backend delivers."""
 
     secret: bytes
-    address: str  # of the backend driver; if empty, srun knows it
+    address: str  # of the backend driver; if empty, the shim takes it from srun's variables
     port: int
-    seat: int  # the tasks of one srun have this one and the next ones
+    node_id: int  # the tasks of one srun add their task number to it
     program: str
-    silence: float
+    node_timeout: float
     grace: float
 
 
@@ -51,9 +47,9 @@ class ShimConfig(Message, frozen=True):
 
 
 class Hello(Message, frozen=True):
-    """The first message on a lifeline."""
+    """The first message on a control connection. `ClusterNode` explains the fields."""
 
-    seat: int
+    node_id: int
     name: str
     address: str
     python: str
@@ -62,38 +58,39 @@ class Hello(Message, frozen=True):
 
 
 class Stream(Message, frozen=True):
-    """The only message on a stream. The backend driver answers with a `Heartbeat` on the lifeline."""
+    """The shim's only message on a stream. A `Heartbeat` on the control connection confirms it."""
 
-    seat: int
+    node_id: int
 
 
 class Heartbeat(Message, frozen=True):
-    """It goes both ways."""
+    """A sign of life, which both ends of a control connection send."""
 
 
 class Exited(Message, frozen=True):
-    """The program has ended, and all that it started. What it wrote has arrived."""
+    """The program and all that it started have ended, and what it wrote has arrived."""
 
     reason: str  # completes "node2 ..."
 
 
-# From the backend driver to the owner:
+# From the backend driver to the client:
 
 
 class NodeConnected(Message, frozen=True):
-    """It comes with the stream's descriptor."""
+    """A node's shim has connected. The stream's descriptor comes with this message."""
 
     hello: Hello
     ranks: int
-    last: bool  # of those that arrive together
+    last: bool  # of the nodes that arrive together
 
 
 class NodeLost(Message, frozen=True):
     """The program on that node is lost for good. Its stream ends, after all that has arrived.
 
-    With `ended`, the engine or the node says so, or its connection has closed, which is no proof
-    that its processes are gone. Otherwise the node has only fallen silent, and a second `NodeLost`
-    follows if the engine gives it up. Every node ends this way, also one whose program has exited.
+    `ended` means that the cluster backend or the node says so, or that its connection has closed.
+    That is no proof that its processes are gone. Without `ended`, the node has only fallen silent,
+    and a second `NodeLost` follows if the cluster backend gives it up. Every node ends with this
+    message, even one whose program has exited normally.
     """
 
     id: int
@@ -108,10 +105,12 @@ class Notice(Message, frozen=True):
 
 
 class Failed(Message, frozen=True):
+    """The backend driver's last message, which the client raises as a `BackendError`."""
+
     reason: str
 
 
-def spread(ranks: int, nodes: int) -> list[int]:
-    """How many ranks each node has. The first ones take what is left over."""
+def split_ranks(ranks: int, nodes: int) -> list[int]:
+    """Return how many ranks each node gets. The first nodes take what does not divide evenly."""
     each, more = divmod(ranks, nodes)
     return [each + (node < more) for node in range(nodes)]

@@ -1,4 +1,4 @@
-"""The program that an engine starts on a node. It runs the agent, and outlives it."""
+"""The node shim: the program that a cluster backend starts on a node, to run the agent."""
 
 import fcntl
 import os
@@ -17,7 +17,7 @@ from ringway.errors import Error
 from ringway.launch import environment, processes
 from ringway.launch.agent.children import Children
 from ringway.launch.backends.messages import (
-    BEATS_PER_SILENCE,
+    HEARTBEATS,
     Exited,
     Heartbeat,
     Hello,
@@ -27,30 +27,32 @@ from ringway.launch.backends.messages import (
 from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS, blocked
 from ringway.launch.messages import describe_exit
 
-_DIAL_PATIENCE = 20.0  # seconds
-_GRACE = 3.0  # seconds for the program to end its jobs, once its stream has ended
+_CONNECT_TIMEOUT = 20.0  # seconds
+_EXIT_TIMEOUT = 3.0  # seconds for the program to end its jobs, once its stream has ended
 
 
 class NodeShim:
+    """Runs the program, forwards signals to it, and outlives it to report how it ended."""
+
     def __init__(
-        self, ticket: ShimConfig, lifeline: framing.Channel[Heartbeat], stream: socket.socket
+        self, config: ShimConfig, control: framing.Channel[Heartbeat], stream: socket.socket
     ) -> None:
-        self._silence = ticket.silence
-        self._grace = ticket.grace
-        self._grace_ends = 0.0  # once a signal has asked for the end
-        self._lifeline = lifeline
+        self._timeout = config.node_timeout
+        self._grace = config.grace
+        self._grace_ends = 0.0  # set once a signal has asked for the end
+        self._control = control
         self._stream = stream
-        self._heard = self._beaten = time.monotonic()
-        self._wanted = True
+        self._last_heard = self._last_heartbeat = time.monotonic()
+        self._connected = True
         self._status = 0
-        self._last_words = b""
+        self._stderr_tail = b""
         self._loop = Loop()
         self._loop.on_signals([signal.SIGCHLD, *STOP_SIGNALS, *USER_SIGNALS], self._on_signal)
-        self._loop.on_readable(lifeline.fileno(), self._hear)
-        self._errors, theirs = os.pipe()
-        self._loop.on_readable(self._errors, self._read_errors)
+        self._loop.on_readable(control.fileno(), self._read_control)
+        self._stderr, theirs = os.pipe()
+        self._loop.on_readable(self._stderr, self._read_stderr)
         env = environment.without_task(os.environ)
-        command = process.program(ticket.program)
+        command = process.program(config.program)
         with blocked(USER_SIGNALS):
             self._program = process.start_on(stream, command, env=env, stderr=theirs)
         os.close(theirs)
@@ -58,53 +60,57 @@ class NodeShim:
         self._children.watch(self._program, self._on_exit)
 
     def serve(self) -> None:
-        interval = self._silence / BEATS_PER_SILENCE
-        while self._wanted and time.monotonic() - self._heard < self._silence:
+        """Exchange heartbeats until the program ends, or the backend driver goes or is silent."""
+        interval = self._timeout / HEARTBEATS
+        while self._connected and time.monotonic() - self._last_heard < self._timeout:
             if not self._children.any and not _in_flight(self._stream):
-                self._tell(Exited(self._how()))  # which has the backend driver cut the stream
+                self._send(Exited(self._exit_reason()))  # the backend driver then closes the stream
                 return
-            until_beat = self._beaten + interval - time.monotonic()
-            self._loop.run_once(until_beat if self._children.any else 0.01)
+            until_heartbeat = self._last_heartbeat + interval - time.monotonic()
+            self._loop.run_once(until_heartbeat if self._children.any else 0.01)
             now = time.monotonic()
-            if now - self._beaten > self._silence / 2:  # we were stopped, and could not listen
-                self._heard = now
-            if now >= self._beaten + interval:
-                self._beaten = now
-                self._tell(Heartbeat())
+            if (
+                now - self._last_heartbeat > self._timeout / 2
+            ):  # we were stopped, and could not read
+                self._last_heard = now
+            if now >= self._last_heartbeat + interval:
+                self._last_heartbeat = now
+                self._send(Heartbeat())
 
     def end_program(self) -> None:
-        self._loop.on_readable(self._lifeline.fileno(), None)
+        """Close the program's stream, and kill the processes that do not end in time."""
+        self._loop.on_readable(self._control.fileno(), None)
         with suppress(OSError):
             self._stream.shutdown(socket.SHUT_RDWR)
-        deadline = max(time.monotonic(), self._grace_ends) + _GRACE
+        deadline = max(time.monotonic(), self._grace_ends) + _EXIT_TIMEOUT
         while self._children.any and time.monotonic() < deadline:
             self._loop.run_once(deadline - time.monotonic())
         if self._children.any:
             processes.kill(processes.descendants)
 
-    def _hear(self) -> None:
+    def _read_control(self) -> None:
         try:
-            self._lifeline.receive_ready()
-            self._heard = time.monotonic()
+            self._control.receive_ready()
+            self._last_heard = time.monotonic()
         except (EOFError, OSError):
-            self._wanted = False
+            self._connected = False
 
-    def _tell(self, message: Heartbeat | Exited) -> None:
+    def _send(self, message: Heartbeat | Exited) -> None:
         with suppress(OSError):
-            self._lifeline.send(message)
+            self._control.send(message)
 
-    def _read_errors(self) -> None:
-        if data := os.read(self._errors, 1 << 16):
-            self._last_words = (self._last_words + data)[-1000:]
+    def _read_stderr(self) -> None:
+        if data := os.read(self._stderr, 1 << 16):
+            self._stderr_tail = (self._stderr_tail + data)[-1000:]
         else:
-            self._loop.on_readable(self._errors, None)
+            self._loop.on_readable(self._stderr, None)
 
     def _on_signal(self, number: int) -> None:
         if number in STOP_SIGNALS:
             self._grace_ends = self._grace_ends or time.monotonic() + self._grace
         if number != signal.SIGCHLD:
-            heads = {self._program.pid} if self._program.returncode is None else set()
-            processes.send(heads or processes.descendants(), number)
+            program = {self._program.pid} if self._program.returncode is None else set()
+            processes.send(program or processes.descendants(), number)
             return
         self._children.reap()
         if not self._children.any:
@@ -112,24 +118,25 @@ class NodeShim:
                 self._stream.shutdown(socket.SHUT_WR)
 
     def _on_exit(self, status: int) -> None:
-        """The program may have forked, and then goes on. But if it fails, all ends."""
+        """Kill all descendants if the program has failed. If not, a fork of it may go on."""
         self._status = status
         if status != 0:
             processes.kill(processes.descendants)
 
-    def _how(self) -> str:
+    def _exit_reason(self) -> str:
+        """Return the words that complete "node2 ..."."""
         how = f"lost its agent process, which {describe_exit(self._status)}"
         if self._status <= 0:
             return how
-        os.set_blocking(self._errors, False)
+        os.set_blocking(self._stderr, False)
         with suppress(BlockingIOError):
-            self._read_errors()
-        lines = self._last_words.decode(errors="replace").strip().splitlines()
+            self._read_stderr()
+        lines = self._stderr_tail.decode(errors="replace").strip().splitlines()
         return f"{how} ({lines[-1]})" if lines else how
 
 
 def _in_flight(stream: socket.socket) -> bool:
-    """Whether some of what was written can still arrive, and has not."""
+    """Whether the stream has sent data that is not yet acknowledged, and can still arrive."""
     try:
         stream.getpeername()
     except OSError:  # it was reset
@@ -137,39 +144,39 @@ def _in_flight(stream: socket.socket) -> bool:
     return any(fcntl.ioctl(stream, termios.TIOCOUTQ, bytes(4)))
 
 
-def _dial(address: str, ticket: ShimConfig) -> socket.socket:
-    connection = socket.create_connection((address, ticket.port), _DIAL_PATIENCE)
+def _connect(address: str, config: ShimConfig) -> socket.socket:
+    connection = socket.create_connection((address, config.port), _CONNECT_TIMEOUT)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    authenticate(connection, as_client(connection, Secret(ticket.secret), address))
+    authenticate(connection, as_client(connection, Secret(config.secret), address))
     return connection
 
 
-def _hello(seat: int, lifeline: socket.socket) -> Hello:
+def _hello(node_id: int, control: socket.socket) -> Hello:
     name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     cpus = os.environ.get("SLURM_CPUS_ON_NODE", "")
-    chosen = {name: os.environ[name] for name in environment.GPU_VARIABLES if name in os.environ}
-    address = lifeline.getsockname()[0]
-    return Hello(seat, name, address, sys.executable, int(cpus) if cpus else None, chosen)
+    gpus = {name: os.environ[name] for name in environment.GPU_VARIABLES if name in os.environ}
+    address = control.getsockname()[0]
+    return Hello(node_id, name, address, sys.executable, int(cpus) if cpus else None, gpus)
 
 
 def main() -> None:
     linux.adopt_orphans()
-    ticket = framing.read(sys.stdin.buffer, ShimConfig)
-    address, seat = ticket.address, ticket.seat
+    config = framing.read(sys.stdin.buffer, ShimConfig)
+    address, node_id = config.address, config.node_id
     if not address:
         address = os.environ["SLURM_LAUNCH_NODE_IPADDR"]
-        seat += int(os.environ["SLURM_PROCID"])
+        node_id += int(os.environ["SLURM_PROCID"])
     try:
-        lifeline: framing.Channel[Heartbeat] = framing.Channel(_dial(address, ticket), Heartbeat)
-        lifeline.send(_hello(seat, lifeline.socket))
-        stream = _dial(address, ticket)
-        framing.Channel(stream, Heartbeat).send(Stream(seat))
-        lifeline.receive()  # the backend driver reads no more from the stream
+        control: framing.Channel[Heartbeat] = framing.Channel(_connect(address, config), Heartbeat)
+        control.send(_hello(node_id, control.socket))
+        stream = _connect(address, config)
+        framing.Channel(stream, Heartbeat).send(Stream(node_id))
+        control.receive()  # after this, the backend driver reads no more from the stream
     except (OSError, EOFError, Error) as error:
         why = getattr(error, "strerror", None) or "no answer"
-        sys.exit(f"it cannot connect back to {address}, port {ticket.port}: {why}")
+        sys.exit(f"it cannot connect back to {address}, port {config.port}: {why}")
     stream.settimeout(None)
-    shim = NodeShim(ticket, lifeline, stream)
+    shim = NodeShim(config, control, stream)
     try:
         shim.serve()
     finally:

@@ -1,4 +1,4 @@
-"""The backend driver's record of its node shims: who has landed, who is heard from, and who is gone."""
+"""The backend driver's table of node shims: which have connected, and which are lost."""
 
 import socket
 import time
@@ -13,7 +13,7 @@ from ringway.control.connection import Connection
 from ringway.control.framing import Channel, Message
 from ringway.control.loop import Loop
 from ringway.launch.backends.messages import (
-    BEATS_PER_SILENCE,
+    HEARTBEATS,
     Exited,
     Failed,
     Gang,
@@ -31,144 +31,145 @@ FromShim = Hello | Stream | Heartbeat | Exited
 
 @dataclass
 class NodeRecord:
-    """One node shim that an engine starts. The engine's thread only reads it."""
+    """The state of one node shim. The main thread writes it; the backend thread only reads it."""
 
     id: int
     ranks: int
     cpus: int | None
     hello: Hello | None = None
-    lifeline: Connection[FromShim] | None = None
+    control: Connection[FromShim] | None = None
     stream: socket.socket | None = None
-    heard: float = 0.0
-    landed: bool = False  # the owner has it
-    gone: bool = False
-    ended: bool = False
+    last_heard: float = 0.0
+    ready: bool = False  # the client has its stream
+    lost: bool = False
+    ended: bool = False  # as in `NodeLost`
 
 
 class NodeTable:
+    """Accepts the shims' connections, exchanges heartbeats, and sends events to the client."""
+
     def __init__(
-        self, loop: Loop, request: Request, tell: Callable[[Message, Sequence[int]], None]
+        self, loop: Loop, request: Request, send: Callable[[Message, Sequence[int]], None]
     ) -> None:
         self._loop = loop
-        self._together = isinstance(request.wish, Gang)
-        self._silence = request.silence
-        self._tell = tell
-        self._seats: dict[int, NodeRecord] = {}
-        self._any_landed = False
-        self._beaten = 0.0
-        self._complaints: set[str] = set()
+        self._is_gang = isinstance(request.wanted, Gang)
+        self._timeout = request.node_timeout
+        self._send = send
+        self._nodes: dict[int, NodeRecord] = {}
+        self._any_ready = False
+        self._last_heartbeat = 0.0
+        self._reported_errors: set[str] = set()
 
     @property
     def complete(self) -> bool:
-        """Whether no more node shims will dial in."""
-        return self._together and self._any_landed
+        """Whether no more node shims will connect."""
+        return self._is_gang and self._any_ready
 
     @property
     def connected(self) -> bool:
-        return any(seat.lifeline for seat in self._seats.values())
+        return any(node.control for node in self._nodes.values())
 
-    def add(self, seats: Sequence[NodeRecord]) -> None:
-        self._seats |= {seat.id: seat for seat in seats}
+    def add(self, nodes: Sequence[NodeRecord]) -> None:
+        self._nodes |= {node.id: node for node in nodes}
 
-    def admit(self, connection: socket.socket) -> None:
-        channel: Channel[FromShim] = Channel(connection, FromShim)
-        line: Connection[FromShim] = Connection(
-            self._loop, channel, lambda first: self._greet(line, first)
+    def accept(self, sock: socket.socket) -> None:
+        """Take an authenticated connection. Its first message says which node's it is."""
+        connection: Connection[FromShim] = Connection(
+            self._loop, Channel(sock, FromShim), lambda first: self._identify(connection, first)
         )
 
-    def keep_watch(self) -> float:
-        """Send heartbeats, and give up on the silent. Returns the seconds until it is due again."""
-        now, interval = time.monotonic(), self._silence / BEATS_PER_SILENCE
-        if now >= self._beaten + interval:
-            stopped = now - self._beaten > self._silence / 2  # as `scontrol suspend` does to all
-            self._beaten = now
-            for seat in list(self._seats.values()):
-                if stopped:
-                    seat.heard = now
-                if seat.lifeline and now - seat.heard > self._silence:
-                    self._lose(seat, f"has not been heard from for {self._silence:g} s", False)
-                elif seat.lifeline and seat.stream:
-                    seat.lifeline.send(Heartbeat())
-        return self._beaten + interval - now
+    def heartbeat(self) -> float:
+        """Send heartbeats and give up silent nodes, if due. Return the seconds until next time."""
+        now, interval = time.monotonic(), self._timeout / HEARTBEATS
+        if now >= self._last_heartbeat + interval:
+            # `scontrol suspend` stops all processes of a job, and then no node is at fault.
+            was_stopped = now - self._last_heartbeat > self._timeout / 2
+            self._last_heartbeat = now
+            for node in list(self._nodes.values()):
+                if was_stopped:
+                    node.last_heard = now
+                if node.control and now - node.last_heard > self._timeout:
+                    self._lose(node, f"has not been heard from for {self._timeout:g} s", False)
+                elif node.control and node.stream:
+                    node.control.send(Heartbeat())
+        return self._last_heartbeat + interval - now
 
-    def end(self, seat: NodeRecord, name: str, reason: str) -> None:
-        """The engine says that this node shim is no more."""
-        if seat.landed:
-            self._lose(seat, reason, True)
-        elif not seat.gone:
-            self._hang_up(seat)
-            seat.gone = seat.ended = True
-            del self._seats[seat.id]
-            complaint = f"cannot start on {name}: {reason}"
-            if self._together or not (self._any_landed or self._seats):
-                self._tell(Failed(complaint), ())
-            elif complaint not in self._complaints:
-                self._complaints.add(complaint)
-                self._tell(Notice(complaint), ())
+    def end(self, node: NodeRecord, name: str, reason: str) -> None:
+        """Handle the cluster backend's report that a node shim has ended, or could not start."""
+        if node.ready:
+            self._lose(node, reason, True)
+        elif not node.lost:
+            self._disconnect(node)
+            node.lost = node.ended = True
+            del self._nodes[node.id]
+            error = f"cannot start on {name}: {reason}"
+            if self._is_gang or not (self._any_ready or self._nodes):
+                self._send(Failed(error), ())
+            elif error not in self._reported_errors:
+                self._reported_errors.add(error)
+                self._send(Notice(error), ())
 
-    def dismiss(self) -> None:
-        """Each node shim now ends its program, and then its lifeline."""
-        for seat in self._seats.values():
-            if seat.lifeline:
+    def shut_down(self) -> None:
+        """Make each node shim end its program, and then close its control connection."""
+        for node in self._nodes.values():
+            if node.control:
                 with suppress(OSError):
-                    seat.lifeline.channel.socket.shutdown(socket.SHUT_WR)
+                    node.control.channel.socket.shutdown(socket.SHUT_WR)
 
-    def _greet(self, line: Connection[FromShim], first: FromShim) -> None:
-        seat = self._seats.get(first.seat) if isinstance(first, Hello | Stream) else None
-        if seat is None or seat.gone or seat.stream:
-            line.close()
+    def _identify(self, connection: Connection[FromShim], first: FromShim) -> None:
+        node = self._nodes.get(first.node_id) if isinstance(first, Hello | Stream) else None
+        if node is None or node.lost or node.stream:
+            connection.close()
             return
         if isinstance(first, Hello):
-            seat.hello, seat.lifeline, seat.heard = first, line, time.monotonic()
-            line.on_message = partial(self._hear, seat)
-            line.on_close = partial(self._lose, seat, "lost its processes", True)
+            node.hello, node.control, node.last_heard = first, connection, time.monotonic()
+            connection.on_message = partial(self._handle, node)
+            connection.on_close = partial(self._lose, node, "lost its processes", True)
         else:
-            seat.stream = line.detach()
-        if seat.lifeline and seat.stream:
-            seat.lifeline.send(Heartbeat())
-            party = list(self._seats.values()) if self._together else [seat]
-            if all(one.lifeline and one.stream for one in party):
-                self._land(party)
+            node.stream = connection.detach()
+        if node.control and node.stream:
+            node.control.send(Heartbeat())
+            batch = list(self._nodes.values()) if self._is_gang else [node]
+            if all(one.control and one.stream for one in batch):
+                self._pass_to_client(batch)
 
-    def _land(self, party: Sequence[NodeRecord]) -> None:
-        self._any_landed = True
+    def _pass_to_client(self, batch: Sequence[NodeRecord]) -> None:
+        self._any_ready = True
         # A node shim on this machine may have come through loopback, where others cannot reach it.
-        ours = (_local_address(seat.stream) for seat in party if seat.stream)
-        outer = next((address for address in ours if not _is_loopback(address)), None)
-        for seat in party:
-            assert seat.hello
-            assert seat.stream
-            hello = replace(seat.hello, cpus=seat.hello.cpus if seat.cpus is None else seat.cpus)
-            if outer and _is_loopback(hello.address):
-                hello = replace(hello, address=outer)
-            seat.landed = True
-            self._tell(
-                NodeConnected(hello, seat.ranks, last=seat is party[-1]), [seat.stream.fileno()]
-            )
+        ours = (_local_address(node.stream) for node in batch if node.stream)
+        external = next((address for address in ours if not _is_loopback(address)), None)
+        for node in batch:
+            assert node.hello
+            assert node.stream
+            hello = replace(node.hello, cpus=node.hello.cpus if node.cpus is None else node.cpus)
+            if external and _is_loopback(hello.address):
+                hello = replace(hello, address=external)
+            node.ready = True
+            self._send(NodeConnected(hello, node.ranks, node is batch[-1]), [node.stream.fileno()])
 
-    def _hear(self, seat: NodeRecord, message: FromShim) -> None:
-        seat.heard = time.monotonic()
+    def _handle(self, node: NodeRecord, message: FromShim) -> None:
+        node.last_heard = time.monotonic()
         if isinstance(message, Exited):
-            self._lose(seat, message.reason, True)
+            self._lose(node, message.reason, True)
 
-    def _lose(self, seat: NodeRecord, reason: str, ended: bool) -> None:
-        if not seat.landed:
-            self.end(seat, seat.hello.name if seat.hello else "a node", f"it {reason}")
+    def _lose(self, node: NodeRecord, reason: str, ended: bool) -> None:
+        if not node.ready:
+            self.end(node, node.hello.name if node.hello else "a node", f"it {reason}")
             return
-        self._hang_up(seat)
-        if not seat.ended and (ended or not seat.gone):
-            seat.gone, seat.ended = True, ended
-            self._tell(NodeLost(seat.id, ended, reason), ())
-        if seat.ended:
-            self._seats.pop(seat.id, None)
+        self._disconnect(node)
+        if not node.ended and (ended or not node.lost):
+            node.lost, node.ended = True, ended
+            self._send(NodeLost(node.id, ended, reason), ())
+        if node.ended:
+            self._nodes.pop(node.id, None)
 
-    def _hang_up(self, seat: NodeRecord) -> None:
-        if seat.lifeline:
-            seat.lifeline.close()
-        if seat.stream:
-            with seat.stream, suppress(OSError):
-                seat.stream.shutdown(socket.SHUT_RDWR)  # the owner's copy too
-        seat.lifeline = seat.stream = None
+    def _disconnect(self, node: NodeRecord) -> None:
+        if node.control:
+            node.control.close()
+        if node.stream:
+            with node.stream, suppress(OSError):
+                node.stream.shutdown(socket.SHUT_RDWR)  # this ends the client's copy too
+        node.control = node.stream = None
 
 
 def _local_address(connection: socket.socket) -> str:

@@ -11,30 +11,34 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ringway import linux
-from ringway.launch.backends import following, srun
+from ringway.control.polling import wait_until
+from ringway.launch.backends import srun
 from ringway.launch.backends.driver import BackendDriver, serve, shim_arguments
 from ringway.launch.backends.messages import BackendError, Gang
 
 # In seconds:
-_LAST_WORDS = 0.3  # srun may tell of a task's end before it passes on what the task wrote
-_ENDING_PATIENCE = 2.0  # for srun to exit, before it is asked more firmly
-_CONTROLLER_PATIENCE = 20.0
+_OUTPUT_DELAY = 0.3  # srun may report a task's end before it passes on what the task wrote
+_EXIT_TIMEOUT = 2.0  # for srun to exit, before it gets SIGTERM, and then SIGKILL
+_CONTROLLER_TIMEOUT = 20.0
 
 
 class Step:
-    """One srun."""
+    """One `srun` process, whose tasks are node shims. It implements `Shims`.
+
+    `where` describes its nodes in messages to the user.
+    """
 
     def __init__(
-        self, driver: BackendDriver, shares: Sequence[int], options: Sequence[str], where: str
+        self, driver: BackendDriver, counts: Sequence[int], options: Sequence[str], where: str
     ) -> None:
         self._driver = driver
         self._where = where
-        self._seats = driver.seats(shares)
+        self._records = driver.expect_nodes(counts)
         self._name = f"ringway-{os.urandom(4).hex()}"
         self._unread = b""
-        self._said: dict[int, str] = {}
+        self._last_lines: dict[int, str] = {}  # by task
         self._ended: dict[int, tuple[float, srun.TaskEnded]] = {}
-        self._complaint = "srun has exited"
+        self._error = "srun has exited"
         self._process = subprocess.Popen(
             ["srun", f"--job-name={self._name}", *options, sys.executable, *shim_arguments()],
             stdin=subprocess.PIPE,
@@ -50,73 +54,72 @@ class Step:
         self._output = self._process.stdout
         os.set_blocking(self._output.fileno(), False)
         with self._process.stdin as stdin, suppress(BrokenPipeError):
-            stdin.write(driver.ticket(self._seats[0]))  # it reaches every task
+            stdin.write(driver.shim_config(self._records[0]))  # it reaches every task
 
-    def is_over(self) -> bool:
-        over = self._process.poll() is not None
+    def poll(self) -> bool:
+        exited = self._process.poll() is not None
         *lines, self._unread = (self._unread + (self._output.read() or b"")).split(b"\n")
         for line in lines:
-            self._note(line.decode(errors="replace"))
-        for task, (when, ending) in list(self._ended.items()):
-            if over or time.monotonic() - when > _LAST_WORDS:
+            self._handle_line(line.decode(errors="replace"))
+        for task, (when, end) in list(self._ended.items()):
+            if exited or time.monotonic() - when > _OUTPUT_DELAY:
                 del self._ended[task]
-                self._driver.ended(self._seats[task], ending.node, self._why(ending))
-        if over:
-            why = self._complaint
-            for seat in self._seats:
-                if not seat.ended:
-                    reason = f"was given up by Slurm: {why}" if seat.landed else why
-                    self._driver.ended(seat, self._where, reason)
-        return over
+                self._driver.node_ended(self._records[task], end.node, self._exit_reason(end))
+        if exited:
+            why = self._error
+            for record in self._records:
+                if not record.ended:
+                    reason = f"was given up by Slurm: {why}" if record.ready else why
+                    self._driver.node_ended(record, self._where, reason)
+        return exited
 
     def close(self) -> None:
         # If its tasks exit by themselves, Slurm records a job that has completed.
-        patience = _ENDING_PATIENCE if all(seat.landed for seat in self._seats) else 0
-        if not self._exits(patience):
+        timeout = _EXIT_TIMEOUT if all(record.ready for record in self._records) else 0
+        if not self._wait(timeout):
             self._process.terminate()  # it withdraws its request, or kills its tasks
-            if not self._exits(_ENDING_PATIENCE):  # it waits for a node that is lost
+            if not self._wait(_EXIT_TIMEOUT):  # it waits for a node that is lost
                 self._process.kill()
                 self._process.wait()
             if not os.environ.get("SLURM_JOB_ID"):
-                _ask("scancel", "--quiet", f"--user={os.getuid()}", f"--name={self._name}")
+                _call("scancel", "--quiet", f"--user={os.getuid()}", f"--name={self._name}")
         self._output.close()
 
-    def _exits(self, patience: float) -> bool:
-        deadline = time.monotonic() + patience
-        while self._process.poll() is None and time.monotonic() < deadline:
-            time.sleep(0.002)
-        return self._process.returncode is not None
+    def _wait(self, timeout: float) -> bool:
+        return wait_until(lambda: self._process.poll() is not None, timeout)
 
-    def _note(self, line: str) -> None:
-        for news in srun.read(line):
-            match news:
-                case srun.TaskSaid(task, text) if text.strip():
-                    self._said[task] = text
+    def _handle_line(self, line: str) -> None:
+        for event in srun.parse(line):
+            match event:
+                case srun.TaskOutput(task, text) if text.strip():
+                    self._last_lines[task] = text
                 case srun.TaskEnded(task):
-                    self._ended[task] = time.monotonic(), news
+                    self._ended[task] = time.monotonic(), event
                 case srun.NodeFailed(node):
-                    for seat in self._seats:
-                        if seat.hello and seat.hello.name == node:
-                            self._driver.ended(seat, node, "has failed, as Slurm reports")
-                    if not any(seat.landed for seat in self._seats):
-                        self._driver.ended(self._seats[0], node, "Slurm reports that it failed")
+                    for record in self._records:
+                        if record.hello and record.hello.name == node:
+                            self._driver.node_ended(record, node, "has failed, as Slurm reports")
+                    if not any(record.ready for record in self._records):
+                        self._driver.node_ended(
+                            self._records[0], node, "Slurm reports that it failed"
+                        )
                 case srun.Queued(job):
-                    answer = _ask("squeue", "--noheader", "--format=%r", f"--jobs={job}")
+                    answer = _call("squeue", "--noheader", "--format=%r", f"--jobs={job}")
                     reason = answer.stdout.strip() if answer else ""
-                    self._driver.say(srun.why_queued(job, reason, self._where))
+                    self._driver.notice(srun.why_queued(job, reason, self._where))
                 case srun.Waiting(text):
-                    self._driver.say(text)
+                    self._driver.notice(text)
                 case srun.SrunError(text):
-                    self._complaint = text
+                    self._error = text
 
-    def _why(self, ending: srun.TaskEnded) -> str:
-        if self._seats[ending.task].landed:
-            return f"lost its processes (Slurm says: {ending.how})"
-        said = self._said.get(ending.task, ending.how)
+    def _exit_reason(self, end: srun.TaskEnded) -> str:
+        if self._records[end.task].ready:
+            return f"lost its processes (Slurm says: {end.how})"
+        line = self._last_lines.get(end.task, end.how)
         return (
-            f"it cannot run {sys.executable}:{said.rpartition(':')[2]}"
-            if "execve" in said
-            else said
+            f"it cannot run {sys.executable}:{line.rpartition(':')[2]}"
+            if "execve" in line
+            else line
         )
 
 
@@ -125,20 +128,21 @@ def _prepare_srun() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
-def _ask(*command: str) -> subprocess.CompletedProcess[str] | None:
+def _call(*command: str) -> subprocess.CompletedProcess[str] | None:
+    """Run one of Slurm's commands. Return None if it cannot start or does not answer."""
     with suppress(OSError, subprocess.TimeoutExpired):
         return subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=_CONTROLLER_PATIENCE
+            command, capture_output=True, text=True, errors="replace", timeout=_CONTROLLER_TIMEOUT
         )
     return None
 
 
 def _ports() -> list[int]:
-    """Where the nodes can reach us. This is also the first to find out if Slurm is not there."""
+    """Return the ports on which the nodes can reach us. Raise BackendError if Slurm is down."""
     if not shutil.which("scontrol"):
         return [0]
-    if (answer := _ask("scontrol", "show", "config")) is None:
-        raise BackendError(f"Slurm's controller has not answered in {_CONTROLLER_PATIENCE:g} s")
+    if (answer := _call("scontrol", "show", "config")) is None:
+        raise BackendError(f"Slurm's controller has not answered in {_CONTROLLER_TIMEOUT:g} s")
     if answer.returncode != 0:
         why = (answer.stderr.strip() or "scontrol has failed").splitlines()[-1]
         raise BackendError(f"cannot reach Slurm: {why.removeprefix('scontrol: ')}")
@@ -151,22 +155,21 @@ def _run(driver: BackendDriver) -> None:
         raise BackendError(
             "there is no `srun` on the PATH; the engine slurm needs Slurm's commands"
         )
-    wish, nodes = driver.wish, srun.allocation(os.environ)
-    if isinstance(wish, Gang):
-        shares = srun.shares(wish, len(nodes))
-        cpus, gpus = shares[0], shares[0] * wish.gpus_per_rank
-        where = srun.describe(len(shares), 0 if nodes else cpus, gpus)
-        options = srun.options(len(shares), cpus, gpus, os.environ)
+    wanted, nodes = driver.wanted, srun.allocation(os.environ)
+    if isinstance(wanted, Gang):
+        counts = srun.rank_counts(wanted, len(nodes))
+        cpus, gpus = counts[0], counts[0] * wanted.gpus_per_rank
+        where = srun.describe(len(counts), 0 if nodes else cpus, gpus)
+        options = srun.options(len(counts), cpus, gpus, os.environ)
         driver.listen(_ports())
-        following.attend(driver, Step(driver, shares, options, where))
+        driver.supervise(Step(driver, counts, options, where))
     elif not nodes:
         raise BackendError("this is no Slurm allocation; start the server from sbatch or salloc")
     else:
         # A step for each node, so that one can be started again while the others go on.
         options = srun.options(1, 0, 0, os.environ)
         driver.listen(_ports())
-        following.follow(
-            driver,
+        driver.supervise_all(
             lambda: nodes,
             lambda node: Step(driver, [0], [*options, f"--nodelist={node}"], node),
         )

@@ -1,11 +1,11 @@
-"""What to ask of `srun`, and what its answers mean."""
+"""Builds the options and variables for `srun`, and parses its output. There is no I/O here."""
 
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from ringway.comm.bootstrap.slurm import expand_nodes
-from ringway.launch.backends.messages import BackendError, Gang, spread
+from ringway.launch.backends.messages import BackendError, Gang, split_ranks
 from ringway.launch.environment import portable
 
 _ALWAYS = (
@@ -15,14 +15,14 @@ _ALWAYS = (
     "--export=ALL",
     "--input=all",
     "--label",
-    # When one node is lost, the owner decides what becomes of the others.
+    # When one node is lost, the client decides what becomes of the others.
     "--no-kill",
     "--kill-on-bad-exit=0",
     "--wait=0",
 )
 
-# srun takes these as options. They are about the user's tasks, of which ours holds several.
-_OF_OTHER_TASKS = (
+# srun takes these as options. They describe the user's tasks, and one task of ours runs several.
+_PER_TASK_OPTIONS = (
     "SLURM_CPUS_PER_TASK",
     "SLURM_DISTRIBUTION",
     "SLURM_EXACT",
@@ -33,7 +33,7 @@ _OF_OTHER_TASKS = (
     "SLURM_STDOUTMODE",
     "SLURM_TRES_BIND",
     "SLURM_TRES_PER_TASK",
-    "SLURM_UNBUFFEREDIO",  # its terminal would echo the ticket
+    "SLURM_UNBUFFEREDIO",  # its terminal would echo the secret in `ShimConfig`
     "SRUN_CPUS_PER_TASK",
     "SRUN_ERROR",
     "SRUN_OUTPUT",
@@ -48,12 +48,12 @@ _TASK_SAID = re.compile(r" *([0-9]+): (.*)")
 _QUEUED = re.compile(r"srun: job ([0-9]+) queued and waiting")
 _DELAYED = re.compile(r"srun: (Job [0-9]+ step creation .*)")
 
-# Slurm keeps such a request in its queue, in case the partition is changed.
-_HOPELESS = ("BadConstraints", "PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit")
+# Slurm keeps a request with one of these reasons queued, in case the partition is changed.
+_NEVER_STARTS = ("BadConstraints", "PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit")
 
 
 def allocation(environ: Mapping[str, str]) -> list[str]:
-    """The nodes of the allocation that we run in, if any."""
+    """Return the nodes of the Slurm allocation that we run in, if any."""
     if not environ.get("SLURM_JOB_ID"):
         return []
     try:
@@ -62,14 +62,15 @@ def allocation(environ: Mapping[str, str]) -> list[str]:
         raise BackendError(f"SLURM_JOB_NODELIST is not valid: {error}") from None
 
 
-def shares(gang: Gang, allocated: int) -> list[int]:
+def rank_counts(gang: Gang, allocated: int) -> list[int]:
+    """Return how many ranks each node gets. `allocated` is the allocation's node count, or 0."""
     if allocated and gang.nodes and gang.nodes > allocated:
         raise BackendError(f"the job asks for {gang.nodes} nodes; its allocation has {allocated}")
-    return spread(gang.ranks, gang.nodes or min(allocated or 1, gang.ranks))
+    return split_ranks(gang.ranks, gang.nodes or min(allocated or 1, gang.ranks))
 
 
 def options(nodes: int, cpus: int, gpus: int, environ: Mapping[str, str]) -> list[str]:
-    """For one task on each node. In an allocation, it gets all that the job has there."""
+    """Return the options for one task per node. In an allocation, it gets all of its node's part."""
     words = [f"--nodes={nodes}", f"--ntasks={nodes}", *_ALWAYS]
     if environ.get("SLURM_JOB_ID"):
         words += ["--whole", "--overlap"]  # we may ourselves be in a step that holds it all
@@ -80,7 +81,10 @@ def options(nodes: int, cpus: int, gpus: int, environ: Mapping[str, str]) -> lis
 
 
 def _gpus_to_ask_for(nodes: int, needed: int, environ: Mapping[str, str]) -> int:
-    """Per node. With 0, a step inherits what its job asked for, which need not suit one task."""
+    """Return the GPUs to ask for per node, within an allocation.
+
+    With 0, the step inherits what its job asked for, which does not always suit a single task.
+    """
 
     def count(name: str) -> int:  # as in "4" or "a100:4"
         last = environ.get(name, "").rpartition(":")[2]
@@ -96,11 +100,11 @@ def _gpus_to_ask_for(nodes: int, needed: int, environ: Mapping[str, str]) -> int
 
 
 def environment(environ: Mapping[str, str]) -> dict[str, str]:
-    """For srun, which also hands it to the tasks."""
+    """Return the variables for srun, which also passes them to the tasks."""
     result = {
         name: value
         for name, value in portable(environ).items()
-        if not name.startswith(_OF_OTHER_TASKS) and name != "SLURM_GPUS"
+        if not name.startswith(_PER_TASK_OPTIONS) and name != "SLURM_GPUS"
     }
     if not environ.get("SLURM_JOB_ID"):
         for name in _DEFAULTS:
@@ -115,17 +119,20 @@ def describe(nodes: int, cpus: int, gpus: int) -> str:
 
 
 def why_queued(job: str, reason: str, wanted: str) -> str:
-    """`reason` is squeue's. BackendError if no wait would help."""
-    if reason in _HOPELESS:
+    """Explain squeue's `reason` to the user, or raise BackendError if waiting cannot help."""
+    if reason in _NEVER_STARTS:
         raise BackendError(f"the partition can never give {wanted} (Slurm says: {reason})")
     reason = "" if reason in ("", "None") else f", {reason}"
     return f"waiting for {wanted} (job {job}{reason}); Ctrl-C withdraws the request"
 
 
 def port_range(configuration: str) -> range | None:
-    """From `scontrol show config`: the ports that a site's firewall leaves open for srun."""
+    """Find in `scontrol show config` the ports that a site's firewall leaves open for srun."""
     match = re.search(r"^SrunPortRange *= *([1-9][0-9]*)-([0-9]+)", configuration, re.MULTILINE)
     return range(int(match[1]), int(match[2]) + 1) if match else None
+
+
+# The events in srun's output:
 
 
 class TaskEnded(NamedTuple):
@@ -134,7 +141,7 @@ class TaskEnded(NamedTuple):
     how: str
 
 
-class TaskSaid(NamedTuple):
+class TaskOutput(NamedTuple):
     task: int
     text: str
 
@@ -155,10 +162,10 @@ class SrunError(NamedTuple):
     text: str
 
 
-def read(line: str) -> list[TaskEnded | TaskSaid | NodeFailed | Queued | Waiting | SrunError]:
-    """What one line of srun's output tells."""
+def parse(line: str) -> list[TaskEnded | TaskOutput | NodeFailed | Queued | Waiting | SrunError]:
+    """Return the events in one line of srun's output."""
     if match := _TASK_SAID.fullmatch(line):
-        return [TaskSaid(int(match[1]), match[2])]
+        return [TaskOutput(int(match[1]), match[2])]
     if match := _NODE_FAILED.match(line):
         return [NodeFailed(node) for node in expand_nodes(match[1])]
     if match := _TASK_ENDED.fullmatch(line):
