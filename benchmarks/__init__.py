@@ -1,4 +1,4 @@
-"""ringway against Open MPI, MPICH, Intel MPI and Gloo. Run `python -m benchmarks --help`.
+"""Compares ringway with Open MPI, MPICH, Intel MPI and Gloo. See `python -m benchmarks --help`.
 
 The time that two cores take to exchange a cache line can change severalfold from one moment to
 the next, most of all on a virtual machine. So every library's job stays alive, blocked in the

@@ -11,8 +11,9 @@ import sys
 from pathlib import Path
 
 from benchmarks import BenchmarkError, jobs, libraries, plot, report
+from benchmarks.options import Options
 from benchmarks.results import Result
-from benchmarks.suites import DEFAULT, SUITES, Options
+from benchmarks.suites import DEFAULT, SUITES
 from benchmarks.worker import flags
 from ringway.units import parse_size
 

@@ -1,21 +1,20 @@
-"""What it costs to start a job: under each engine, and as the ranks grow in number."""
+"""Times the start of a job under each `--engine`, and as the number of ranks grows."""
 
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from benchmarks import BenchmarkError, jobs, rounds
 from benchmarks.libraries import Library
+from benchmarks.options import Options
 from benchmarks.results import Result, Row, Verdict
-
-if TYPE_CHECKING:
-    from benchmarks.suites import Options
 
 _BARRIER = "import ringway; ringway.init().barrier()"
 _COUNTS = (8, 32, 128)
-_SLACK = 1.5  # caches and the kernel's scheduler make a crowded start a little slower
+_SLACK = 1.5  # caches and the kernel's scheduler make an oversubscribed start a little slower
 
 # Sockets are counted after traffic between all pairs, and before any rank leaves.
 _COUNT_SOCKETS = """\
@@ -27,16 +26,15 @@ world.barrier()
 """
 
 
-def engines(options: "Options") -> Result:
+def engines(options: Options) -> Result:
     own = options.ours[0]
     with ExitStack() as stack:
-        players = [replace(own, name="local")]
+        entrants = [replace(own, name="local")]
         for name, cluster in _clusters(stack).items():
             launcher = [*cluster.enter, *own.launcher[:-1], f"--engine={name}", "--nodes=2", "--"]
-            players.append(replace(own, name=name, launcher=launcher, env=own.env | cluster.env))
-        row = Row("2 ranks", {library.name: [] for library in players})
-        for _, library in rounds.alternate(players, options.rounds or 5):
-            row.values[library.name].append(jobs.time_whole_job(library, 2, _BARRIER))
+            entrants.append(replace(own, name=name, launcher=launcher, env=own.env | cluster.env))
+        timers = {one.name: partial(jobs.time_whole_job, one, 2, _BARRIER) for one in entrants}
+        row = rounds.in_turns("2 ranks", timers, options.rounds or 5)
     title = "Start, one barrier and exit, under each engine (Slurm and Ray on two test hosts)"
     return Result(title, "ms", [row], [], [], [])
 
@@ -57,8 +55,8 @@ def _clusters(stack: ExitStack) -> dict[str, Any]:
     return {name: stack.enter_context(kind()) for name, kind in kinds.items()}
 
 
-def many_ranks(options: "Options") -> Result:
-    """On two cores each rank costs its share of the time, and should cost no more sockets."""
+def many_ranks(options: Options) -> Result:
+    """Check that the time and the sockets per rank do not grow with the number of ranks."""
     own = options.ours[0]
     rows = {count: Row(f"{count} ranks", {"whole job": [], "per rank": []}) for count in _COUNTS}
     for _, count in rounds.alternate(list(_COUNTS), options.rounds or 3):
@@ -83,6 +81,6 @@ def many_ranks(options: "Options") -> Result:
 def _most_sockets(library: Library, ranks: int) -> int:
     with tempfile.NamedTemporaryFile("r") as log:
         processes = jobs.Processes(library, ranks, ["-c", _COUNT_SOCKETS], Path(log.name))
-        if not processes.finish(jobs.PATIENCE):
+        if not processes.finish(jobs.TIMEOUT):
             raise processes.failure("failed to count its sockets")
         return max(int(line.split()[-1]) for line in log)

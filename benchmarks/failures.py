@@ -1,4 +1,4 @@
-"""What it costs to survive: the time to recover from a death, and `agree` while nobody dies."""
+"""Times the recovery from a rank's death, and `agree` while no rank dies."""
 
 import os
 import signal
@@ -8,21 +8,18 @@ import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from benchmarks import BenchmarkError, jobs, rounds
 from benchmarks.libraries import RANKS, Library
+from benchmarks.options import Options
 from benchmarks.results import Result, Row, Verdict
 from benchmarks.worker.protocol import Turn
 from tests.support import hosts
 
-if TYPE_CHECKING:
-    from benchmarks.suites import Options
-
 _SIZE = 4
 
 
-def recovery(options: "Options") -> Result:
+def recovery(options: Options) -> Result:
     ours = [
         replace(own, launcher=[*own.launcher[:-1], "--survive", "--restarts=1", "--"])
         for own in options.ours
@@ -39,7 +36,7 @@ def recovery(options: "Options") -> Result:
 
 
 def _torchrun(gloo: Library, stack: ExitStack) -> Library:
-    """On a test host with nothing but loopback: torchrun listens on every interface."""
+    """Put torchrun on a test host with only loopback, because it listens on every interface."""
     if reason := hosts.obstacle():
         raise BenchmarkError(reason)
     host = stack.enter_context(hosts.Cluster()).host("node")
@@ -49,7 +46,7 @@ def _torchrun(gloo: Library, stack: ExitStack) -> Library:
 
 
 def _recovery_seconds(library: Library, victim: int) -> float:
-    """Until the last rank has its result. Under torchrun, all of them are started again."""
+    """Kill a rank, and time until the last one has a new result. torchrun restarts them all."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
         before, after = folder / "before", folder / "after"
@@ -58,14 +55,14 @@ def _recovery_seconds(library: Library, victim: int) -> float:
         processes = jobs.Processes(library, _SIZE, arguments, folder / "log")
         stack.callback(processes.finish, 0)
 
-        deadline = time.monotonic() + jobs.PATIENCE
+        deadline = time.monotonic() + jobs.TIMEOUT
         while len(pids := sorted(_reports(before))) < _SIZE:
             if processes.any_ended() or time.monotonic() > deadline:
                 raise processes.failure("did not start")
             time.sleep(0.1)
         killed = time.monotonic()
         os.kill(pids[victim], signal.SIGKILL)
-        if not processes.finish(jobs.PATIENCE):
+        if not processes.finish(jobs.TIMEOUT):
             raise processes.failure("did not recover")
         return max(_reports(after).values()) - killed
 
@@ -74,7 +71,7 @@ def _reports(file: Path) -> dict[int, float]:
     return {int(pid): float(at) for pid, at in map(str.split, file.read_text().splitlines())}
 
 
-def agree(options: "Options") -> Result:
+def agree(options: Options) -> Result:
     own = options.ours[0]
     cases = {"agree": Turn("agree", 0), "allreduce of 8 B": Turn("allreduce", 8)}
     rows, verdicts = [], []

@@ -11,12 +11,12 @@ MPI4PY = "mpi4py==4.1.2"
 
 
 def install(name: str, requirement: str) -> Path:
-    """The environment that holds an MPI, mpi4py and our NumPy."""
+    """Return the environment that holds an MPI, mpi4py and our NumPy."""
     return environment(name, [requirement, MPI4PY, f"numpy=={version('numpy')}"])
 
 
 def environment(name: str, requirements: list[str]) -> Path:
-    """It is made only once."""
+    """Return a virtual environment with these requirements, and make it if there is none."""
     prefix = PEERS_FOLDER / name
     receipt = prefix / "installed.txt"
     if receipt.exists() and receipt.read_text().split() == requirements:

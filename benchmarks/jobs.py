@@ -1,4 +1,4 @@
-"""The processes of one library: starting them, handing them turns, and ending them."""
+"""Starts the processes of one library, gives them their turns, and ends them."""
 
 import json
 import os
@@ -19,11 +19,11 @@ from benchmarks.libraries import RANKS, Library
 from benchmarks.worker.protocol import Reply, Turn
 from ringway import linux
 
-PATIENCE = 60  # seconds for a start or a turn
+TIMEOUT = 60  # seconds for a start or a turn
 
 
 def use_two_cores() -> list[int]:
-    """Holds this process, and so every job, to two CPUs: on different cores if there are any."""
+    """Bind this process, and so every job, to two CPUs, on different cores if possible."""
     first, *others = sorted(os.sched_getaffinity(0))
     if not others:
         raise BenchmarkError("the benchmarks need two cores")
@@ -38,14 +38,14 @@ def use_two_cores() -> list[int]:
 
 
 class Processes:
-    """Python with `arguments` on every rank, under the library's own launcher."""
+    """Runs Python with `arguments` on every rank, under the library's own launcher."""
 
     def __init__(self, library: Library, ranks: int, arguments: list[str], log: Path) -> None:
         self._name = library.name
         self._log = log
         env = os.environ | {"OMP_NUM_THREADS": "1"} | library.env
         if ranks > len(os.sched_getaffinity(0)):
-            env |= library.crowded_env
+            env |= library.oversubscribed_env
         launcher = [word.replace(RANKS, str(ranks)) for word in library.launcher]
         places = [{"RANK": str(rank), "WORLD_SIZE": str(ranks)} for rank in range(ranks)]
         starts = [(launcher, {})] if launcher else [([], place) for place in places]
@@ -69,11 +69,11 @@ class Processes:
         return any(process.poll() is not None for process in self._all)
 
     def finish(self, seconds: float) -> bool:
-        """Waits for the end, and forces it after `seconds`. Returns whether all went well."""
+        """Wait for the end, and force it after `seconds`. Return whether all went well."""
         for process in self._all:
             # Launchers need SIGTERM first: their ranks may be in process groups of their own.
-            for patience, next_step in ((seconds, signal.SIGTERM), (5, signal.SIGKILL)):
-                if not _ends_within(process, patience):
+            for timeout, next_step in ((seconds, signal.SIGTERM), (5, signal.SIGKILL)):
+                if not _ends_within(process, timeout):
                     os.killpg(process.pid, next_step)
             process.wait()
         return all(process.returncode == 0 for process in self._all)
@@ -85,7 +85,7 @@ class Processes:
 
 
 def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:
-    """Unlike `Popen.wait`, which polls every 50 ms, this returns at the moment of the exit."""
+    """Wait for the exit, and return at once. `Popen.wait` would poll only every 50 ms."""
     if process.poll() is not None:
         return True
     with os.fdopen(linux.pidfd_open(process.pid)) as handle:
@@ -101,7 +101,7 @@ class Job:
         self._ranks = ranks
 
     def take(self, turn: Turn) -> Reply:
-        """The slowest rank's reply."""
+        """Have all ranks take a turn, and return the slowest one's reply."""
         case = f"{turn.operation} of {turn.nbytes} bytes"
         try:
             for rank in self._ranks:
@@ -117,10 +117,11 @@ class Job:
 
 @contextmanager
 def running(library: Library, ranks: int) -> Iterator[Job]:
+    """Keep a library's workers running within a `with` block."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-        listener.bind(str(folder / "driver"))
+        listener.bind(str(folder / "harness"))
         listener.listen(ranks)
         listener.settimeout(0.2)
 
@@ -130,21 +131,21 @@ def running(library: Library, ranks: int) -> Iterator[Job]:
         stack.callback(processes.finish, 5)  # workers leave when their sockets close
 
         streams: list[TextIO] = []
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while len(streams) < ranks:
             if processes.any_ended() or time.monotonic() > deadline:
                 raise processes.failure("did not start")
             with suppress(TimeoutError), listener.accept()[0] as connection:
-                connection.settimeout(PATIENCE)
+                connection.settimeout(TIMEOUT)
                 streams.append(stack.enter_context(connection.makefile("rw")))
         yield Job(library.name, processes, streams)
 
 
 def time_whole_job(library: Library, ranks: int, program: str) -> float:
-    """Seconds from starting the launcher until it has exited."""
+    """Return the seconds from starting the launcher until it has exited."""
     with tempfile.NamedTemporaryFile() as log:
         start = time.perf_counter()
         processes = Processes(library, ranks, ["-c", program], Path(log.name))
-        if not processes.finish(PATIENCE):
+        if not processes.finish(TIMEOUT):
             raise processes.failure(f"failed to run {program!r}")
         return time.perf_counter() - start

@@ -4,17 +4,14 @@ import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from benchmarks import BenchmarkError, jobs, libraries, rounds
 from benchmarks.libraries import Library
+from benchmarks.options import Options
 from benchmarks.results import Result, at_least
 from benchmarks.worker.protocol import Turn
 from ringway.units import MiB, format_size
 from tests.support import hosts
-
-if TYPE_CHECKING:
-    from benchmarks.suites import Options
 
 _OVER_TCP = {
     "Open MPI": {"OMPI_MCA_btl": "self,tcp"},
@@ -25,13 +22,13 @@ _RAILS = {"1 Gbit/s": (1000,), "1 + 1": (1000, 1000), "1 + 0.25": (1000, 250)}  
 _LEAST_SHARE = 0.9  # of the sum of the rails' rates
 
 
-def over_tcp(suite: Callable[["Options"], Result]) -> Callable[["Options"], Result]:
-    """That suite, with every library held to TCP on loopback."""
+def over_tcp(suite: Callable[[Options], Result]) -> Callable[[Options], Result]:
+    """Return the suite with every library restricted to TCP on loopback."""
 
     def with_env(library: Library, env: dict[str, str]) -> Library:
         return replace(library, env=library.env | env)
 
-    def run(options: "Options") -> Result:
+    def run(options: Options) -> Result:
         ours = [with_env(library, {"RINGWAY_TRANSPORT": "tcp"}) for library in options.ours]
         peers = [with_env(p, _OVER_TCP[p.name]) for p in options.peers if p.name in _OVER_TCP]
         return suite(replace(options, ours=ours, peers=peers))
@@ -39,11 +36,11 @@ def over_tcp(suite: Callable[["Options"], Result]) -> Callable[["Options"], Resu
     return run
 
 
-def rails(options: "Options") -> Result:
+def rails(options: Options) -> Result:
     if reason := hosts.obstacle():
         raise BenchmarkError(reason)
     with ExitStack() as stack:
-        players = []
+        entrants = []
         for name, rates in _RAILS.items():
             one, two, cables = stack.enter_context(hosts.Cluster()).pair(
                 *(f"{r}mbit" for r in rates)
@@ -56,12 +53,12 @@ def rails(options: "Options") -> Result:
             library = replace(
                 libraries.ringway(), name=name, launcher=[], env=env, hosts=[one.enter, two.enter]
             )
-            players.append(stack.enter_context(jobs.running(library, 2)))
+            entrants.append(stack.enter_context(jobs.running(library, 2)))
         rows = [
             rounds.measure(
                 f"{operation} {format_size(nbytes)}",
                 Turn(operation, nbytes),
-                players,
+                entrants,
                 options.rounds or 3,
                 turn_seconds=0.3,
             )

@@ -1,4 +1,4 @@
-"""The sweeps as one picture: the first one's times, and the ratios of all of them to MPI."""
+"""Plots the sweeps in one picture: the first one's times, and the ratios of all to MPI."""
 
 from pathlib import Path
 

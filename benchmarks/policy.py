@@ -1,4 +1,4 @@
-"""How long the scheduling policy takes for a round. Times are wall time."""
+"""Times a round of the scheduling policy, in wall time."""
 
 import random
 import time
@@ -25,7 +25,7 @@ _VARIED = [Request(({"cpus": 1 + n % 16, "memory": (1 + n) * GiB // 8},)) for n 
 
 
 def loaded(workers: int, jobs: int, requests: list[Request]) -> Queue:
-    """With three priorities, and jobs that have come over the last ten minutes."""
+    """Return a queue whose jobs have three priorities, and came over the last ten minutes."""
     queue, choose = Queue(), random.Random(0)
     for worker in range(workers):
         queue.set_node(str(worker), _WORKER)
@@ -35,7 +35,7 @@ def loaded(workers: int, jobs: int, requests: list[Request]) -> Queue:
 
 
 def timed_rounds(queue: Queue, count: int) -> list[float]:
-    """Before each round but the first, the oldest task ends."""
+    """Time `count` rounds. Before each but the first, the oldest task ends."""
     running: deque[Start] = deque()
     times = []
     for _ in range(count):

@@ -1,14 +1,15 @@
-"""ringway as a backend of torch.distributed, against Gloo: single calls, and steps of real work."""
+"""Compares ringway's backend of torch.distributed with Gloo, in single calls and whole steps."""
 
 import re
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks import jobs, libraries, rounds
 from benchmarks.libraries import Library
-from benchmarks.results import Result, Row, Verdict, at_least
+from benchmarks.results import Result, Verdict, at_least
 from benchmarks.worker.protocol import Turn
 from ringway.units import MiB, format_size
 
@@ -17,15 +18,15 @@ EXAMPLES = {"ddp_transformer": 1, "tensor_parallel": 1.5}  # with the least rati
 
 
 def all_reduce(own: Library, sizes: list[int], count: int) -> Result:
-    """`own` is ringway without PyTorch, which shows what the backend adds."""
+    """Time `all_reduce`. `own` is ringway without PyTorch, which shows what the backend adds."""
     gloo = libraries.gloo()
     with ExitStack() as stack:
-        players = [
+        entrants = [
             stack.enter_context(jobs.running(library, 2))
             for library in (replace(own, name=BACKEND, adapter="torch"), gloo, own)
         ]
         rows = {
-            size: rounds.measure(format_size(size), Turn("allreduce", size), players, count, 0.005)
+            size: rounds.measure(format_size(size), Turn("allreduce", size), entrants, count, 0.005)
             for size in sizes
         }
     ratios = {size: row.ratio(BACKEND, [gloo.name]) for size, row in rows.items()}
@@ -46,9 +47,9 @@ def steps(count: int) -> Result:
     backends = {BACKEND: "ringway", gloo.name: "gloo"}
     rows, verdicts = [], []
     for example, target in EXAMPLES.items():
-        row = Row(example, {name: [] for name in backends})
-        for _, name in rounds.alternate(list(backends), count):
-            row.values[name].append(_step_seconds(launcher, example, backends[name]))
+        step = partial(_step_seconds, launcher, example)
+        timers = {name: partial(step, backend) for name, backend in backends.items()}
+        row = rounds.in_turns(example, timers, count)
         rows.append(row)
         verdicts.append(at_least(BACKEND, example, row.ratio(BACKEND, [gloo.name]), target))
     title = "A step of the PyTorch examples, 2 ranks"
@@ -59,7 +60,7 @@ def _step_seconds(launcher: Library, example: str, backend: str) -> float:
     with tempfile.NamedTemporaryFile("r") as log:
         arguments = [f"examples/{example}.py", "--backend", backend]
         processes = jobs.Processes(launcher, 2, arguments, Path(log.name))
-        finished = processes.finish(jobs.PATIENCE)
+        finished = processes.finish(jobs.TIMEOUT)
         if not (finished and (found := re.search(r"([\d.]+) ms per step", log.read()))):
             raise processes.failure(f"failed to run {example} with {backend}")
         return float(found[1]) / 1000

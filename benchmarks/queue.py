@@ -1,4 +1,4 @@
-"""The queue beside HyperQueue and `xargs`: many short tasks, a chain of them, and a long queue.
+"""Compares the queue with HyperQueue and `xargs`: short tasks, a chain, and a long queue.
 
 Servers are up before the clock starts. ringway records every task on disk and keeps its output.
 HyperQueue runs at its fastest, with no journal and no output.
@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,17 +21,17 @@ from ringway.scheduler import Client, QueueError, State
 from tests.support import hosts
 
 HYPERQUEUE = "hyperqueue==0.27.0"
-PATIENCE = 120  # seconds for a turn
+TIMEOUT = 120  # seconds for a turn
 _TRUE = ["/bin/true"]
 
 
 def throughput(count: int, tasks: int = 5000) -> Result:
-    players = {
+    entrants = {
         "ringway": lambda: _array(tasks),
         "HyperQueue": lambda: _in_hyperqueue("tasks", tasks),
         "xargs": lambda: _in_xargs(tasks),
     }
-    row = _in_turns(f"{tasks:,} tasks", players, count)
+    row = rounds.in_turns(f"{tasks:,} tasks", entrants, count)
     verdicts = [
         Verdict("ringway", "tasks a second", tasks / row.median("ringway")),
         at_least("ringway", "ratio to HyperQueue", row.ratio("ringway", ["HyperQueue"]), 1.5),
@@ -42,11 +42,11 @@ def throughput(count: int, tasks: int = 5000) -> Result:
 
 
 def chain(count: int, links: int = 100) -> Result:
-    players = {
+    entrants = {
         "ringway": lambda: _chain(links) / links,
         "HyperQueue": lambda: _in_hyperqueue("chain", links) / links,
     }
-    row = _in_turns(f"a link of {links}", players, count)
+    row = rounds.in_turns(f"a link of {links}", entrants, count)
     link = 1e3 * row.median("ringway")
     verdicts = [Verdict("ringway", "ms a link", link, "under 10", link < 10)]
     title = "A chain of /bin/true, each after the last"
@@ -82,20 +82,13 @@ def depth(count: int, jobs: int = 100_000) -> Result:
     )
 
 
-def _in_turns(label: str, players: dict[str, Callable[[], float]], count: int) -> Row:
-    row = Row(label, {name: [] for name in players})
-    for _, name in rounds.alternate(list(players), count):
-        row.values[name].append(players[name]())
-    return row
-
-
 def _cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
 @contextmanager
 def _folder() -> Iterator[Path]:
-    """Beside the sources, since /tmp may be in memory, where nothing is durable."""
+    """Make a folder beside the sources, since /tmp may be in memory, where nothing is durable."""
     (ROOT / "build").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="bench-", dir=ROOT / "build") as name:
         yield Path(name)
@@ -116,7 +109,7 @@ def _server() -> Iterator[tuple[Client, Path]]:
 
 
 def _finish(client: Client, id: int) -> None:
-    (job,) = client.wait(id, timeout=PATIENCE)
+    (job,) = client.wait(id, timeout=TIMEOUT)
     if job.state is not State.SUCCEEDED:
         raise BenchmarkError(f"ringway's job {client.why(id)}")
 
@@ -129,7 +122,7 @@ def _array(tasks: int) -> float:
 
 
 def _chain(links: int) -> float:
-    """The first link waits for a file to be opened, so that all are queued before any runs."""
+    """Time a chain. Its first link waits for a FIFO, so that all are queued before any runs."""
     with _server() as (client, folder):
         os.mkfifo(gate := folder / "gate")
         last = client.submit(["cat", gate])
@@ -148,12 +141,12 @@ def _in_xargs(tasks: int) -> float:
 
 
 def _in_hyperqueue(kind: str, tasks: int) -> float:
-    """On a test host with nothing but loopback: it listens on every address."""
+    """Time HyperQueue on a test host with only loopback, because it listens on every address."""
     python = environment("hyperqueue", [HYPERQUEUE]) / "bin/python"
     if reason := hosts.obstacle():
         raise BenchmarkError(reason)
     with hosts.Cluster() as cluster, _folder() as folder:
-        limit = ["timeout", "-s", "KILL", str(PATIENCE)]  # it survives SIGTERM
+        limit = ["timeout", "-s", "KILL", str(TIMEOUT)]  # it survives SIGTERM
         script = [python, "-I", ROOT / "benchmarks/worker/in_hyperqueue.py"]
         arguments = [kind, str(tasks), str(_cores()), folder]
         output = _run("HyperQueue", [*cluster.host("node").enter, *limit, *script, *arguments])

@@ -1,4 +1,4 @@
-"""Results as text and as JSON."""
+"""Formats results as text and as JSON."""
 
 from dataclasses import asdict
 from statistics import median
@@ -10,7 +10,7 @@ SCALES = {"µs": 1e6, "ms": 1e3, "%": 100}
 
 
 def as_text(result: Result) -> str:
-    """The table. Variants are numbered, because their settings are too long for a heading."""
+    """Format the table. Variants are numbered, since their settings are too long for a heading."""
     short = {name: f"variant {number}" for number, name in enumerate(result.ours) if number}
     first = result.rows[0]
     rated = result.ours if result.rivals else []
@@ -37,7 +37,7 @@ def verdict_line(verdict: Verdict) -> str:
 
 
 def as_json(result: Result) -> dict[str, Any]:
-    """Every round's value, in seconds or as a share of a core, and the ratios."""
+    """Return every round's value, in seconds or as a share of a core, and the ratios."""
     rated = result.ours if result.rivals else []
     rows = [
         asdict(row) | {"ratios": {name: row.ratio(name, result.rivals) for name in rated}}

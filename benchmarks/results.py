@@ -1,4 +1,4 @@
-"""What was measured, and how it stands against a target."""
+"""The results of a suite, and their comparison with its targets."""
 
 from dataclasses import dataclass, field
 from statistics import geometric_mean, median
@@ -6,7 +6,7 @@ from statistics import geometric_mean, median
 
 @dataclass(frozen=True)
 class Row:
-    """One case. For each library, a value per round and the flag time that went with it."""
+    """One case's results: for each library, a value per round and the flag time beside it."""
 
     label: str
     values: dict[str, list[float]]
@@ -17,13 +17,15 @@ class Row:
         return median(self.values[library])
 
     def ratio(self, library: str, rivals: list[str]) -> float:
-        """How many times faster `library` is than the fastest rival: the median over the rounds."""
+        """Return how many times faster `library` is than the best rival: the rounds' median."""
         best = self.values[min(rivals, key=self.median)]
         return median(theirs / own for theirs, own in zip(best, self.values[library], strict=True))
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """One figure, and whether it meets its target if it has one."""
+
     library: str
     figure: str
     value: float
@@ -33,6 +35,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Result:
+    """The table and the verdicts of one suite."""
+
     title: str
     unit: str  # in which the table shows the values: "µs", "ms" or "%"
     rows: list[Row]

@@ -1,6 +1,6 @@
 """Measures one case in short rounds that alternate the libraries."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -13,14 +13,23 @@ T = TypeVar("T")
 MOST_CALLS = 2000  # bounds what a turn spends outside the timing
 
 
-def alternate(players: Sequence[T], rounds: int) -> Iterator[tuple[int, T]]:
-    """Each round's turns. A different library begins each, so that none has the best place."""
+def alternate(entrants: Sequence[T], rounds: int) -> Iterator[tuple[int, T]]:
+    """Yield each turn with its round's number. The order rotates, so that none gains by it."""
     for number in range(rounds):
-        for place in range(len(players)):
-            yield number, players[(number + place) % len(players)]
+        for place in range(len(entrants)):
+            yield number, entrants[(number + place) % len(entrants)]
+
+
+def in_turns(label: str, entrants: Mapping[str, Callable[[], float]], rounds: int) -> Row:
+    """Call each function once per round, and return a row of their results by name."""
+    row = Row(label, {name: [] for name in entrants})
+    for _, name in alternate(list(entrants), rounds):
+        row.values[name].append(entrants[name]())
+    return row
 
 
 def measure(label: str, case: Turn, jobs: list[Job], rounds: int, turn_seconds: float) -> Row:
+    """Time one case in each running job. The last round also checks the results."""
     turns = {job: fill_turn(job, case, turn_seconds) for job in jobs}
     row = Row(label, {job.name: [] for job in jobs}, nbytes=case.nbytes)
     for number, job in alternate(jobs, rounds):
@@ -32,7 +41,7 @@ def measure(label: str, case: Turn, jobs: list[Job], rounds: int, turn_seconds: 
 
 
 def fill_turn(job: Job, case: Turn, turn_seconds: float) -> Turn:
-    """As many calls as take this library `turn_seconds`. Finding that out also warms it up."""
+    """Return a turn with as many calls as take the job `turn_seconds`. This also warms it up."""
     turn = replace(case, calls=1, check=True)
     for _ in range(2):
         calls = round(turn_seconds / job.take(turn).value)

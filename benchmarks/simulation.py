@@ -1,4 +1,4 @@
-"""The simulator beside SimGrid on the same flows, and how it scales. Times are CPU time."""
+"""Compares the simulator with SimGrid on the same flows, and times it at scale, in CPU time."""
 
 import json
 import os
@@ -36,25 +36,27 @@ Times = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Case:
+    """A network and its flows, in a form that both simulators read."""
+
     bandwidths: list[float]  # of the links
     paths: list[list[int]]
     path_of: list[int]  # this and the next three have an entry for each flow
     sizes: list[int]
     starts: list[float]
     latency: list[float]
-    chain: int = 1  # each so many flows follow one another
+    chain: int = 1  # flows run one after another in chains of this length
     unshared: tuple[int, ...] = ()
 
 
 def on_a_star(hosts: int, sources, targets, sizes, starts, chain: int = 1) -> Case:
-    """Each host has a link to one switch, and a link from it."""
+    """Return a case in which each host has a link to one switch, and a link from it."""
     pairs, path_of = np.unique(np.stack([sources, targets + hosts]), axis=1, return_inverse=True)
     columns = (np.broadcast_to(c, len(sources)).tolist() for c in (sizes, starts, _LATENCY))
     return Case([_BANDWIDTH] * 2 * hosts, pairs.T.tolist(), path_of.tolist(), *columns, chain)
 
 
 def ring_allreduce(hosts: int) -> Case:
-    """Each block goes twice round the ring."""
+    """Return the flows of a ring allreduce, in which each block goes twice round the ring."""
     hops = 2 * (hosts - 1)
     sources = np.add.outer(np.arange(hosts), np.arange(hops)).ravel() % hosts
     return on_a_star(hosts, sources, (sources + 1) % hosts, GiB // hosts, 0.0, hops)
@@ -69,7 +71,7 @@ def random_flows(count: int, over_seconds: float, hosts: int = 128) -> Case:
 
 
 def in_ringway(case: Case) -> tuple[Times, float]:
-    """The finish times, and how long it took to find them."""
+    """Return the finish times, and how long it took to find them."""
     began = time.process_time()
     simulation = Simulation()
     links = [
@@ -115,15 +117,15 @@ def beside_simgrid(count: int) -> Result:
         "10,000 flows together": (random_flows(10_000, 0), 5),
         "10,000 flows over 1 s": (random_flows(10_000, 1), 1),
     }
-    players: dict[str, Callable[[Case], tuple[Times, float]]] = {
+    entrants: dict[str, Callable[[Case], tuple[Times, float]]] = {
         "ringway": in_ringway,
         "SimGrid": in_simgrid,
     }
     rows, verdicts = [], []
     for label, (case, target) in cases.items():
-        row, finishes = Row(label, {name: [] for name in players}), {}
-        for _, name in rounds.alternate(list(players), count):
-            finishes[name], seconds = players[name](case)
+        row, finishes = Row(label, {name: [] for name in entrants}), {}
+        for _, name in rounds.alternate(list(entrants), count):
+            finishes[name], seconds = entrants[name](case)
             row.values[name].append(seconds)
         error = np.max(np.abs(finishes["ringway"] / finishes["SimGrid"] - 1))
         if not error <= TOLERANCE:
@@ -156,7 +158,7 @@ def at_scale(count: int) -> Result:
 
 
 def _allreduce_on_1024_gpus() -> tuple[float, int]:
-    """The whole command's time, and its peak memory."""
+    """Return the whole command's time, and its peak memory."""
     arguments = "simulate collective allreduce --topology dgx-h100 --nodes 128 --size 1GiB --json"
     command = [sys.executable, "-c", _RINGWAY_WITH_PEAK, *arguments.split()]
     began = time.perf_counter()

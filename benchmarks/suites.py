@@ -1,8 +1,9 @@
-"""What is compared, and the targets."""
+"""The list of suites and their targets."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
 from benchmarks import (
     clusters,
@@ -17,6 +18,7 @@ from benchmarks import (
     simulation,
 )
 from benchmarks.libraries import Library
+from benchmarks.options import Options
 from benchmarks.results import Result, Row, Target, Verdict, at_least
 from benchmarks.worker.protocol import IDLE_SECONDS, Turn
 from ringway.units import MiB, format_size
@@ -25,21 +27,13 @@ SIZES = (8, *(4**power for power in range(3, 14)))  # 8 B, then 64 B to 64 MiB
 ODD_SIZES = (12, 1004, 40_004, 300_004, 3_000_004, 10_000_004)  # odd counts of float32
 
 
-@dataclass(frozen=True)
-class Options:
-    ours: list[Library]
-    peers: list[Library]
-    rounds: int | None = None  # instead of the suite's own
-    sizes: list[int] | None = None
-
-
 def _names(group: list[Library]) -> list[str]:
     return [library.name for library in group]
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """Operations by size, against the fastest peer at each."""
+    """A suite that times operations by size, against the fastest peer at each size."""
 
     title: str
     operations: tuple[str, ...]
@@ -54,12 +48,12 @@ class Sweep:
         peers = [peer for peer in options.peers if peer.adapter in self.adapters]
         count = options.rounds or self.rounds
         with ExitStack() as stack:
-            players = [
+            entrants = [
                 stack.enter_context(jobs.running(library, self.ranks))
                 for library in options.ours + peers
             ]
             rows = [
-                rounds.measure(label, case, players, count, self.turn_seconds)
+                rounds.measure(label, case, entrants, count, self.turn_seconds)
                 for label, case in self._cases(options.sizes or sorted(self.sizes))
             ]
         ours, rivals = _names(options.ours), _names(peers)
@@ -80,15 +74,16 @@ def start_up(options: Options) -> Result:
         "ringway": "import ringway; ringway.init().barrier()",
         "mpi": "from mpi4py import MPI; MPI.COMM_WORLD.Barrier()",
     }
-    players = options.ours + [peer for peer in options.peers if peer.adapter in programs]
+    entrants = options.ours + [peer for peer in options.peers if peer.adapter in programs]
     rivals = []
-    if "Open MPI" in _names(players):
-        players.append(replace(libraries.ordinary_open_mpi(), name="ordinary mpirun"))
-        rivals = [players[-1].name]
+    if "Open MPI" in _names(entrants):
+        entrants.append(replace(libraries.ordinary_open_mpi(), name="ordinary mpirun"))
+        rivals = [entrants[-1].name]
 
-    row = Row("2 ranks", {library.name: [] for library in players})
-    for _, library in rounds.alternate(players, options.rounds or 5):
-        row.values[library.name].append(jobs.time_whole_job(library, 2, programs[library.adapter]))
+    timers = {
+        one.name: partial(jobs.time_whole_job, one, 2, programs[one.adapter]) for one in entrants
+    }
+    row = rounds.in_turns("2 ranks", timers, options.rounds or 5)
     ours = _names(options.ours)
     verdicts = [at_least(name, "ratio", row.ratio(name, rivals), 2) for name in ours if rivals]
     title = "Start, one barrier and exit, against Open MPI's ordinary mpirun"

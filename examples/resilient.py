@@ -21,13 +21,13 @@ BATCH_SIZE, LEARNING_RATE = 64, 0.5
 
 
 def catch_up(world: ringway.Group, step: int, weights: Floats) -> tuple[int, Floats]:
-    """The step and weights of the rank that has come furthest.
+    """Return the step and weights of the rank that has come furthest.
 
-    That need not be an old member: a newcomer may have outlived them all. If none of them lived to
+    That need not be an old member: a replacement may have outlived them all. If none lived to
     hand anything over, it is step 0, and training starts again.
     """
     steps = world.allgather(step)
-    # Into a copy, since a call that fails may leave anything in its buffer.
+    # Broadcast into a copy, since a call that fails may leave anything in its buffer.
     return int(steps.max()), world.broadcast(weights.copy(), root=int(steps.argmax()))
 
 

@@ -22,13 +22,13 @@ HELD_OUT = 360
 
 
 def layers(weights: Floats) -> tuple[Floats, Floats, Floats, Floats]:
-    """Views of one flat array, so that a single allreduce carries the whole gradient."""
+    """Split one flat array into views, so that a single allreduce carries the whole gradient."""
     w1, b1, w2, b2 = np.split(weights, np.cumsum([PIXELS * HIDDEN, HIDDEN, HIDDEN * DIGITS]))
     return w1.reshape(PIXELS, HIDDEN), b1, w2.reshape(HIDDEN, DIGITS), b2
 
 
 def forward(weights: Floats, images: Floats) -> tuple[Floats, Floats]:
-    """The hidden layer, and each digit's probability."""
+    """Return the hidden layer, and each digit's probability."""
     w1, b1, w2, b2 = layers(weights)
     hidden = np.tanh(images @ w1 + b1)
     scores = hidden @ w2 + b2
@@ -37,7 +37,7 @@ def forward(weights: Floats, images: Floats) -> tuple[Floats, Floats]:
 
 
 def loss_and_gradient(weights: Floats, images: Floats, labels: Labels) -> tuple[float, Floats]:
-    """Of the cross-entropy, summed over the images: shares of unequal size then add up right."""
+    """Return the cross-entropy and its gradient, as sums, so that unequal shares add up right."""
     hidden, probabilities = forward(weights, images)
     truth = np.eye(DIGITS)[labels]
     error = probabilities - truth

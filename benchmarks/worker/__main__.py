@@ -1,6 +1,6 @@
 """One rank of one library: `python -m benchmarks.worker ADAPTER FOLDER CORES`.
 
-Between its turns it is blocked on the driver's socket, and uses no CPU.
+Between its turns it is blocked on the harness's socket, and uses no CPU.
 """
 
 import gc
@@ -20,10 +20,10 @@ from benchmarks.worker.timing import Case, idle_share
 
 def serve(adapter_name: str, folder: Path, cores: list[int]) -> None:
     adapter = ADAPTERS[adapter_name](folder)
-    crowded = adapter.size > len(cores)
+    oversubscribed = adapter.size > len(cores)
     # Launchers differ in which cores they choose, and all libraries must run on the same ones.
-    os.sched_setaffinity(0, cores if crowded else [cores[adapter.rank]])
-    flags = Flags(folder / "flags", adapter.rank, adapter.size, crowded=crowded)
+    os.sched_setaffinity(0, cores if oversubscribed else [cores[adapter.rank]])
+    flags = Flags(folder / "flags", adapter.rank, adapter.size, oversubscribed=oversubscribed)
 
     @lru_cache(maxsize=1)
     def prepare(operation: str, nbytes: int) -> Case:
@@ -32,15 +32,15 @@ def serve(adapter_name: str, folder: Path, cores: list[int]) -> None:
 
     gc.freeze()
     gc.disable()
-    with socket.socket(socket.AF_UNIX) as driver:
-        driver.connect(str(folder / "driver"))
-        for line in driver.makefile():
+    with socket.socket(socket.AF_UNIX) as harness:
+        harness.connect(str(folder / "harness"))
+        for line in harness.makefile():
             turn = Turn(**json.loads(line))
             if turn.operation == "idle":
                 reply = Reply(idle_share(adapter, IDLE_SECONDS), None, 0)
             else:
                 reply = prepare(turn.operation, turn.nbytes).run(turn)
-            driver.sendall(json.dumps(asdict(reply)).encode() + b"\n")
+            harness.sendall(json.dumps(asdict(reply)).encode() + b"\n")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ Array = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Adapter:
+    """One rank's access to a library. `wrap` turns an array into what its calls take."""
+
     rank: int
     size: int
     calls: dict[str, str]
@@ -26,10 +28,10 @@ class Adapter:
     wrap: Callable[[Array], Any] = lambda array: array
 
 
-def _methods(owner: object, calls: dict[str, str]) -> dict[str, Any]:
-    """The bound methods that the calls begin with."""
+def _methods(target: object, calls: dict[str, str]) -> dict[str, Any]:
+    """Return the bound methods that the calls begin with."""
     names = (call.partition("(")[0] for call in calls.values())
-    return {name: getattr(owner, name) for name in names if hasattr(owner, name)}
+    return {name: getattr(target, name) for name in names if hasattr(target, name)}
 
 
 def ringway(folder: Path) -> Adapter:

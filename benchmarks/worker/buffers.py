@@ -13,7 +13,7 @@ DOUBLINGS = 200
 
 
 def most_calls(ranks: int) -> int:
-    """How many sums in place the values last."""
+    """Return how many sums in place the values can take and stay finite."""
     return DOUBLINGS // (ranks - 1).bit_length()
 
 
@@ -23,7 +23,7 @@ def _values(rank: int, count: int) -> Array:
 
 
 class Buffers:
-    """`nbytes` is the larger of the two arrays, as nccl-tests counts sizes."""
+    """One rank's input and output. `nbytes` is the larger of the two, as in nccl-tests."""
 
     def __init__(self, operation: str, nbytes: int, rank: int, size: int) -> None:
         count = nbytes // 4
@@ -64,7 +64,7 @@ class Buffers:
         np.copyto(self.x, self.source)
 
     def count_wrong(self, calls: int) -> int:
-        """The elements that are not what `calls` calls since `reset` should have left."""
+        """Count the elements that are not what `calls` calls since `reset` should have left."""
         expected = self._expected
         if self.accumulates:
             # Exact when the rank count is a power of two, as in every suite.

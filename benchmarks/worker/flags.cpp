@@ -28,7 +28,7 @@ std::uint64_t next_step(const Flag& mine) { return mine.value.load(std::memory_o
 }  // namespace
 
 // A barrier.
-extern "C" void meet(Flag* flags, int rank, int size, int spins) {
+extern "C" void sync_ranks(Flag* flags, int rank, int size, int spins) {
   const std::uint64_t step = next_step(flags[rank]);
   flags[rank].value.store(step, std::memory_order_release);
   for (int peer = 0; peer < size; ++peer) flags[peer].wait_for(step, spins);

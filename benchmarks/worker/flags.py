@@ -26,20 +26,22 @@ def build() -> None:
 
 
 class Flags:
-    def __init__(self, path: Path, rank: int, size: int, *, crowded: bool) -> None:
+    """The shared flags of flags.cpp. `sync` is a barrier."""
+
+    def __init__(self, path: Path, rank: int, size: int, *, oversubscribed: bool) -> None:
         with path.open("a+b") as file:
             file.truncate(size * FLAG_BYTES)
             flags = (ctypes.c_char * (size * FLAG_BYTES)).from_buffer(mmap.mmap(file.fileno(), 0))
         native = ctypes.PyDLL(str(LIBRARY))
         native.exchange.restype = ctypes.c_double
-        spins = 0 if crowded else 1_000_000
-        self.meet = partial(native.meet, flags, rank, size, spins)
+        spins = 0 if oversubscribed else 1_000_000
+        self.sync = partial(native.sync_ranks, flags, rank, size, spins)
         self._exchange = partial(native.exchange, flags, rank, 100, spins)
-        self._on_two_cores = size == 2 and not crowded
+        self._on_two_cores = size == 2 and not oversubscribed
 
     def exchange_seconds(self) -> float | None:
-        """How long a flag takes from one rank to the other, if each has a core of its own."""
+        """Return how long a flag takes from one rank to the other, if each has its own core."""
         if not self._on_two_cores:
             return None
-        self.meet()
+        self.sync()
         return float(min(self._exchange() for _ in range(3)))

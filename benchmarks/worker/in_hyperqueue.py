@@ -1,4 +1,4 @@
-"""Run by HyperQueue's own Python, as `tasks|chain COUNT CORES FOLDER`. Prints the seconds taken."""
+"""Prints how long HyperQueue takes. Its own Python runs this: `tasks|chain COUNT CORES FOLDER`."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Flows in SimGrid, for the benchmark and the tests. It runs under the system's Python.
+"""Simulates flows in SimGrid, for the benchmark and the tests. It runs under the system's Python.
 
 It reads the fields of a `benchmarks.simulation.Case` as JSON, and prints the finish times and the
 CPU time that the flows took, without making the platform.
@@ -23,7 +23,7 @@ SETTINGS = [
 
 
 def make_platform(case):
-    """A pair of hosts for each path."""
+    """Build the network, and return a pair of hosts for each path."""
     zone = simgrid.NetZone.create_full_zone("zone")
     links = [zone.create_link(f"link{n}", float(rate)) for n, rate in enumerate(case["bandwidths"])]
     for number in case["unshared"]:

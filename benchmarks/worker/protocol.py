@@ -1,4 +1,4 @@
-"""What the driver and a rank say to each other: one line of JSON each way per turn."""
+"""The messages between the benchmark harness and a rank: one line of JSON each way per turn."""
 
 from dataclasses import dataclass
 
@@ -17,6 +17,8 @@ class Turn:
 
 @dataclass(frozen=True)
 class Reply:
+    """One rank's result for a turn."""
+
     value: float  # seconds per call; for "idle", the share of a core
     flag_seconds: float | None  # how long a flag took from one core to the other, just before
     wrong: int  # elements

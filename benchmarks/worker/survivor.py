@@ -40,15 +40,17 @@ def restart(folder: Path) -> None:
     import torch
     import torch.distributed as dist
 
-    life = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    # A store for each life, or a rank may read the address that its peer had in the last one.
-    dist.init_process_group("gloo", (folder / f"store{life}").as_uri(), rank=rank, world_size=size)
+    # A store for each restart, or a rank may read the address that its peer had in the last one.
+    dist.init_process_group(
+        "gloo", (folder / f"store{restarts}").as_uri(), rank=rank, world_size=size
+    )
     x = torch.ones(COUNT)
     dist.all_reduce(x)
     assert x[-1] == size
-    report(folder / ("after" if life else "before"))
-    while not life:
+    report(folder / ("after" if restarts else "before"))
+    while not restarts:
         dist.all_reduce(x, dist.ReduceOp.MAX)
     dist.barrier()
     dist.destroy_process_group()

@@ -20,13 +20,13 @@ def loop(calls, {names}):
     return clock() - start
 """
 
-# The ranks meet after rewriting, or the wait for the slower writer would count as the call's time.
+# The ranks sync after rewriting, or the wait for the slower writer would count as the call's time.
 REWRITING = """
 def loop(calls, {names}):
     spent = 0.0
     for _ in repeat(None, calls):
         copyto(array, source)
-        meet()
+        sync()
         start = clock()
         {call}
         spent += clock() - start
@@ -35,7 +35,7 @@ def loop(calls, {names}):
 
 
 def compile_loop(template: str, call: str, names: dict[str, Any]) -> Callable[[int], float]:
-    """A function that makes a call so many times and returns the seconds. `names` are locals."""
+    """Compile a function that repeats a call and returns the seconds. `names` become its locals."""
     scope: dict[str, Any] = names | {"clock": time.perf_counter, "repeat": repeat}
     parameters = ", ".join(f"{name}={name}" for name in scope)
     exec(template.format(names=parameters, call=call), scope)
@@ -66,7 +66,7 @@ class Case:
             "array": buffers.x,
             "source": buffers.source,
             "copyto": np.copyto,
-            "meet": flags.meet,
+            "sync": flags.sync,
         }
         template = REWRITING if self._rewrites else BACK_TO_BACK
         self._loop = compile_loop(template, "; ".join(steps), names)
@@ -76,21 +76,21 @@ class Case:
         batches = -(-turn.calls // self._batch)
         calls = turn.calls // batches
         spent = sum(self._time_batch(calls, reset=turn.check) for _ in range(batches))
-        self._flags.meet()  # a rank that is done must not disturb one that is still being timed
+        self._flags.sync()  # a rank that is done must not disturb one that is still being timed
         wrong = self._buffers.count_wrong(1 if self._rewrites else calls + 1) if turn.check else 0
         return Reply(spent / (batches * calls * self._steps), flag_seconds, wrong)
 
     def _time_batch(self, calls: int, *, reset: bool) -> float:
         if reset or (self._buffers.accumulates and not self._rewrites):
             self._buffers.reset()
-        self._flags.meet()
+        self._flags.sync()
         self._loop(1)  # the other libraries' turns have emptied the caches
-        self._flags.meet()
+        self._flags.sync()
         return self._loop(calls)
 
 
 def idle_share(adapter: Adapter, seconds: float) -> float:
-    """The share of a core that this rank uses, on all its threads, while it waits for rank 0."""
+    """Return the share of a core that this rank uses, on all threads, while it waits for rank 0."""
     barrier = compile_loop(BACK_TO_BACK, adapter.calls["barrier"], adapter.names)
     barrier(1)
     if adapter.rank == 0:

@@ -1,3 +1,5 @@
+"""`ringway bench`: its measurements, its check of the results, and its errors."""
+
 import json
 import os
 import sys

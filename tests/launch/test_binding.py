@@ -1,3 +1,5 @@
+"""Which cores each rank gets."""
+
 import pytest
 
 from ringway.launch.binding import assign_cores
@@ -12,7 +14,7 @@ def nodes(cpus):
 
 
 @pytest.mark.parametrize("ranks", range(1, 13))
-def test_shares_are_equal_separate_and_of_whole_cores(ranks):
+def test_ranks_get_equally_many_whole_cores_of_their_own(ranks):
     binding = assign_cores(CORES, ranks)
     assert binding.threads == 12 // ranks
     assert [len(cpus) for cpus in binding.cpus] == [2 * binding.threads] * ranks

@@ -63,7 +63,7 @@ def test_a_signal_gives_128_plus_its_number(lab):
     assert result.stderr == "cut off\nringway: the job failed: rank 0 was killed by SIGKILL.\n"
 
 
-def test_ranks_hear_of_earlier_and_later_ends(lab):
+def test_ranks_learn_of_earlier_and_later_ends(lab):
     body = """
         if rank == 0:
             first = agent().receive()
@@ -135,8 +135,8 @@ def test_a_malformed_message_does_not_harm_the_agent(lab):
     ],
 )
 def test_blame_is_followed(blame, rank):
-    endings = [RankExit(0, 1), RankExit(1, 1), RankExit(2, -9)]
-    assert first_cause(endings, blame) == Cause(endings[rank])
+    exits = [RankExit(0, 1), RankExit(1, 1), RankExit(2, -9)]
+    assert first_cause(exits, blame) == Cause(exits[rank])
 
 
 def test_ranks_that_we_ended_are_no_cause():

@@ -1,4 +1,4 @@
-"""`ringway run --gpus-per-rank` and `--ring`, on stand-in cards."""
+"""`ringway run --gpus-per-rank` and `--ring`, on fake GPUs."""
 
 import ctypes.util
 import json
@@ -42,10 +42,10 @@ def shown(result):
     return [line[1:] for line in lines]
 
 
-def test_ranks_get_the_coolest_usable_cards_with_their_first_ones_first(lab):
+def test_ranks_get_the_coolest_usable_gpus_with_their_first_ones_first(lab):
     gpus = Standin(lab.folder, 6)
-    for card, degrees in enumerate((85, 30, 50, 20, 40, 95)):
-        gpus.set(card, temperature=degrees)
+    for gpu, degrees in enumerate((85, 30, 50, 20, 40, 95)):
+        gpus.set(gpu, temperature=degrees)
     gpus.fault(3, LOST)
     body = """
         import json, ringway
@@ -54,7 +54,7 @@ def test_ranks_get_the_coolest_usable_cards_with_their_first_ones_first(lab):
         print(json.dumps([rank, os.environ["CUDA_VISIBLE_DEVICES"], world.gpus, alone.gpus]))
     """
     result = lab.run(2, body, "--gpus-per-rank", "2", "--ring", "thermal", env=gpus.env)
-    visible = ",".join(gpus.uuids[card] for card in (1, 2, 4, 0))
+    visible = ",".join(gpus.uuids[gpu] for gpu in (1, 2, 4, 0))
     assert shown(result) == [[visible, [0, 2], [0, 2]], [visible, [1, 3], [1, 3]]]
     lost, hot, warm = result.stderr.splitlines()
     assert lost.startswith("warning: GPU 3 is failed")
@@ -73,7 +73,7 @@ def test_the_default_ring_on_the_cube_mesh_has_double_nvlinks_only(lab):
     assert [CUBE_MESH[tuple(sorted((ring[at - 1], ring[at])))] for at in range(8)] == [2] * 8
 
 
-def test_only_visible_cards_are_picked_and_ranks_are_bound_near_them(lab):
+def test_only_visible_gpus_are_picked_and_ranks_are_bound_near_them(lab):
     cores = usable_cores()
     if len(cores) < 2:
         pytest.skip("needs two cores")
@@ -88,7 +88,7 @@ def test_only_visible_cards_are_picked_and_ranks_are_bound_near_them(lab):
     ]
 
 
-def test_too_few_usable_cards_are_each_explained(lab):
+def test_too_few_usable_gpus_are_each_explained(lab):
     gpus = Standin(lab.folder, 3)
     gpus.set(0, temperature=93)
     gpus.set(2, memory_free=1000)
@@ -110,7 +110,7 @@ def test_too_few_usable_cards_are_each_explained(lab):
         (None, "1", "sees only 1 with CUDA_VISIBLE_DEVICES='1'"),
     ],
 )
-def test_missing_cards_are_explained(tmp_path, monkeypatch, fault, visible, text):
+def test_missing_gpus_are_explained(tmp_path, monkeypatch, fault, visible, text):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     gpus = Standin(tmp_path, 2)
     gpus.fault(DRIVER, fault, "init")
@@ -129,7 +129,7 @@ def test_wrong_options(lab, option, text):
     assert text in result.stderr
 
 
-def test_jobs_without_cards(lab):
+def test_jobs_without_gpus(lab):
     everywhere = sorted(os.sched_getaffinity(0))
     inherited = {"CUDA_VISIBLE_DEVICES": "3,1", "RINGWAY_GPUS": "1"}
     assert shown(lab.run(1, SHOW, env=inherited)) == [["3,1", None, everywhere]]
@@ -156,28 +156,28 @@ def test_a_plain_job_loads_nothing_for_gpus(lab):
     assert lab.call([sys.executable, "-c", program]).stdout == "[]\n"
 
 
-def surveyed(cards, links):
-    return Survey(Status(id="host", kind="host"), cards, links, [()] * len(cards))
+def surveyed(statuses, links):
+    return Survey(Status(id="host", kind="host"), statuses, links, [()] * len(statuses))
 
 
 def test_bridged_pairs_go_to_one_rank_each():
     links = np.ones((4, 4)) + 9 * np.kron(np.eye(2), np.ones((2, 2)))
     heat = (30, 60, 40, 50)  # the ring that the scores favour is 0, 2, 3, 1
-    cards = [Status(id=str(n), readings=Readings(temperature=t)) for n, t in enumerate(heat)]
-    seats = assign(surveyed(cards, links), 2, 2, Strategy.BALANCED).allocations
-    assert sorted(sorted(each.gpus) for each in seats) == [["0", "1"], ["2", "3"]]
+    statuses = [Status(id=str(n), readings=Readings(temperature=t)) for n, t in enumerate(heat)]
+    allocations = assign(surveyed(statuses, links), 2, 2, Strategy.BALANCED).allocations
+    assert sorted(sorted(each.gpus) for each in allocations) == [["0", "1"], ["2", "3"]]
 
 
-def test_a_card_without_a_uuid_is_not_handed_out():
-    cards = [Status(id="GPU-unknown-0", index=0), Status(id="GPU-1", state=State.WARNING)]
-    found = surveyed(cards, np.ones((2, 2)))
+def test_a_gpu_without_a_uuid_is_not_assigned():
+    statuses = [Status(id="GPU-unknown-0", index=0), Status(id="GPU-1", state=State.WARNING)]
+    found = surveyed(statuses, np.ones((2, 2)))
     assert assign(found, 1, 1, Strategy.BALANCED).allocations[0].gpus == ("GPU-1",)
     with pytest.raises(TooFewGpus, match="does not tell its UUID"):
         assign(found, 2, 1, Strategy.BALANCED)
 
 
 @pytest.mark.parametrize(
-    ("near", "cpus"),
+    ("local", "cpus"),
     [
         ([RIGHT, LEFT], [RIGHT, LEFT]),
         ([RIGHT, RIGHT], [(6, 7, 8), (9, 10, 11)]),
@@ -189,6 +189,6 @@ def test_a_card_without_a_uuid_is_not_handed_out():
         ([LEFT] * 12 + [()], [LEFT] * 12 + [range(12)]),
     ],
 )
-def test_cores_near_the_cards(near, cpus):
-    assert assign_cores(CORES, len(near), local_cpus=near).cpus == list(map(tuple, cpus))
-    assert assign_cores(CORES, len(near), local_cpus=near, bind=False).cpus is None
+def test_cores_near_the_gpus(local, cpus):
+    assert assign_cores(CORES, len(local), local_cpus=local).cpus == list(map(tuple, cpus))
+    assert assign_cores(CORES, len(local), local_cpus=local, bind=False).cpus is None

@@ -202,10 +202,10 @@ def test_a_user_signal_after_init_waits_for_the_handler(lab, start):
     job = start(2, body)
     job.send_signal(signal.SIGUSR1)
     signal_all(lab, signal.SIGUSR2)
-    time.sleep(0.6)  # in which both arrive
+    time.sleep(0.6)  # time for both to arrive
     (lab.folder / "handle").touch()
     assert read_until(job.stdout.fileno(), b"got\n", 2).count(b"got") == 2
-    time.sleep(0.6)  # in which a second copy would come
+    time.sleep(0.6)  # time for a duplicate to arrive
     (lab.folder / "stop").touch()
     assert finish(job) == (0, "", "")
 
@@ -219,7 +219,7 @@ def test_user_signals_reach_each_rank_once_and_end_none(lab, start):
     read_until(job.stdout.fileno(), b"got", 2)
     signal_all(lab, signal.SIGUSR2)
     read_until(job.stdout.fileno(), b"got", 2)
-    time.sleep(0.6)  # in which a second copy would come
+    time.sleep(0.6)  # time for a duplicate to arrive
     (lab.folder / "stop").touch()
     code, out, err = finish(job)
     assert (code, err) == (0, "")
@@ -257,14 +257,18 @@ def test_a_user_signal_finds_the_handler_of_a_shell_script(lab, shell):
 
 
 def test_run_job_passes_a_user_signal_on_and_calls_the_callers_handler(capsys):
-    heard = []
-    before = signal.signal(signal.SIGUSR2, lambda number, _: heard.append(number))
+    received = []
+    before = signal.signal(signal.SIGUSR2, lambda number, _: received.append(number))
     script = f"trap 'echo got; exit' USR2; kill -USR2 {os.getpid()}; while :; do sleep 0.05; done"
     try:
         outcome = run_job(["sh", "-c", script], 1, stdin=False, grace=0)
     finally:
         signal.signal(signal.SIGUSR2, before)
-    assert (outcome.exit_code, heard, capsys.readouterr().out) == (0, [signal.SIGUSR2], "[0] got\n")
+    assert (outcome.exit_code, received, capsys.readouterr().out) == (
+        0,
+        [signal.SIGUSR2],
+        "[0] got\n",
+    )
 
 
 @pytest.mark.parametrize("grace", [-1, float("nan"), float("inf"), "-1", "nan", "soon", "", None])

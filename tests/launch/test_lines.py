@@ -47,7 +47,7 @@ def test_an_open_line_holds_others_up_until_it_ends():
     assert screen.write(0, b" done\n") == b" done\n[1] news\n"
 
 
-def test_but_not_for_ever():
+def test_an_open_line_is_broken_after_its_timeout():
     screen = Screen()
     screen.write(0, b"name? ")
     screen.wait(PAUSE)
@@ -71,7 +71,7 @@ def test_an_endless_line_takes_bounded_memory():
     assert not screen.lines.has_waiting
 
 
-def test_the_tail_is_bounded_and_shown_only_if_buried():
+def test_the_tail_is_bounded_and_quoted_only_if_other_output_followed():
     tails = Tails()
     tails.add(Output(0, STDERR, b"line\n" * 9999 + b"1%\r2%\n\xff\n"))
     assert tails.to_quote(0) == []

@@ -11,7 +11,7 @@ from tests.support.launcher import LabInside, read_until
 
 PRELUDE = """
     import json, ringway
-    life = int(os.environ["RINGWAY_RESTART_COUNT"])
+    incarnation = int(os.environ["RINGWAY_RESTART_COUNT"])
 
     def die():
         os.kill(os.getpid(), signal.SIGKILL)
@@ -49,28 +49,28 @@ def survive(lab, n, restarts, body, transport="auto", **options):
 
 @TRANSPORTS
 def test_rank_0_is_replaced_again_and_again(lab, transport):
-    """Its replacements die before init, while waiting, as they join, and as a member."""
+    """Rank 0's replacements die before init, while waiting, as they join, and as a member."""
     body = """
     if rank == 0:
         print(json.dumps([os.environ["LOCAL_RANK"], sorted(os.sched_getaffinity(0))]))
-    if life == 1:
+    if incarnation == 1:
         sys.exit(3)
-    if life in (2, 3):
+    if incarnation in (2, 3):
         from ringway.comm.agent_client import AgentClient
         def send(self, message, real=AgentClient.send):
             if type(message).__name__ == "Joined":
                 die()
             real(self, message)
-            if life == 2:
+            if incarnation == 2:
                 die()
         AgentClient.send = send
     world = ringway.init()
     while True:
-        if rank == 0 and life < 5:
+        if rank == 0 and incarnation < 5:
             die()
         world = until_whole(world, 2)
         try:
-            print(world.allgather_object(life), world.members, world.joined, file=sys.stderr)
+            print(world.allgather_object(incarnation), world.members, world.joined, file=sys.stderr)
             break
         except ringway.RankFailedError:
             world = world.heal()
@@ -90,16 +90,16 @@ def test_the_longest_serving_come_first_and_local_ranks_stay(lab):
     while True:
         world = until_whole(world, 3)
         try:
-            lives = world.allgather_object(life)
+            incarnations = world.allgather_object(incarnation)
             world.agree(True)
-            if max(lives) == 2:
+            if max(incarnations) == 2:
                 break
-            if rank == (1, 0)[max(lives)]:
+            if rank == (1, 0)[max(incarnations)]:
                 die()
             world.barrier()
         except ringway.RankFailedError:
             world = world.heal()
-    print(lives, world.members, world.joined, world.local_rank)
+    print(incarnations, world.members, world.joined, world.local_rank)
     """
     lines = sorted(survive(lab, 3, 2, body, "auto").stdout.splitlines())
     assert lines == [f"[{rank}] [0, 1, 2] (2, 1, 0) (2,) {rank}" for rank in range(3)]
@@ -109,10 +109,10 @@ def test_the_longest_serving_come_first_and_local_ranks_stay(lab):
 def test_several_join_at_once_and_the_rest_of_the_lost_stay_away(lab, transport):
     body = """
     world = ringway.init()
-    if rank > 0 and life == 0:
+    if rank > 0 and incarnation == 0:
         die()
     world = until_whole(world, 3)
-    print(sorted(world.allgather_object(life)))
+    print(sorted(world.allgather_object(incarnation)))
     """
     result = survive(lab, 4, 2, body, transport)
     assert [line[4:] for line in result.stdout.splitlines()] == ["[0, 1, 2]"] * 3
@@ -140,17 +140,17 @@ def test_a_frozen_rank_is_replaced_once_and_a_waiting_replacement_ends_quietly(l
 def test_a_replacement_that_fails_at_the_end_fails_the_job(lab):
     body = """
     world = ringway.init()
-    if rank == 1 and life == 0:
-        print("first life", file=sys.stderr)
+    if rank == 1 and incarnation == 0:
+        print("first process", file=sys.stderr)
         die()
     until_whole(world, 2)
-    assert life == 0, "second life"
+    assert incarnation == 0, "second process"
     """
     result = lab.run(2, PRELUDE + body, "--survive", "--restarts", "1")
     assert result.returncode == 1
     summary = result.stderr.partition("ringway: the job failed: rank 1 exited with code 1.")[2]
-    assert "second life" in summary
-    assert "first life" not in summary
+    assert "second process" in summary
+    assert "first process" not in summary
 
 
 def test_without_ringway_a_replacement_runs_to_its_end_and_rank_0s_reads_on(lab):
@@ -215,7 +215,7 @@ def test_no_restart_after_a_signal_even_if_a_rank_had_failed(lab):
     assert job.returncode in (7, 143)
 
 
-def test_no_restart_after_a_refusal(lab):
+def test_no_restart_if_the_ranks_cannot_start(lab):
     (lab.folder / "bad").write_text("#!/nowhere\n")
     (lab.folder / "bad").chmod(0o755)
     result = lab.ringway("run", "-n", "1", "--restarts", "3", "--", "./bad")

@@ -18,7 +18,7 @@ def lab(tmp_path):
 
 
 # A child, and a daemon that has left the session, lost its parent and ignores SIGTERM.
-FAMILY = """
+DESCENDANTS = """
     subprocess.Popen(["sleep", "100"])
     if os.fork() == 0:
         os.setsid()
@@ -50,14 +50,14 @@ def states(lab):
 
 
 def test_a_normal_end_leaves_nothing(lab):
-    assert lab.run(2, FAMILY).returncode == 0
+    assert lab.run(2, DESCENDANTS).returncode == 0
     assert not lab.processes()
     assert [path.name for path in lab.folder.iterdir()] == ["job.py"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
 def test_a_signal_to_the_launcher_leaves_nothing(lab, number):
-    job = started(lab, FAMILY + SLEEP)
+    job = started(lab, DESCENDANTS + SLEEP)
     job.send_signal(number)
     assert job.wait(TIMEOUT) == 128 + number
     assert not lab.processes()
@@ -66,7 +66,7 @@ def test_a_signal_to_the_launcher_leaves_nothing(lab, number):
 
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])
 def test_killing_the_launcher_leaves_nothing_even_if_all_is_stopped(lab, kill):
-    job = started(lab, FAMILY + SLEEP)
+    job = started(lab, DESCENDANTS + SLEEP)
     for process in lab.processes():
         process.suspend()
     kill(job.pid, signal.SIGKILL)
@@ -74,7 +74,7 @@ def test_killing_the_launcher_leaves_nothing_even_if_all_is_stopped(lab, kill):
 
 
 def test_killing_the_agent_leaves_nothing(lab):
-    job = started(lab, FAMILY + SLEEP)
+    job = started(lab, DESCENDANTS + SLEEP)
     (agent,) = psutil.Process(job.pid).children()
     agent.kill()
     assert job.wait(TIMEOUT) == 137
@@ -82,8 +82,8 @@ def test_killing_the_agent_leaves_nothing(lab):
     assert b"agent process was killed by SIGKILL" in job.stderr.read()
 
 
-def test_a_child_forked_by_the_owner_does_not_hide_its_death(lab):
-    owner = """if True:
+def test_a_child_forked_by_the_launcher_does_not_hide_its_death(lab):
+    launcher = """if True:
         import os, sys, threading, time
         from ringway.launch import run_job
         threading.Thread(target=run_job, args=([sys.executable, sys.argv[1]], 1)).start()
@@ -94,7 +94,7 @@ def test_a_child_forked_by_the_owner_does_not_hide_its_death(lab):
     """
     script = lab.script("print('ready'); time.sleep(100)")
     reader, writer = os.pipe()
-    job = lab.popen([sys.executable, "-c", owner, script], stdin=reader)
+    job = lab.popen([sys.executable, "-c", launcher, script], stdin=reader)
     read_until(job.stdout.fileno(), b"ready")
     os.write(writer, b"\n")
     wait_until(lambda: not lab.processes("agent"))

@@ -1,4 +1,4 @@
-"""What the launcher's tests share: real launchers, and a way to see what they leave behind."""
+"""Starts real launchers for tests, and finds the processes that they leave behind."""
 
 import io
 import os
@@ -18,7 +18,7 @@ import psutil
 
 TIMEOUT = 30  # seconds; only a failing test waits that long
 RINGWAY = [sys.executable, "-m", "ringway"]
-MARK = "LAUNCH_TEST_MARK"
+TAG = "LAUNCH_TEST_TAG"
 
 PRELUDE = """\
 import os, signal, subprocess, sys, time
@@ -54,7 +54,7 @@ def read_until(descriptor, text, count=1, timeout=TIMEOUT):
 
 
 def processes_with(name, value, word=""):
-    """The living processes that started with that variable, and have `word` in their command."""
+    """Return the living processes that have that variable, and `word` in their command."""
     entry, found = os.fsencode(f"{name}={value}"), []
     for pid in psutil.pids():  # tests poll this, and psutil would decode every environment
         with suppress(OSError, psutil.Error), io.FileIO(f"/proc/{pid}/environ") as file:
@@ -65,7 +65,7 @@ def processes_with(name, value, word=""):
 
 
 class Lab:
-    """A folder to run jobs in. Whatever is started here inherits a variable that marks it."""
+    """A folder to run jobs in. Whatever is started here inherits a variable that tags it."""
 
     def __init__(self, folder, timeout=TIMEOUT):
         self.folder, self._timeout = folder, timeout
@@ -76,7 +76,7 @@ class Lab:
             and not name.endswith("_NUM_THREADS")
             and name != "PYTHONUNBUFFERED"
         }
-        self.env[MARK] = uuid.uuid4().hex
+        self.env[TAG] = uuid.uuid4().hex
         if paths := self.env.get("PYTHONPATH"):
             self.env["PYTHONPATH"] = ":".join(map(os.path.realpath, paths.split(":")))
         self._started = []
@@ -112,7 +112,7 @@ class Lab:
         return self.popen(command, process_group=0, **options)
 
     def shell(self):
-        """The user's end of a terminal on which an interactive bash runs."""
+        """Return the user's end of a terminal on which an interactive bash runs."""
         terminal, other_end = pty.openpty()
         self._terminals.append(terminal)
         login = "import os, sys; os.login_tty(0); os.execvp('bash', sys.argv[1:])"
@@ -124,8 +124,8 @@ class Lab:
         return terminal
 
     def processes(self, word=""):
-        """The living processes that were started here, and have `word` in their command."""
-        return processes_with(MARK, self.env[MARK], word)
+        """Return the living processes that were started here, and have `word` in their command."""
+        return processes_with(TAG, self.env[TAG], word)
 
     def close(self):
         for process in self.processes():
@@ -146,7 +146,7 @@ class Lab:
 
 @contextmanager
 def _children_writing_to(errors):
-    """The agent and its helpers inherit descriptor 2, and know nothing of `sys.stderr`."""
+    """Capture descriptor 2, which the agent inherits. It knows nothing of `sys.stderr`."""
     usual = os.dup(2)
     with tempfile.TemporaryFile("w+", errors="replace") as file:
         os.dup2(file.fileno(), 2)
@@ -160,9 +160,9 @@ def _children_writing_to(errors):
 
 
 class LabInside(Lab):
-    """Its `ringway` and `run` are calls in this process, which saves starting a launcher.
+    """A `Lab` whose `ringway` and `run` are calls in this process, which saves starting a launcher.
 
-    Those that say more of the launcher's process than its variables still start one.
+    A call with options for the launcher's process, other than `env`, still starts one.
     """
 
     def ringway(self, *arguments, env=(), **options):

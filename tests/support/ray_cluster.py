@@ -32,7 +32,7 @@ from tests.support import hosts
 from tests.support.launcher import wait_until
 
 VERSION = "2.61.0"
-_PATIENCE = 120  # seconds
+_TIMEOUT = 120  # seconds
 
 # Every Python that has `env` runs this, so that no driver can forget its address.
 _SITECUSTOMIZE = """\
@@ -78,9 +78,10 @@ _LEAN = {
 
 
 class Ray(hosts.TwoNodes):
-    """`resources` are custom ones of each node. With `alone`, `two` joins at `bring_back`.
+    """A Ray cluster whose nodes each have the custom `resources`.
 
-    A `lean` one takes less of the machine, but is no fair match for a benchmark.
+    With `alone`, the node `two` joins only at `bring_back`. A `lean` cluster takes less of the
+    machine, but is no fair match for a benchmark.
     """
 
     def __init__(self, cpus=2, resources=(), alone=False, gpus=0, lean=False):
@@ -91,11 +92,11 @@ class Ray(hosts.TwoNodes):
         self._gpus = gpus  # that Ray takes each node to have
 
     def nodes(self):
-        """The addresses of those that Ray holds to be alive."""
+        """Return the addresses of the nodes that Ray takes to be alive."""
         return self._ask("nodes")
 
     def free(self):
-        """The resources that nothing has reserved, summed over the nodes."""
+        """Return the resources that nothing has reserved, summed over the nodes."""
         return self._ask("free")
 
     def idle(self):
@@ -124,7 +125,9 @@ class Ray(hosts.TwoNodes):
             self._add_second()
 
     def _add_second(self):
-        wait_until(lambda: self.two.ip not in self.nodes())  # as it was before it was lost
+        wait_until(
+            lambda: self.two.ip not in self.nodes()
+        )  # until Ray has noticed that it was lost
         self._add(self.two)
 
     def _add(self, host):
@@ -134,7 +137,7 @@ class Ray(hosts.TwoNodes):
     def _ask(self, *request):
         print(json.dumps(request), file=self._server.stdin, flush=True)
         answers = self._server.stdout
-        if not select.select([answers], [], [], _PATIENCE)[0] or not (line := answers.readline()):
+        if not select.select([answers], [], [], _TIMEOUT)[0] or not (line := answers.readline()):
             raise hosts.CommandError(f"Ray does not answer {request}{self.logs()}")
         return json.loads(line)
 
@@ -206,7 +209,7 @@ def require():
 
 @pytest.fixture(scope="module")
 def ray(request):
-    """A test module may set CPUS_PER_NODE."""
+    """A Ray cluster for one test module, which may set CPUS_PER_NODE."""
     require()
     with Ray(getattr(request.module, "CPUS_PER_NODE", 2), lean=True) as ray:
         yield ray

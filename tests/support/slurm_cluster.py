@@ -42,20 +42,20 @@ PartitionName=main Nodes=node[1-2] Default=YES MaxTime=INFINITE State=UP
 
 
 class Slurm(hosts.TwoNodes):
-    """`more` are further lines of slurm.conf."""
+    """A Slurm cluster. `more` are further lines of slurm.conf."""
 
     def __init__(self, cpus=2, more=""):
         super().__init__(cpus)
         self._more = more
 
     def run(self, *command):
-        """The output of a command on node1 that must succeed."""
+        """Run a command on node1 that must succeed, and return its output."""
         done = self._call(*command)
         assert done.returncode == 0, done.stderr + self.logs()
         return done.stdout
 
     def jobs(self):
-        """The ids of those that wait, run or are ending."""
+        """Return the ids of the jobs that wait, run or are ending."""
         return self.run("squeue", "--noheader", "--format=%i").split()
 
     def idle(self):
@@ -70,7 +70,7 @@ class Slurm(hosts.TwoNodes):
         self.run("scontrol", "update", "NodeName=node2", "State=DOWN", "Reason=lost")
 
     def bring_back(self):
-        """With a whole new cluster, since Slurm can take 10 s to end the jobs of a lost node."""
+        """Start a whole new cluster, since Slurm can take 10 s to end the jobs of a lost node."""
         self.__exit__()
         self._daemons.clear()
         self.__enter__()
@@ -122,7 +122,7 @@ def require():
 
 @pytest.fixture(scope="module")
 def slurm(request):
-    """A test module may set CPUS_PER_NODE."""
+    """A Slurm cluster for one test module, which may set CPUS_PER_NODE."""
     require()
     with Slurm(getattr(request.module, "CPUS_PER_NODE", 2)) as slurm:
         yield slurm

@@ -1,4 +1,4 @@
-"""For each operation, the call that one rank makes and what it must leave behind."""
+"""Builds one rank's call for each operation, and the result that the call must give."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Call:
-    """It leaves its input as it was, so it can be repeated."""
+    """A prepared call and its expected output. It leaves its input alone, so it can be repeated."""
 
     make: Callable[[], object]
     out: Array
@@ -23,6 +23,7 @@ class Call:
 
 
 def prepare(world: "Group", operation: str, count: int, values: Values, op: str) -> Call:
+    """Prepare this rank's call. `count` is in elements, as `Sweep.counts` gives it."""
     rank, size = world.rank, world.size
     is_root = rank == 0
     part = count // size

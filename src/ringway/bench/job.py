@@ -14,7 +14,7 @@ from ringway.units import GiB
 
 
 def run_sweep(sweep: Sweep) -> tuple[Outcome, list[Result]]:
-    """How the job ended and, if it ended well, its results. Raises what `run_job` raises."""
+    """Return how the job ended and, if it succeeded, its results. Raises what `run_job` does."""
     needed, available = sweep.memory_needed(), psutil.virtual_memory().available
     if needed > available:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""What each rank does: `python -m ringway.bench.measure SWEEP_AS_JSON RESULTS_FILE`."""
+"""The program of each rank: `python -m ringway.bench.measure SWEEP_AS_JSON RESULTS_FILE`."""
 
 import sys
 import time
@@ -15,12 +15,13 @@ from ringway.bench.results import Result
 from ringway.bench.sweep import Sweep
 from ringway.bench.values import Values
 
-# The median of several short batches shrugs off the moments when something else takes the core.
+# The median of several short batches hides the moments when something else takes the core.
 BATCHES = 5
 BATCH_SECONDS = 0.01
 
 
 def measure(world: ringway.Group, sweep: Sweep, operation: str, count: int) -> Result:
+    """Time one operation at one size, and check its result before and after."""
     values = Values(sweep.dtype, sweep.op)
     call = prepare(world, operation, count, values, sweep.op)
     call.make()
@@ -42,7 +43,7 @@ def _iterations_for_a_batch(world: ringway.Group, call: Callable[[], object]) ->
 
 
 def _time(world: ringway.Group, call: Callable[[], object], iterations: int) -> float:
-    """Seconds per call on the slowest rank."""
+    """Return the seconds per call on the slowest rank."""
     world.barrier()
     start = time.perf_counter()
     for _ in repeat(None, iterations):

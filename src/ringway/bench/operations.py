@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Operation:
+    """How an operation's size and bus bandwidth are counted."""
+
     # Turns size per time into the rate of a rank's link, which compares across rank counts.
     bus_factor: Callable[[int], float] = lambda ranks: 1.0
     reduces: bool = False

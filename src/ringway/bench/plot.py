@@ -1,4 +1,4 @@
-"""A sweep's results as a picture."""
+"""Plots a sweep's results."""
 
 from pathlib import Path
 

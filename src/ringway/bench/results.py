@@ -1,4 +1,4 @@
-"""A line of the table."""
+"""The rows of the table that `ringway bench` prints."""
 
 from typing import Self
 
@@ -9,6 +9,8 @@ from ringway.bench.sweep import ITEM_SIZES, Sweep
 
 
 class Result(msgspec.Struct, frozen=True):
+    """The measurement of one operation at one size."""
+
     operation: str
     bytes: int
     count: int

@@ -1,4 +1,4 @@
-"""What to measure. It is checked before any rank starts."""
+"""The description of a sweep, which is checked before any rank starts."""
 
 from collections.abc import Collection
 
@@ -21,6 +21,8 @@ OPS = ("sum", "mean", "prod", "min", "max", "and", "or", "xor")
 
 
 class Sweep(msgspec.Struct, frozen=True):
+    """The operations and sizes to measure. Sizes are in bytes."""
+
     operations: list[str]
     ranks: int
     sizes: list[int]
@@ -41,7 +43,7 @@ class Sweep(msgspec.Struct, frozen=True):
             raise ValueError(f"the number of iterations must be at least 1, not {self.iterations}")
 
     def counts(self, operation: str) -> list[int]:
-        """The sizes in elements: rounded down to whole, equal parts, but not down to nothing."""
+        """Return the sizes in elements, rounded down to equal parts of at least one element."""
         if operation == "barrier":
             return [0]
         parts = self.ranks if OPERATIONS[operation].divided else 1
@@ -49,13 +51,13 @@ class Sweep(msgspec.Struct, frozen=True):
         return sorted({parts * max(size // unit, 1) if size else 0 for size in self.sizes})
 
     def memory_needed(self) -> int:
-        """Roughly: each rank holds an input, an output and the right answer."""
+        """Estimate the bytes needed: each rank holds an input, an output and the right answer."""
         moves_data = self.operations != ["barrier"]
         return 3 * self.ranks * max(self.sizes) if moves_data else 0
 
 
 def size_range(smallest: int, largest: int, factor: int) -> list[int]:
-    """From `smallest`, each size `factor` times the last, and `largest` at the end."""
+    """Return sizes that start at `smallest`, grow by `factor`, and end at `largest`."""
     if smallest > largest:
         low, high = format_size(smallest), format_size(largest)
         raise ValueError(f"the smallest size, {low}, is above the largest, {high}")

@@ -31,23 +31,25 @@ UFUNCS: dict[str, np.ufunc] = {
 def _dtype(name: str) -> np.dtype[Any]:
     if name != "bfloat16":
         return np.dtype(name)
-    import ml_dtypes  # which takes longer than all else that a rank imports
+    import ml_dtypes  # late, since it takes longer than all else that a rank imports
 
     bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
     return bfloat16
 
 
 class Values:
+    """The inputs of all ranks, and their reductions, for one dtype and operator."""
+
     def __init__(self, dtype: str, op: str) -> None:
         self.dtype = _dtype(dtype)
         self._op = op
 
     def of(self, rank: int, count: int, start: int = 0) -> Array:
-        """Elements of a rank's input."""
+        """Return `count` elements of a rank's input, from `start`."""
         return self._repeat(self._pattern(rank, start + count), count, start)
 
     def reduced(self, ranks: int, count: int, start: int = 0) -> Array:
-        """Elements of the reduction of the first `ranks` inputs."""
+        """Return `count` elements of the reduction of the first `ranks` inputs, from `start`."""
         patterns: Iterable[Array] = (self._pattern(rank, start + count) for rank in range(ranks))
         total = reduce(UFUNCS[self._op], patterns)
         return self._repeat(total / ranks if self._op == "mean" else total, count, start)
@@ -67,7 +69,7 @@ class Values:
             return np.resize(np.roll(pattern, -start).astype(self.dtype), count)
 
     def _pattern(self, rank: int, needed: int) -> Array:
-        """One period of a rank's values, or the part that is needed. Floats are still wide."""
+        """Return up to one period of a rank's values. Floats are not yet cast to the dtype."""
         draws = np.random.default_rng(rank).bit_generator.random_raw(min(needed, PERIOD))
         if self.dtype.kind == "b":
             return np.asarray(draws % 2, np.bool)

@@ -1,4 +1,4 @@
-"""Backends without a real engine: the backend driver, the node shims, and the decisions about requests."""
+"""The backend driver and the node shims on a fake backend, and what is asked of Slurm and Ray."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ import pytest
 
 from ringway.launch.backends import ray, srun
 from ringway.launch.backends.client import BackendClient, BackendError, Gang
-from tests.support.backend_owner import Owner, install
+from tests.support.backend_client import ClientProcess, install
 from tests.support.cases.backend import SLEEPER
 from tests.support.fake_backend import FakeBackend
 from tests.support.launcher import Lab, wait_until
@@ -22,73 +22,73 @@ def lab(tmp_path):
 
 
 @pytest.fixture
-def plain(tmp_path):
-    plain = FakeBackend(tmp_path, {"a": [], "b": []})
+def fake(tmp_path):
+    fake = FakeBackend(tmp_path, {"a": [], "b": []})
     install(tmp_path / "fake-backend")
-    return plain
+    return fake
 
 
-def test_closing_ends_what_the_programs_have_started(lab, plain):
-    owner = Owner(lab, "slurm", plain.env, ranks=5, nodes=2)
-    nodes = owner.expect("NodesReady")["nodes"]
+def test_closing_ends_what_the_programs_have_started(lab, fake):
+    client = ClientProcess(lab, "slurm", fake.env, ranks=5, nodes=2)
+    nodes = client.expect("NodesReady")["nodes"]
     assert [(node["name"], node["ranks"]) for node in nodes] == [("a", 3), ("b", 2)]
-    assert owner.ask(nodes[0], "'x' * 100_000") == "x" * 100_000
-    owner.ask(nodes[0], SLEEPER)
-    assert owner.close() == ""
+    assert client.ask(nodes[0], "'x' * 100_000") == "x" * 100_000
+    client.ask(nodes[0], SLEEPER)
+    assert client.close() == ""
     assert not lab.processes("sleep")
-    assert not lab.processes("backend_owner")
+    assert not lab.processes("backend_client")
 
 
-def test_a_program_that_fails_is_reported_with_its_last_line(lab, plain):
-    owner = Owner(lab, "slurm", plain.env, ranks=2, nodes=2)
-    first, second = owner.expect("NodesReady")["nodes"]
-    owner.ask(second, SLEEPER)
-    assert owner.ask(second, "1 / 0") is None
-    gone = owner.expect("NodeLost")
-    assert (gone["id"], gone["ended"]) == (1, True)
-    assert "exited with code 1 (ZeroDivisionError: division by zero)" in gone["reason"]
+def test_a_program_that_fails_is_reported_with_its_last_line(lab, fake):
+    client = ClientProcess(lab, "slurm", fake.env, ranks=2, nodes=2)
+    first, second = client.expect("NodesReady")["nodes"]
+    client.ask(second, SLEEPER)
+    assert client.ask(second, "1 / 0") is None
+    lost = client.expect("NodeLost")
+    assert (lost["id"], lost["ended"]) == (1, True)
+    assert "exited with code 1 (ZeroDivisionError: division by zero)" in lost["reason"]
     assert not lab.processes("sleep")
-    assert owner.ask(first, "1 + 1") == 2
+    assert client.ask(first, "1 + 1") == 2
 
 
-def test_silence_is_not_an_end_until_the_engine_says_so(lab, plain):
-    owner = Owner(lab, "slurm", plain.env, silence=1.5, ranks=1)
-    (node,) = owner.expect("NodesReady")["nodes"]
-    shim = owner.ask(node, "os.getppid()")
+def test_silence_is_not_an_end_until_the_backend_says_so(lab, fake):
+    client = ClientProcess(lab, "slurm", fake.env, node_timeout=1.5, ranks=1)
+    (node,) = client.expect("NodesReady")["nodes"]
+    shim = client.ask(node, "os.getppid()")
     os.kill(shim, signal.SIGSTOP)
-    assert owner.expect("NodeLost")["ended"] is False
-    plain.leave("a")
-    assert owner.expect("NodeLost")["ended"] is True
+    assert client.expect("NodeLost")["ended"] is False
+    fake.leave("a")
+    assert client.expect("NodeLost")["ended"] is True
     os.kill(shim, signal.SIGCONT)
     wait_until(lambda: not lab.processes("backends.node_shim"))
 
 
-def test_every_node_is_followed_as_it_joins_and_comes_back(lab, plain):
-    plain.leave("b")
-    owner = Owner(lab, "ray", plain.env)
-    (first,) = owner.expect("NodesReady")["nodes"]
-    plain.join("c")
-    assert owner.expect("NodesReady")["nodes"][0]["name"] == "c"
-    owner.ask(first, "os._exit(3)")
-    assert owner.expect("NodeLost")["id"] == first["id"]
-    (again,) = owner.expect("NodesReady")["nodes"]
+def test_every_node_gets_a_shim_as_it_joins_and_comes_back(lab, fake):
+    fake.leave("b")
+    client = ClientProcess(lab, "ray", fake.env)
+    (first,) = client.expect("NodesReady")["nodes"]
+    fake.join("c")
+    assert client.expect("NodesReady")["nodes"][0]["name"] == "c"
+    client.ask(first, "os._exit(3)")
+    assert client.expect("NodeLost")["id"] == first["id"]
+    (again,) = client.expect("NodesReady")["nodes"]
     assert (again["name"], again["id"]) == ("a", 2)
 
-    # The door stays open. A caller without the secret is told so, and harms nothing.
+    # The listener stays open. A connection without the secret is refused, and harms nothing.
     (driver,) = lab.processes("backends.ray")
-    (door,) = [one for one in driver.net_connections() if one.status == psutil.CONN_LISTEN]
-    with socket.create_connection(("127.0.0.1", door.laddr.port)) as caller:
+    (listener,) = [one for one in driver.net_connections() if one.status == psutil.CONN_LISTEN]
+    with socket.create_connection(("127.0.0.1", listener.laddr.port)) as caller:
         caller.sendall(b"x" * 64)
         assert caller.makefile("rb").read().endswith(bytes(32))
-    assert owner.ask(again, "1 + 1") == 2
-    assert owner.close() == ""
+    assert client.ask(again, "1 + 1") == 2
+    assert client.close() == ""
 
 
 @pytest.mark.parametrize(
     ("version", "complaint"),
     [("__version__ = '0.0.1'", "it has ringway 0.0.1"), ("import absent", "cannot import ringway")],
 )
-def test_a_node_without_our_ringway_gets_one_line(lab, plain, tmp_path, version, complaint):
+def test_a_node_without_our_ringway_gets_one_line(lab, fake, tmp_path, version, complaint):
     other = tmp_path / "other"
     other.mkdir()
     (other / "sitecustomize.py").write_text(
@@ -98,8 +98,8 @@ def test_a_node_without_our_ringway_gets_one_line(lab, plain, tmp_path, version,
     (other / "ringway").mkdir()
     (other / "ringway/__init__.py").touch()
     (other / "ringway/version.py").write_text(version)
-    plain.join("b", ["env", f"PYTHONPATH={other}"])
-    text = Owner(lab, "slurm", plain.env, ranks=2, nodes=2).expect("Error")["text"]
+    fake.join("b", ["env", f"PYTHONPATH={other}"])
+    text = ClientProcess(lab, "slurm", fake.env, ranks=2, nodes=2).expect("Error")["text"]
     assert text.startswith("cannot start on b: ")
     assert complaint in text
     assert "\n" not in text
@@ -107,19 +107,19 @@ def test_a_node_without_our_ringway_gets_one_line(lab, plain, tmp_path, version,
 
 
 def test_a_missing_srun_gets_one_line(lab, tmp_path):
-    owner = Owner(lab, "slurm", {"PATH": str(tmp_path)}, ranks=2)
-    assert owner.expect("Error")["text"].startswith("there is no `srun` on the PATH")
+    client = ClientProcess(lab, "slurm", {"PATH": str(tmp_path)}, ranks=2)
+    assert client.expect("Error")["text"].startswith("there is no `srun` on the PATH")
 
 
 def test_wrong_arguments():
-    with pytest.raises(ValueError, match="no engine 'pbs'"):
+    with pytest.raises(ValueError, match="no backend 'pbs'"):
         BackendClient("pbs", "program", Gang(1))
     with pytest.raises(ValueError, match="2 ranks cannot be spread over 3 nodes"):
         BackendClient("slurm", "program", Gang(2, 3))
 
 
 @pytest.mark.parametrize(
-    ("gang", "shares"),
+    ("gang", "counts"),
     [
         (Gang(8), [8]),
         (Gang(9), [5, 4]),
@@ -130,16 +130,16 @@ def test_wrong_arguments():
         (Gang(3, nodes=3, gpus_per_rank=1), None),
     ],
 )
-def test_a_gang_takes_as_few_of_rays_nodes_as_will_do(gang, shares):
-    assert ray.fit(gang, [{"CPU": 4, "GPU": 2}, {"CPU": 8}, {"CPU": 4, "GPU": 2}]) == shares
+def test_a_gang_takes_as_few_of_rays_nodes_as_will_do(gang, counts):
+    assert ray.fit(gang, [{"CPU": 4, "GPU": 2}, {"CPU": 8}, {"CPU": 4, "GPU": 2}]) == counts
 
 
 def test_a_gang_spreads_over_its_allocation():
-    assert srun.shares(Gang(5), allocated=0) == [5]
-    assert srun.shares(Gang(5), allocated=2) == [3, 2]
-    assert srun.shares(Gang(2), allocated=4) == [1, 1]
+    assert srun.rank_counts(Gang(5), allocated=0) == [5]
+    assert srun.rank_counts(Gang(5), allocated=2) == [3, 2]
+    assert srun.rank_counts(Gang(2), allocated=4) == [1, 1]
     with pytest.raises(BackendError, match="asks for 3 nodes; its allocation has 2"):
-        srun.shares(Gang(6, 3), allocated=2)
+        srun.rank_counts(Gang(6, 3), allocated=2)
 
 
 def test_srun_gets_the_users_defaults_and_nothing_of_their_tasks():
@@ -162,13 +162,13 @@ def test_srun_gets_the_users_defaults_and_nothing_of_their_tasks():
         ({"GPUS": "8", "JOB_NUM_NODES": "2"}, 0, ["--gpus-per-node=4"]),
     ],
 )
-def test_a_step_gets_its_nodes_share_of_the_allocations_gpus(job, needed, asked):
+def test_a_step_gets_its_nodes_part_of_the_allocations_gpus(job, needed, asked):
     environ = {f"SLURM_{name}": value for name, value in (job | {"JOB_ID": "1"}).items()}
     assert [word for word in srun.options(1, 1, needed, environ) if "gpus" in word] == asked
 
 
 def test_srun_names_several_tasks_in_a_line():
-    assert srun.read("srun: error: gpu[08-09]: tasks 1,3: Killed") == [
+    assert srun.parse("srun: error: gpu[08-09]: tasks 1,3: Killed") == [
         srun.TaskEnded(1, "gpu08", "Killed"),
         srun.TaskEnded(3, "gpu09", "Killed"),
     ]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.backend_owner import Owner
+from tests.support.backend_client import ClientProcess
 from tests.support.cases import backend
 from tests.support.cases.backend import *  # noqa: F403
 from tests.support.cases.manual import *  # noqa: F403
@@ -19,13 +19,13 @@ def engine():
 
 @pytest.fixture
 def cluster(ray):
-    return backend.whole(ray)
+    return backend.with_both_nodes(ray)
 
 
 def refusal(ray, folder, env):
-    """These never attach, so they need not wait for a lost node to come back."""
+    """Return the error of a client that never attaches, and so needs no lost node back."""
     with Lab(folder) as lab:
-        return Owner(lab, "ray", ray.env | env, ray.enter, ranks=1).expect("Error")["text"]
+        return ClientProcess(lab, "ray", ray.env | env, ray.enter, ranks=1).expect("Error")["text"]
 
 
 @pytest.mark.parametrize(

@@ -25,18 +25,18 @@ def engine():
 
 @pytest.fixture
 def cluster(slurm):
-    yield backend.whole(slurm)
+    yield backend.with_both_nodes(slurm)
     if slurm.two.processes():
         slurm.cancel_all()
 
 
-def test_in_an_allocation_an_agent_gets_all_of_the_jobs_share(cluster, own):
+def test_in_an_allocation_an_agent_gets_all_of_the_jobs_cpus_on_its_node(cluster, start_client):
     salloc = ["salloc", "--quiet", "--nodes=2", "--ntasks-per-node=2", "--cpus-per-task=1"]
-    owner = own(enter=salloc, ranks=6)
-    nodes = owner.expect("NodesReady")["nodes"]
+    client = start_client(enter=salloc, ranks=6)
+    nodes = client.expect("NodesReady")["nodes"]
     assert [(node["ranks"], node["cpus"]) for node in nodes] == [(3, 2), (3, 2)]
     assert len(cluster.jobs()) == 1
-    assert owner.close() == ""
+    assert client.close() == ""
 
 
 def test_the_manuals_batch_script_runs(cluster, tmp_path):
@@ -77,7 +77,7 @@ def test_a_batch_job_that_slurm_signals_can_save(cluster, tmp_path, prefix, warn
         wait_until(lambda: out.exists() and out.read_text().count("ready") == 2)
         cluster.run("scancel", "--signal=USR1", *warn, job)
         wait_until(lambda: out.read_text().count("got") >= 2)
-        time.sleep(0.5)  # in which a second copy would come
+        time.sleep(0.5)  # time for a duplicate to arrive
         cluster.run("scancel", *end, job)
         wait_until(lambda: "ringway: " in out.read_text())
         wait_until(lambda: cluster.idle() and not lab.processes())
@@ -87,15 +87,15 @@ def test_a_batch_job_that_slurm_signals_can_save(cluster, tmp_path, prefix, warn
     assert "ringway: the job was ended by SIGTERM.\n" in out.read_text()
 
 
-def test_the_users_defaults_for_sbatch_apply(own):
-    text = own({"SBATCH_PARTITION": "absent"}, ranks=1).expect("Error")["text"]
+def test_the_users_defaults_for_sbatch_apply(start_client):
+    text = start_client({"SBATCH_PARTITION": "absent"}, ranks=1).expect("Error")["text"]
     assert text.startswith("cannot start on 1 Slurm node with 1 CPU: ")
     assert "Invalid partition" in text
 
 
-def test_the_queue_needs_an_allocation(own):
-    assert "no Slurm allocation" in own().expect("Error")["text"]
+def test_the_queue_needs_an_allocation(start_client):
+    assert "no Slurm allocation" in start_client().expect("Error")["text"]
 
 
-def test_a_silent_node_ends_when_slurm_gives_it_up(cluster, own):
-    backend.lose_a_node_silently(cluster, own, cluster.mark_down)
+def test_a_silent_node_ends_when_slurm_gives_it_up(cluster, start_client):
+    backend.lose_a_node_silently(cluster, start_client, cluster.mark_down)

@@ -1,4 +1,4 @@
-"""One job on several nodes, behind a stand-in for the engine."""
+"""One job on several nodes, on a fake cluster backend."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from tests.support.fake_backend import FakeBackend
 from tests.support.fake_nvml import Standin
 from tests.support.launcher import RINGWAY, LabInside, read_until, wait_until
 
-OWNER_ON_B = pytest.mark.parametrize("apart", ["owner on b"], indirect=True)
+LAUNCHER_ON_B = pytest.mark.parametrize("apart", ["launcher on b"], indirect=True)
 
 SLEEP = """
     subprocess.Popen(["sleep", "985"], start_new_session=True)
@@ -28,11 +28,11 @@ SLEEP = """
 class Nodes(LabInside):
     """The nodes "a" and "b", by default both on this machine."""
 
-    def __init__(self, folder, a=(), b=(), owner=(), address="127.0.0.1"):
+    def __init__(self, folder, a=(), b=(), launcher=(), address="127.0.0.1"):
         super().__init__(folder)
-        self.engine = FakeBackend(folder, {"a": a, "b": b}, address)
-        self.env |= self.engine.env
-        self._enter = owner
+        self.backend = FakeBackend(folder, {"a": a, "b": b}, address)
+        self.env |= self.backend.env
+        self._enter = launcher
 
     def start(self, n, body, *flags, **options):
         run = [*RINGWAY, "run", "--engine", "slurm", "-n", str(n), *flags, self.script(body)]
@@ -63,13 +63,13 @@ def lab(tmp_path):
 
 @pytest.fixture
 def apart(tmp_path, request):
-    """The same, on two test hosts with a cable between them. The owner is not on `far`."""
+    """The nodes on two test hosts with a cable between them. The launcher is not on `remote`."""
     hosts.require()
     with hosts.Cluster() as cluster:
         one, two, (cable,) = cluster.pair(None)
-        near, far = (two, one) if hasattr(request, "param") else (one, two)
-        with Nodes(tmp_path, one.enter, two.enter, near.enter, near.ip) as lab:
-            lab.far, lab.cable = far, cable
+        local, remote = (two, one) if hasattr(request, "param") else (one, two)
+        with Nodes(tmp_path, one.enter, two.enter, local.enter, local.ip) as lab:
+            lab.remote, lab.cable = remote, cable
             yield lab
             wait_until(lambda: not lab.processes())
 
@@ -78,7 +78,7 @@ def await_output(job, text, count=1):
     return read_until(job.stdout.fileno(), text.encode(), count).decode()
 
 
-def test_ranks_get_their_place_and_the_owners_variables_but_not_its_hosts(lab):
+def test_ranks_get_their_ranks_and_the_launchers_variables_but_not_its_hosts(lab):
     body = """
         import json
         names = "LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK WORLD_SIZE MASTER_ADDR MASTER_PORT COLOUR"
@@ -131,7 +131,7 @@ def test_a_failure_ends_the_other_node_and_the_whole_job_starts_again(lab):
 
 
 @pytest.mark.parametrize(("victim", "flags"), [(0, []), (1, ["--survive"])])
-def test_a_rank_that_ends_before_init_is_told_to_the_other_node(lab, victim, flags):
+def test_a_rank_that_ends_before_init_is_reported_to_the_other_node(lab, victim, flags):
     body = f"""
         import ringway
         sys.exit(3) if rank == {victim} else ringway.init()
@@ -155,7 +155,7 @@ def test_ctrl_z_and_ctrl_c_reach_every_node(lab):
     assert not lab.processes()
 
 
-def test_the_job_dies_with_its_owner(lab):
+def test_the_job_dies_with_its_launcher(lab):
     job = lab.start(2, SLEEP)
     await_output(job, "ready", 2)
     job.kill()
@@ -180,7 +180,7 @@ def test_a_lost_agent_fails_the_job(lab):
     )
 
 
-def test_an_agents_signal_ends_only_its_node_under_survive_and_is_told_once(lab):
+def test_an_agents_signal_ends_only_its_node_under_survive_and_is_reported_once(lab):
     body = """
         import signal
         signal.signal(signal.SIGTERM, lambda *_: print("signalled"))
@@ -208,7 +208,7 @@ def test_a_node_with_too_few_gpus_is_named(lab):
     assert "on a, the job needs 2 GPUs (1 for each of 2 ranks), but sees only 1" in err
 
 
-def test_the_engines_refusal_is_one_line(lab):
+def test_the_backends_refusal_is_one_line(lab):
     code, _, err = lab.run(3, "", "--nodes", "3")
     assert (code, err.count("\n")) == (2, 1)
     assert "the job asks for 3 nodes; the cluster has 2" in err
@@ -231,10 +231,13 @@ def test_wrong_options_are_refused(options, words):
 def test_replacements_start_on_their_ranks_hosts_until_none_is_left(apart):
     job = apart.start(2, TRAINING, "--survive", "--restarts", "2")
     await_output(job, "members 0 1", 2)
-    for rank, life, members in [("1", "1", "0 1"), ("0", "2", "1 0")]:  # each is alone on its host
+    for rank, incarnation, members in [
+        ("1", "1", "0 1"),
+        ("0", "2", "1 0"),
+    ]:  # each is alone on its host
         apart.find("job.py", RANK=rank).kill()
         await_output(job, f"members {members}", 2)
-        apart.find("job.py", RANK=rank, RINGWAY_NODE=rank, RINGWAY_RESTART_COUNT=life)
+        apart.find("job.py", RANK=rank, RINGWAY_NODE=rank, RINGWAY_RESTART_COUNT=incarnation)
     apart.find("job.py", RANK="1").kill()
     await_output(job, "[0] members 0\n")
     apart.stop()
@@ -247,7 +250,7 @@ def test_replacements_start_on_their_ranks_hosts_until_none_is_left(apart):
     ]
 
 
-PATIENT = {"RINGWAY_HEARTBEAT_TIMEOUT": "600"}
+LONG_TIMEOUT = {"RINGWAY_HEARTBEAT_TIMEOUT": "600"}
 SHELL = """
     if not sys.argv[1:]:
         os.execlp("sh", "sh", "-c", '"$@" wrapped; exit', "sh", sys.executable, sys.argv[0])
@@ -259,8 +262,8 @@ PID = """
 
 
 @pytest.mark.parametrize("wrapper", ["", SHELL], ids=["plain", "behind a shell"])
-def test_an_agent_vouches_for_the_killed_majority(apart, wrapper):
-    job = apart.start(3, wrapper + PID + TRAINING, "--survive", env=PATIENT)
+def test_an_agent_proves_the_deaths_of_a_killed_majority(apart, wrapper):
+    job = apart.start(3, wrapper + PID + TRAINING, "--survive", env=LONG_TIMEOUT)
     await_output(job, "members 0 1 2", 3)
     victims = [int((apart.folder / f"pid{rank}").read_text()) for rank in (0, 1)]
     for number in (signal.SIGSTOP, signal.SIGKILL):  # so that neither sees the other's end
@@ -272,7 +275,7 @@ def test_an_agent_vouches_for_the_killed_majority(apart, wrapper):
     assert code == 0, err
 
 
-def test_an_agent_does_not_vouch_to_those_whom_its_rank_had_left_behind(apart):
+def test_an_agent_proves_no_death_to_peers_that_its_rank_had_given_up(apart):
     body = """
         import psutil, ringway
         world = ringway.init()
@@ -283,7 +286,7 @@ def test_an_agent_does_not_vouch_to_those_whom_its_rank_had_left_behind(apart):
         print("members", *world.heal().members)
         time.sleep(600)
     """
-    job = apart.start(3, body, "--survive", env=PATIENT)
+    job = apart.start(3, body, "--survive", env=LONG_TIMEOUT)
     ports = re.findall(r"port (\d+)", await_output(job, "ready", 3))
     for end in apart.cable.ends:
         end.reject(ports=ports)  # so the launcher still reaches both nodes
@@ -296,12 +299,12 @@ def test_an_agent_does_not_vouch_to_those_whom_its_rank_had_left_behind(apart):
     assert finish(job)[:2] == (137, "")
 
 
-def test_the_majority_goes_on_at_once_when_the_engine_gives_a_node_up(apart):
-    job = apart.start(3, TRAINING, "--survive", env=PATIENT)
+def test_the_majority_goes_on_at_once_when_the_backend_gives_a_node_up(apart):
+    job = apart.start(3, TRAINING, "--survive", env=LONG_TIMEOUT)
     await_output(job, "members 0 1 2", 3)
     apart.cable.cut(silently=True)
-    apart.far.kill_processes()
-    apart.engine.leave("b")
+    apart.remote.kill_processes()
+    apart.backend.leave("b")
     await_output(job, "members 0 1\n", 2)
     apart.stop()
     code, _, err = finish(job)
@@ -312,14 +315,14 @@ def test_the_majority_goes_on_at_once_when_the_engine_gives_a_node_up(apart):
     )
 
 
-@OWNER_ON_B
-def test_a_minority_does_not_go_on_when_the_engine_gives_up_a_node_that_still_runs(apart):
-    job = apart.start(3, TRAINING, "--survive", env=PATIENT)
+@LAUNCHER_ON_B
+def test_a_minority_does_not_go_on_when_the_backend_gives_up_a_node_that_still_runs(apart):
+    job = apart.start(3, TRAINING, "--survive", env=LONG_TIMEOUT)
     await_output(job, "members 0 1 2", 3)
     apart.cable.cut(silently=True)
-    apart.engine.leave("a")
+    apart.backend.leave("a")
     code, out, err = finish(job)
-    apart.far.kill_processes()
+    apart.remote.kill_processes()
     assert (code, out) == (1, "")
     assert "has no majority" in err
 
@@ -333,18 +336,18 @@ def test_a_silent_node_ends_its_ranks_and_the_majority_goes_on(apart):
     code, _, err = finish(job)
     assert code == 0, err
     assert "ringway: b " in err
-    wait_until(lambda: not apart.far.processes())
+    wait_until(lambda: not apart.remote.processes())
 
 
-@OWNER_ON_B
+@LAUNCHER_ON_B
 def test_a_node_that_has_been_silent_is_never_called_dead(apart):
-    # The rank has more patience than the launcher, so it would hear of a death in time.
+    # The rank has a longer timeout than the launcher, so it would learn of a death in time.
     body = TRAINING.replace("init()", "init(heartbeat_timeout=4)")
     job = apart.start(3, body, "--survive", env={"RINGWAY_HEARTBEAT_TIMEOUT": "1"})
     await_output(job, "members 0 1 2", 3)
     apart.cable.cut(silently=True)
     err = read_until(job.stderr.fileno(), b"if the rest are a majority.\n", 1).decode()
-    apart.engine.leave("a")  # its ranks may have gone on without rank 2 by now
+    apart.backend.leave("a")  # its ranks may have gone on without rank 2 by now
     apart.stop()  # should rank 2 go on too
     code, out, rest = finish(job)
     err += rest

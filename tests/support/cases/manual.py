@@ -1,4 +1,4 @@
-"""The manual's blocks for a real engine. A test module gives `cluster` and `engine`."""
+"""Runs the manual's blocks for Slurm or Ray. A test module gives `cluster` and `engine`."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""What `ringway run` must do on both real engines. A test module gives `cluster` and `engine`.
+"""Tests of `ringway run` on both Slurm and Ray. A test module gives `cluster` and `engine`.
 
 The case that loses a node does not bring it back, so it comes after all that need both.
 """
@@ -11,12 +11,12 @@ import pytest
 
 from tests.support.launcher import RINGWAY, Lab, read_until, wait_until
 
-PATIENCE = 90  # seconds; only a failing test waits that long
+TIMEOUT = 90  # seconds; only a failing test waits that long
 
-# What a shell, srun or Ray's runtime_env would split, expand or run.
+# Text that a shell, srun or Ray's runtime_env would split, expand or run.
 ODD = """a b,c 'd' "e" $(touch f) `touch g` ${HOME} %j \\ *\n-h; é"""
 
-# It ends when the file "stop" is there.
+# A job that heals after failures, and ends when the file "stop" is there.
 TRAINING = """
     import numpy as np, ringway
     world, shown = ringway.init(), None
@@ -37,7 +37,7 @@ TRAINING = """
             world = world.heal()
 """
 
-# At SIGINT or SIGTERM it takes so many seconds to save, and needs all ranks for that.
+# A job that takes {seconds} to save at SIGINT or SIGTERM, and needs all ranks for that.
 CHECKPOINT = """
     import ringway
     world, signals = ringway.init(), []
@@ -51,7 +51,7 @@ CHECKPOINT = """
     print("saved", signals, world.allreduce(1))
 """
 
-# It ends when the file "stop" is there. Rank 2 has no handlers.
+# A job that counts user signals until the file "stop" is there. Rank 2 has no handlers.
 COUNT_SIGNALS = """
     signals = []
     for number in (signal.SIGUSR1, signal.SIGUSR2) if rank != 2 else ():
@@ -80,11 +80,11 @@ def launch(cluster, engine, folder):
 
 
 def await_output(job, text, count):
-    read_until(job.stdout.fileno(), text, count, PATIENCE)
+    read_until(job.stdout.fileno(), text, count, TIMEOUT)
 
 
 def finish(job):
-    out, err = job.communicate(timeout=PATIENCE)
+    out, err = job.communicate(timeout=TIMEOUT)
     return job.returncode, out.decode(), err.decode()
 
 

@@ -95,14 +95,8 @@ class BackendClient:
         grace: float = 0.0,
     ) -> None:
         if backend not in _BACKENDS:
-            raise ValueError(
-                f"there is no backend {backend!r}; there are {' and '.join(_BACKENDS)}"
-            )
-        if (
-            isinstance(wanted, Gang)
-            and wanted.nodes is not None
-            and not 0 < wanted.nodes <= wanted.ranks
-        ):
+            raise ValueError(f"there is no backend {backend!r}; choose {' or '.join(_BACKENDS)}")
+        if isinstance(wanted, Gang) and wanted.nodes not in (None, *range(1, wanted.ranks + 1)):
             raise ValueError(f"{wanted.ranks} ranks cannot be spread over {wanted.nodes} nodes")
         try:
             with blocked():  # the backend driver ends with us, and not on a signal to the whole job

@@ -69,9 +69,7 @@ class NodeShim:
             until_heartbeat = self._last_heartbeat + interval - time.monotonic()
             self._loop.run_once(until_heartbeat if self._children.any else 0.01)
             now = time.monotonic()
-            if (
-                now - self._last_heartbeat > self._timeout / 2
-            ):  # we were stopped, and could not read
+            if now - self._last_heartbeat > self._timeout / 2:  # this process was stopped
                 self._last_heard = now
             if now >= self._last_heartbeat + interval:
                 self._last_heartbeat = now

@@ -21,7 +21,7 @@ Resources = Mapping[str, float]
 # In seconds:
 _CONNECT_TIMEOUT = 5.0
 _ATTACH_TIMEOUT = 40.0  # Ray itself would try for many minutes
-_NOTICE_DELAY = 2.0  # of waiting for resources, before the user is noticed
+_NOTICE_DELAY = 2.0  # of waiting for resources, before the user is told
 _REFRESH_INTERVAL = 0.5  # for which the list of nodes is cached
 
 _NO_ROOM = ("NO_RESOURCES", "INFEASIBLE")  # in other states of a placement group, Ray is only slow
@@ -177,25 +177,20 @@ class PlacementGroup:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as InBundle
 
         cluster, driver = self._cluster, self._cluster.driver
-        began, noticed = time.monotonic(), False
+        began, announced = time.monotonic(), False
         while (table := cluster.ray.util.placement_group_table(self._group))["state"] != "CREATED":
             waited = time.monotonic() - began
             if driver.closing.wait(min(POLL_INTERVAL, waited / 2)):
                 return
-            if (
-                waited > _NOTICE_DELAY
-                and not noticed
-                and table["stats"]["scheduling_state"] in _NO_ROOM
-            ):
-                noticed, count = True, len(self._bundles)
+            due = waited > _NOTICE_DELAY and not announced
+            if due and table["stats"]["scheduling_state"] in _NO_ROOM:
+                announced, count = True, len(self._bundles)
                 wanted = f"{count} node{'s' * (count > 1)} with {describe(self._bundles[0])} free"
                 driver.notice(f"waiting for Ray to have {wanted}; Ctrl-C withdraws the request")
         cluster.refresh()
         records = driver.expect_nodes(self._rank_counts, [int(one["CPU"]) for one in self._bundles])
-        placement, here = (
-            table["bundles_to_node_id"],
-            cluster.ray.get_runtime_context().get_node_id(),
-        )
+        placement = table["bundles_to_node_id"]
+        here = cluster.ray.get_runtime_context().get_node_id()
         # If the network splits the job evenly, rank 0's half goes on. So put rank 0 on this node.
         order = sorted(placement, key=lambda n: (-self._rank_counts[n], placement[n] != here))
         for n, record in zip(order, records, strict=True):
@@ -278,9 +273,8 @@ def _run(driver: BackendDriver) -> None:
 
     def start(node: str) -> Actor:
         cpus = int(cluster.nodes().get(node, {}).get("Resources", {}).get("CPU", 0))
-        return Actor(
-            cluster, node, driver.expect_nodes([0], [cpus])[0], {}, OnNode(node, soft=False)
-        )
+        (record,) = driver.expect_nodes([0], [cpus])
+        return Actor(cluster, node, record, {}, OnNode(node, soft=False))
 
     def workers() -> list[str]:  # a head that is given no CPUs is meant to run nothing
         return [key for key, node in cluster.nodes().items() if node["Resources"].get("CPU")]

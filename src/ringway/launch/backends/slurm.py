@@ -86,7 +86,8 @@ class Step:
         self._output.close()
 
     def _wait(self, timeout: float) -> bool:
-        return wait_until(lambda: self._process.poll() is not None, timeout)
+        """Wait for srun to exit, and return whether it has."""
+        return wait_until(lambda: self._process.poll() is not None, timeout, 0.002)
 
     def _handle_line(self, line: str) -> None:
         for event in srun.parse(line):
@@ -116,11 +117,9 @@ class Step:
         if self._records[end.task].ready:
             return f"lost its processes (Slurm says: {end.how})"
         line = self._last_lines.get(end.task, end.how)
-        return (
-            f"it cannot run {sys.executable}:{line.rpartition(':')[2]}"
-            if "execve" in line
-            else line
-        )
+        if "execve" in line:
+            return f"it cannot run {sys.executable}:{line.rpartition(':')[2]}"
+        return line
 
 
 def _prepare_srun() -> None:

@@ -70,7 +70,7 @@ def rank_counts(gang: Gang, allocated: int) -> list[int]:
 
 
 def options(nodes: int, cpus: int, gpus: int, environ: Mapping[str, str]) -> list[str]:
-    """Return the options for one task per node. In an allocation, it gets all of its node's part."""
+    """Return the options for one task per node. In an allocation, it gets all that is there."""
     words = [f"--nodes={nodes}", f"--ntasks={nodes}", *_ALWAYS]
     if environ.get("SLURM_JOB_ID"):
         words += ["--whole", "--overlap"]  # we may ourselves be in a step that holds it all

@@ -1,4 +1,4 @@
-"""An owner of a backend that tests steer through its standard input, and a program to carry."""
+"""A backend's client that tests control through its standard input, and a program for its nodes."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-PATIENCE = 90  # seconds; only a failing test waits that long
+TIMEOUT = 90  # seconds; only a failing test waits that long
 
 
 def install(site):
@@ -18,16 +18,16 @@ def install(site):
         link.symlink_to(__file__)
 
 
-class Owner:
-    """`wish` has the fields of a Gang; with none, it is for every node."""
+class ClientProcess:
+    """Runs a `BackendClient` in a process. `wanted` are the fields of a `Gang`, or none for all."""
 
-    def __init__(self, lab, engine, env, enter=(), silence=30, **wish):
-        command = [*enter, sys.executable, "-P", __file__, json.dumps([engine, wish, silence])]
+    def __init__(self, lab, name, env, enter=(), node_timeout=30, **wanted):
+        command = [*enter, sys.executable, "-P", __file__, json.dumps([name, wanted, node_timeout])]
         self.process = lab.popen(command, env, stdin=subprocess.PIPE, bufsize=0)
 
     def next(self):
-        """The next event, as a dict with its "kind"."""
-        assert select.select([self.process.stdout], [], [], PATIENCE)[0], "no event came"
+        """Return the next event, as a dict with its "kind"."""
+        assert select.select([self.process.stdout], [], [], TIMEOUT)[0], "no event came"
         line = self.process.stdout.readline()
         assert line, self.process.stderr.read()
         return json.loads(line)
@@ -39,51 +39,48 @@ class Owner:
         return event
 
     def ask(self, node, expression):
-        """Have the program on that node evaluate it."""
-        self.order(node, expression)
+        """Have the program on that node evaluate the expression, and return the value."""
+        self.process.stdin.write(json.dumps([node["id"], expression]).encode() + b"\n")
         return self.expect("Answer")["value"]
 
-    def order(self, node, expression):
-        self.process.stdin.write(json.dumps([node["id"], expression]).encode() + b"\n")
-
     def close(self):
-        """Returns what the owner has written to its standard error."""
-        errors = self.process.communicate(timeout=PATIENCE)[1]
+        """Close the client, and return what it has written to its standard error."""
+        errors = self.process.communicate(timeout=TIMEOUT)[1]
         assert self.process.returncode == 0, errors
         return errors.decode()
 
 
 def main():
-    """The carried program."""
-    with socket.socket(fileno=0) as owner, owner.makefile() as orders:
-        for order in orders:
-            owner.sendall(json.dumps(eval(order)).encode() + b"\n")
+    """The program of the nodes, which evaluates each line that it gets."""
+    with socket.socket(fileno=0) as stream, stream.makefile() as lines:
+        for line in lines:
+            stream.sendall(json.dumps(eval(line)).encode() + b"\n")
 
 
-def _tell(kind, **facts):
+def _emit(kind, **facts):
     print(json.dumps({"kind": kind, **facts}), flush=True)
 
 
-def _own(engine, wish, silence):
+def _run_client(name, wanted, node_timeout):
     from ringway.launch.backends import client
 
-    wish = client.Gang(**wish) if wish else client.EveryNode()
+    wanted = client.Gang(**wanted) if wanted else client.EveryNode()
     streams = {}
-    with client.BackendClient(engine, "backend_owner", wish, node_timeout=silence) as backend:
+    with client.BackendClient(name, "backend_client", wanted, node_timeout=node_timeout) as backend:
         while True:
             if backend in select.select([backend, 0], [], [])[0]:
                 for event in backend.receive():
                     if isinstance(event, client.NodesReady):
                         streams |= {node.id: node.socket for node in event.nodes}
-                        _tell("NodesReady", nodes=[vars(n) | {"socket": None} for n in event.nodes])
+                        _emit("NodesReady", nodes=[vars(n) | {"socket": None} for n in event.nodes])
                     else:
                         fields = {name: getattr(event, name) for name in event.__struct_fields__}
-                        _tell(type(event).__name__, **fields)
-            elif order := os.read(0, 1 << 16):
-                node, expression = json.loads(order)
+                        _emit(type(event).__name__, **fields)
+            elif line := os.read(0, 1 << 16):
+                node, expression = json.loads(line)
                 streams[node].sendall(expression.encode() + b"\n")
                 with streams[node].makefile() as answers:
-                    _tell("Answer", value=json.loads(answers.readline() or "null"))
+                    _emit("Answer", value=json.loads(answers.readline() or "null"))
             else:
                 return
 
@@ -92,6 +89,6 @@ if __name__ == "__main__":
     from ringway.launch.backends.client import BackendError
 
     try:
-        _own(*json.loads(sys.argv[1]))
+        _run_client(*json.loads(sys.argv[1]))
     except BackendError as error:
-        _tell("Error", text=str(error))
+        _emit("Error", text=str(error))

@@ -1,0 +1,13 @@
+"""The command line's choices, which every suite gets."""
+
+from dataclasses import dataclass
+
+from benchmarks.libraries import Library
+
+
+@dataclass(frozen=True)
+class Options:
+    ours: list[Library]  # ringway with its defaults, and then each variant
+    peers: list[Library]
+    rounds: int | None = None  # instead of the suite's own
+    sizes: list[int] | None = None
