@@ -1,7 +1,7 @@
 """Registers ringway's backend with torch.distributed. Every `import torch` runs this.
 
-It lies outside the package, because a process that imports ringway claims the rank in its
-variables, and a wrapper script that only imports PyTorch must not.
+It is outside the package because a process that imports ringway claims the rank that its variables
+name, and a wrapper script that only imports PyTorch must not.
 """
 
 import os
@@ -13,7 +13,7 @@ NAME = "ringway"
 
 
 def register() -> None:
-    """Make the backend known to PyTorch, which calls this itself unless autoloading is off."""
+    """Register the backend "ringway". PyTorch calls this itself, unless autoloading is off."""
     import torch.distributed as dist
 
     if dist.is_available():
@@ -29,7 +29,7 @@ def _create(options: Any, backend_options: object) -> object:
 
 
 def _guard_rendezvous() -> None:
-    """PyTorch waits for its store before it calls any backend, so a backend would be too late."""
+    """Refuse a replacement before it waits for PyTorch's store, which comes before any backend."""
     from torch.distributed.rendezvous import _rendezvous_handlers
 
     for scheme in ("env", "tcp", "file"):

@@ -1,9 +1,9 @@
-"""What can go wrong between ranks, divided by cause. Wrong arguments raise the built-in errors."""
+"""The errors that arise between ranks, by cause. Wrong arguments raise the built-in errors."""
 
 from collections.abc import Iterable
 
 
-class Error(Exception):
+class Error(RuntimeError):
     """The base of ringway's own errors."""
 
     __module__ = "ringway"
@@ -12,7 +12,9 @@ class Error(Exception):
 class RankFailedError(Error):
     """A rank that this call needs has died, frozen, left or given up.
 
-    `ranks` are the failed ranks, numbered as in the group on which the call was made.
+    Attributes:
+        ranks: The failed ranks, numbered as in the group on which the call was made.
+        reason: What has happened to them, in words that complete "rank 3 ...".
     """
 
     __module__ = "ringway"
@@ -36,7 +38,7 @@ class DeadlineError(Error, TimeoutError):
 
 
 class MessageTooLongError(Error, ValueError):
-    """A message does not fit the buffer of its receive. It can still be received by another."""
+    """A message does not fit the receive's buffer. Another receive can still get it."""
 
     __module__ = "ringway"
 
@@ -44,7 +46,7 @@ class MessageTooLongError(Error, ValueError):
 class MessageMismatchError(MismatchError, ValueError):
     """A message has another dtype than its buffer, or in PyTorch is too short for it.
 
-    It can still be received into another buffer.
+    Another receive can still get it.
     """
 
     __module__ = "ringway"
@@ -57,13 +59,13 @@ class UnreachableError(Error):
 
 
 class EvictedError(Error):
-    """This rank is out: the job has dropped it, or its side of a group has no quorum."""
+    """This rank is no longer a member: the job has dropped it, or its side has no quorum."""
 
     __module__ = "ringway"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """Ranks as a message names them: "rank 3", or "ranks 0, 2, 8-63"."""
+    """Format ranks for a message: "rank 3", or "ranks 0, 2, 8-63"."""
     ordered = sorted(ranks)
     runs: list[list[int]] = []
     for rank in ordered:
@@ -76,6 +78,6 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def summarize(error: BaseException) -> str:
-    """An exception in one line, as another rank is told of it."""
+    """Format an exception as one line, for the other ranks' messages."""
     first_line = next(iter(str(error).encode(errors="replace").decode().splitlines()), "")
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

@@ -1,8 +1,8 @@
-"""A job of real consensus instances on a model of the engine, in virtual time. A seed decides everything.
+"""A job of real `Consensus` objects on a model of the engine, in virtual time, set by a seed.
 
-The model gives each rank the news that an engine and a launcher would, false alarms included, and
-the real `evidence` judges it. A group is known by its epoch alone, as in the engine, so two sides
-that heal differently give their groups the same name.
+The model gives each rank the events that an engine and an agent would, false alarms included, and
+the real `Evidence` judges them. As in the engine, a group is known by its epoch alone, so two sides
+that heal differently give their groups the same id.
 """
 
 import heapq
@@ -13,7 +13,7 @@ from collections import defaultdict, deque
 from typing import NamedTuple
 
 from ringway._engine import PeerState
-from ringway.comm.membership import admission, consensus
+from ringway.comm.membership import consensus
 from ringway.comm.membership.evidence import Evidence
 from ringway.comm.membership.messages import (
     Agreed,
@@ -29,61 +29,65 @@ from ringway.comm.membership.messages import (
 )
 from ringway.control.messages import Died, ProcessId
 
-SILENT, LEFT, DEAD = (Loss(fate, fate.name) for fate in LossKind)
+SILENT, LEFT, DEAD = (Loss(kind, kind.name) for kind in LossKind)
 HEAL = math.inf  # in place of a round
 
 
-class Ruling(NamedTuple):
-    """A chair's decision that its side may go on."""
+class LeaderDecision(NamedTuple):
+    """A leader's decision that its side may go on."""
 
     at: tuple
     side: set
     losses: dict
 
 
-class Obituary(NamedTuple):
-    """The engine's proof of a peer's end, from the peer itself or from one on its host."""
+class FailureNotice(NamedTuple):
+    """The engine's proof of a peer's end, from the peer itself or from a rank on its host."""
 
     peer: int
-    presence: PeerState
+    state: PeerState
 
 
 class Consensus(consensus.Consensus):
+    """The real protocol, plus the engine's state for the group and a record of the decisions."""
+
     def __init__(self, process, epoch, members):
-        super().__init__(process.peer, members, process.suspects, process.awaited)
-        self.rulings, self.epoch = process.job.rulings, epoch
-        self.limit = math.inf  # the first plain vote that a member is known to skip
-        self.issued = 0  # plain votes
+        super().__init__(process.peer, members, process.suspects, process.awaiting_proof)
+        self.decisions, self.epoch = process.job.decisions, epoch
+        self.limit = math.inf  # the first fast vote that a member is known to skip
+        self.issued = 0  # fast votes
         self.revoked = self.ended = False
 
     def _decide(self, own):
         at = (self.epoch, self.round)
         decided = super()._decide(own)
-        if decided and not isinstance(self.ending, NoQuorum):
-            self.rulings.append(Ruling(at, set(self.remaining), dict(self.losses)))
+        if decided and not isinstance(self.final, NoQuorum):
+            self.decisions.append(LeaderDecision(at, set(self.remaining), dict(self.losses)))
         return decided
 
 
 class Process:
+    """One process: its program, its membership thread and its engine."""
+
     def __init__(self, job, process_id, host):
         self.job, self.process_id, self.peer, self.host = job, process_id, process_id.peer, host
         self.running, self.evicted = True, False
-        self.suspects, self.suspected, self.cut = set(), set(), set()
+        self.suspects, self.suspected, self.disconnected = set(), set(), set()
         self.who = process_id.rank, process_id.incarnation
-        self.evidence, self.awaited, self.doubted = Evidence(self.who), set(), set()
+        self.evidence, self.awaiting_proof, self.ever_awaited = Evidence(self.who), set(), set()
         self.losses = self.evidence.losses
-        self.estranged = set()  # as its agent and its neighbours have been told
+        self.estranged = set()  # the lost contacts that its agent and local peers know of
         self.instances, self.early, self.welcomes = {}, defaultdict(list), {}
-        self.met, self.mourned = set(), set()
+        self.known, self.failure_notices = set(), set()
         self.group = None  # the consensus of the group that its program uses
         self.round = 0
-        self.call = None  # "plain", "agree" or "heal"
+        self.call = None  # "fast", "agree" or "heal"
         self.closed = False
         self.outcomes = {}  # by epoch and round
 
     # The program
 
-    def proceed(self, failed=False):
+    def next_call(self, failed=False):
         job, group = self.job, self.group
         last = group.epoch == job.epochs
         done = self.round >= job.rounds
@@ -98,36 +102,36 @@ class Process:
 
     def agree(self):
         job, group = self.job, self.group
-        self.call = "plain"
+        self.call = "fast"
         job.tallies[group.epoch, self.round][self.peer] = job.random.getrandbits(16)
-        if job.chance(job.impatience):
+        if job.chance(job.timeout_chance):
             job.later(self, self.time_out, group, self.round)
         if group.revoked or self.round >= group.limit:
             self.revoke(group)
             return
         group.issued += 1
-        voters = job.plain_votes[group.epoch, group.members, self.round]
+        voters = job.fast_votes[group.epoch, group.members, self.round]
         voters.append(self)
         if len(voters) == len(group.members):
             for voter in voters:
-                finish = (voter.finish_plain_vote, self.round, group.epoch)
+                finish = (voter.finish_fast_vote, self.round, group.epoch)
                 job.later(voter, *finish, slowly=job.chance(0.3))
 
-    def finish_plain_vote(self, round, epoch):
-        if self.call == "plain" and (self.group.epoch, self.round) == (epoch, round):
+    def finish_fast_vote(self, round, epoch):
+        if self.call == "fast" and (self.group.epoch, self.round) == (epoch, round):
             agreed = Agreed(sum(map(self.job.tallies[epoch, round].get, self.group.members)))
-            self.group.conclude(round, agreed)
+            self.group.record_decision(round, agreed)
             self.leave_call(round, agreed)
 
     def time_out(self, group, round):
-        if self.group is group and self.round == round and self.call in ("plain", "agree"):
+        if self.group is group and self.round == round and self.call in ("fast", "agree"):
             self.revoke(group)
-            group.urge(Urgency.HURRY)
+            group.request_reports(Urgency.HURRY)
 
     def heal(self):
         self.call = "heal"
-        self.say_farewell()
-        waiting = [one for one in self.job.waiting[self.host] if one not in self.met]
+        self.send_close_notices()
+        waiting = [one for one in self.job.waiting[self.host] if one not in self.known]
         self.group.heal(Heal(self.process_id, tuple(waiting)))
 
     def leave_call(self, round, decision):
@@ -140,17 +144,17 @@ class Process:
         self.round += 1
         if isinstance(decision, Healed):
             self.group, self.round = self.instances[self.group.epoch + 1], 0
-        self.job.later(self, self.proceed, not isinstance(decision, Agreed | Healed))
+        self.job.later(self, self.next_call, not isinstance(decision, Agreed | Healed))
 
-    def say_farewell(self):
+    def send_close_notices(self):
         for peer in self.group.members:
             self.send(peer, self.group.epoch, self.group.issued)
 
     def close(self):
-        self.say_farewell()
+        self.send_close_notices()
         for epoch, one in self.instances.items():
-            for peer, note in one.resign():
-                self.send(peer, epoch, note)
+            for peer, message in one.close():
+                self.send(peer, epoch, message)
         self.instances, self.closed = {}, True
         if self.job.chance(0.7):
             self.job.later(self, self.end, PeerState.LEFT)
@@ -158,60 +162,62 @@ class Process:
     # The membership thread
 
     def open(self, epoch, process_ids):
-        self.met.update(process_ids)
+        self.known.update(process_ids)
         one = self.instances[epoch] = Consensus(
             self, epoch, [process_id.peer for process_id in process_ids]
         )
         self.instances.pop(epoch - 2, None)
         for peer, loss in self.losses.items():
-            one.lose(peer, loss)
+            one.mark_lost(peer, loss)
         one.revoked = any(self.losses.get(peer, LEFT) != LEFT for peer in one.members)
         if any(self.losses.get(peer) == LEFT for peer in one.members):
             one.limit = 0
         return one
 
-    def read(self, sender, epoch, note):
+    def handle_message(self, sender, epoch, message):
         one = self.instances.get(epoch)
-        if isinstance(note, Welcome):
-            self.welcomes[sender] = (epoch, note.healed)
+        if isinstance(message, Welcome):
+            self.welcomes[sender] = (epoch, message.healed)
         elif one is None:
             if not self.closed and (self.group is None or epoch > self.group.epoch):
-                self.early[epoch].append((sender, note))
-            elif isinstance(note, Report):
+                self.early[epoch].append((sender, message))
+            elif isinstance(message, Report):
                 self.send(sender, epoch, Closed())
-        elif note == "revoke":
+        elif message == "revoke":
             if sender in one.members:
                 self.revoke(one)
-        elif isinstance(note, int):  # a farewell, after so many plain votes
+        elif isinstance(message, int):  # a close notice, after so many fast votes
             if sender in one.members:
-                self.limit(one, note)
+                self.limit(one, message)
         else:
-            one.receive(sender, note)
+            one.receive(sender, message)
 
-    def hear_engine(self, peer, presence, certain):
-        fate = "LEFT" if presence is PeerState.LEFT else "DEAD" if certain else "SILENT"
-        self.evidence.note_departure(peer, presence, certain, fate)
-        if self.losses[peer].fate is LossKind.SILENT:
+    def on_engine_event(self, peer, state, certain):
+        kind = "LEFT" if state is PeerState.LEFT else "DEAD" if certain else "SILENT"
+        self.evidence.record_departure(peer, state, certain, kind)
+        if self.losses[peer].kind is LossKind.SILENT:
             self.estranged.add(self.job.processes[peer].who)
             self.await_proof(peer)
-        self.lose(peer, self.losses[peer])
+        self.mark_lost(peer, self.losses[peer])
 
-    def hear_launcher(self, peer, death):
-        self.evidence.note_death(peer, death)
+    def on_agent_report(self, peer, death):
+        self.evidence.record_death(peer, death)
         if peer in self.losses:
-            self.lose(peer, self.losses[peer])
+            self.mark_lost(peer, self.losses[peer])
         else:
             self.job.later(self, self.give_up_on, peer, slowly=True)
 
     def await_proof(self, peer):
-        if peer not in self.doubted:
-            self.doubted.add(peer)
-            self.awaited.add(peer)
-            self.job.at(self.job.now + self.job.patience, self, self.awaited.remove, peer)
+        if peer not in self.ever_awaited:
+            self.ever_awaited.add(peer)
+            self.awaiting_proof.add(peer)
+            self.job.at(
+                self.job.now + self.job.proof_timeout, self, self.awaiting_proof.remove, peer
+            )
 
-    def lose(self, peer, loss):
+    def mark_lost(self, peer, loss):
         for one in self.instances.values():
-            one.lose(peer, loss)
+            one.mark_lost(peer, loss)
             if peer in one.members and (loss != LEFT or one.limit == math.inf):
                 self.revoke(one)
 
@@ -220,45 +226,45 @@ class Process:
         for peer in healed.joined:
             self.send(peer, epoch, Welcome(healed))
         for at in list(self.early):
-            for sender, note in self.early.pop(at):
-                self.read(sender, at, note)
+            for sender, message in self.early.pop(at):
+                self.handle_message(sender, at, message)
         return one
 
     def try_to_join(self):
-        found = admission.admission(self.welcomes, self.early, self.losses)
+        found = consensus.decide_admission(self.welcomes, self.early, self.losses)
         if isinstance(found, NoQuorum):
             for peer in found.silent:
                 self.await_proof(peer)
-            if not consensus.is_premature(found, self.awaited):
+            if not consensus.is_premature(found, self.awaiting_proof):
                 self.evicted = True
                 self.crash()
         elif found:
             epoch, healed = found
             self.outcomes[epoch - 1, HEAL] = healed
-            self.job.waiting[self.host].remove(self.process_id)  # it tells its launcher
-            self.group = Consensus(self, epoch, ())  # so that notes for older groups are refused
+            self.job.waiting[self.host].remove(self.process_id)  # It reports this to its agent.
+            self.group = Consensus(self, epoch, ())  # This refuses messages for older groups.
             self.group = self.enter(epoch, healed)
-            self.job.later(self, self.proceed)
+            self.job.later(self, self.next_call)
 
-    def turn(self):
+    def run_thread(self):
         if self.group is None:
             self.try_to_join()
         for one in list(self.instances.values()):
             self.step(one)
-        if self.call == "heal" and self.group.ending:
-            self.leave_call(HEAL, self.group.ending)
-        elif self.call == "agree" and (decision := self.group.take(self.round)):
+        if self.call == "heal" and self.group.final:
+            self.leave_call(HEAL, self.group.final)
+        elif self.call == "agree" and (decision := self.group.take_decision(self.round)):
             self.leave_call(self.round, decision)
 
     def step(self, one):
-        for peer, note in one.step():
-            self.send(peer, one.epoch, note)
+        for peer, message in one.step():
+            self.send(peer, one.epoch, message)
         for peer in one.suspects - self.suspected:
             self.suspected.add(peer)
             self.job.later(self, self.give_up_on, peer)
-        if isinstance(one.ending, Healed) and not one.ended:
+        if isinstance(one.final, Healed) and not one.ended:
             one.ended = True
-            self.step(self.enter(one.epoch + 1, one.ending))
+            self.step(self.enter(one.epoch + 1, one.final))
 
     # The engine
 
@@ -272,92 +278,98 @@ class Process:
             one.revoked = True
             for peer in one.members:
                 self.send(peer, one.epoch, "revoke")
-        if one is self.group and self.call == "plain":
+        if one is self.group and self.call == "fast":
             self.call = "agree"
             one.vote(self.round, self.job.tallies[one.epoch, self.round][self.peer])
 
-    def send(self, peer, epoch, note):
-        if peer != self.peer and peer not in self.cut:
-            self.job.post(self.peer, peer, (epoch, note))
+    def send(self, peer, epoch, message):
+        if peer != self.peer and peer not in self.disconnected:
+            self.job.post(self.peer, peer, (epoch, message))
 
-    def hear(self, sender, item):
-        if sender in self.cut:
+    def receive(self, sender, item):
+        if sender in self.disconnected:
             return
-        if isinstance(item, Obituary):
-            self.mourn(item)
+        if isinstance(item, FailureNotice):
+            self.receive_failure_notice(item)
             return
         if item is PeerState.CONNECTION_REFUSED:
             self.give_up_on(sender, item)
             return
-        epoch, note = item
-        if isinstance(note, Report) and note.urge is Urgency.HURRY:
-            self.read(sender, epoch, "revoke")
-        self.read(sender, epoch, note)
+        epoch, message = item
+        if isinstance(message, Report) and message.urgency is Urgency.HURRY:
+            self.handle_message(sender, epoch, "revoke")
+        self.handle_message(sender, epoch, message)
 
-    def mourn(self, obituary):
-        dead = self.job.processes[obituary.peer]
-        if obituary in self.mourned:
+    def receive_failure_notice(self, notice):
+        dead = self.job.processes[notice.peer]
+        if notice in self.failure_notices:
             return
-        self.mourned.add(obituary)
-        self.cut.add(dead.peer)
-        self.hear_engine(*obituary, True)
-        if obituary.presence is PeerState.CRASHED and dead.host == self.host:
+        self.failure_notices.add(notice)
+        self.disconnected.add(dead.peer)
+        self.on_engine_event(*notice, True)
+        if notice.state is PeerState.CRASHED and dead.host == self.host:
             for other in self.job.processes:
-                hears = other.peer not in self.cut and other.who not in dead.estranged
+                hears = other.peer not in self.disconnected and other.who not in dead.estranged
                 if hears and other.host != self.host:
-                    self.job.post(self.peer, other.peer, obituary)
+                    self.job.post(self.peer, other.peer, notice)
 
-    def give_up_on(self, peer, presence=PeerState.FENCED):
+    def give_up_on(self, peer, state=PeerState.FENCED):
         other = self.job.processes[peer]
-        if peer in self.cut:
+        if peer in self.disconnected:
             return
-        if other.host == self.host:  # it is fenced
+        if other.host == self.host:  # The peer is fenced.
             other.evicted |= other.running
             other.crash()
             return
-        self.cut.add(peer)
-        self.job.lose_some(self.peer, peer)
-        self.job.later(self, self.hear_engine, peer, presence, False)
+        self.disconnected.add(peer)
+        self.job.drop_unsent(self.peer, peer)
+        self.job.later(self, self.on_engine_event, peer, state, False)
         self.job.later(other, other.give_up_on, self.peer, slowly=True)
 
     def crash(self, unseen=0):
         if self.running:
             for other in self.job.processes:
-                self.job.lose_some(self.peer, other.peer)  # so it may die between two sends
+                self.job.drop_unsent(self.peer, other.peer)  # It may die between two sends.
             self.end(PeerState.CRASHED, unseen)
             self.job.replace(self)
 
-    def end(self, presence, unseen=0):
-        """From another host a crash shows as a refusal, or in a share `unseen` as silence."""
+    def end(self, state, unseen=0):
+        """End the process. Other hosts see a crash as a refusal, or at rate `unseen` as silence."""
         job, self.running = self.job, False
         for other in job.processes:
-            near = other.host == self.host
-            if not near and (other.peer in self.cut or job.chance(unseen)):
+            local = other.host == self.host
+            if not local and (other.peer in self.disconnected or job.chance(unseen)):
                 job.later(other, other.give_up_on, self.peer, slowly=True)
-            elif not near and presence is PeerState.CRASHED:
+            elif not local and state is PeerState.CRASHED:
                 job.post(self.peer, other.peer, PeerState.CONNECTION_REFUSED)
             elif other is not self:
-                job.post(self.peer, other.peer, Obituary(self.peer, presence))
+                job.post(self.peer, other.peer, FailureNotice(self.peer, state))
         if job.agents:
             job.announce(self, Died(*self.who, "DEAD", True, tuple(self.estranged)))
 
 
 class Job:
-    def __init__(self, seed, hosts, spares=0, quitting=0, agents=True, patience=1e6):
-        """`hosts` has the host of each rank. Each spare can replace a rank on its own host.
+    """The processes, the channels between them, and the queue of events.
 
-        `agents` tell all ranks of each death, across any split. `patience` is the wait for that.
-        """
-        self.agents, self.patience, self.deaths = agents, patience, []
+    Args:
+        hosts: The host of each rank.
+        spares: The number of replacements. Each starts on the host of the rank that it replaces.
+        quitting: The chance that a rank closes the group in place of its next call.
+        agents: Whether agents report each death to all ranks, even across a split.
+        proof_timeout: How long a rank waits for such a report.
+    """
+
+    def __init__(self, seed, hosts, spares=0, quitting=0, agents=True, proof_timeout=1e6):
+        self.agents, self.proof_timeout, self.deaths = agents, proof_timeout, []
         self.random = random.Random(seed)
         self.epochs, self.rounds = self.random.randint(1, 3), self.random.randint(1, 2)
-        self.quitting, self.impatience = quitting, self.random.choice([0, 0, 0.2])
+        self.quitting, self.timeout_chance = quitting, self.random.choice([0, 0, 0.2])
         self.spread = self.random.choice([0.3, 1, 2])
         self.now, self.events, self.order = 0, [], itertools.count()
         self.channels, self.blocked = defaultdict(deque), set()
         self.slow = defaultdict(lambda: self.chance(0.2))  # by link
-        self.tallies, self.plain_votes = defaultdict(dict), defaultdict(list)
-        self.rulings, self.waiting = [], defaultdict(list)
+        self.tallies, self.fast_votes = defaultdict(dict), defaultdict(list)
+        self.decisions, self.waiting = [], defaultdict(list)
         process_ids = [ProcessId(rank, 0, rank) for rank in range(len(hosts))]
         self.processes = [
             Process(self, process_id, hosts[process_id.rank]) for process_id in process_ids
@@ -365,7 +377,7 @@ class Job:
         self.spares = spares
         for process in self.processes:
             process.group = process.open(0, process_ids)
-            self.later(process, process.proceed)
+            self.later(process, process.next_call)
 
     def chance(self, probability):
         return probability > 0 and self.random.random() < probability
@@ -386,9 +398,9 @@ class Job:
     def deliver(self, sender, receiver):
         channel = self.channels[sender, receiver]
         if channel and (sender, receiver) not in self.blocked:
-            self.processes[receiver].hear(sender, channel.popleft())
+            self.processes[receiver].receive(sender, channel.popleft())
 
-    def lose_some(self, sender, receiver):
+    def drop_unsent(self, sender, receiver):
         channel = self.channels[sender, receiver]
         for _ in range(self.random.randint(0, len(channel))):
             channel.pop()
@@ -402,10 +414,10 @@ class Job:
         for other in self.processes:
             if not other.running:
                 how = PeerState.CRASHED if other.host == new.host else PeerState.UNREACHABLE
-                self.later(new, new.hear_engine, other.peer, how, other.host == new.host)
+                self.later(new, new.on_engine_event, other.peer, how, other.host == new.host)
         for other, death in self.deaths:
             if other.host != new.host:
-                self.later(new, new.hear_launcher, other.peer, death)
+                self.later(new, new.on_agent_report, other.peer, death)
         self.processes.append(new)
         self.waiting[new.host].append(new.process_id)
 
@@ -413,16 +425,16 @@ class Job:
         self.deaths.append((dead, death))
         for other in self.processes:
             if other.host != dead.host:
-                self.later(other, other.hear_launcher, dead.peer, death, slowly=self.chance(0.3))
+                self.later(other, other.on_agent_report, dead.peer, death, slowly=self.chance(0.3))
 
     def give_up_host(self, host):
-        """As Slurm or Ray may, while its ranks are still running."""
+        """Report a host's ranks as dead while they are still running, as Slurm or Ray may."""
         for process in self.processes:
             if process.host == host:
                 self.announce(process, Died(*process.who, "DEAD"))
 
     def block(self, senders, receivers, duration, resets=False):
-        """Hold what these hosts send to those, for a time or for ever.
+        """Hold back what the hosts `senders` send to the hosts `receivers`, for `duration`.
 
         With `resets`, a firewall also refuses the senders' connections, as a dead rank's host does.
         """
@@ -434,19 +446,19 @@ class Job:
                 if resets:
                     self.later(one, one.give_up_on, other.peer, PeerState.CONNECTION_REFUSED)
                 if duration < math.inf:
-                    self.at(self.now + duration, other, self.mend, *link)
+                    self.at(self.now + duration, other, self.unblock, *link)
 
     def notice_silence(self, sender, receiver):
         if (sender, receiver) in self.blocked:
             self.processes[receiver].give_up_on(sender)
 
-    def mend(self, *link):
+    def unblock(self, *link):
         self.blocked.discard(link)
         for _ in self.channels[link]:
             self.later(self.processes[link[1]], self.deliver, *link)
 
     def run(self):
-        """Until nothing happens any more, although those who wait keep asking who is there."""
+        """Run until no event is left, even after the waiting ranks have requested reports."""
         for _ in range(4):
             while self.events:
                 self.now, number, process, action, arguments = heapq.heappop(self.events)
@@ -454,9 +466,9 @@ class Job:
                 if process is None or process.running:
                     action(*arguments)
                     if process and process.running:
-                        process.turn()
+                        process.run_thread()
             for process in self.stuck():
-                self.later(process, process.group.urge, Urgency.ANSWER)
+                self.later(process, process.group.request_reports, Urgency.ANSWER)
 
     def stuck(self):
         return [process for process in self.processes if process.running and process.call]

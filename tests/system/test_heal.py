@@ -120,7 +120,7 @@ def test_a_decision_that_one_survivor_holds_reaches_all(runner, afterwards):
         pair = world.split(0 if rank < 2 else None)
         if rank == 1:
             # It votes, and then takes no notice of the result: as if that had been lost.
-            vote = world._collectives.on_behalf_of(Purpose.AGREE)
+            vote = world._collectives.with_purpose(Purpose.AGREE)
             vote.reduction(Collective.ALLREDUCE, np.zeros(1, np.int64), "sum", None).run()
             file_barrier("voted")
             wait_for_file("dead")
@@ -343,3 +343,31 @@ def test_threads_that_enter_heal_at_the_same_moment_all_get_the_new_group(runner
         """,
     )
     assert [rank["sum"].value for rank in ranks] == [2, 2]
+
+
+@pytest.mark.parametrize("log", ["debug", None])
+def test_the_debug_log_has_a_line_for_each_change_of_membership(runner, log):
+    survivor, frozen = runner.ranks(
+        2,
+        """
+        world = init()
+        file_barrier("joined")
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        attempt("agree", world.agree, True)
+        attempt("heal", world.heal)
+        """,
+        heartbeat_timeout=1,
+        log=log,
+    )
+    assert survivor.wait() == 0
+    frozen.process.send_signal(signal.SIGCONT)
+    assert frozen.wait() == 0
+    output = survivor.output() + frozen.output()
+    lines = [
+        "rank 0 lost peer 1: DEAD, froze",
+        "rank 0 decided Failed(peers=(1,)",
+        "rank 0 healed the world group to peers (0,)",
+        "rank 1 is evicted",
+    ]
+    assert [line for line in lines if line in output] == (lines if log else []), output

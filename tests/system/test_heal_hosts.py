@@ -205,8 +205,11 @@ def test_what_is_sent_before_a_slow_rank_has_opened_the_healed_group_arrives(sit
     body = """
         world = init()
         if rank == 2:
-            succeed = world._succeed
-            world._succeed = lambda *how: (wait_for_file("sent"), time.sleep(0.2), succeed(*how))
+            def open_late(*arguments, real=world._state.open_successor):
+                wait_for_file("sent")
+                time.sleep(0.2)
+                real(*arguments)
+            world._state.open_successor = open_late
         world = world.heal()
         ramp = np.arange(BIG) * (rank == 1)
         if rank == 1:

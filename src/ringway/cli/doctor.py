@@ -48,7 +48,7 @@ def doctor(
 
 def _try_single_copy() -> bool:
     """Return whether the kernel allows single-copy transfers. Finding out takes two ranks."""
-    return bool(ringway.spawn(lambda world: world._job.single_copy, 2)[0])
+    return bool(ringway.spawn(lambda world: world._job.config.single_copy, 2)[0])
 
 
 def _show(report: Report, json: bool, error: str | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Checks of the arguments that are not buffers: ranks, tags and counts."""
+"""Checks the arguments that are not buffers: ranks, tags and counts."""
 
 import math
 import operator
@@ -10,7 +10,7 @@ from ringway.comm.arrays import Array
 
 ANY = -1
 MAX_TAG = 2**31 - 1
-MAX_ROWS = 2**48  # a row for every address
+MAX_ROWS = 2**48  # the size of the address space
 
 Counts = Iterable[SupportsIndex]
 
@@ -59,7 +59,7 @@ def rows(array: Array, name: str) -> int:
 
 
 def division(x: Array, values: Counts | None, name: str, size: int) -> list[int]:
-    """How many rows of `x` go to each rank."""
+    """Return how many rows of `x` go to each rank: the checked `values`, or equal parts."""
     length = rows(x, "x")
     if values is None:
         if length % size:
@@ -75,6 +75,6 @@ def division(x: Array, values: Counts | None, name: str, size: int) -> list[int]
 
 
 def bounds(numbers: list[int], x: Array, scale: int) -> list[int]:
-    """Where each rank's rows start, in the engine's elements, and then where the last ones end."""
+    """Return the offset of each rank's rows, and then of their end, in the engine's elements."""
     row = math.prod(x.shape[1:]) * scale
     return [start * row for start in accumulate(numbers, initial=0)]

@@ -1,7 +1,7 @@
-"""The one place where users' buffers are checked, and turned into memory that the engine can use.
+"""Checks the users' buffers, and turns them into memory that the engine can use.
 
 The engine takes contiguous memory in C order and native byte order. Any other array is copied to
-such memory, and the engine copies the result back as the last part of the call.
+such memory, and the engine copies the result back as the last step of the call.
 """
 
 import math
@@ -23,7 +23,7 @@ def is_number(x: object) -> bool:
 
 
 def view(x: Any, name: str) -> Array:
-    """The argument `name` as a NumPy array over the same memory. A number gets new memory."""
+    """Return the argument `name` as a NumPy array over the same memory. A number is copied."""
     if isinstance(x, np.ndarray):
         if type(x) is not np.ndarray:
             _refuse_mask(x, name)
@@ -52,7 +52,7 @@ def writable_view(x: Any, name: str) -> Array:
 
 
 def _refuse_mask(x: Array, name: str) -> None:
-    """A mask does not travel, so the values that it hides would pass for data."""
+    """Refuse a masked array: the mask is not sent, so its hidden values would count as data."""
     if np.ma.getmask(x) is not np.ma.nomask:
         raise TypeError(
             f"{name} is a masked array, and its mask cannot travel; use {name}.filled(value) and "
@@ -85,7 +85,7 @@ def _from_protocol(x: Any, name: str) -> Array:
 def _check_device(x: Any, name: str) -> None:
     try:
         on_host = x.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES
-    except (ValueError, BufferError, RuntimeError):  # a device that DLPack has no number for
+    except (ValueError, BufferError, RuntimeError):  # DLPack has no number for the device.
         on_host = False
     if not on_host:
         device = getattr(x, "device", "a device")
@@ -94,7 +94,7 @@ def _check_device(x: Any, name: str) -> None:
 
 def _from_dlpack(x: Any, name: str) -> Array:
     try:
-        if getattr(x, "is_neg", bool)():  # PyTorch would export the memory without its sign
+        if getattr(x, "is_neg", bool)():  # PyTorch would export the memory without its sign.
             raise BufferError("it is lazily negated; call resolve_neg() first")
         if "bfloat16" not in str(getattr(x, "dtype", "")):
             return np.from_dlpack(x)
@@ -110,7 +110,7 @@ def _overlaps_itself(array: Array) -> bool:
     axes = sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1)
     reach = array.itemsize
     for stride, length in axes:
-        if stride < reach:  # the axes interleave, which only the offsets themselves can settle
+        if stride < reach:  # The axes interleave, so the offsets must be compared one by one.
             grids = np.ix_(*(np.arange(n) * s for s, n in axes))
             offsets = np.sort(np.ravel(sum(grids)))
             return bool((np.diff(offsets) < array.itemsize).any())
@@ -127,7 +127,7 @@ Field = tuple[int, int, int]  # offset, size, and the size of the groups whose b
 
 
 class StridedView(NamedTuple):
-    """Where the elements of an array lie, as in native/engine/unpacker.hpp."""
+    """The memory layout of an array, as native/engine/unpacker.hpp reads it."""
 
     base: Array | int
     itemsize: int
@@ -138,11 +138,11 @@ class StridedView(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _fields(dtype: np.dtype[Any], offset: int = 0) -> tuple[Field, ...]:
-    """The parts of an element that hold its values."""
+    """The parts of an element that hold values, which leaves out the padding."""
     if dtype.fields is not None and dtype.names is not None:
         members = (dtype.fields[name][:2] for name in dtype.names)
         return tuple(field for member, at in members for field in _fields(member, offset + at))
-    base = dtype.base  # which differs for a member that is an array itself
+    base = dtype.base  # This differs from `dtype` for a field that is itself an array.
     if base.names is not None:
         starts = range(offset, offset + dtype.itemsize, base.itemsize or 1)
         return tuple(field for start in starts for field in _fields(base, start))
@@ -151,6 +151,7 @@ def _fields(dtype: np.dtype[Any], offset: int = 0) -> tuple[Field, ...]:
 
 
 def is_packed(array: Array) -> bool:
+    """Whether the engine can use the array's memory directly."""
     dtype = array.dtype
     if dtype.names is None:
         return array.flags.c_contiguous and dtype.isnative
@@ -160,7 +161,7 @@ def is_packed(array: Array) -> bool:
 
 
 def packed(array: Array) -> Array:
-    """The array itself if the engine can use it, otherwise a copy that it can."""
+    """Return the array itself if the engine can use it, and otherwise a copy that it can use."""
     return array if is_packed(array) else array.astype(native(array.dtype), order="C")
 
 
@@ -168,15 +169,18 @@ def address(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-def apart(source: Array, target: Array, *, unless_at: int | None = None) -> Array:
-    """`source`, or a copy if it overlaps `target` other than by starting `unless_at` bytes in."""
+def unaliased(source: Array, target: Array, *, unless_at: int | None = None) -> Array:
+    """Return `source`, or a copy if it overlaps `target`.
+
+    An overlap is allowed if `source` starts exactly `unless_at` bytes into `target`.
+    """
     if not np.may_share_memory(source, target) or address(source) - address(target) == unless_at:
         return source
     return source.copy()
 
 
 def out_view(out: Any, dtype: np.dtype[Any]) -> Array:
-    """`out`, which must be able to take elements of that dtype, unless it is empty."""
+    """Return a writable view of `out`, which must have that dtype unless it is empty."""
     array = writable_view(out, "out")
     if array.size and native(array.dtype) != native(dtype):
         raise TypeError(f"out has dtype {array.dtype}, but x has dtype {dtype}")
@@ -184,9 +188,9 @@ def out_view(out: Any, dtype: np.dtype[Any]) -> Array:
 
 
 def own_part(x: Any, out: Any, rows: int = 0) -> Array:
-    """The `x` of a call that joins the ranks' parts into `rows` rows, if that many are known.
+    """Return a view of `x`, for a call that joins the ranks' parts into `rows` rows (0: unknown).
 
-    An empty part has whatever dtype and row length `out` has, since `np.array([])` says neither.
+    An empty part takes the dtype and row length of `out`, since `np.array([])` specifies neither.
     """
     array = view(x, "x")
     if out is None or array.size:
@@ -197,12 +201,17 @@ def own_part(x: Any, out: Any, rows: int = 0) -> Array:
 
 
 class OutputBuffer:
-    """Where a result goes. The engine writes to `memory`, which may be a temporary copy."""
+    """The destination of a result. The engine writes to `memory`, which may be a temporary copy.
+
+    Args:
+        given: The caller's object, which the call returns.
+        array: A view of `given`.
+        keep: Whether `memory` must start with the values of `array`.
+    """
 
     __slots__ = ("_array", "_given", "memory")
 
     def __init__(self, given: Any, array: Array, *, keep: bool = False) -> None:
-        """`array` views `given`. With `keep`, `memory` starts with its values."""
         self._given = given
         self._array = array
         self.memory = (
@@ -215,7 +224,7 @@ class OutputBuffer:
     def of(
         cls, out: Any, dtype: np.dtype[Any], shape: tuple[int, ...], *, same_shape: bool = False
     ) -> "OutputBuffer":
-        """`out`, which must suit a result of that dtype and shape, or else a new array."""
+        """Wrap `out` after checking its dtype and shape. If it is None, allocate an array."""
         if out is None:
             fresh = np.empty(shape, native(dtype))
             return cls(fresh, fresh)
@@ -225,7 +234,7 @@ class OutputBuffer:
         return cls(out, array)
 
     def attach(self, operation: _engine.Operation) -> Callable[[], Any]:
-        """Have the operation deliver its result here. Gives the function that then returns it."""
+        """Have the operation write its result here, and return the function that returns it."""
         array = self._array
         if self.memory is not array:
             layout = StridedView(

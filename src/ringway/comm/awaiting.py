@@ -1,4 +1,4 @@
-"""Waiting for an operation under asyncio, with no thread and no polling."""
+"""Waits for an operation under asyncio, with no thread and no polling."""
 
 import asyncio
 import contextlib
@@ -12,15 +12,15 @@ from ringway import _engine
 
 
 class _Waker:
-    """One eventfd for all that is awaited, open while anything is. The engine signals it.
+    """Wakes the tasks that await operations. Its eventfd is open while any task waits.
 
-    An operation signals only one descriptor, but the loops of several threads may await it. So all
-    loops listen to the same one, and the first to hear it wakes the tasks of all.
+    An operation signals only one descriptor, but the event loops of several threads may await it.
+    So all loops listen to the same eventfd, and the first to read it wakes the tasks of all.
     """
 
     def __init__(self) -> None:
         self.eventfd = -1
-        self._lock = threading.RLock()  # the garbage collector may end a wait at any point
+        self._lock = threading.RLock()  # The garbage collector may end a wait at any point.
         self._waiting: dict[_engine.Operation, dict[asyncio.Event, asyncio.AbstractEventLoop]] = {}
         self._listeners: Counter[asyncio.AbstractEventLoop] = Counter()
 
@@ -32,7 +32,7 @@ class _Waker:
                 self.eventfd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             self._listeners[loop] += 1
             if self._listeners[loop] == 1:
-                loop.add_reader(self.eventfd, self._rung)
+                loop.add_reader(self.eventfd, self._on_readable)
             self._waiting.setdefault(operation, {})[done] = loop
         try:
             yield done
@@ -49,40 +49,40 @@ class _Waker:
                 if not self._listeners:
                     os.close(self.eventfd)
 
-    def _rung(self) -> None:
+    def _on_readable(self) -> None:
         with self._lock:
             try:
                 os.eventfd_read(self.eventfd)
             except BlockingIOError:
-                return  # another loop was first
+                return  # Another loop has read it first.
             for operation in [operation for operation in list(self._waiting) if operation.poll()]:
                 for done, loop in list(self._waiting.get(operation, {}).items()):
                     if loop is asyncio.get_running_loop():
                         done.set()
                     else:
-                        with contextlib.suppress(RuntimeError):  # that loop is closed
+                        with contextlib.suppress(RuntimeError):  # That loop is closed.
                             loop.call_soon_threadsafe(done.set)
 
 
-_bell = _Waker()
+_waker = _Waker()
 
 
-def _forget_bell() -> None:
-    global _bell
-    _bell = _Waker()
+def _reset_waker() -> None:
+    global _waker
+    _waker = _Waker()
 
 
-os.register_at_fork(after_in_child=_forget_bell)
+os.register_at_fork(after_in_child=_reset_waker)
 
 
 async def until_done(operation: _engine.Operation) -> None:
-    """Like `operation.wait(None)`, with the same warnings and timeout, but raising no fault."""
-    with _bell.listening(operation) as done:
+    """Wait with the warnings and timeout of `operation.wait(None)`, but do not raise its fault."""
+    with _waker.listening(operation) as done:
         waited = 0.0
-        while not operation.notify(_bell.eventfd):
-            patience = operation.check_timeout(waited)
+        while not operation.notify(_waker.eventfd):
+            next_check = operation.check_timeout(waited)
             try:
-                async with asyncio.timeout(None if patience == math.inf else patience - waited):
+                async with asyncio.timeout(None if next_check == math.inf else next_check - waited):
                     await done.wait()
             except TimeoutError:
-                waited = patience
+                waited = next_check

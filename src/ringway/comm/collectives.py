@@ -19,10 +19,13 @@ from ringway.plans import Collective
 
 
 class Purpose(IntEnum):
-    """Why ringway itself calls a collective. It goes in the digest, so no other call matches."""
+    """The reason why ringway itself calls a collective.
+
+    It becomes the call's digest, so the call cannot match one that the program makes.
+    """
 
     NONE = 0
-    ALLTOALL = 1  # to learn the counts
+    ALLTOALL = 1  # the exchange of the counts
     SPLIT = 2
     BROADCAST_OBJECT = 3
     GATHER_OBJECT = 4
@@ -36,8 +39,10 @@ _UNTYPED = dtypes.Element(dtypes.UNTYPED, 1, 0)
 
 
 class Prepared(NamedTuple):
+    """An operation that has not started, and the function that returns its result."""
+
     operation: _engine.Operation
-    finish: Callable[[], Any]  # once the operation has succeeded; it gives the call's result
+    finish: Callable[[], Any]  # Call it only after the operation has succeeded.
 
     def run(self) -> Any:
         self.operation.run()
@@ -49,6 +54,8 @@ def nothing() -> None:
 
 
 class Collectives:
+    """Prepares one group's collective calls. The methods take the arguments of `Group`'s."""
+
     def __init__(
         self, handle: _engine.GroupHandle, rank: int, size: int, purpose: Purpose = Purpose.NONE
     ):
@@ -57,12 +64,12 @@ class Collectives:
         self.size = size
         self._purpose = purpose
 
-    def on_behalf_of(self, purpose: Purpose) -> "Collectives":
+    def with_purpose(self, purpose: Purpose) -> "Collectives":
         return Collectives(self.handle, self.rank, self.size, purpose)
 
     @contextmanager
-    def committed(self) -> Iterator[None]:
-        """For the rest of a call whose start peers have seen: giving up now must tell them."""
+    def revoke_on_error(self) -> Iterator[None]:
+        """Revoke the group if the block raises. Use it once peers have seen a call begin."""
         try:
             yield
         except BaseException:
@@ -76,7 +83,7 @@ class Collectives:
         return Prepared(operation, nothing)
 
     def reduction(self, kind: Collective, x: Any, op: str, out: Any, root: int = 0) -> Prepared:
-        """An allreduce, reduce or scan."""
+        """Prepare an allreduce, a reduce or a scan."""
         root = arguments.rank(root, "root", self.size)
         if arrays.is_number(x):
             return self._reduce_number(kind, x, op, out, root)
@@ -89,7 +96,7 @@ class Collectives:
             source = target.memory
         else:
             target = OutputBuffer.of(out, array.dtype, array.shape, same_shape=True)
-            source = arrays.apart(arrays.packed(array), target.memory, unless_at=0)
+            source = arrays.unaliased(arrays.packed(array), target.memory, unless_at=0)
         return self._prepare(kind, array, array.size, source, target, op=code, root=root)
 
     def _reduce_number(self, kind: Collective, x: Any, op: str, out: Any, root: int) -> Prepared:
@@ -102,7 +109,7 @@ class Collectives:
         array = arrays.writable_view(out, "out")
         if array.shape != ():
             raise ValueError(f"out has shape {array.shape}, but the result has shape ()")
-        dtypes.op_code(op, array.dtype)  # refuses a dtype that could not hold such a result
+        dtypes.op_code(op, array.dtype)  # This refuses a dtype that cannot hold the result.
 
         def finish() -> Any:
             numbers.store(numbers.decode(record, op, x), array)
@@ -165,12 +172,12 @@ class Collectives:
             received = arguments.counts(recv_counts, "recv_counts", self.size)
         elif send_counts is not None:
             if out is not None:
-                arrays.out_view(out, array.dtype)  # a refusal after the exchange ends the group
-            exchange = self.on_behalf_of(Purpose.ALLTOALL).alltoall(
+                arrays.out_view(out, array.dtype)  # A later refusal would revoke the group.
+            exchange = self.with_purpose(Purpose.ALLTOALL).alltoall(
                 np.array(sent), None, None, None
             )
             received = exchange.run().tolist()
-            with self.committed():
+            with self.revoke_on_error():
                 return self.alltoall(x, out, sent, received)
         if sent[self.rank] != received[self.rank]:
             raise ValueError(
@@ -183,7 +190,10 @@ class Collectives:
         if _lacks_dtype(array, out, shape):
             return self._prepare_untyped(kind, 0, shape, 0, *bounds)
         target = OutputBuffer.of(out, array.dtype, shape)
-        source, count = arrays.apart(arrays.packed(array), target.memory), array.size // self.size
+        source, count = (
+            arrays.unaliased(arrays.packed(array), target.memory),
+            array.size // self.size,
+        )
         if recv_counts is None:
             return self._prepare(kind, array, count, source, target)
         operation = self._operation(kind, array, count, source, target.memory, 0, 0, *bounds)
@@ -192,7 +202,7 @@ class Collectives:
     def _collect(
         self, kind: Collective, x: Any, out: Any, counts: Counts | None, root: int = 0
     ) -> Prepared:
-        """The call of a rank that gathers every rank's `x`."""
+        """Prepare the call on a rank that receives every rank's `x`."""
         if counts is None:
             part = arrays.own_part(x, out)
             shape, bounds, before = (self.size, *part.shape), None, self.rank * part.nbytes
@@ -206,19 +216,20 @@ class Collectives:
         if _lacks_dtype(part, out, shape):
             return self._prepare_untyped(kind, count, shape, root, bounds, bounds)
         target = OutputBuffer.of(out, part.dtype, shape)
-        source = arrays.apart(arrays.packed(part), target.memory, unless_at=before)
+        source = arrays.unaliased(arrays.packed(part), target.memory, unless_at=before)
         return self._prepare(kind, part, count, source, target, root=root, bounds=bounds)
 
     def _divide(
         self, x: Array, out: Any, counts: Counts | None
     ) -> tuple[Array, OutputBuffer, list[int] | None]:
-        """The buffers of a rank that has rows for every rank, and ends with its own."""
+        """Return the input, output and bounds of a rank that divides `x` and keeps one part."""
         rows = arguments.division(x, counts, "counts", self.size)
         target = OutputBuffer.of(out, x.dtype, (rows[self.rank], *x.shape[1:]))
         bounds = None if counts is None else self._bounds(rows, x)
-        return arrays.apart(arrays.packed(x), target.memory), target, bounds
+        return arrays.unaliased(arrays.packed(x), target.memory), target, bounds
 
     def _own_counts(self, x: Array, counts: Counts) -> list[int]:
+        """Check `counts`, and that this rank's entry is the length of `x`."""
         rows = arguments.counts(counts, "counts", self.size)
         if rows[self.rank] != arguments.rows(x, "x"):
             raise ValueError(
@@ -256,7 +267,7 @@ class Collectives:
         source_bounds: list[int] | None,
         target_bounds: list[int] | None,
     ) -> Prepared:
-        """A call whose result the engine allocates, in the dtype that the other ranks send."""
+        """Prepare a call whose result the engine allocates, in the dtype that the others send."""
         operation = self._operation(
             kind, None, count, None, None, 0, root, source_bounds, target_bounds
         )
@@ -279,6 +290,7 @@ class Collectives:
         source_bounds: list[int] | None = None,
         target_bounds: list[int] | None = None,
     ) -> _engine.Operation:
+        """Create the engine's operation on `count` elements of the dtype of `like`."""
         code, scale, digest = _UNTYPED if like is None else dtypes.element_of(like.dtype)
         digest = digest or self._purpose
         if kind in (Collective.ALLGATHER, Collective.REDUCE_SCATTER):
@@ -303,12 +315,15 @@ def _lacks_dtype(part: Array, out: Any, shape: tuple[int, ...]) -> bool:
     return (
         out is None
         and part.size == 0 < math.prod(shape)
-        and dtypes.element_of(part.dtype).code != dtypes.OPAQUE  # which no call could name
+        and dtypes.element_of(part.dtype).code != dtypes.OPAQUE  # which the engine cannot adopt
     )
 
 
 def shared_bounds(bounds: list[int] | None, digest: int) -> tuple[list[int] | None, int]:
-    """For counts on which all ranks must agree. Equal counts are the same call as none."""
+    """Mix bounds on which all ranks must agree into the digest.
+
+    Equal parts give no bounds and the same digest, so the call matches one without counts.
+    """
     if bounds is None or all(bound == index * bounds[1] for index, bound in enumerate(bounds)):
         return None, digest
     return bounds, dtypes.digest(digest, bounds)

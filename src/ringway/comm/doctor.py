@@ -7,6 +7,7 @@ import msgspec
 
 from ringway import _engine
 from ringway.comm.group import Group
+from ringway.comm.job import current_job
 from ringway.comm.net.interfaces import Interface, discover
 from ringway.comm.net.matching import Host, match
 from ringway.topology.cpus import cpu_quota, usable_cores
@@ -68,13 +69,13 @@ def examine_host(selection: str, ranks: list[int], single_copy: bool | None) -> 
 
 def examine_job(world: Group) -> Report:
     """A collective call."""
-    job = world._job
+    job = current_job()
     ranks_of: dict[int, list[int]] = {}
     for rank in range(world.size):
         ranks_of.setdefault(job.host_of[rank], []).append(rank)
     ours = ranks_of[job.host_of[world.rank]]
 
-    own = examine_host(job.settings.interfaces, ours, job.single_copy if ours[1:] else None)
+    own = examine_host(job.settings.interfaces, ours, job.config.single_copy if ours[1:] else None)
     # Each rank may be bound to a part of its host.
     cpus = world.allgather_object(own.cpus)
     own.cpus = sorted({cpu for rank in ours for cpu in cpus[rank]})

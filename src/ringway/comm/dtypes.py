@@ -1,4 +1,4 @@
-"""NumPy's dtypes and the operators, as the engine numbers them."""
+"""Maps NumPy's dtypes and the reduction operators to the engine's numbers."""
 
 import zlib
 from functools import cache, lru_cache
@@ -16,10 +16,10 @@ NAMES = (
 # As in native/engine/elements.hpp:
 OPAQUE = len(NAMES)  # any other dtype: it is moved as bytes, and cannot be reduced
 NUMBER = OPAQUE + 1  # a scalar of any type in a reduction
-UNTYPED = OPAQUE + 2  # the call takes the dtype of the data that come
+UNTYPED = OPAQUE + 2  # The call adopts the dtype of the data that it receives.
 
-HASHED = 1 << 30  # set in a digest that is a hash, and not the number of a purpose
-_LONGEST_NAME = 200  # characters of a dtype's name that travel with a message
+HASHED = 1 << 30  # This bit tells a hashed digest from the number of a `Purpose`.
+_LONGEST_NAME = 200  # the most characters of a dtype's name that a message carries
 
 
 class Element(NamedTuple):
@@ -40,7 +40,7 @@ class Datatype(NamedTuple):
         return self.name or NAMES[self.code]
 
 
-RAW_BYTES = Datatype(NAMES.index("uint8"))  # a message or buffer of these matches any other
+RAW_BYTES = Datatype(NAMES.index("uint8"))  # This dtype matches any other.
 
 
 @lru_cache(maxsize=1024)
@@ -56,7 +56,7 @@ def datatype_of(dtype: np.dtype[Any]) -> Datatype:
 
 
 def _spell(dtype: np.dtype[Any]) -> str:
-    """The same text for all dtypes whose elements travel as the same values."""
+    """Name a dtype. All dtypes whose elements are sent as the same values get the same name."""
     if dtype.type is np.record:
         dtype = np.dtype((np.void, dtype))
     return str(dtype.newbyteorder("="))
@@ -67,7 +67,7 @@ def element_of(dtype: np.dtype[Any]) -> Element:
     if dtype.name not in NAMES:
         return Element(OPAQUE, dtype.itemsize, digest(_spell(dtype)))
     code = NAMES.index(dtype.name)
-    _engine.set_dtype(dtype.num, code)  # bfloat16 gets its number only when ml_dtypes loads
+    _engine.set_dtype(dtype.num, code)  # bfloat16 has no number until ml_dtypes is loaded.
     return Element(code, 1, 0)
 
 
@@ -80,10 +80,12 @@ def dtype_of(code: int) -> np.dtype[Any]:
 
 
 def digest(*values: object) -> int:
+    """Hash values that all ranks must share, for the engine to compare."""
     return zlib.crc32(repr(values).encode()) % HASHED | HASHED
 
 
 def op_code(op: str, dtype: np.dtype[Any]) -> int:
+    """Return the engine's number for `op`, after checking that it is defined for the dtype."""
     if not isinstance(op, str):
         raise TypeError(f"op must be one of {', '.join(_engine.OPS)}, as a string, not {op!r}")
     if op not in _engine.OPS:

@@ -1,4 +1,4 @@
-"""Words the engine's faults, as errors and warnings that name the ranks."""
+"""Turns the engine's faults into errors and warnings that name the ranks and the call."""
 
 import sys
 import warnings
@@ -9,8 +9,8 @@ from ringway import _engine, errors
 from ringway._engine import Cause, PeerState, RequestType
 from ringway.comm import dtypes
 from ringway.comm.collectives import Purpose
-from ringway.comm.membership.peers import PeerTable
 from ringway.comm.p2p import Channel
+from ringway.comm.peers import PeerTable
 from ringway.errors import name_ranks
 from ringway.plans import Collective
 from ringway.plans.collective import REDUCING, ROOTED
@@ -25,6 +25,7 @@ _NO_CALL = {
     _OMITTED: "exited, or closed the group, without calling it",
 }
 _PAIRWISE = (Collective.GATHER, Collective.SCATTER, Collective.ALLTOALL)
+_UNEXPLAINED = (Cause.CRASHED, Cause.CONNECTION_REFUSED, Cause.SILENT, Cause.UNREACHABLE)
 _CAUSES = {
     PeerState.LEFT: Cause.LEFT,
     PeerState.RAISED: Cause.RAISED,
@@ -36,47 +37,51 @@ _CAUSES = {
 
 
 class PeerInfo(Protocol):
-    """What the job knows about its processes."""
+    """The part of `JobState` that error messages need."""
 
     settings: Settings
-    directory: PeerTable
-    rank: int  # this one's, in the first world
-    unfit: str  # why this one has had to leave, if it has
+    peer_table: PeerTable
+    rank: int  # this process's rank in the first world
+    eviction_reason: str
     expects_failures: bool
 
     def blame(self, peers: Iterable[int]) -> None: ...
     def evicted(self) -> bool: ...
     def give_up(self, reason: str) -> None: ...
-    def ends_this_thread(self) -> bool: ...
+    def left_by_other_thread(self) -> bool: ...
 
 
 class ErrorFormatter:
+    """Builds one group's errors and warnings. The engine calls `warn` and `error` by name."""
+
     def __init__(self, job: PeerInfo, name: str, rank: int, peers: tuple[int, ...]) -> None:
         self._job = job
         self._name = name
         self._rank = rank
         self._peers = peers
-        self._members = tuple(map(job.directory.rank_of, peers))
-        self.raised: set[type[BaseException]] = set()
+        self._members = tuple(map(job.peer_table.rank_of, peers))
+        self.raised: set[type[BaseException]] = set()  # `close` does not raise these again
 
-    def warn(self, subject: _engine.RequestInfo, absent: list[int], waited: float) -> None:
-        text = f"{self._waiting(self._rank, waited, absent)} in {self._describe(subject)}"
-        if subject.type is RequestType.CLOSING:
+    def warn(self, request: _engine.RequestInfo, absent: list[int], waited: float) -> None:
+        """Warn that a request has waited for the `absent` ranks for so many seconds."""
+        text = f"{self.describe_wait(waited, absent)} in {self._describe(request)}"
+        if request.type is RequestType.CLOSING:
             text += ", which has calls under way"
         warn_still_waiting(text)
 
     def error(
-        self, subject: _engine.RequestInfo, fault: _engine.Fault, waited: float
+        self, request: _engine.RequestInfo, fault: _engine.Fault, waited: float
     ) -> BaseException:
-        error = self._word(subject, fault, waited)
-        if subject.call.digest != Purpose.AGREE:  # which goes on, and does not show the error
+        """Return the exception for a request that has failed."""
+        error = self._make_error(request, fault, waited)
+        if request.call.digest != Purpose.AGREE:  # `agree` catches the error and goes on.
             self.raised.add(type(error))
         return error
 
-    def _word(
-        self, subject: _engine.RequestInfo, fault: _engine.Fault, waited: float
+    def _make_error(
+        self, request: _engine.RequestInfo, fault: _engine.Fault, waited: float
     ) -> BaseException:
-        what = self._describe(subject)
+        what = self._describe(request)
         match fault.cause:
             case Cause.MISMATCH if self._omitted_by_lost_rank(fault):
                 reason = _reason(self._job, self._peers[fault.ranks[0]], Cause.LEFT, "")
@@ -86,10 +91,10 @@ class ErrorFormatter:
             case Cause.DEADLINE:
                 return self._deadline(what, fault, waited)
             case Cause.TOO_LONG | Cause.TOO_SHORT | Cause.WRONG_DTYPE:
-                return self._unsuitable_message(subject, fault)
+                return self._unsuitable_message(request, fault)
             case Cause.NO_MEMORY if fault.ranks == [self._rank]:
                 return MemoryError(f"no memory for a message of {format_size(fault.sizes[0])}")
-            # To a job that is at work and can heal, this is a split, not a mistake in its set-up.
+            # In a running job that can heal, this is a network split, and not a wrong set-up.
             case Cause.UNREACHABLE if not self._job.expects_failures:
                 tried = fault.text.splitlines() or [
                     "none: the hosts have no usable addresses alike"
@@ -100,12 +105,12 @@ class ErrorFormatter:
                     + "".join(f"  {line}\n" for line in tried)
                     + "Check routes and firewalls, and the setting `interfaces`."
                 )
-            # A rank that wakes may hear of failures, its own among them, before its eviction.
+            # A rank that was frozen may learn of failures, its own included, before its eviction.
             case Cause.SILENT if self._rank in fault.ranks:
                 return evict(self._job)
             case _ if fault.cause is Cause.EVICTED or self._job.evicted():
                 return evict(self._job)
-            case Cause.CLOSED if self._job.ends_this_thread():
+            case Cause.CLOSED if self._job.left_by_other_thread():
                 return SystemExit()
             case Cause.CLOSED:
                 return ValueError(f"{self._name} is closed")
@@ -115,8 +120,8 @@ class ErrorFormatter:
                 return self.failure(what, fault.ranks, self._reason(fault))
 
     def _omitted_by_lost_rank(self, fault: _engine.Fault) -> bool:
-        """Whether the missing call is that of a rank which the program has gone on without."""
-        lost = self._peers[fault.ranks[0]] in self._job.directory.lost
+        """Whether the missing call is that of a rank whose loss the program already knows of."""
+        lost = self._peers[fault.ranks[0]] in self._job.peer_table.lost
         return lost and fault.calls[1].kind == _OMITTED
 
     def _unsuitable_message(
@@ -141,8 +146,9 @@ class ErrorFormatter:
         )
 
     def failure(self, what: str, ranks: list[int], reason: str) -> errors.RankFailedError:
+        """Return the error for failed ranks, and report them to the agent as the first cause."""
         peers = [self._peers[rank] for rank in ranks]
-        self._job.directory.lost.update(peers)
+        self._job.peer_table.lost.update(peers)
         self._job.blame(peers)
         text = f"{self.name_ranks(ranks)} {reason}\n  so rank {self._rank} cannot finish {what}"
         return errors.RankFailedError(text, ranks, reason)
@@ -156,11 +162,11 @@ class ErrorFormatter:
         return _reason(self._job, self._peers[fault.ranks[0]], fault.cause, fault.text)
 
     def _deadline(self, what: str, fault: _engine.Fault, waited: float) -> errors.DeadlineError:
-        # A shorter wait is a request's own timeout, which harms nothing.
+        # A shorter wait was the timeout of `Request.wait`, after which the call goes on.
         if waited >= self._job.settings.timeout:
             self._job.blame(self._peers[rank] for rank in fault.ranks)
         if fault.observer == self._rank:
-            text = f"{self._waiting(self._rank, waited, fault.ranks)} in {what}"
+            text = f"{self.describe_wait(waited, fault.ranks)} in {what}"
         else:
             text = (
                 f"rank {fault.observer} timed out waiting for {self.name_ranks(fault.ranks)}\n"
@@ -168,21 +174,21 @@ class ErrorFormatter:
             )
         return errors.DeadlineError(text)
 
-    def _waiting(self, rank: int, waited: float, absent: list[int]) -> str:
+    def describe_wait(self, waited: float, absent: list[int]) -> str:
         whom = f" for {self.name_ranks(absent)}" if absent else ""
-        return f"rank {rank} has waited {waited:g} s{whom}"
+        return f"rank {self._rank} has waited {waited:g} s{whom}"
 
     def _mismatch(self, fault: _engine.Fault) -> errors.MismatchError:
         size = len(self._members)
         sides = sorted(zip((fault.observer, *fault.ranks), fault.calls, strict=True), key=_first)
-        lines = [f"  rank {rank} {_made(call, size)}" for rank, call in sides]
+        lines = [f"  rank {rank} {_describe_side(call, size)}" for rank, call in sides]
         one, other = fault.calls
         if one.kind == other.kind and one.kind in _PAIRWISE and one.count != other.count:
             lines.append(
                 f"The part between them has {sides[0][1].count} elements on the first, "
                 f"and {sides[1][1].count} on the second."
             )
-        elif _made(one, size) == _made(other, size):
+        elif _describe_side(one, size) == _describe_side(other, size):
             lines.append("They differ in their counts, or in the details of the dtype.")
         return errors.MismatchError(
             "\n".join(
@@ -194,45 +200,40 @@ class ErrorFormatter:
             )
         )
 
-    def _describe(self, subject: _engine.RequestInfo) -> str:
-        if subject.type is RequestType.COLLECTIVE:
-            return f"{describe_call(subject.call, len(self._members))} on {self._name}"
-        if subject.type is RequestType.CLOSING:
+    def _describe(self, request: _engine.RequestInfo) -> str:
+        if request.type is RequestType.COLLECTIVE:
+            return f"{describe_call(request.call, len(self._members))} on {self._name}"
+        if request.type is RequestType.CLOSING:
             return f"closing {self._name}"
-        thing = "an array" if subject.channel == Channel.ARRAYS else "an object"
-        tagged = subject.channel in (Channel.ARRAYS, Channel.OBJECTS) and subject.tag >= 0
-        tag = f" with tag {subject.tag}" if tagged else ""
-        if subject.type is RequestType.SEND:
-            return f"sending {thing}{tag} to rank {subject.rank} on {self._name}"
-        source = f"rank {subject.rank}" if subject.rank >= 0 else "any rank"
+        thing = "an array" if request.channel == Channel.ARRAYS else "an object"
+        tagged = request.channel in (Channel.ARRAYS, Channel.OBJECTS) and request.tag >= 0
+        tag = f" with tag {request.tag}" if tagged else ""
+        if request.type is RequestType.SEND:
+            return f"sending {thing}{tag} to rank {request.rank} on {self._name}"
+        source = f"rank {request.rank}" if request.rank >= 0 else "any rank"
         return f"receiving {thing}{tag} from {source} on {self._name}"
 
     def name_ranks(self, ranks: list[int]) -> str:
+        """Name ranks of this group, and add their ranks in the first world if those differ."""
         in_world = [self._members[rank] for rank in ranks]
         if in_world == ranks:
             return name_ranks(ranks)
         return f"{name_ranks(ranks)} (world {name_ranks(in_world)})"
 
 
-def _reason(job: PeerInfo, peer: int, cause: Cause, last_words: str) -> str:
-    """Completes "rank 3 ..."."""
-    if word := job.directory.launchers_word_on(peer):
-        return word
-    unexplained = cause in (
-        Cause.CRASHED,
-        Cause.CONNECTION_REFUSED,
-        Cause.SILENT,
-        Cause.UNREACHABLE,
-    )
-    if unexplained and (ending := job.directory.ending_of(peer)):
-        return ending
+def _reason(job: PeerInfo, peer: int, cause: Cause, exit_reason: str) -> str:
+    """Say why a peer is gone, in words that complete "rank 3 ..."."""
+    if evicted := job.peer_table.eviction_reason(peer):
+        return evicted
+    if cause in _UNEXPLAINED and (seen_by_agent := job.peer_table.exit_reason(peer)):
+        return seen_by_agent
     match cause:
         case Cause.CRASHED:
             return "died: killed, crashed, or ended without Python's clean-up"
         case Cause.CONNECTION_REFUSED:
             return "died, or a firewall has cut it off: its port refuses connections"
         case Cause.RAISED:
-            return last_words or "raised an exception"
+            return exit_reason or "raised an exception"
         case Cause.SILENT:
             return (
                 f"froze: no sign of life for {job.settings.heartbeat_timeout:g} s "
@@ -246,22 +247,25 @@ def _reason(job: PeerInfo, peer: int, cause: Cause, last_words: str) -> str:
             return "left a call half done, after a signal or an exception"
 
 
-def departure_reason(job: PeerInfo, news: _engine.MembershipEvent) -> str:
-    return _reason(job, news.peer, _CAUSES[news.state], news.text.decode(errors="replace"))
+def departure_reason(job: PeerInfo, event: _engine.MembershipEvent) -> str:
+    return _reason(job, event.peer, _CAUSES[event.state], event.text.decode(errors="replace"))
 
 
 def evict(job: PeerInfo) -> errors.EvictedError:
-    """Makes the error true: ranks that did not believe the accuser would wait for this one."""
+    """Leave the job, and return the error that says so.
+
+    Leaving matters because ranks that did not believe the accuser would wait for this one.
+    """
     silent = (
         "was silent for longer than heartbeat_timeout, "
         "and the other ranks have dropped it from the job"
     )
-    job.give_up(job.unfit or silent)
-    return errors.EvictedError(f"rank {job.rank} {job.unfit}")
+    job.give_up(job.eviction_reason or silent)
+    return errors.EvictedError(f"rank {job.rank} {job.eviction_reason}")
 
 
 def warn_still_waiting(text: str) -> None:
-    """The warning points at the user's call, however deep below it the wait is."""
+    """Issue a warning that points at the user's call, however deep below it the wait is."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("ringway.comm."):
         frame, level = frame.f_back, level + 1
@@ -272,12 +276,12 @@ def _first(side: tuple[int, _engine.Call]) -> int:
     return side[0]
 
 
-def _made(call: _engine.Call, size: int) -> str:
+def _describe_side(call: _engine.Call, size: int) -> str:
     return _NO_CALL.get(call.kind) or f"called {describe_call(call, size)}"
 
 
 def describe_call(call: _engine.Call, size: int) -> str:
-    """The call as its rank wrote it, such as `allreduce(float32[1024], op="sum")`."""
+    """Format a call as the program wrote it, such as `allreduce(float32[1024], op="sum")`."""
     kind = Collective(call.kind)
     name = "scan" if kind is Collective.EXSCAN else kind.name.lower()
     words = [f"root={call.root}"] if kind in ROOTED else []
@@ -297,6 +301,7 @@ def describe_call(call: _engine.Call, size: int) -> str:
 
 
 def _describe_array(kind: Collective, call: _engine.Call, size: int) -> str:
+    """Format the call's array. The engine's count is converted back to the size of `x`."""
     count: int | str = call.count
     if call.uneven and kind in (Collective.ALLGATHER, Collective.ALLTOALL):
         count = f"{count} in all" if kind is Collective.ALLGATHER else "..."

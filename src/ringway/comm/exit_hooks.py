@@ -1,4 +1,4 @@
-"""Leaving a job when the process ends, in whichever way it does."""
+"""Leaves a job when the process ends, however it ends."""
 
 import atexit
 import contextlib
@@ -18,34 +18,35 @@ class ExitHook:
         self._leave: Callable[[BaseException | None], None] | None = leave
         self._pid = os.getpid()
         atexit.register(self._at_exit)
-        # Before atexit, Python waits for threads and workers, which may never end. This hook,
-        # which concurrent.futures uses too, comes earlier. It is refused once exit has begun.
+        # Before atexit, Python waits for threads and workers, which may never end. This hook, which
+        # concurrent.futures uses too, runs earlier. Registering it fails once exit has begun.
         with contextlib.suppress(RuntimeError):
             threading._register_atexit(self._before_threads_end)  # type: ignore[attr-defined]
         if worker_parent():
             from ringway.comm import multiprocessing_exit
 
-            multiprocessing_exit.watch(self._say)
+            multiprocessing_exit.watch(self._run)
 
     def cancel(self) -> None:
-        """Not every hook can be taken back, but none need keep a job's memory until exit."""
+        """Disable the hook. It may stay registered, but no longer keeps the job's memory alive."""
         self._leave = None
 
     def _before_threads_end(self) -> None:
         if (error := _uncaught_exception()) is not None:
-            self._say(error)
+            self._run(error)
 
     def _at_exit(self) -> None:
-        if self._say(_uncaught_exception()):
+        if self._run(_uncaught_exception()):
             return
         _engine.fail_at_exit()
-        if worker_parent() and sys._getframe().f_back is not None:  # not the interpreter's own exit
+        # If there is a calling frame, multiprocessing runs this hook, and not the interpreter.
+        if worker_parent() and sys._getframe().f_back is not None:
             from ringway.comm import multiprocessing_exit
 
             multiprocessing_exit.fail_after_atexit()
 
-    def _say(self, error: BaseException | None) -> bool:
-        """Leave, unless this is a forked child, and say whether that went well."""
+    def _run(self, error: BaseException | None) -> bool:
+        """Call `leave`, except in a forked child. If it raises, print that and return False."""
         try:
             if self._leave is not None and self._pid == os.getpid():
                 self._leave(error)
@@ -58,7 +59,7 @@ class ExitHook:
 
 
 def raise_at_exit(error: BaseException) -> None:
-    """Print an error that cannot be raised now when the process ends, and exit with code 1."""
+    """Print this error when the process ends, and exit with code 1."""
 
     def fail(_uncaught: BaseException | None) -> None:
         hook.cancel()
@@ -68,8 +69,8 @@ def raise_at_exit(error: BaseException) -> None:
 
 
 def _uncaught_exception() -> BaseException | None:
-    """What is ending the process, if that is an exception."""
-    # Prompts, debuggers and test runners also keep there the exceptions that they caught.
+    """The exception that is ending the process, if there is one."""
+    # Prompts, debuggers and test runners also set `last_traceback`, for exceptions that they catch.
     last = getattr(sys, "last_traceback", None)
     if last is None or last.tb_frame.f_back is not None or hasattr(sys, "ps1"):
         return None

@@ -1,128 +1,100 @@
 """`Group`: the calls that users make.
 
-A method under `@collective` or `@message` has a native shortcut in front of it, which runs the
-plain case without entering Python (native/bindings/shortcut.hpp). The body here is the whole
-truth; the shortcut is only faster.
+The decorators `@collective` and `@message` put a native method in front of the Python one, which
+runs the common cases without entering Python (see native/bindings/). The Python body defines the
+behaviour; the native method is only faster.
 """
 
 import contextlib
-import time
+import weakref
 from collections.abc import Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
+from typing import Any, Literal, Self, TypeVar, overload
 
-from ringway import _engine, errors
+from ringway import errors
 from ringway._engine import collective, message
+from ringway.comm import lifecycle
 from ringway.comm.arguments import Counts
 from ringway.comm.arrays import is_number
-from ringway.comm.collectives import Collectives, Purpose
-from ringway.comm.error_messages import ErrorFormatter
-from ringway.comm.lifecycle import Closing
-from ringway.comm.membership import calls as membership
-from ringway.comm.objects import Objects
-from ringway.comm.p2p import Messages
-from ringway.comm.requests import PendingRequests, Request, Status
-from ringway.comm.subgroups import group_id, split
+from ringway.comm.membership.calls import vote
+from ringway.comm.membership.thread import MembershipThread
+from ringway.comm.requests import Request, Status
+from ringway.comm.state import GroupState
 from ringway.plans import Collective
-
-if TYPE_CHECKING:
-    from ringway.comm.job import Job
 
 T = TypeVar("T")
 
 # `agree` sums one number: 1 for each rank that says no, and this for each waiting replacement.
 _REPLACEMENT = 1 << 32
-_AGREE = int(Purpose.AGREE)
 
 
 class Group:
-    """Ranks that work together. `ringway.init()` gives the first one, and `split` makes more.
+    """Ranks that communicate. `ringway.init()` returns the first group, and `split` makes more.
 
-    `x` is anything with the buffer protocol or DLPack on the CPU, or a number. Calls return their
-    result. With `out`, `x` is left as it was. `counts` are lengths along axis 0, one per rank.
-    A call with an `i` in front of its name does not wait, and returns a `Request`.
-    Every rank must make the same collective calls in the same order.
+    An array argument is anything on the CPU with the buffer protocol or DLPack. Every rank must
+    make the same collective calls in the same order. A method whose name starts with `i` does not
+    wait, and returns a `Request`.
+
+    Besides the errors that each method lists, every call that communicates may raise these:
+
+    Raises:
+        TypeError, ValueError: An argument is not valid, or the group is closed.
+        MismatchError: The ranks have made different collective calls.
+        RankFailedError: A rank that the call needs has died, frozen, raised or left.
+        DeadlineError: The call has waited for longer than the setting `timeout`.
+        UnreachableError: There is no network path to a rank.
+        EvictedError: The job has gone on without this rank.
     """
 
     __module__ = "ringway"
 
-    def __init__(
-        self,
-        job: "Job",
-        peers: tuple[int, ...],
-        identity: int,
-        name: str,
-        *,
-        joined: Sequence[int] = (),
-        is_world: bool = False,
-    ) -> None:
-        self._job = job
-        self._peers = peers
-        self._members = tuple(map(job.directory.rank_of, peers))
-        self._joined = tuple(map(peers.index, joined))
-        self._identity = identity
-        self._name = name
-        self._is_world = is_world
-        self._rank = peers.index(job.peer)
-        self._local = [peer for peer in peers if job.host_of[peer] == job.host_of[job.peer]]
-        if is_world:  # programs choose a GPU by local_rank, so a replacement inherits that too
-            self._local.sort(key=job.directory.rank_of)
-        self._splits = 0
-        self._counts_waiting = is_world and self._local[0] == job.peer  # for its host
-        self._tally = 0  # of the last `agree`
-        self._next_round = 0  # after the last `agree` that the engine did not finish by itself
-        self._former_identity = 0
-        self._successor: Group | None = None
-        self._reporter = ErrorFormatter(job, name, self._rank, peers)
-        self._handle = _engine.GroupHandle(
-            job.engine, identity, peers, job.planner(peers), self._reporter
-        )
-        self._collectives = Collectives(self._handle, self._rank, self.size)
-        self._messages = Messages(self._handle, self.size)
-        self._objects = Objects(self._collectives, self._messages)
-        self._outstanding = PendingRequests()
-        self._closing = Closing(self._handle, self._reporter, self._outstanding)
-        job.groups.append(self)
-        job.membership_thread.register(self)
+    def __init__(self, membership: MembershipThread, state: GroupState) -> None:
+        self._membership = membership
+        self._state = state
+        self._job = state.job
+        self._handle = state.handle  # The native methods look this attribute up by name.
+        self._collectives = state.collectives
+        self._messages = state.messages
+        self._objects = state.objects
+        self._pending = state.pending
 
     @property
     def rank(self) -> int:
         """This process's number in the group."""
-        return self._rank
+        return self._state.rank
 
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return len(self._members)
+        return len(self._state.members)
 
     @property
     def local_rank(self) -> int:
         """This process's number among the members on its host.
 
-        A world counts them in the order of `members`, so one that is whole again after `heal`
-        gives the same numbers as the first.
+        A world numbers them in the order of `members`. So once `heal` has filled every gap, the
+        numbers are those of the first world.
         """
-        return self._local.index(self._job.peer)
+        return self._state.local_peers.index(self._job.peer)
 
     @property
     def local_size(self) -> int:
         """The number of members on this host."""
-        return len(self._local)
+        return len(self._state.local_peers)
 
     @property
     def members(self) -> tuple[int, ...]:
-        """For each rank, the one that it had in the first world. A replacement inherits it."""
-        return self._members
+        """Each member's rank in the first world. A replacement inherits it."""
+        return self._state.members
 
     @property
     def joined(self) -> tuple[int, ...]:
-        """The ranks that are new since the group that this one was healed from."""
-        return self._joined
+        """The ranks that were not in the group that this one was healed from."""
+        return self._state.joined
 
     @property
     def replacements_waiting(self) -> int:
-        """How many replacements `heal` would take in, as of the last `agree`."""
-        return self._tally // _REPLACEMENT
+        """The number of replacements that `heal` would admit, as of the last `agree`."""
+        return self._state.replacements_waiting
 
     @property
     def gpus(self) -> tuple[int, ...]:
@@ -130,7 +102,7 @@ class Group:
         return self._job.gpus
 
     def __repr__(self) -> str:
-        return f"<ringway.Group: rank {self._rank} of {self.size} in {self._name}>"
+        return f"<ringway.Group: rank {self.rank} of {self.size} in {self._state.name}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("a Group belongs to its process, and cannot be pickled or copied")
@@ -144,53 +116,128 @@ class Group:
 
     @collective
     def allreduce(self, x: Any, op: str = "sum", *, out: Any = None) -> Any:
-        """Combine all ranks' `x`, in place unless `out` is given. Every rank gets the same bits.
+        """Combine all ranks' `x`, element by element. Every rank gets the same bits.
 
-        `op` is sum, mean, prod, min or max, or one of the bitwise and, or and xor.
+        Args:
+            x: An array or a number. An array is overwritten, unless `out` is given.
+            op: "sum", "mean", "prod", "min" or "max", or the bitwise "and", "or" or "xor".
+            out: An array for the result, with the shape and dtype of `x`.
+
+        Returns:
+            `out` or `x`, whichever holds the result. For a number without `out`, a number.
+
+        Raises:
+            TypeError: `op` is not defined for the dtype of `x`.
+            OverflowError: The numbers are integers, and the result needs more than 128 bits.
         """
         return self._collectives.reduction(Collective.ALLREDUCE, x, op, out).run()
 
     @collective
     def reduce(self, x: Any, root: int = 0, op: str = "sum", *, out: Any = None) -> Any:
-        """Like `allreduce` on the root. Elsewhere it changes nothing, and returns None."""
+        """Combine all ranks' `x` on one rank.
+
+        Args:
+            x, op, out: As for `allreduce`. Only the root writes to `x` or `out`.
+            root: The rank that gets the result.
+
+        Returns:
+            On the root, what `allreduce` returns. On the other ranks, None.
+        """
         return self._collectives.reduction(Collective.REDUCE, x, op, out, root).run()
 
     @collective
     def scan(self, x: Any, op: str = "sum", *, exclusive: bool = False, out: Any = None) -> Any:
-        """Combine the `x` of the ranks up to this one, in place unless `out` is given.
+        """Combine the `x` of the ranks from 0 to this one.
 
-        `exclusive` leaves this rank's out, so that rank 0 gets the op's identity.
+        Args:
+            x, op, out: As for `allreduce`.
+            exclusive: Leave out this rank's `x`. Rank 0 then gets the identity of `op`.
+
+        Returns:
+            `out` or `x`, whichever holds the result. For a number without `out`, a number.
         """
         kind = Collective.EXSCAN if exclusive else Collective.SCAN
         return self._collectives.reduction(kind, x, op, out).run()
 
     @collective
     def broadcast(self, x: Any, root: int = 0) -> Any:
-        """Overwrite `x` with the root's."""
+        """Overwrite every rank's `x` with the root's.
+
+        Args:
+            x: An array, of the same size and dtype on all ranks, or a number.
+            root: The rank that sends.
+
+        Returns:
+            `x`, or for a number, the root's number.
+        """
         return self._collectives.broadcast(x, root).run()
 
     @collective
     def allgather(self, x: Any, *, out: Any = None, counts: Counts | None = None) -> Any:
-        """All ranks' `x`, in the shape `(size, *x.shape)`, or with `counts` joined along axis 0."""
+        """Collect all ranks' `x` on every rank.
+
+        Args:
+            x: This rank's part, an array or a number.
+            out: An array for the result, with its dtype and number of elements.
+            counts: The length of axis 0 of each rank's `x`, if the lengths may differ.
+
+        Returns:
+            `out`, or a new array. Its shape is `(size, *x.shape)`, or with `counts`, that of the
+            parts joined along axis 0.
+        """
         return self._collectives.allgather(x, out, counts).run()
 
     @collective
     def gather(
         self, x: Any, root: int = 0, *, out: Any = None, counts: Counts | None = None
     ) -> Any:
-        """Like `allgather` on the root, which alone needs `counts`. Elsewhere it returns None."""
+        """Collect all ranks' `x` on one rank.
+
+        Args:
+            x, out, counts: As for `allgather`. Only the root needs `counts`.
+            root: The rank that gets the result.
+
+        Returns:
+            On the root, what `allgather` returns. On the other ranks, None.
+        """
         return self._collectives.gather(x, root, out, counts).run()
 
     @collective
     def scatter(self, x: Any, root: int = 0, *, out: Any, counts: Counts | None = None) -> Any:
-        """Divide axis 0 of the root's `x` among the ranks. The others pass None for `x`."""
+        """Divide axis 0 of the root's `x` among the ranks.
+
+        Args:
+            x: On the root, the array to divide. The other ranks pass None.
+            root: The rank that sends.
+            out: An array for this rank's part.
+            counts: The length of each rank's part along axis 0. Only the root needs it.
+
+        Returns:
+            `out`.
+
+        Raises:
+            ValueError: Axis 0 does not divide evenly, or `counts` does not add up to its length.
+        """
         return self._collectives.scatter(x, root, out, counts).run()
 
     @collective
     def reduce_scatter(
         self, x: Any, op: str = "sum", *, out: Any = None, counts: Counts | None = None
     ) -> Any:
-        """Combine all ranks' `x`, and give this rank its part of axis 0."""
+        """Combine all ranks' `x`, and divide axis 0 of the result among the ranks.
+
+        Args:
+            x: An array of the same shape on all ranks.
+            op: As for `allreduce`.
+            out: An array for this rank's part.
+            counts: The length of each rank's part along axis 0, the same list on all ranks.
+
+        Returns:
+            This rank's part, in `out` or a new array.
+
+        Raises:
+            ValueError: Axis 0 does not divide evenly, or `counts` does not add up to its length.
+        """
         return self._collectives.reduce_scatter(x, op, out, counts).run()
 
     @collective
@@ -202,30 +249,45 @@ class Group:
         send_counts: Counts | None = None,
         recv_counts: Counts | None = None,
     ) -> Any:
-        """Send part i of axis 0 to rank i, and join the parts that come.
+        """Divide axis 0 of `x` among the ranks, and receive a part from each of them.
 
-        With `send_counts` alone, the ranks first tell each other their counts.
+        Args:
+            x: The array to divide. Part i goes to rank i.
+            out: An array for the result, with its dtype and number of elements.
+            send_counts: The length along axis 0 of the part for each rank.
+            recv_counts: The length of the part from each rank. If only `send_counts` is given, the
+                ranks first exchange their counts.
+
+        Returns:
+            The received parts, joined along axis 0 in rank order, in `out` or a new array.
+
+        Raises:
+            ValueError: Axis 0 does not divide evenly, or the counts do not add up to its length.
         """
         return self._collectives.alltoall(x, out, send_counts, recv_counts).run()
 
-    # The same, without waiting
+    # Non-blocking collectives
 
     @collective
     def ibarrier(self) -> Request[None]:
-        return self._outstanding.start(self._collectives.barrier())
+        """Start `barrier`, and return its `Request`."""
+        return self._pending.start(self._collectives.barrier())
 
     @collective
     def iallreduce(self, x: Any, op: str = "sum", *, out: Any = None) -> Request[Any]:
+        """Start `allreduce`, and return its `Request`. If `x` is a number, leave out `out`."""
         return self._start_reduction(Collective.ALLREDUCE, x, op, out)
 
     @collective
     def ireduce(self, x: Any, root: int = 0, op: str = "sum", *, out: Any = None) -> Request[Any]:
+        """Start `reduce`, and return its `Request`. If `x` is a number, leave out `out`."""
         return self._start_reduction(Collective.REDUCE, x, op, out, root)
 
     @collective
     def iscan(
         self, x: Any, op: str = "sum", *, exclusive: bool = False, out: Any = None
     ) -> Request[Any]:
+        """Start `scan`, and return its `Request`. If `x` is a number, leave out `out`."""
         kind = Collective.EXSCAN if exclusive else Collective.SCAN
         return self._start_reduction(kind, x, op, out)
 
@@ -234,37 +296,38 @@ class Group:
     ) -> Request[Any]:
         if out is not None and is_number(x):
             raise TypeError("x is a number, so wait() returns the result; leave out `out`")
-        return self._outstanding.start(
-            self._collectives.reduction(kind, x, op, out, root), (x, out)
-        )
+        return self._pending.start(self._collectives.reduction(kind, x, op, out, root), (x, out))
 
     @collective
     def ibroadcast(self, x: Any, root: int = 0) -> Request[Any]:
-        return self._outstanding.start(self._collectives.broadcast(x, root), (x,))
+        """Start `broadcast`, and return its `Request`."""
+        return self._pending.start(self._collectives.broadcast(x, root), (x,))
 
     @collective
     def iallgather(self, x: Any, *, out: Any = None, counts: Counts | None = None) -> Request[Any]:
-        return self._outstanding.start(self._collectives.allgather(x, out, counts), (x, out))
+        """Start `allgather`, and return its `Request`."""
+        return self._pending.start(self._collectives.allgather(x, out, counts), (x, out))
 
     @collective
     def igather(
         self, x: Any, root: int = 0, *, out: Any = None, counts: Counts | None = None
     ) -> Request[Any]:
-        return self._outstanding.start(self._collectives.gather(x, root, out, counts), (x, out))
+        """Start `gather`, and return its `Request`."""
+        return self._pending.start(self._collectives.gather(x, root, out, counts), (x, out))
 
     @collective
     def iscatter(
         self, x: Any, root: int = 0, *, out: Any, counts: Counts | None = None
     ) -> Request[Any]:
-        return self._outstanding.start(self._collectives.scatter(x, root, out, counts), (x, out))
+        """Start `scatter`, and return its `Request`."""
+        return self._pending.start(self._collectives.scatter(x, root, out, counts), (x, out))
 
     @collective
     def ireduce_scatter(
         self, x: Any, op: str = "sum", *, out: Any = None, counts: Counts | None = None
     ) -> Request[Any]:
-        return self._outstanding.start(
-            self._collectives.reduce_scatter(x, op, out, counts), (x, out)
-        )
+        """Start `reduce_scatter`, and return its `Request`."""
+        return self._pending.start(self._collectives.reduce_scatter(x, op, out, counts), (x, out))
 
     @collective
     def ialltoall(
@@ -275,41 +338,81 @@ class Group:
         send_counts: Counts | None = None,
         recv_counts: Counts | None = None,
     ) -> Request[Any]:
-        """With `send_counts` alone, this waits while the ranks tell each other their counts."""
+        """Start `alltoall`, and return its `Request`.
+
+        If only `send_counts` is given, this waits while the ranks exchange their counts.
+        """
         prepared = self._collectives.alltoall(x, out, send_counts, recv_counts)
-        return self._outstanding.start(prepared, (x, out))
+        return self._pending.start(prepared, (x, out))
 
     # Messages
 
     @message
     def send(self, x: Any, dest: int, tag: int = 0) -> None:
-        """Send the elements of `x`. A large message waits until it is received."""
+        """Send the elements of `x`. A message above `eager_limit` waits until it is received.
+
+        Args:
+            x: An array or a number. Its shape is not sent.
+            dest: The rank that receives.
+            tag: A number from 0 to 2**31 - 1, by which the receiver can choose the message.
+        """
         self._messages.send(x, dest, tag, blocking=True).run()
 
     @message
     def recv(self, x: Any, source: int | None = None, tag: int | None = None) -> Status:
-        """Receive into `x` the oldest message that matches. None matches any.
+        """Receive the oldest message that matches.
 
-        The message must fit `x` and have its dtype, unless one of them is raw bytes (uint8).
+        Args:
+            x: The array to write to. A shorter message leaves the rest of it unchanged.
+            source: The rank to receive from, or None for any.
+            tag: The tag to receive, or None for any.
+
+        Returns:
+            The message's source, tag and size in bytes.
+
+        Raises:
+            MessageTooLongError: The message does not fit `x`. It can still be received.
+            MessageMismatchError: The message and `x` differ in dtype, and neither is raw bytes
+                (uint8). It can still be received.
         """
         status: Status = self._messages.receive(x, source, tag).run()
         return status
 
     @message
     def sendrecv(self, x: Any, dest: int, out: Any, source: int | None, tag: int = 0) -> Status:
-        """Send `x` while receiving into `out`, so that a ring of these cannot deadlock."""
+        """Send and receive at the same time, so that a ring of these calls cannot deadlock.
+
+        Args:
+            x, dest: What to send and to whom, as for `send`.
+            out: The array to receive into. It may overlap `x`.
+            source: The rank to receive from, or None for any.
+            tag: The tag of both messages.
+
+        Returns:
+            The received message's source, tag and size in bytes.
+
+        Raises:
+            MessageTooLongError, MessageMismatchError: As for `recv`.
+        """
         return self._messages.exchange(x, dest, out, source, tag)
 
     def isend(self, x: Any, dest: int, tag: int = 0) -> Request[None]:
-        return self._outstanding.start(self._messages.send(x, dest, tag, blocking=False), (x,))
+        """Start `send`, and return its `Request`."""
+        return self._pending.start(self._messages.send(x, dest, tag, blocking=False), (x,))
 
     def irecv(self, x: Any, source: int | None = None, tag: int | None = None) -> Request[Status]:
-        return self._outstanding.start(self._messages.receive(x, source, tag), (x,), receive=True)
+        """Start `recv`, and return its `Request`, which can be cancelled."""
+        return self._pending.start(self._messages.receive(x, source, tag), (x,), receive=True)
 
     # Python objects
 
     def send_object(self, obj: object, dest: int, tag: int = 0) -> None:
-        """Send anything that can be pickled. Only `recv_object` receives it."""
+        """Send a Python object. Only `recv_object` can receive it.
+
+        Args:
+            obj: Anything that can be pickled. If it cannot be, pickle's own error is raised.
+            dest, tag: As for `send`.
+        """
         self._objects.send(obj, dest, tag)
 
     @overload
@@ -323,116 +426,163 @@ class Group:
     def recv_object(
         self, source: int | None = None, tag: int | None = None, *, status: bool = False
     ) -> Any:
-        """The oldest object that matches, or with `status`, that and its Status."""
+        """Receive the oldest object that matches.
+
+        Args:
+            source, tag: As for `recv`.
+            status: Whether to return the message's `Status` too.
+
+        Returns:
+            The object, or with `status`, the object and its `Status`.
+        """
         received = self._objects.receive(source, tag)
         return received if status else received[0]
 
     @collective
     def broadcast_object(self, obj: Any = None, root: int = 0) -> Any:
-        """The root's `obj`."""
+        """Send the root's object to every rank.
+
+        Args:
+            obj: On the root, anything that can be pickled. It is ignored on the other ranks.
+            root: The rank that sends.
+
+        Returns:
+            The root's `obj`. The other ranks get a copy.
+        """
         return self._objects.broadcast(obj, root)
 
     @collective
     def gather_object(self, obj: T, root: int = 0) -> list[T] | None:
-        """All ranks' `obj` on the root, and None elsewhere."""
+        """Collect an object from every rank on one rank.
+
+        Args:
+            obj: Anything that can be pickled.
+            root: The rank that gets the result.
+
+        Returns:
+            On the root, the objects in rank order. On the other ranks, None.
+        """
         return self._objects.gather(obj, root)
 
     @collective
     def allgather_object(self, obj: T) -> list[T]:
-        """All ranks' `obj`."""
+        """Collect an object from every rank on every rank.
+
+        Args:
+            obj: Anything that can be pickled.
+
+        Returns:
+            The objects in rank order.
+        """
         return self._objects.allgather(obj)
 
     @collective
     def scatter_object(self, objs: Sequence[Any] | None = None, root: int = 0) -> Any:
-        """This rank's entry of the root's `objs`."""
+        """Send each rank one of the root's objects.
+
+        Args:
+            objs: On the root, one object for each rank. It is ignored on the other ranks.
+            root: The rank that sends.
+
+        Returns:
+            This rank's entry of `objs`.
+
+        Raises:
+            ValueError: The root has not given exactly one object for each rank.
+        """
         return self._objects.scatter(objs, root)
 
     # Failures
 
     def agree(self, flag: object) -> bool:
-        """Whether every rank's `flag` is true. All survivors get the same value, or the same error.
+        """Decide whether every rank's `flag` is true.
 
-        It raises RankFailedError unless every member has voted. It also works after an error.
+        All survivors get the same result, or the same error. The call also works after another
+        call on the group has failed.
+
+        Args:
+            flag: This rank's vote. Any object counts by its truth value.
+
+        Returns:
+            Whether all flags are true.
+
+        Raises:
+            RankFailedError: A member has not voted, because it has failed, left or called `heal`.
+            DeadlineError: A member has not voted within the setting `timeout`.
+            EvictedError: The others have gone on without this rank, or may have.
         """
-        ballot = 0 if flag else 1
-        self._job.expects_failures = True
-        if self._counts_waiting and (waiting := self._job.directory.waiting):
-            ballot += len(waiting) * _REPLACEMENT
-        began = time.monotonic()
-        try:
-            tally = self._handle.vote(_AGREE, ballot)
-        except errors.EvictedError:
-            raise
-        except (errors.Error, MemoryError):
-            tally = None  # another rank may have finished it
-        if tally is None:
-            tally = membership.finish_vote(self, ballot, time.monotonic() - began)
-        self._tally = tally
-        return not tally % _REPLACEMENT
+        state, job = self._state, self._job
+        job.expects_failures = True
+        value = 0 if flag else 1
+        # Each host's first rank counts the replacements that wait there.
+        if job.peer_table.waiting and state.is_world and state.local_peers[0] == job.peer:
+            value += len(job.peer_table.waiting) * _REPLACEMENT
+        tally = vote(self._membership, state, value)
+        state.replacements_waiting, refusals = divmod(tally, _REPLACEMENT)
+        return not refusals
 
     def heal(self) -> "Group":
-        """A new group of the survivors, in their old order, and then the waiting replacements.
+        """Close this group, and form a new one without the failed ranks.
 
-        Every survivor must call it, and it closes this group. Raises EvictedError if the others
-        have gone on without this rank, or may have.
+        Every survivor must call this.
+
+        Returns:
+            The new group: the survivors in their old order, and then any waiting replacements.
+
+        Raises:
+            EvictedError: The others have gone on without this rank, or may have.
+            DeadlineError: A survivor has not called `heal` within the setting `timeout`. Another
+                call goes on waiting.
         """
-        return membership.heal(self)
-
-    @cached_property
-    def _next_identity(self) -> int:
-        return group_id(self._identity, "healed")
-
-    def _succeed(self, peers: tuple[int, ...], joined: Sequence[int]) -> None:
-        self._job.directory.lost |= set(self._peers) - set(peers)
-        if self._is_world:
-            successor = self._job.open_world(peers, self._next_identity, joined)
-        else:
-            successor = self._subgroup(peers, self._next_identity)
-        successor._former_identity = self._identity
-        successor._handle.timeout = self._handle.timeout
-        self._successor = successor
+        return group_of(self._membership, lifecycle.heal(self._membership, self._state))
 
     # Groups
 
     @collective
     def split(self, color: int | None, key: int = 0) -> "Group | None":
-        """A new group of the ranks that give the same `color`, ordered by `key` and then by rank.
+        """Divide the ranks into new groups. This is a collective call.
 
-        A rank that gives None is in none, and gets None.
+        Args:
+            color: Ranks that pass the same integer form a group. None joins no group.
+            key: The ranks of a new group are ordered by `key`, and then by their rank here.
+
+        Returns:
+            This rank's new group, or None if `color` is None.
         """
-        return split(self, color, key)
+        state = lifecycle.split(self._membership, self._state, color, key)
+        return group_of(self._membership, state) if state else None
 
     @collective
     def reorder(self, strategy: str = "balanced") -> "Group | None":
-        """A new group, in the ring order that the strategy gives to the ranks' GPUs or hosts.
+        """Form a new group in the ring order that suits the ranks' GPUs or hosts.
 
-        A rank that "availability" leaves out gets None. `ringway.health.Strategy` has the others.
+        This is a collective call.
+
+        Args:
+            strategy: A value of `ringway.health.Strategy`, the same on all ranks.
+
+        Returns:
+            The new group, or None on a rank that the strategy "availability" leaves out.
+
+        Raises:
+            ValueError: The strategy is unknown.
+            MismatchError: The ranks have passed different strategies.
         """
-        from ringway.comm.reorder import reorder
+        from ringway.comm.reorder import choose_order
 
-        return reorder(self, strategy)
-
-    def _subgroup(self, peers: tuple[int, ...], identity: int) -> "Group":
-        ranks = errors.name_ranks(map(self._job.directory.rank_of, peers))
-        return Group(self._job, peers, identity, f"the group of world {ranks}")
+        order = choose_order(self._state, strategy)
+        return self.split(0, order.index(self.rank)) if self.rank in order else self.split(None)
 
     def close(self) -> None:
-        """Leave the group, after finishing the sends and collectives that are under way.
+        """Finish the sends and collectives that are under way, and leave the group.
 
-        Raises MismatchError if the ranks' last collectives differ, in their arguments or in their
-        number, and the error of a mistaken call for which the program never waited.
+        Receives that have no message yet fail. A second call does nothing.
+
+        Raises:
+            MismatchError: The ranks' last collectives differ in their arguments or their number.
+            Error: A request that the program never waited for has failed through a wrong call.
         """
-        self._resign()
-        self._finish_closing()
-
-    def _resign(self) -> None:
-        self._closing.start()
-        self._job.membership_thread.resign(self)
-
-    def _finish_closing(self) -> None:
-        if self in self._job.groups:
-            self._job.groups.remove(self)
-            self._closing.finish(heals=self._job.expects_failures)
+        lifecycle.close(self._membership, self._state)
 
     def __enter__(self) -> Self:
         return self
@@ -440,7 +590,17 @@ class Group:
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is None:
             return self.close()
-        if self._outstanding.sweep():
-            self._handle.interrupt()  # the peers that those calls wait for may never come
+        if self._pending.release_finished():
+            self._handle.interrupt()  # The unfinished calls may wait for peers that never come.
         with contextlib.suppress(errors.Error):
             return self.close()
+
+
+def group_of(membership: MembershipThread, state: GroupState) -> Group:
+    """The `Group` for that state. All threads get the same object while any of them holds it."""
+    with state.lock:
+        group: Group | None = state.public() if state.public else None
+        if group is None:
+            group = Group(membership, state)
+            state.public = weakref.ref(group)  # A cycle would delay the freeing of a closed group.
+        return group

@@ -1,54 +1,97 @@
-"""A rank's way out of a group, for `close`, `heal` and exit."""
+"""How groups begin and end: `split`, `heal` and `close`."""
 
-import threading
+import contextlib
+
+import numpy as np
 
 from ringway import _engine, errors
-from ringway.comm.error_messages import ErrorFormatter
-from ringway.comm.requests import PendingRequests
+from ringway.comm import arguments
+from ringway.comm.collectives import Purpose
+from ringway.comm.membership.calls import await_successor
+from ringway.comm.membership.thread import MembershipThread
+from ringway.comm.state import GroupState, group_id
 
 
-class Closing:
-    """In two steps, so that a rank can tell its peers, and wait for them later."""
-
-    def __init__(
-        self, handle: _engine.GroupHandle, reporter: ErrorFormatter, outstanding: PendingRequests
-    ) -> None:
-        self._handle = handle
-        self._reporter = reporter
-        self._outstanding = outstanding
-        self._lock = threading.RLock()  # a signal handler may close the group too
-        self._operation: _engine.Operation | None = None
-
-    def start(self) -> None:
-        """Threads that heal together all call this."""
-        with self._lock:
-            if self._operation is None:
-                self._operation = self._handle.closing()
-                self._operation.start()
-
-    def finish(self, *, heals: bool) -> None:
-        """Wait until the group is closed, and raise what the program has not heard of yet.
-
-        Call it once, after `start`. In a job that `heals`, a member may leave calls unanswered.
-        """
-        assert self._operation is not None
-        reported = set(self._reporter.raised)
+def split(
+    membership: MembershipThread, parent: GroupState, color: int | None, key: int
+) -> GroupState | None:
+    """Open the group of the ranks that pass the same color, as `Group.split` describes."""
+    own = [color is not None, 0 if color is None else arguments.integer(color, "color")]
+    own.append(arguments.integer(key, "key"))
+    if not all(-(2**63) <= number < 2**63 for number in own):
+        raise ValueError(f"color={color} and key={key} must fit 64 bits")
+    calls = parent.collectives.with_purpose(Purpose.SPLIT)
+    choices = calls.allgather(np.array(own, np.int64), None, None).run().tolist()
+    parent.splits += 1
+    group = None
+    with calls.revoke_on_error():
+        if color is not None:
+            ranks = [rank for rank, choice in enumerate(choices) if choice[:2] == own[:2]]
+            ranks.sort(key=lambda rank: choices[rank][2])
+            group = parent.open_subgroup(ranks, group_id(parent.id, parent.splits))
         try:
-            self._operation.run()
-        except (errors.MismatchError, errors.DeadlineError) as error:
+            calls.barrier().run()  # No rank may use the group before all have opened it.
+        except BaseException:
+            if group is not None:  # Other ranks may have passed the barrier, and be using it.
+                group.handle.interrupt()
+                close(membership, group)
+            raise
+    return group
+
+
+def heal(membership: MembershipThread, group: GroupState) -> GroupState:
+    """Close the group, and return the one that the survivors agree on."""
+    group.job.expects_failures = True
+    group.handle.revoke_if_member_failed()
+    _close_in_engine(group)  # Members that are still in a call learn of the healing this way.
+    successor = await_successor(membership, group)
+    with contextlib.suppress(errors.Error):
+        finish_closing(group)
+    return successor
+
+
+def close(membership: MembershipThread, group: GroupState) -> None:
+    start_closing(membership, group)
+    finish_closing(group)
+
+
+def start_closing(membership: MembershipThread, group: GroupState) -> None:
+    """Tell the other members that this rank is leaving the group, without waiting for them."""
+    _close_in_engine(group)
+    membership.close_group(group.id)
+
+
+def finish_closing(group: GroupState) -> None:
+    """Wait until the group is closed, and raise an error that the program has not seen yet."""
+    if group not in group.job.open_groups:
+        return
+    group.job.open_groups.remove(group)
+    assert group.closing is not None
+    reported, heals = set(group.formatter.raised), group.job.expects_failures
+    try:
+        group.closing.run()
+    except (errors.MismatchError, errors.DeadlineError) as error:
+        if type(error) not in reported:
+            raise
+    except (errors.Error, MemoryError):
+        pass  # A rank that has made its last call need not fail because another rank did.
+    finally:
+        group.pending.release_finished()
+    failed, group.pending.usage_errors = group.pending.usage_errors, {}
+    for cause, operation in failed.items():
+        if heals and cause is _engine.Cause.LEFT:
+            continue  # In a job that heals, a member may leave calls unanswered.
+        try:
+            operation.wait(0)
+        except errors.Error as error:
             if type(error) not in reported:
+                error.add_note("The program did not wait for this call.")
                 raise
-        except (errors.Error, MemoryError):
-            pass  # a rank that has made its last call need not fail because another did
-        finally:
-            self._outstanding.sweep()
-        mistakes, self._outstanding.mistakes = self._outstanding.mistakes, {}
-        for cause, operation in mistakes.items():
-            if heals and cause is _engine.Cause.LEFT:
-                continue
-            try:
-                operation.wait(0)
-            except errors.Error as error:
-                if type(error) not in reported:
-                    error.add_note("The program did not wait for this call.")
-                    raise
+
+
+def _close_in_engine(group: GroupState) -> None:
+    """Start the engine's closing operation, only once even if several threads heal together."""
+    with group.lock:
+        if group.closing is None:
+            group.closing = group.handle.closing()
+            group.closing.start()

@@ -1,7 +1,10 @@
-"""How a worker of `multiprocessing` ends, for a rank that is one.
+"""Notices how a `multiprocessing` worker ends, for a rank that is such a worker.
 
-Older Pythons run a worker's finalizers while its exception is still in flight, and a forked one
-skips `atexit`. Newer ones first handle the exception and fix the exit code, and then run `atexit`.
+Older Pythons run a worker's finalizers while its exception is still propagating, and a forked
+worker skips `atexit`. Newer ones first handle the exception and fix the exit code, and then run
+`atexit`. So from Python 3.12, this module monitors every `raise` in the process.
+
+It relies on the private names in `PRIVATE_NAMES`, and a test checks that each exists.
 """
 
 import contextlib
@@ -12,15 +15,19 @@ from collections.abc import Callable
 from multiprocessing.util import Finalize
 from types import CodeType
 
-_BOOTSTRAP = "BaseProcess._bootstrap"  # calls the worker's function; by name, as tools wrap it
+PRIVATE_NAMES = ("multiprocessing.process.BaseProcess._bootstrap", "multiprocessing.util.Finalize")
+
+# The method that calls the worker's function. Frames are matched by name, since tools wrap it.
+_BOOTSTRAP = "BaseProcess._bootstrap"
 _SPARE_TOOLS = (3, 4)  # the ids in sys.monitoring that are not meant for debuggers and the like
-_LAST = -sys.maxsize  # other finalizers end the worker's children, and finish what its queues send
+# Run after the finalizers that end the worker's children and flush its queues.
+_LAST = -sys.maxsize
 
 _watchers: list[Callable[[BaseException], object]] = []
 
 
 def watch(leave: Callable[[BaseException | None], bool]) -> None:
-    """Call `leave` when the worker ends, with its failure. If that says no, the exit code is 1."""
+    """Call `leave` at the worker's end, with its exception or None. False makes the exit code 1."""
 
     def finalize() -> None:
         if not leave(_failure(sys.exception())):
@@ -30,7 +37,7 @@ def watch(leave: Callable[[BaseException | None], bool]) -> None:
     if sys.version_info >= (3, 12):
         _watchers.append(leave)
         tools = {sys.monitoring.get_tool(tool): tool for tool in _SPARE_TOOLS}
-        # With no id left, peers learn that this rank has exited, but not what it raised.
+        # If no id is free, peers learn that this rank has exited, but not what it raised.
         if "ringway" not in tools and None in tools:
             event = sys.monitoring.events.RAISE
             sys.monitoring.use_tool_id(tools[None], "ringway")
@@ -39,14 +46,14 @@ def watch(leave: Callable[[BaseException | None], bool]) -> None:
 
 
 def _on_raise(code: CodeType, _offset: int, error: BaseException) -> None:
-    # At once: to keep the exception would keep the worker's variables, and its files unflushed.
+    # Leave now: a stored exception would keep the worker's variables alive and its files unflushed.
     if code.co_qualname == _BOOTSTRAP and (failure := _failure(error)) is not None:
         for leave in _watchers:
             leave(failure)
 
 
 def _failure(error: BaseException | None) -> BaseException | None:
-    """What the worker's function has failed with, given the exception in flight."""
+    """The error that the worker's function has failed with, given the propagating exception."""
     if error is None:
         return None
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -63,7 +70,7 @@ def _failure(error: BaseException | None) -> BaseException | None:
 
 
 def fail_after_atexit() -> None:
-    """For a forked worker, which runs `atexit` by itself and then calls `os._exit`."""
+    """Make the exit code 1 in a forked worker, which runs `atexit` and then `os._exit`."""
     Finalize(None, _exit, exitpriority=_LAST)
 
 

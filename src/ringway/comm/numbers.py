@@ -1,8 +1,8 @@
-"""Scalars in a reduction, which combine as Python's numbers do.
+"""Reduces scalars by the rules of Python's numbers.
 
-Ranks need not give the same type: `sum([])` is an int where the others have floats. So every scalar
-travels as a record that holds its kind beside its value, and native/kernels/exact.hpp combines
-those records.
+Ranks need not pass the same type: `sum([])` is an int where the others have floats. So every scalar
+is sent as a record that holds its kind and its value, and native/kernels/exact.hpp combines those
+records.
 """
 
 import math
@@ -33,7 +33,7 @@ def op_code(op: str, x: Any) -> int:
 
 
 def encode(x: Any) -> Array:
-    """The record of `x`, in memory that the engine can reduce in place."""
+    """Return the record of `x`, in memory that the engine can reduce in place."""
     if isinstance(x, np.generic):
         x, given_type = x.item(), _FIRST_NUMPY_TYPE + dtypes.element_of(x.dtype).code
     else:
@@ -49,16 +49,17 @@ def encode(x: Any) -> Array:
 
 
 def decode(record: Array, op: str, x: Any) -> Any:
-    """The result of a reduction to which this rank gave `x`.
+    """Return the result of a reduction to which this rank passed `x`.
 
-    Raises OverflowError if an integer has outgrown the record.
+    Raises:
+        OverflowError: An integer has become too large for the record.
     """
     data, kind, common_type, overflowed = _RECORD.unpack(record.data)
     if kind == _NONE:
         return _identity(op, x)
     if kind == _INTEGER:
         value: Any = int.from_bytes(data, sys.byteorder, signed=True)
-        if op == "mean":  # of one number, which the engine has only copied
+        if op == "mean":  # The engine only copies a single number.
             value = float(value)
     else:
         real, imag = _PARTS.unpack(data)
@@ -84,14 +85,14 @@ def store(value: Any, out: Array) -> None:
 
 
 def dtype_of(x: Any) -> np.dtype[Any]:
-    """The dtype in which the scalar `x` would travel as an array."""
+    """The dtype that the scalar `x` would have as an array."""
     if isinstance(x, np.generic):
         return x.dtype
     return np.dtype(next(kind for kind in (bool, int, float, complex) if isinstance(x, kind)))
 
 
 def _keeps_type(dtype: np.dtype[Any], op: str) -> bool:
-    """Whether the result has the type of the operands. Flags are counted, and a mean is a float."""
+    """Whether the result has the operands' type. A sum of bools is an int, and a mean a float."""
     return op not in _ARITHMETIC if dtype.kind == "b" else op != "mean" or dtype.kind not in "iu"
 
 

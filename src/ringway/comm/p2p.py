@@ -14,24 +14,28 @@ from ringway.comm.requests import Status
 
 
 class Channel(IntEnum):
-    """Messages match only within a channel."""
+    """The kinds of message. A receive matches only messages of its own channel."""
 
     ARRAYS = 0
     OBJECTS = 1
-    ATTACHMENTS = 2  # the large buffers of an object that was sent,
-    SHARES = 3  # and of one that is gathered or scattered
-    MAIL = 4  # what stands in for PyTorch's store
+    OBJECT_BUFFERS = 2  # the large buffers of `send_object`
+    COLLECTIVE_BUFFERS = 3  # the large buffers of `gather_object` and `scatter_object`
+    STORE = 4  # the messages that replace PyTorch's store
 
 
 class Messages:
+    """Prepares one group's sends and receives. The methods take the arguments of `Group`'s."""
+
     def __init__(self, handle: _engine.GroupHandle, size: int) -> None:
         self.handle = handle
         self.size = size
 
     def destination(self, dest: int, tag: int) -> tuple[int, int]:
+        """Check the arguments of a send, and return the tag and the rank."""
         return arguments.tag(tag), arguments.rank(dest, "dest", self.size)
 
     def origin(self, source: int | None, tag: int | None) -> tuple[int, int]:
+        """Check the arguments of a receive, and return the tag and the rank. None becomes ANY."""
         return (
             arguments.ANY if tag is None else arguments.tag(tag),
             arguments.ANY if source is None else arguments.rank(source, "source", self.size),
@@ -57,6 +61,7 @@ class Messages:
         return Prepared(operation, lambda: Status(*operation.status()))
 
     def exchange(self, x: Any, dest: int, out: Any, source: int | None, tag: int) -> Status:
+        """Run a `sendrecv`."""
         outgoing: Array = arrays.view(x, "x")
         if np.may_share_memory(outgoing, arrays.writable_view(out, "out")):
             outgoing = outgoing.copy()

@@ -1,11 +1,10 @@
 """Keeps a PyTorch tensor's memory in place while the engine uses it.
 
-Holding a tensor is not enough: `resize_` gives its storage new memory, and frees the old. So for
-the length of a call another object owns that memory, and the storage holds a view of it that cannot
-be resized. NumPy arrays and other buffers refuse to be resized by themselves.
+Holding a tensor is not enough: `resize_` gives its storage new memory, and frees the old. So during
+a call another object owns that memory, and the storage holds a view of it that cannot be resized.
+NumPy arrays and other buffers refuse by themselves to be resized.
 
-This relies on two private parts of PyTorch: `torch._C._construct_storage_from_data_pointer` and
-`UntypedStorage._swap_data_ptr_`.
+This relies on the private names in `PRIVATE_NAMES`, and a test checks that each exists.
 """
 
 import sys
@@ -13,7 +12,13 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-_lock = threading.RLock()  # a signal handler may start or end a call too
+PRIVATE_NAMES = (
+    "torch._C._construct_storage_from_data_pointer",
+    "torch.UntypedStorage._swap_data_ptr_",
+    "torch.UntypedStorage._cdata",
+)
+
+_lock = threading.RLock()  # A signal handler may start or end a call too.
 _pinned: dict[int, "_PinnedStorage"] = {}  # by the address of the storage object
 
 
@@ -43,12 +48,12 @@ class _PinnedStorage:
 
 
 class Pin:
-    """Until it is released, `resize_` of its tensors raises in place of freeing their memory."""
+    """Makes `resize_` of some tensors raise, instead of freeing their memory, until `release`."""
 
     __slots__ = ("_storages", "moved")
 
     def __init__(self, torch: Any, tensors: Iterable[Any]) -> None:
-        self.moved = False  # whether, by the time of the release, a tensor had left its memory
+        self.moved = False  # whether a tensor had moved to other memory by the time of the release
         self._storages = [tensor.untyped_storage() for tensor in tensors]
         with _lock:
             for storage in self._storages:
@@ -67,7 +72,7 @@ class Pin:
 
 
 def pin(buffers: Iterable[object]) -> Pin | None:
-    """Pins those of the buffers that are tensors. Gives None if there are none."""
+    """Pin those buffers that are tensors. Return None if there are none."""
     if (torch := sys.modules.get("torch")) is None:
         return None
     tensors = [buffer for buffer in buffers if isinstance(buffer, torch.Tensor)]

@@ -1,4 +1,4 @@
-"""Hands the engine its plans: for each collective and root, a table by size."""
+"""Builds the plans that the engine runs: for each collective and root, a table by size."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ _LOCAL = -1
 
 
 class EngineStep(NamedTuple):
-    """The one form in which the engine runs all four steps. See native/engine/plan.hpp."""
+    """The one form in which the engine runs all four kinds of step (native/engine/plan.hpp)."""
 
     sources: list[tuple[int, int]]  # rank and buffer
     reduces: bool
@@ -34,6 +34,8 @@ class EngineStep(NamedTuple):
 
 
 class EnginePlan(NamedTuple):
+    """A plan for calls of up to `up_to` bytes, in the fields that the engine reads by name."""
+
     up_to: int | None
     blocks: int
     rounds: list[list[EngineStep]]
@@ -43,6 +45,8 @@ class EnginePlan(NamedTuple):
 
 
 class Planner(NamedTuple):
+    """The engine calls this the first time that a group uses a collective with a given root."""
+
     rank: int
     placement: Placement
     algorithm: str
@@ -69,7 +73,7 @@ class Planner(NamedTuple):
 
 
 def _is_exchange(plan: Plan) -> bool:
-    """Whether it only swaps inputs with some ranks and sums them: see native/engine/express.hpp."""
+    """Whether the plan only swaps inputs with some ranks and sums them, as the fast path needs."""
     match plan.rounds:
         case [[Send(sent, to)], [Reduce(sources, into, forward=(), keep=True)]] if plan.blocks == 1:
             raw = {inputs(0), *map(Peer, to)}

@@ -4,20 +4,18 @@ import os
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ringway import errors
 from ringway.comm.collectives import Purpose
+from ringway.comm.state import GroupState
 from ringway.health.ordering import Strategy, by_merit, ring_order
 from ringway.health.status import State, Status
 from ringway.health.survey import Survey, survey
 from ringway.settings import Settings
-
-if TYPE_CHECKING:
-    from ringway.comm.group import Group
 
 _STRATEGIES = list(Strategy)
 _INVALID = -1
@@ -34,8 +32,9 @@ class Member(NamedTuple):
         return [place for place, card in enumerate(self.sees.gpus) if card.index in self.gpus]
 
 
-def reorder(group: "Group", wish: str) -> "Group | None":
-    calls = group._collectives.on_behalf_of(Purpose.REORDER)
+def choose_order(group: GroupState, wish: str) -> list[int]:
+    """Return the ranks in their new order. This is a collective call."""
+    calls = group.collectives.with_purpose(Purpose.REORDER)
     number = _STRATEGIES.index(Strategy(wish)) if _is_strategy(wish) else _INVALID
     view = zlib.crc32(ascii(os.environ.get("CUDA_VISIBLE_DEVICES")).encode())
     own = np.array([number, view], np.int64)
@@ -43,17 +42,17 @@ def reorder(group: "Group", wish: str) -> "Group | None":
     # Only now, so that all ranks raise, and the group stays in step.
     strategy = Strategy(wish)
     if len(set(numbers)) > 1:
-        raise _mismatch(numbers, group._name)
+        raise _mismatch(numbers, group.name)
 
-    with calls.committed():
+    with calls.revoke_on_error():
         # Ranks that see the same cards share one reading, or its noise would shuffle them.
-        hosts = [group._job.host_of[peer] for peer in group._peers]
+        hosts = [group.job.host_of[peer] for peer in group.peers]
         first: dict[tuple[int, int], int] = {}
         readers = [
             first.setdefault(key, rank) for rank, key in enumerate(zip(hosts, views, strict=True))
         ]
-        sees = _look(group._job.settings) if group.rank in readers else None
-        reports = group._objects.gather((sees, group.gpus), 0)
+        sees = _look(group.job.settings) if group.rank in readers else None
+        reports = group.objects.gather((sees, group.job.gpus), 0)
         order = None
         if reports is not None:
             members = [
@@ -61,8 +60,7 @@ def reorder(group: "Group", wish: str) -> "Group | None":
                 for host, reader, (_, gpus) in zip(hosts, readers, reports, strict=True)
             ]
             order = decide(members, strategy)
-        order = group._objects.broadcast(order, 0)
-    return group.split(0, order.index(group.rank)) if group.rank in order else group.split(None)
+        return list(group.objects.broadcast(order, 0))
 
 
 def _look(settings: Settings) -> Survey:

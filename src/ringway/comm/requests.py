@@ -1,4 +1,4 @@
-"""What non-blocking calls and receives give back."""
+"""What non-blocking calls and receives return, and each group's set of unfinished requests."""
 
 import contextlib
 import threading
@@ -12,7 +12,7 @@ T = TypeVar("T", covariant=True)
 
 
 class Status(NamedTuple):
-    """What a receive got."""
+    """The sender, the tag and the size in bytes of a received message."""
 
     source: int
     tag: int
@@ -31,7 +31,10 @@ def _check_timeout(timeout: float) -> None:
 
 
 class Request(Generic[T]):
-    """A call that is under way. Leave its arrays alone until `wait` or `done` says it is over."""
+    """A non-blocking call. Do not touch its arrays until `wait` returns or `done` is true.
+
+    Under asyncio, `await request` works like `wait()`. Cancelling the task does not end the call.
+    """
 
     __module__ = "ringway"
 
@@ -39,55 +42,74 @@ class Request(Generic[T]):
         self,
         operation: _engine.Operation,
         finish: Callable[[], T],
-        owner: "PendingRequests",
+        pending: "PendingRequests",
         receive: bool,
     ) -> None:
         self._operation = operation
         self._finish: Callable[[], T] | None = finish
-        self._owner = owner
+        self._pending = pending
         self._receive = receive
         self._lock = threading.RLock()
         self._pin: pinning.Pin | None = None
 
     def wait(self, timeout: float | None = None) -> T:
-        """The call's result, or its error. After a DeadlineError the call is still under way."""
+        """Wait until the call has ended.
+
+        Args:
+            timeout: The longest time to wait, in seconds. None uses the setting `timeout`.
+
+        Returns:
+            What the blocking call would return.
+
+        Raises:
+            DeadlineError: The time has run out. After this `timeout`, the call is still under way.
+            BufferError: A tensor was moved to other memory while the call used it.
+            Error: The call has failed, with the error that the blocking call would raise.
+        """
         if timeout is not None:
             _check_timeout(timeout)
         try:
             self._operation.wait(timeout)
         finally:
             if self._pin is not None:
-                self._is_over()
+                self._poll()
         if self._pin is not None and self._pin.moved:
             raise BufferError("a tensor was moved, as by share_memory_(), while a call used it")
         with self._lock:
             if self._finish is not None:
                 self._result = self._finish()
                 self._finish = None
-                self._owner.discard(self)
+                self._pending.discard(self)
         return self._result
 
     def done(self) -> bool:
-        """Whether the call has ended, in success or not. Then `wait` returns or raises at once."""
-        if not self._is_over():
+        """Return whether the call has ended, in success or not. Then `wait` does not block."""
+        if not self._poll():
             return False
         if self._finish is not None and self._operation.succeeded():
-            with contextlib.suppress(BufferError, OverflowError, TypeError):  # `wait` raises again
+            with contextlib.suppress(BufferError, OverflowError, TypeError):  # `wait` repeats it.
                 self.wait()
         return True
 
-    def _is_over(self) -> bool:
-        """Whether the engine has done with the call's arrays."""
+    def _poll(self) -> bool:
+        """Return whether the engine has finished with the call's arrays, and if so unpin them."""
         over = self._operation.poll()
         if over and self._pin is not None:
             self._pin.release()
         return over
 
     def cancel(self) -> bool:
-        """Take back a receive that has no message yet, and say whether that worked."""
+        """Cancel a receive that has no message yet.
+
+        Returns:
+            Whether it was cancelled. If so, `wait` raises `ringway.Error`.
+
+        Raises:
+            TypeError: The request is not a receive.
+        """
         if not self._receive:
             raise TypeError("only a receive can be cancelled")
-        return self._operation.cancel() and self._is_over()
+        return self._operation.cancel() and self._poll()
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self._operation.poll():
@@ -102,9 +124,9 @@ class PendingRequests:
 
     def __init__(self) -> None:
         self._requests: set[Request[Any]] = set()
-        self._started = 0  # since the last sweep
-        # The first call of each kind that has failed by a mistake, in case nobody waits for it.
-        self.mistakes: dict[_engine.Cause, _engine.Operation] = {}
+        self._started = 0  # since the last `release_finished`
+        # By cause, the first call that failed through wrong use, in case nobody waits for it.
+        self.usage_errors: dict[_engine.Cause, _engine.Operation] = {}
 
     def start(
         self,
@@ -113,14 +135,14 @@ class PendingRequests:
         *,
         receive: bool = False,
     ) -> Request[T]:
-        """Start an operation that uses these buffers of the caller's.
+        """Start an operation that uses the caller's `buffers`.
 
-        Its function gives the result, and is called only if the program asks for that.
+        The function in `prepared` returns the result. It runs only if the program asks for that.
         """
         operation, finish = prepared
         self._started += 1
-        if 2 * self._started >= len(self._requests):  # so a start costs two polls, on average
-            self.sweep()
+        if 2 * self._started >= len(self._requests):  # A start then costs two polls on average.
+            self.release_finished()
         request = Request(operation, finish, self, receive)
         self._requests.add(request)
         if not operation.start():
@@ -130,12 +152,12 @@ class PendingRequests:
     def discard(self, request: Request[Any]) -> None:
         self._requests.discard(request)
 
-    def sweep(self) -> int:
-        """Let go of the requests that are done, and count the rest."""
+    def release_finished(self) -> int:
+        """Drop the requests that have ended, and return the number of those that remain."""
         for request in list(self._requests):
-            if request._is_over():
+            if request._poll():
                 self.discard(request)
                 if cause := request._operation.usage_error():
-                    self.mistakes.setdefault(cause, request._operation)
+                    self.usage_errors.setdefault(cause, request._operation)
         self._started = 0
         return len(self._requests)

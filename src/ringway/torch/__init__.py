@@ -1,11 +1,10 @@
-"""The backend of torch.distributed: `init_process_group("ringway")`, and going on after a failure.
+"""The backend for torch.distributed: `init_process_group("ringway")`, and recovery from failures.
 
-This file loads nothing until a group is wanted.
+Importing this package does not load PyTorch.
 """
 
 from typing import TYPE_CHECKING
 
-from _ringway_torch import NAME as NAME
 from _ringway_torch import register
 from ringway import lazy
 

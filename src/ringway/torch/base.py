@@ -1,4 +1,4 @@
-"""A process group's life: its start, its names, how it launches calls, and its end."""
+"""The base of the process group: its start and end, its names, and how it launches calls."""
 
 import math
 from collections.abc import Sequence
@@ -11,8 +11,9 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.distributed_c10d import _world
 
+from _ringway_torch import NAME
 from ringway.comm.requests import Request
-from ringway.torch import NAME, future_thread
+from ringway.torch import future_thread
 from ringway.torch.calls import Call, Calls
 from ringway.torch.membership import Membership
 from ringway.torch.nccl import Nccl
@@ -20,32 +21,35 @@ from ringway.torch.work import Started, Work, advise
 
 
 class GroupBase(dist.ProcessGroup):
-    # PyTorch asks these of what `_get_backend` gives.
+    """Everything of `ProcessGroupRingway` but the communication calls themselves."""
+
+    # PyTorch reads these from the object that `_get_backend` returns.
     supports_splitting = False
     supports_coalescing = False
 
     def __init__(self, options: Any, pg_options: object = None) -> None:
-        """What PyTorch gives a backend with `extended_api`: its `options`, and `pg_options`."""
+        """Take the arguments that PyTorch passes to a backend with `extended_api`."""
         rank, size, timeout = options.group_rank, options.group_size, options.timeout
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._name: str = options.group_id
         self._description = "undefined"
         world = dist.group.WORLD
         if isinstance(pg_options, Membership):
-            place = pg_options
+            membership = pg_options
         elif options.global_ranks_in_group and isinstance(world, GroupBase):
             members = tuple(options.global_ranks_in_group)
-            place = world._membership.in_subgroup(self._name, members, timeout)
+            membership = world._membership.in_subgroup(self._name, members, timeout)
         else:
-            place = Membership.in_new_job(options.store, rank, size, timeout)
-        self._membership: Membership = place
-        self._handle = place.handle
-        self._calls = Calls(place.handle, rank, size)
+            membership = Membership.in_new_job(options.store, rank, size, timeout)
+        self._membership: Membership = membership
+        self._handle = membership.state.handle
+        self._pending = membership.state.pending
+        self._calls = Calls(self._handle, rank, size)
         self._batch: list[dist.Work] | None = None  # while coalescing
         self._undelivered: set[Request[None]] = set()  # calls whose result PyTorch must copy
         self._nccl = None
         if dist.is_nccl_available():
-            store = PrefixStore(f"nccl/{place.use}/", options.store)
+            store = PrefixStore(f"nccl/{membership.use}/", options.store)
             self._nccl = Nccl(store, rank, size, timeout)
 
     def shutdown(self) -> None:
@@ -66,7 +70,10 @@ class GroupBase(dist.ProcessGroup):
     # Launching
 
     def _launch(self, calls: Sequence[Call], outputs: Sequence[Tensor], opts: Any) -> Work | None:
-        """PyTorch takes None for a call that is over, but only if it asked for a blocking one."""
+        """Start the calls and return their Work. If `opts` asks to block, run them instead.
+
+        PyTorch accepts None for a finished call only if it has asked for a blocking one.
+        """
         if opts is None or opts.asyncOp:
             return self._start(calls, outputs)
         try:
@@ -78,15 +85,15 @@ class GroupBase(dist.ProcessGroup):
         return None
 
     def _start(
-        self, calls: Sequence[Call], outputs: Sequence[Tensor], may_idle: bool = False
+        self, calls: Sequence[Call], outputs: Sequence[Tensor], untimed: bool = False
     ) -> Work:
-        work = Work(list(map(self._start_call, calls)), outputs, may_idle)
+        work = Work(list(map(self._start_call, calls)), outputs, untimed)
         if self._batch is not None:
             self._batch.append(work)
         return work
 
     def _start_call(self, call: Call) -> Started:
-        request = self._membership.outstanding.start((call.operation, call.finish), call.tensors())
+        request = self._pending.start((call.operation, call.finish), call.tensors())
         started = Started(call.operation, request)
         if call.target is not None and call.target.needs_finish:
             # The caller may never wait, and the result must not come long after the call's end.
@@ -95,6 +102,7 @@ class GroupBase(dist.ProcessGroup):
         return started
 
     def _deliver(self, started: Started, eventfd: int) -> float | None:
+        """Copy the result once the call has ended. This is a `future_thread.Poller`."""
         if not started.operation.notify(eventfd):
             return math.inf
         started.request.done()
@@ -102,10 +110,10 @@ class GroupBase(dist.ProcessGroup):
         return None
 
     def _end_earlier_calls(self) -> None:
-        """After a barrier, as with Gloo, earlier calls have done with their tensors."""
+        """Deliver and release finished calls: as with Gloo, a barrier frees their tensors."""
         for request in list(self._undelivered):
             request.done()
-        self._membership.outstanding.sweep()
+        self._pending.release_finished()
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._batch = []
@@ -117,10 +125,10 @@ class GroupBase(dist.ProcessGroup):
             if isinstance(work, Work):
                 started += work.started
             else:
-                work.wait()  # NCCL's only puts the current stream behind the call
-        return Work(started, [], any(isinstance(one, Work) and one.may_idle for one in works))
+                work.wait()  # For NCCL, this only makes the current stream wait for the call.
+        return Work(started, [], any(isinstance(one, Work) and one.untimed for one in works))
 
-    # What PyTorch's C++ would ask of a backend, which a group written in Python does not have
+    # PyTorch's C++ would get these from a backend object, which a group written in Python lacks.
 
     def getBackendName(self) -> str:
         return NAME
@@ -142,5 +150,5 @@ class GroupBase(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        # A new group that names any gets PyTorch's flight recorder, which needs a backend in C++.
+        # A new group that names a device gets PyTorch's flight recorder, which needs a C++ backend.
         return [torch.device("cpu"), torch.device("cuda")] if self in _world.pg_map else []

@@ -1,8 +1,8 @@
-"""Tensors as the engine needs them: contiguous, in host memory.
+"""Gives the engine tensors in the form that it needs: contiguous, and in host memory.
 
-A tensor that already is so is used where it lies. Any other is copied, a CUDA tensor through
-pinned memory. Copies go through `.data`, which autograd and inference mode do not watch. Holding
-`.data` also keeps the memory alive if the caller gives the tensor another in mid-call.
+A tensor that has that form is used in place. Any other is copied, a CUDA tensor through pinned
+memory. Copies go through `.data`, which autograd and inference mode do not track. Holding `.data`
+also keeps the memory alive if the caller gives the tensor other memory during a call.
 """
 
 from collections.abc import Sequence
@@ -25,22 +25,22 @@ def _is_addressable(tensor: Tensor) -> bool:
         tensor.is_cpu
         and tensor.layout is torch.strided
         and not (tensor.is_neg() or tensor.is_conj() or tensor.is_quantized)
-        and tensor.data_ptr() != 0  # as in a subclass that wraps other tensors
+        and tensor.data_ptr() != 0  # It is 0 in a subclass that wraps other tensors.
     )
 
 
 def packed(tensors: Sequence[Tensor]) -> Tensor:
-    """The values of the tensors, one after another."""
+    """Return the tensors' values, one after another, in contiguous host memory."""
     if len(tensors) == 1 and is_plain(tensors[0]):
         return tensors[0].data
     memory = _allocate(tensors)
     for part, tensor in _parts(memory, tensors):
-        part.copy_(tensor.data)  # from a GPU, this waits for the work on the current stream
+        part.copy_(tensor.data)  # From a GPU, this waits for the work on the current stream.
     return memory
 
 
-def apart(source: Tensor, target: Tensor, unless_at: int | None = None) -> Tensor:
-    """`source`, or a copy if it overlaps `target` anywhere but at that offset in bytes."""
+def unaliased(source: Tensor, target: Tensor, unless_at: int | None = None) -> Tensor:
+    """Return `source`, or a copy if it overlaps `target` at any byte offset but `unless_at`."""
     offset = source.data_ptr() - target.data_ptr()
     if offset != unless_at and -source.nbytes < offset < target.nbytes:
         return source.data.clone()
@@ -48,10 +48,13 @@ def apart(source: Tensor, target: Tensor, unless_at: int | None = None) -> Tenso
 
 
 class OutputBuffer:
-    """Tensors that a call writes. The engine fills `memory`, and passes that on where it can."""
+    """The tensors that a call writes. The engine fills `memory`, which may be a temporary copy.
+
+    Args:
+        keep: Whether `memory` must start with the tensors' values.
+    """
 
     def __init__(self, tensors: Sequence[Tensor], *, keep: bool = False) -> None:
-        """With `keep`, the memory starts with the tensors' values."""
         self.unpacked: list[Tensor] = []  # the tensors, if the engine copies `memory` into them
         self._copies: list[tuple[Tensor, Tensor, torch.cuda.Stream | None]] = []
         if len(tensors) == 1 and is_plain(tensors[0]):
@@ -80,11 +83,12 @@ class OutputBuffer:
             operation.unpack(self.memory.data_ptr(), layouts, self.unpacked)
 
     def finish(self) -> None:
+        """Copy the result into the tensors that the engine cannot write."""
         for part, tensor, stream in self._copies:
             if stream is None:
                 tensor.data.copy_(part)
                 continue
-            # Any thread may be here. The copy follows the work on the caller's stream, and it
+            # Any thread may run this. The copy follows the work on the caller's stream, and it
             # blocks, so that every stream sees the result afterwards.
             with torch.cuda.stream(stream):
                 tensor.data.copy_(part)

@@ -17,7 +17,7 @@ from ringway.comm import arguments
 from ringway.comm.collectives import shared_bounds
 from ringway.comm.p2p import Channel
 from ringway.plans import Collective
-from ringway.torch.buffers import OutputBuffer, apart, common_dtype, packed
+from ringway.torch.buffers import OutputBuffer, common_dtype, packed, unaliased
 from ringway.torch.dtypes import Reduction, datatype_of, element_of
 
 Tensors = Sequence[Tensor]
@@ -36,7 +36,7 @@ class Call:
             self.target.attach(self.operation)
 
     def tensors(self) -> Iterator[Tensor]:
-        """Those whose memory the engine reads or writes."""
+        """The tensors whose memory the engine reads or writes."""
         if self.source is not None:
             yield self.source
         if self.target is not None:
@@ -53,6 +53,8 @@ class Call:
 
 
 class Calls:
+    """Prepares one group's calls."""
+
     def __init__(self, handle: _engine.GroupHandle, rank: int, size: int) -> None:
         self.handle = handle
         self.rank = rank
@@ -79,17 +81,17 @@ class Calls:
         return self._prepare(Collective.BROADCAST, memory.numel(), memory, target, root=root)
 
     def allgather(self, outputs: Tensors, tensor: Tensor) -> Call:
-        counts = self._shares(outputs, tensor, "output")
+        counts = self._checked_counts(outputs, tensor, "output")
         target = OutputBuffer(outputs)
-        own_place = sum(counts[: self.rank]) * tensor.itemsize
-        source = apart(packed([tensor]), target.memory, unless_at=own_place)
+        own_offset = sum(counts[: self.rank]) * tensor.itemsize
+        source = unaliased(packed([tensor]), target.memory, unless_at=own_offset)
         return self._prepare(Collective.ALLGATHER, sum(counts), source, target, shared=counts)
 
     def reduce_scatter(self, output: Tensor, inputs: Tensors, op: ReduceOp) -> Call:
-        counts = self._shares(inputs, output, "input")
+        counts = self._checked_counts(inputs, output, "input")
         reduction = Reduction(op, output.dtype)
         target = OutputBuffer([output])
-        source = apart(reduction.before(packed(inputs)), target.memory)
+        source = unaliased(reduction.before(packed(inputs)), target.memory)
         kind = Collective.REDUCE_SCATTER
         return self._prepare(kind, sum(counts), source, target, reduction, shared=counts)
 
@@ -98,14 +100,14 @@ class Calls:
         if self._is_root(root):
             self._check_even(outputs, tensor, "output")
             target = OutputBuffer(outputs)
-            source = apart(source, target.memory)
+            source = unaliased(source, target.memory)
         return self._prepare(Collective.GATHER, tensor.numel(), source, target, root=root)
 
     def scatter(self, output: Tensor, inputs: Tensors, root: int) -> Call:
         source, target = None, OutputBuffer([output])
         if self._is_root(root):
             self._check_even(inputs, output, "input")
-            source = apart(packed(inputs), target.memory)
+            source = unaliased(packed(inputs), target.memory)
         return self._prepare(Collective.SCATTER, output.numel(), source, target, root=root)
 
     def alltoall(
@@ -124,7 +126,7 @@ class Calls:
                 f"but expects {received[self.rank]}"
             )
         target = OutputBuffer(outputs)
-        source = apart(packed(inputs), target.memory)
+        source = unaliased(packed(inputs), target.memory)
         # Always with bounds: parts that are even on this rank need not be so on the others.
         operation = self.handle.collective(
             Collective.ALLTOALL,
@@ -149,10 +151,10 @@ class Calls:
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Call:
         origin = arguments.ANY if source is None else arguments.rank(source, "src", self.size)
         target = OutputBuffer([tensor])
-        room = target.memory.data_ptr(), target.memory.nbytes, datatype_of(tensor.dtype)
+        buffer = target.memory.data_ptr(), target.memory.nbytes, datatype_of(tensor.dtype)
         # PyTorch has no way to tell the receiver that a message was shorter than its tensor.
         operation = self.handle.receive(
-            Channel.ARRAYS, arguments.tag(tag), origin, *room, exact=True
+            Channel.ARRAYS, arguments.tag(tag), origin, *buffer, exact=True
         )
         return Call(operation, None, target)
 
@@ -160,7 +162,7 @@ class Calls:
         return arguments.rank(root, "root", self.size) == self.rank
 
     def _counts(self, tensors: Tensors, name: str, rows: Sequence[int] = ()) -> list[int]:
-        """The elements for each rank: of a tensor each, or of the parts of a single one."""
+        """The number of elements for each rank, from one tensor per rank or from a single one."""
         if rows:
             (whole,) = tensors
             if len(rows) != self.size or min(rows) < 0 or (sum(rows),) != whole.shape[:1]:
@@ -173,15 +175,16 @@ class Calls:
             return [tensor.numel() for tensor in tensors]
         if len(tensors) != 1:
             raise ValueError(f"the {name} list has {len(tensors)} tensors for {self.size} ranks")
-        share, rest = divmod(tensors[0].numel(), self.size)
+        each, rest = divmod(tensors[0].numel(), self.size)
         if rest:
             raise ValueError(
                 f"the {name} has {tensors[0].numel()} elements, "
                 f"which do not divide among {self.size} ranks"
             )
-        return [share] * self.size
+        return [each] * self.size
 
-    def _shares(self, whole: Tensors, own: Tensor, name: str) -> list[int]:
+    def _checked_counts(self, whole: Tensors, own: Tensor, name: str) -> list[int]:
+        """Like `_counts`, and check that this rank's count and dtype match its `own` tensor."""
         common_dtype([*whole, own])
         counts = self._counts(whole, name)
         if counts[self.rank] != own.numel():
@@ -192,7 +195,7 @@ class Calls:
         return counts
 
     def _check_even(self, whole: Tensors, own: Tensor, name: str) -> None:
-        if len(set(counts := self._shares(whole, own, name))) > 1:
+        if len(set(counts := self._checked_counts(whole, own, name))) > 1:
             raise ValueError(f"the {name} tensors must be of one size, not of {counts} elements")
 
     def _prepare(
@@ -205,7 +208,7 @@ class Calls:
         root: int = 0,
         shared: list[int] | None = None,
     ) -> Call:
-        """`shared` are counts by rank, on which all ranks must agree."""
+        """Create a collective's operation. `shared` are counts by rank that all must agree on."""
         output = target.memory if target else source if kind is Collective.BROADCAST else None
         like = output if source is None else source
         assert like is not None

@@ -1,4 +1,4 @@
-"""PyTorch's dtypes and operators, as the engine numbers them."""
+"""Maps PyTorch's dtypes and reduction operators to the engine's numbers."""
 
 from functools import cache
 
@@ -20,7 +20,7 @@ _OPS = {
     ReduceOp.BXOR: "xor",
 }
 
-# What the engine can reduce by itself: for a dtype and an operator, its numbers for the two.
+# The pairs of a dtype and an operator that the engine can reduce, with its numbers for both.
 KERNELS = {
     (dtype, op): (code, _engine.OPS.index(name))
     for dtype, code in _CODES.items()
@@ -28,7 +28,7 @@ KERNELS = {
     if _engine.has_kernel(code, _engine.OPS.index(name))
 }
 
-# The same by the hash of a ReduceOp, which is its kind's number: PyTorch's enums are slow as keys.
+# The same, keyed by a ReduceOp's hash, which is its kind's number. PyTorch's enums are slow keys.
 KERNELS_BY_HASH = {(dtype, op.value): kernel for (dtype, op), kernel in KERNELS.items()}
 
 
@@ -60,6 +60,7 @@ class Reduction:
         _, self.code = KERNELS[dtype, kind]
 
     def before(self, source: torch.Tensor) -> torch.Tensor:
+        """Return the tensor to reduce: `source`, or for PREMUL_SUM a scaled copy."""
         if self._factor is None:
             return source
         factor = self._factor.item() if isinstance(self._factor, torch.Tensor) else self._factor

@@ -1,6 +1,6 @@
-"""The thread that completes futures. It starts with the first that has to wait, and runs callbacks.
+"""The thread that completes futures and runs their callbacks. It starts when first needed.
 
-The engine signals an eventfd when an operation ends, so the thread sleeps until then.
+The engine signals an eventfd when an operation ends, and the thread sleeps until then.
 """
 
 import atexit
@@ -9,74 +9,76 @@ import select
 import threading
 from collections.abc import Callable
 
-# Given the eventfd to have signalled, it says in how many seconds to call again, or None for never.
-Errand = Callable[[int], float | None]
+# A poller gets the eventfd that its operation is to signal. It returns the longest time in seconds
+# until its next call, or None when it has finished.
+Poller = Callable[[int], float | None]
 
 _LONGEST_SLEEP = 3600.0  # seconds; poll() takes no infinity
-_EXIT_PATIENCE = 5.0  # seconds, for a callback that is running
+_EXIT_TIMEOUT = 5.0  # seconds, for a callback that is running
 
 
 class _FutureThread(threading.Thread):
     def __init__(self) -> None:
         super().__init__(name="ringway futures", daemon=True)
         self._eventfd = os.eventfd(0, os.EFD_CLOEXEC)
-        self._errands: list[Errand] = []
-        self._ending = False
+        self._pollers: list[Poller] = []
+        self._should_stop = False
 
-    def add(self, errand: Errand) -> None:
-        self._errands.append(errand)
+    def add(self, poller: Poller) -> None:
+        self._pollers.append(poller)
         os.eventfd_write(self._eventfd, 1)
 
-    def end(self) -> None:
-        self._ending = True
+    def stop(self) -> None:
+        self._should_stop = True
         os.eventfd_write(self._eventfd, 1)
-        self.join(_EXIT_PATIENCE)
+        self.join(_EXIT_TIMEOUT)
 
     def run(self) -> None:
-        bell = select.poll()
-        bell.register(self._eventfd, select.POLLIN)
-        while not self._ending:
-            if bell.poll(1000 * self._run_errands()):
+        poll = select.poll()
+        poll.register(self._eventfd, select.POLLIN)
+        while not self._should_stop:
+            if poll.poll(1000 * self._run_pollers()):
                 os.eventfd_read(self._eventfd)
 
-    def _run_errands(self) -> float:
+    def _run_pollers(self) -> float:
         sleep = _LONGEST_SLEEP
-        for errand in self._errands.copy():
-            if (seconds := errand(self._eventfd)) is None:
-                self._errands.remove(errand)
+        for poller in self._pollers.copy():
+            if (seconds := poller(self._eventfd)) is None:
+                self._pollers.remove(poller)
             else:
                 sleep = min(sleep, seconds)
         return sleep
 
 
 _lock = threading.Lock()
-_watcher: _FutureThread | None = None
+_thread: _FutureThread | None = None
 
 
-def watch(errand: Errand) -> None:
-    global _watcher
+def watch(poller: Poller) -> None:
+    """Call `poller` on the thread, now and at each wake-up, until it returns None."""
+    global _thread
     with _lock:
-        if _watcher is None:
+        if _thread is None:
             started = _FutureThread()
             started.start()
-            _watcher = started
-        _watcher.add(errand)
+            _thread = started
+        _thread.add(poller)
 
 
 def is_this_thread() -> bool:
-    return threading.current_thread() is _watcher
+    return threading.current_thread() is _thread
 
 
-@atexit.register  # before any job of the backend registers its own, so this runs after them
-def _end() -> None:
-    """Python would end a daemon thread by unwinding it, which aborts inside PyTorch's C++."""
-    if _watcher is not None:
-        _watcher.end()
+@atexit.register  # The backend's jobs register their hooks later, so those run first.
+def _stop_at_exit() -> None:
+    """Stop the thread. Python would end a daemon by unwinding it, which aborts in PyTorch's C++."""
+    if _thread is not None:
+        _thread.stop()
 
 
 def _forget() -> None:
-    global _lock, _watcher
-    _lock, _watcher = threading.Lock(), None
+    global _lock, _thread
+    _lock, _thread = threading.Lock(), None
 
 
 os.register_at_fork(after_in_child=_forget)

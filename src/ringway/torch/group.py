@@ -26,13 +26,13 @@ _AllreduceOptions = dist.AllreduceOptions
 
 
 def counted(method: Method) -> Method:
-    """A call that raises before it begins still counts, so the next cannot pair with the peers'."""
-    method.__name__ = f"torch_{method.__name__}"  # the engine has shortcuts for Group's names
+    """Count a call that raises before it begins, so that the next cannot match the peers' call."""
+    method.__name__ = f"torch_{method.__name__}"  # Group's own names select native methods.
     return _engine.collective(method)
 
 
 def or_nccl(method: Method) -> Method:
-    """Pass CUDA tensors to the method of the same name of the NCCL group, if there is one."""
+    """Pass CUDA tensors to the NCCL group's method of the same name, if there is such a group."""
     if not dist.is_nccl_available():
         return method
     name = method.__name__.removeprefix("_")
@@ -55,13 +55,15 @@ def collective(method: Method) -> Method:
 
 
 class ProcessGroupRingway(GroupBase):
+    """The process group of the backend "ringway"."""
+
     @counted
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work | None:
-        if type(opts) is not _AllreduceOptions:  # called by hand, with an operator or nothing
+        if type(opts) is not _AllreduceOptions:  # A direct call passes an operator or nothing.
             op, opts = opts, dist.AllreduceOptions()
             opts.reduceOp = ReduceOp.SUM if op is None else op
         tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else _one(tensors)
-        # The call whose latency matters most has the shortest way: `Calls.allreduce`, unrolled.
+        # This is `Calls.allreduce`, inlined for the call whose latency matters most.
         if tensor.is_cpu and not opts.asyncOp and not tensor.is_sparse:
             kernel = KERNELS_BY_HASH.get((tensor.dtype, hash(opts.reduceOp)))
             if (
@@ -111,7 +113,7 @@ class ProcessGroupRingway(GroupBase):
     def allgather_coalesced(
         self, lists: Sequence[Tensors], inputs: Tensors, opts: Any = None
     ) -> Work | None:
-        """`lists` has, for each rank, a tensor for each input."""
+        """Gather several inputs. For each rank, `lists` holds one output tensor for each input."""
         columns = zip(inputs, *self._by_rank(lists), strict=True)
         calls = [self._calls.allgather(outputs, tensor) for tensor, *outputs in columns]
         return self._launch(calls, [output for outputs in lists for output in outputs], opts)
@@ -187,7 +189,7 @@ class ProcessGroupRingway(GroupBase):
         self._end_earlier_calls()
         return work
 
-    # Older names, which libraries still call
+    # PyTorch 2.8 to 2.12 calls these names.
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
@@ -198,11 +200,11 @@ class ProcessGroupRingway(GroupBase):
     # ranks that both send first would deadlock there.
 
     def send(self, tensors: Tensors, dest: int, tag: int = 0) -> Work:
-        return self._start([self._calls.send(_only(tensors), dest, tag)], tensors, may_idle=True)
+        return self._start([self._calls.send(_only(tensors), dest, tag)], tensors, untimed=True)
 
     def recv(self, tensors: Tensors, source: int | None, tag: int = 0) -> Work:
         return self._start(
-            [self._calls.receive(_only(tensors), source, tag)], tensors, may_idle=True
+            [self._calls.receive(_only(tensors), source, tag)], tensors, untimed=True
         )
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
@@ -215,7 +217,7 @@ class ProcessGroupRingway(GroupBase):
 
 
 def _only(items: Sequence[Item]) -> Item:
-    """PyTorch wraps an argument in a list, from the days of several GPUs per process."""
+    """Unwrap an argument that PyTorch passes as a list, as it did for several GPUs per process."""
     if len(items) != 1:
         raise ValueError(f"ringway takes one tensor per rank, not a list of {len(items)}")
     return items[0]

@@ -1,4 +1,4 @@
-"""How a process group joins and leaves a job. Only this file uses the private parts of `Group`."""
+"""How a PyTorch process group joins and leaves a ringway job and group."""
 
 import contextlib
 import math
@@ -13,98 +13,104 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.constants import default_pg_timeout
 
 from ringway import errors
+from ringway.comm import lifecycle
 from ringway.comm.exit_hooks import raise_at_exit
-from ringway.comm.group import Group
-from ringway.comm.job import join_through_store
-from ringway.comm.subgroups import group_id
-from ringway.torch.message_store import MessageStore, Messenger, meet
+from ringway.comm.group import group_of
+from ringway.comm.job import Job, join_through_store
+from ringway.comm.state import GroupState, group_id
+from ringway.torch.message_store import MessageStore, Messenger, wait_for_members
 from ringway.torch.replacements import refuse_lone_replacement
 
 _CENTURY = 3e9  # seconds; a longer timeout would overflow the nanoseconds of PyTorch's clocks
 
-# How often each world has been made the default group, so that no use gets another's mail.
-_uses: WeakKeyDictionary[Group, int] = WeakKeyDictionary()
+# How often each world has been made the default group. Each use has its own tag for the store.
+_uses: WeakKeyDictionary[GroupState, int] = WeakKeyDictionary()
 
 
 class Membership:
-    """This rank's place in one group."""
+    """The ringway group behind one process group.
 
-    def __init__(self, group: Group, use: int, *, owns_job: bool) -> None:
-        self.group = group
-        self.use = use  # tells it from earlier groups under the same prefix of the store
-        self.handle = group._handle
-        self.outstanding = group._outstanding
-        self.store: Store | None = None  # one written in Python, which PyTorch does not keep alive
-        self._job = group._job
+    Args:
+        use: A number that tells this group from earlier ones under the same prefix of the store.
+        owns_job: Whether the job ends with this group.
+    """
+
+    def __init__(self, job: Job, state: GroupState, use: int, *, owns_job: bool) -> None:
+        self.state = state
+        self.group = group_of(job.membership, state)
+        self.use = use
+        self.store: Store | None = None  # PyTorch does not keep a store written in Python alive.
+        self._job = job
         self._owns_job = owns_job
-        self._subgroups: Counter[object] = Counter()  # PyTorch may use a name again
+        self._subgroups: Counter[object] = Counter()  # PyTorch may use a name again.
 
     @property
     def timeout(self) -> timedelta:
-        """The group's, or PyTorch's default if it has none."""
-        seconds = self.handle.timeout
+        """The group's timeout, or PyTorch's default if it has none."""
+        seconds = self.state.handle.timeout
         return (
             timedelta(seconds=min(seconds, _CENTURY)) if seconds < math.inf else default_pg_timeout
         )
 
     @classmethod
     def in_new_job(cls, store: Store, rank: int, size: int, timeout: timedelta) -> "Membership":
+        """Start a job whose ranks find each other through PyTorch's store."""
         if size > 1:
             refuse_lone_replacement()
         # A store may outlive a group, as torchrun's does, and PyTorch uses its prefixes again.
         use = store.add(f"uses/{rank}", 1)
-        fresh: Any = PrefixStore(f"{use}/", store)  # its stubs forget that `set` takes bytes
+        fresh: Any = PrefixStore(f"{use}/", store)  # Its stubs omit that `set` takes bytes.
         job = join_through_store(fresh, rank, size, timeout=timeout.total_seconds())
-        return cls(job.world, use, owns_job=True)
+        return cls(job, job.world_state, use, owns_job=True)
 
     @classmethod
-    def in_world(cls, world: Group, *, owns_job: bool) -> "Membership":
-        """A place in a world that is there already, with a store that needs nothing else."""
-        _uses[world] = _uses.get(world, 0) + 1
-        place = cls(world, _uses[world], owns_job=owns_job)
-        mail = Messenger(place.handle, place.outstanding, place.use)
-        place.store = MessageStore(mail, world.rank, world.size, place.timeout)
-        return place
+    def in_world(cls, job: Job, *, owns_job: bool) -> "Membership":
+        """Use the world of a running job, with a store that needs no server."""
+        world = job.world_state
+        use = _uses[world] = _uses.get(world, 0) + 1
+        membership = cls(job, world, use, owns_job=owns_job)
+        messenger = Messenger(world, use)
+        membership.store = MessageStore(messenger, world.rank, len(world.peers), membership.timeout)
+        return membership
 
     def in_subgroup(self, name: str, ranks: tuple[int, ...], timeout: timedelta) -> "Membership":
-        """A place in a new group of the same job, and so on the same engine."""
-        world = self.group
+        """Open a group of some ranks of this one, in the same job and on the same engine."""
+        world = self.state
         self._subgroups[name, ranks] += 1
-        use = self._subgroups[name, ranks]
-        identity = group_id("torch", world._identity, self.use, name, ranks, use)
-        group = world._subgroup(tuple(world._peers[rank] for rank in ranks), identity)
-        group._handle.timeout = timeout.total_seconds()
+        id = group_id("torch", world.id, self.use, name, ranks, self._subgroups[name, ranks])
+        subgroup = Membership(self._job, world.open_subgroup(ranks, id), id, owns_job=False)
+        subgroup.state.handle.timeout = timeout.total_seconds()
         try:
-            # Nobody may use the group before all have opened it.
-            meet(Messenger(self.handle, self.outstanding, identity), world.rank, ranks, timeout)
+            # No rank may use the group before all have opened it.
+            wait_for_members(Messenger(world, id), world.rank, ranks, timeout)
         except BaseException:
-            group.close()
+            subgroup.group.close()
             raise
-        return Membership(group, identity, owns_job=False)
+        return subgroup
 
     def heal(self, subgroups: Sequence["Membership"]) -> "Membership":
-        """A place in the healed world, which takes over the job. The subgroups end."""
-        for place in subgroups:  # first, since a survivor may be waiting for this rank in one
-            place.handle.revoke_if_member_failed()
-            place.group._resign()
+        """Heal the world and close the subgroups. The result takes over the job."""
+        for subgroup in subgroups:  # These come first: a survivor may be waiting for us in one.
+            subgroup.state.handle.revoke_if_member_failed()
+            lifecycle.start_closing(self._job.membership, subgroup.state)
         self.group.heal()
-        for place in subgroups:
+        for subgroup in subgroups:
             with contextlib.suppress(errors.Error):
-                place.group.close()
+                subgroup.group.close()
         owned, self._owns_job = self._owns_job, False
-        return Membership.in_world(self._job.world, owns_job=owned)
+        return Membership.in_world(self._job, owns_job=owned)
 
     def leave(self) -> None:
-        """Finish what is under way, and close the group. The world of `ringway.init()` stays."""
+        """Finish the calls under way, and close the group. The world of `ringway.init()` stays."""
         try:
             if self._owns_job:
                 self._job.leave()
-            elif not self.group._is_world:
+            elif not self.state.is_world:
                 self.group.close()
         except errors.Error as error:
             # Raising would leave PyTorch with half its groups destroyed, unable to start again.
             warnings.warn(f"ringway: {error}", RuntimeWarning, stacklevel=4)
-            if not isinstance(error, errors.DeadlineError):  # the rank that timed out has raised
+            if not isinstance(error, errors.DeadlineError):  # The rank that timed out has raised.
                 raise_at_exit(error)
 
     def abort(self) -> None:
@@ -112,4 +118,4 @@ class Membership:
         if self._owns_job:
             self._job.leave(errors.Error("the process group was aborted"))
         else:
-            self.handle.interrupt()
+            self.state.handle.interrupt()

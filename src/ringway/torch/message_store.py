@@ -1,4 +1,4 @@
-"""What PyTorch does through a store, done with messages, so that any rank may die."""
+"""Replaces PyTorch's store by messages between the ranks, so that it survives any rank's death."""
 
 import contextlib
 import time
@@ -10,36 +10,34 @@ import msgspec
 import numpy as np
 from torch._C._distributed_c10d import Store
 
-from ringway import _engine, errors
+from ringway import errors
 from ringway.comm.arguments import ANY
 from ringway.comm.p2p import Channel
-from ringway.comm.requests import PendingRequests
+from ringway.comm.state import GroupState
 
 _TAGS = 2**31
 
 # In seconds:
-_SLICE = 0.05  # of a wait for a key, which another thread may receive
-_LAST_CALL = 1.0  # after the timeout, to hear from the first member who is absent
+_POLL_INTERVAL = 0.05  # while waiting for a key, since another thread may receive it
+_GRACE_PERIOD = 1.0  # after the timeout, for the first member's list of absent ranks
 
 
 class Messenger:
-    """Small letters on one topic, between the ranks of a group."""
+    """Sends and receives small messages on one topic, between the ranks of a group."""
 
-    def __init__(
-        self, handle: _engine.GroupHandle, outstanding: PendingRequests, topic: int
-    ) -> None:
-        self._handle = handle
-        self._outstanding = outstanding
+    def __init__(self, group: GroupState, topic: int) -> None:
+        self._handle = group.handle
+        self._pending = group.pending
         self._tag = topic % _TAGS
 
-    def send(self, rank: int, letter: object) -> None:
-        data = np.frombuffer(msgspec.msgpack.encode(letter), np.uint8)
-        operation = self._handle.send(Channel.MAIL, self._tag, rank, data, len(data), False)
-        self._outstanding.start((operation, lambda: None))
+    def send(self, rank: int, message: object) -> None:
+        data = np.frombuffer(msgspec.msgpack.encode(message), np.uint8)
+        operation = self._handle.send(Channel.STORE, self._tag, rank, data, len(data), False)
+        self._pending.start((operation, lambda: None))
 
     def receive(self, rank: int, seconds: float) -> bytes | None:
-        """The oldest letter from that rank, or None if none comes in time."""
-        operation = self._handle.receive(Channel.MAIL, self._tag, rank, None, 0)
+        """Return the oldest message from that rank, or None if none arrives in time."""
+        operation = self._handle.receive(Channel.STORE, self._tag, rank, None, 0)
         operation.start()
         try:
             operation.wait(max(seconds, 0))
@@ -53,18 +51,22 @@ class Messenger:
         return operation.take_allocated().tobytes()
 
 
-def meet(mail: Messenger, rank: int, members: Sequence[int], timeout: timedelta) -> None:
-    """Wait for all `members`. The first calls the roll, so that not every pair has to connect."""
+def wait_for_members(
+    messenger: Messenger, rank: int, members: Sequence[int], timeout: timedelta
+) -> None:
+    """Wait for all `members`. They report to the first, so that not every pair has to connect."""
     first, *others = members
     seconds = timeout.total_seconds()
     if rank == first:
         deadline = time.monotonic() + seconds
-        absent = [one for one in others if mail.receive(one, deadline - time.monotonic()) is None]
+        absent = [
+            one for one in others if messenger.receive(one, deadline - time.monotonic()) is None
+        ]
         for other in others:
-            mail.send(other, absent)
+            messenger.send(other, absent)
     else:
-        mail.send(first, None)
-        answer = mail.receive(first, seconds + _LAST_CALL)
+        messenger.send(first, None)
+        answer = messenger.receive(first, seconds + _GRACE_PERIOD)
         absent = [first] if answer is None else msgspec.msgpack.decode(answer, type=list[int])
     if absent:
         raise errors.DeadlineError(
@@ -76,9 +78,9 @@ def meet(mail: Messenger, rank: int, members: Sequence[int], timeout: timedelta)
 class MessageStore(Store):
     """A store with no server: `set` writes to every rank. NCCL and Gloo need no more to start."""
 
-    def __init__(self, mail: Messenger, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(self, messenger: Messenger, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__()
-        self._mail = mail
+        self._messenger = messenger
         self._others = [other for other in range(size) if other != rank]
         self._timeout = timeout
         self._values: dict[str, bytes] = {}
@@ -86,7 +88,7 @@ class MessageStore(Store):
     def set(self, key: str, value: str | bytes) -> None:
         self._values[key] = value.encode() if isinstance(value, str) else value
         for other in self._others:
-            self._mail.send(other, (key, self._values[key]))
+            self._messenger.send(other, (key, self._values[key]))
 
     def get(self, key: str) -> bytes:
         self.wait([key])
@@ -97,7 +99,7 @@ class MessageStore(Store):
         deadline = time.monotonic() + seconds
         for key in keys:
             while key not in self._values:
-                if not self._read(_SLICE) and time.monotonic() > deadline:
+                if not self._read(_POLL_INTERVAL) and time.monotonic() > deadline:
                     raise errors.DeadlineError(f"no rank has set the key {key} in {seconds:g} s")
 
     def check(self, keys: list[str]) -> bool:
@@ -116,7 +118,7 @@ class MessageStore(Store):
         return self
 
     def _read(self, seconds: float) -> bool:
-        if (letter := self._mail.receive(ANY, seconds)) is not None:
-            key, value = msgspec.msgpack.decode(letter, type=tuple[str, bytes])
+        if (message := self._messenger.receive(ANY, seconds)) is not None:
+            key, value = msgspec.msgpack.decode(message, type=tuple[str, bytes])
             self._values[key] = value
-        return letter is not None
+        return message is not None

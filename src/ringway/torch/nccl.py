@@ -1,4 +1,4 @@
-"""Whether a group's CUDA tensors go to NCCL, which needs a GPU for each rank."""
+"""Decides whether a group's CUDA tensors go to NCCL, which needs a separate GPU for each rank."""
 
 from collections.abc import Iterable
 from datetime import timedelta
@@ -19,7 +19,7 @@ def gpu_of(arguments: Iterable[object]) -> torch.device | None:
 
 
 class Nccl:
-    """Decides at the first collective on CUDA tensors: ranks often choose their GPU only late."""
+    """A group's NCCL backend. It opens at the first CUDA collective, as ranks choose GPUs late."""
 
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         self._store = store
@@ -30,9 +30,9 @@ class Nccl:
         self.group: dist.ProcessGroup | None = None
 
     def group_for(self, device: torch.device) -> dist.ProcessGroup | None:
-        """PyTorch's own NCCL group, or None if ranks share a GPU."""
+        """Return PyTorch's own NCCL group, or None if ranks share a GPU."""
         if self._device is None:
-            # An index says nothing: each rank may see other devices.
+            # Compare UUIDs and not indices, since each rank may see other devices.
             self._store.set(f"gpu/{self._rank}", str(torch.cuda.get_device_properties(device).uuid))
             gpus = {self._store.get(f"gpu/{rank}") for rank in range(self._size)}
             self.group = self._open() if len(gpus) == self._size else None
@@ -40,7 +40,7 @@ class Nccl:
         return self.group
 
     def synchronize(self) -> None:
-        """Wait for what NCCL has under way, as its own barrier would."""
+        """Wait for NCCL's calls under way, as its own barrier would."""
         if self.group is not None:
             torch.cuda.synchronize(self._device)
 

@@ -1,4 +1,4 @@
-"""Going on after a failure: `agree`, `heal`, and a default group that takes replacements."""
+"""Recovery from a failure: `agree`, `heal`, and a default group that takes replacements."""
 
 import sys
 from datetime import timedelta
@@ -8,17 +8,28 @@ import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _world
 
+from _ringway_torch import NAME, register
 from ringway.comm.group import Group
-from ringway.comm.job import init
-from ringway.torch import NAME, ddp, register
+from ringway.comm.job import current_job, init
+from ringway.torch import ddp
 from ringway.torch.base import GroupBase
 from ringway.torch.membership import Membership
 
 
 def init_process_group(**settings: Any) -> Group:
-    """Make the world of `ringway.init(**settings)` PyTorch's default group, and return it.
+    """Call `ringway.init`, and make its world PyTorch's default process group.
 
-    It opens no store. A replacement waits here until the survivors call `heal`.
+    No store server is started. A replacement waits here until the survivors call `heal`.
+
+    Args:
+        **settings: As for `ringway.init`. `timeout` may also be a `timedelta`.
+
+    Returns:
+        ringway's world group.
+
+    Raises:
+        ValueError: PyTorch already has a default process group, or a setting is not valid.
+        Error: The ranks could not join, as for `ringway.init`.
     """
     if dist.is_initialized():
         raise ValueError("PyTorch has a default process group already")
@@ -26,34 +37,53 @@ def init_process_group(**settings: Any) -> Group:
         settings["timeout"] = timeout.total_seconds()
     register()
     world = init(**settings)
-    _make_default(Membership.in_world(world, owns_job=False), NAME, None)
+    _make_default(Membership.in_world(current_job(), owns_job=False), NAME, None)
     return world
 
 
 def agree(flag: object) -> bool:
-    """Whether every rank's `flag` is true. All survivors get the same value, or the same error."""
+    """Decide whether `flag` is true on every rank of the default process group.
+
+    All survivors get the same result, or the same error.
+
+    Args:
+        flag: This rank's vote. Any object counts by its truth value.
+
+    Returns:
+        Whether all flags are true.
+
+    Raises:
+        ValueError: The default process group is missing, or has another backend.
+        RankFailedError, DeadlineError, EvictedError: As for `ringway.Group.agree`.
+    """
     return _default_group("agree")._membership.group.agree(flag)
 
 
 def heal() -> Group:
-    """Replace the default group by one of the survivors and the waiting replacements.
+    """Replace the default process group by one of the survivors and the waiting replacements.
 
-    Every survivor must call it. All other groups are destroyed, and DDP must be wrapped again.
-    Replacements are numbered last, so DDP's constructor copies a survivor's weights.
-    It returns ringway's own view of the new group, which has `members` and `joined`.
+    Every survivor must call this. All other process groups are destroyed, and a model must be
+    wrapped in DDP again. Replacements are numbered last, so DDP copies a survivor's weights.
+
+    Returns:
+        ringway's own object for the new group, which has `members` and `joined`.
+
+    Raises:
+        ValueError: The default process group is missing, or has another backend.
+        DeadlineError, EvictedError: As for `ringway.Group.heal`.
     """
     old = _default_group("heal")
     backend, groups = dist.get_backend(), list(_world.pg_map)
     ours = [group for group in groups if isinstance(group, GroupBase)]
     for group in ours:
-        group._abort_nccl()  # its shutdown would wait for the dead
-    place = old._membership.heal([group._membership for group in ours if group is not old])
+        group._abort_nccl()  # NCCL's shutdown would wait for the dead ranks.
+    membership = old._membership.heal([group._membership for group in ours if group is not old])
     ddp.retire_wrappers(groups)
     dist.destroy_process_group()
     hook = sys.excepthook
-    _make_default(place, backend, old.bound_device_id)
-    sys.excepthook = hook  # each start would add another "[rank0]: " to the lines of a traceback
-    return place.group
+    _make_default(membership, backend, old.bound_device_id)
+    sys.excepthook = hook  # Each start would add another "[rank0]: " to a traceback's lines.
+    return membership.group
 
 
 def _default_group(call: str) -> GroupBase:
@@ -67,13 +97,13 @@ def _default_group(call: str) -> GroupBase:
     return group
 
 
-def _make_default(place: Membership, backend: str, device: torch.device | None) -> None:
+def _make_default(membership: Membership, backend: str, device: torch.device | None) -> None:
     dist.init_process_group(
         backend,
-        timeout=place.timeout,
-        world_size=place.group.size,
-        rank=place.group.rank,
-        store=place.store,
-        pg_options=place,
+        timeout=membership.timeout,
+        world_size=membership.group.size,
+        rank=membership.group.rank,
+        store=membership.store,
+        pg_options=membership,
         device_id=device,
     )

@@ -1,4 +1,4 @@
-"""Keeps a replacement from waiting for ranks that started long ago, and will not meet again."""
+"""Keeps a replacement from waiting in a rendezvous that the other ranks finished long ago."""
 
 import os
 
@@ -8,7 +8,10 @@ from ringway.settings import INCARNATION_VARIABLE, SPARES_VARIABLE, variable
 
 
 def refuse_lone_replacement() -> None:
-    """After `ringway.init()` it is no longer alone, and may start anything with the others."""
+    """Raise if this process is a replacement that has not joined its job.
+
+    After `ringway.init()` it has joined, and may start any new group together with the others.
+    """
     is_replacement = (
         SPARES_VARIABLE in os.environ and os.environ.get(INCARNATION_VARIABLE, "0") != "0"
     )
@@ -17,7 +20,7 @@ def refuse_lone_replacement() -> None:
     from ringway.comm.bootstrap.identity import agents_job
 
     rank, size = (int(os.environ.get(variable(name), -1)) for name in ("rank", "size"))
-    if agents_job(rank, size):  # and not a worker that has inherited the variables
+    if agents_job(rank, size):  # A worker may only have inherited the variables.
         raise errors.Error(
             f"this process replaces rank {rank}, and torch.distributed.init_process_group() cannot "
             "join a job that is running. Call ringway.torch.init_process_group() instead on every "

@@ -18,11 +18,13 @@ def allreduce(calls: Calls, tensor: Tensor, op: ReduceOp) -> None:
     own = tensor.detach().coalesce().cpu()
     indices, values = own.indices(), own.values()
     entries = torch.cat([_bytes(indices), _bytes(values)])
-    form = digest(tuple(own.shape), own.sparse_dim(), own.dtype, average)
-    notices = torch.empty(calls.size, 3, dtype=torch.int64, device="cpu")
-    calls.allgather([notices], torch.tensor([form, len(values), len(entries)], device="cpu")).run()
-    forms, lengths, sizes = notices.T.tolist()
-    if others := [rank for rank, theirs in enumerate(forms) if theirs != form]:
+    signature = digest(tuple(own.shape), own.sparse_dim(), own.dtype, average)
+    headers = torch.empty(calls.size, 3, dtype=torch.int64, device="cpu")
+    calls.allgather(
+        [headers], torch.tensor([signature, len(values), len(entries)], device="cpu")
+    ).run()
+    signatures, lengths, sizes = headers.T.tolist()
+    if others := [rank for rank, theirs in enumerate(signatures) if theirs != signature]:
         raise errors.MismatchError(
             f"rank {calls.rank} reduces a sparse {own.dtype} tensor of shape {list(own.shape)}, "
             f"but the tensor or the operator differs on {errors.name_ranks(others)}"
@@ -32,7 +34,7 @@ def allreduce(calls: Calls, tensor: Tensor, op: ReduceOp) -> None:
         parts = [entries.new_empty(size) for size in sizes]
         call = calls.allgather(parts, entries)
     except BaseException:
-        calls.handle.interrupt()  # the others have seen the start of this call
+        calls.handle.interrupt()  # The others have seen the start of this call.
         raise
     call.run()
 

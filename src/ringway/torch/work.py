@@ -1,4 +1,4 @@
-"""What an asynchronous call gives back."""
+"""`Work`: what an asynchronous call returns to PyTorch."""
 
 import sys
 import threading
@@ -17,37 +17,42 @@ from ringway.torch import ddp, future_thread
 
 
 def advise(error: Exception) -> None:
-    """Add to an error what a user of PyTorch can do about it."""
+    """Add to a timeout's message what a PyTorch user can do about it."""
     if isinstance(error, errors.DeadlineError):
         advice = "If that is no fault, pass a longer timeout to init_process_group or new_group."
         error.args = (f"{error}\n{advice}",)
 
 
 class Started(NamedTuple):
+    """A call under way."""
+
     operation: _engine.Operation
     request: Request[None]
 
 
 class Work(dist.Work):
-    """Calls under way, which the engine's thread advances."""
+    """One or more calls under way. The engine's thread advances them.
+
+    Args:
+        untimed: Whether polling never runs into the group's timeout, as for a send or a receive.
+    """
 
     def __init__(
-        self, started: Sequence[Started], outputs: Sequence[Tensor], may_idle: bool = False
+        self, started: Sequence[Started], outputs: Sequence[Tensor], untimed: bool = False
     ) -> None:
-        """With `may_idle`, as for a message, polling does not count toward the group's timeout."""
         super().__init__()
-        self.may_idle = may_idle
+        self.untimed = untimed
         self.started = started
         self._outputs = list(outputs)
         self._error: Exception | None = None
         self._lock = threading.Lock()
-        self._promise: Future[list[Tensor]] | None = None  # until it is kept
+        self._promise: Future[list[Tensor]] | None = None  # None once it is completed
         self._future: Future[list[Tensor]] | None = None
-        self._watched_since = self._patience = 0.0
+        self._polled_since = self._next_check = 0.0
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """After a `timeout` of its own the call goes on. After the group's, it is given up."""
-        if timeout:  # PyTorch writes "none" as zero
+        """Wait for the calls. They go on after this `timeout`, but not after the group's."""
+        if timeout:  # PyTorch passes zero for no timeout.
             deadline = time.monotonic() + timeout.total_seconds()
             for operation, _ in self.started:
                 try:
@@ -55,7 +60,7 @@ class Work(dist.Work):
                 except errors.Error:
                     if not operation.poll():
                         raise
-        self._conclude()
+        self._finish()
         if self._error is not None:
             raise self._error
         return True
@@ -63,9 +68,9 @@ class Work(dist.Work):
     def is_completed(self) -> bool:
         for operation, request in self.started:
             if not request.done():
-                # With a future, its thread keeps the time.
-                if not self.may_idle and self._future is None and self._error is None:
-                    self._keep_time(operation)
+                # If there is a future, the future thread checks the timeout.
+                if not self.untimed and self._future is None and self._error is None:
+                    self._check_timeout(operation)
                 return self._error is not None
         return True
 
@@ -74,7 +79,7 @@ class Work(dist.Work):
 
     def exception(self) -> Exception | None:
         if self.is_completed():
-            self._conclude()
+            self._finish()
         return self._error
 
     def result(self) -> list[Tensor]:
@@ -96,43 +101,43 @@ class Work(dist.Work):
                 return self._future
             gpus = {tensor.device for tensor in self._outputs if tensor.is_cuda}
             self._promise = Future(devices=list(gpus))
-            # To C++, a future with `set_exception` has succeeded, and DDP crashes on its value.
-            # One whose callback raises has really failed.
+            # For C++, a future has succeeded even after `set_exception`, and DDP crashes on its
+            # value. A future whose callback raises has really failed.
             self._future = self._promise.then(lambda promise: promise.value())
         if ddp.is_reducing(sys._getframe().f_back):
             ddp.raise_from_backward(self._future, lambda: self._error)
-        # A callback may wait for this future, as PowerSGD's do, on the thread that would keep it.
+        # A callback, such as PowerSGD's, may wait for this future on the thread that completes it.
         if self.is_completed() or future_thread.is_this_thread():
-            self._conclude()
+            self._finish()
         else:
-            future_thread.watch(self._attend)
+            future_thread.watch(self._poll)
         return self._future
 
-    def _attend(self, eventfd: int) -> float | None:
-        """Keep the promise if the calls are over, or else say in how many seconds to look again."""
+    def _poll(self, eventfd: int) -> float | None:
+        """Complete the future if the calls have ended. This is a `future_thread.Poller`."""
         for operation, _ in self.started:
             if operation.notify(eventfd):
                 continue
-            if (seconds := self._keep_time(operation)) is None:
+            if (seconds := self._check_timeout(operation)) is None:
                 break
             return seconds
-        self._conclude()
+        self._finish()
         return None
 
-    def _keep_time(self, operation: _engine.Operation) -> float | None:
-        """Warn or fail as a wait would by now. Unless it fails, say when that is next due."""
-        self._watched_since = self._watched_since or time.monotonic()
-        waited = time.monotonic() - self._watched_since
+    def _check_timeout(self, operation: _engine.Operation) -> float | None:
+        """Warn or fail as a wait would by now. Return the seconds to the next check, or None."""
+        self._polled_since = self._polled_since or time.monotonic()
+        waited = time.monotonic() - self._polled_since
         try:
-            if waited >= self._patience:
-                self._patience = operation.check_timeout(self._patience)
+            if waited >= self._next_check:
+                self._next_check = operation.check_timeout(self._next_check)
         except Exception as error:
             self._fail(error)
             return None
-        return max(self._patience - waited, 0)
+        return max(self._next_check - waited, 0)
 
-    def _conclude(self) -> None:
-        """Wait for the end, and tell the future of it."""
+    def _finish(self) -> None:
+        """Wait for the calls to end, and complete the future."""
         if self._error is None:
             try:
                 for _, request in self.started:
@@ -152,5 +157,5 @@ class Work(dist.Work):
         advise(error)
         self._error = self._error or error
         for operation, request in self.started:
-            operation.abandon()  # so that nothing writes to the tensors after the error
-            request.done()  # which lets go of them
+            operation.abandon()  # Nothing may write to the tensors after the error.
+            request.done()  # This releases them.

@@ -25,7 +25,7 @@ def pair(cluster):
 def test_by_a_name_that_is_loopback_at_home(site, pair, transport):
     body = """
         job = ringway.comm.job._job
-        note("hosts", [[site.host().name for site in job._terms.decode_sites()], job.host_of])
+        note("hosts", [[site.host().name for site in job.config.decode_sites()], job.host_of])
         half = job.world.split(rank // 2)
         note("half", [half.local_rank, half.local_size])
     """

@@ -1,4 +1,4 @@
-"""The membership protocol under random schedules. As a program, it runs as many as it is told."""
+"""The membership protocol under random schedules. As a program, it takes the number to run."""
 
 import itertools
 import math
@@ -9,24 +9,27 @@ import sys
 import pytest
 
 from ringway._engine import PeerState
-from ringway.comm.membership import admission, consensus, evidence
+from ringway.comm.membership import consensus, evidence
 from ringway.comm.membership.consensus import Consensus, has_quorum
 from ringway.comm.membership.messages import Agreed, Closed, Healed, LossKind, Report
 from tests.oracles.consensus_model import DEAD, LEFT, SILENT, Job
 
 
 def check(job):
+    """Run the job, and check that no rank hangs, at most one side goes on, and survivors agree."""
     job.run()
     assert not job.stuck(), "a rank waits for ever"
 
-    for one, other in itertools.combinations(job.rulings, 2):
+    for one, other in itertools.combinations(job.decisions, 2):
         rivals = one.side & other.losses.keys() and other.side & one.losses.keys()
         assert not rivals, "two sides go on"
 
     def survives(process, at):
-        """One that has left in good order does."""
-        losses = (ruling.losses.get(process.peer) for ruling in job.rulings if ruling.at <= at)
-        return all(loss is None or loss.fate is LossKind.LEFT for loss in losses)
+        """Whether no decision up to `at` has dropped the process. A normal exit is no drop."""
+        losses = (
+            decision.losses.get(process.peer) for decision in job.decisions if decision.at <= at
+        )
+        return all(loss is None or loss.kind is LossKind.LEFT for loss in losses)
 
     first = {}
     for process in job.processes:
@@ -49,10 +52,10 @@ def evicted(job):
     return {process.peer for process in job.processes if process.evicted}
 
 
-def layout(dice, least=1):
-    count = dice.randint(least, 4)
-    hosts = [*range(count), *dice.choices(range(count), k=dice.randint(0, 7 - count))]
-    return dice.sample(hosts, len(hosts))
+def layout(rng, least=1):
+    count = rng.randint(least, 4)
+    hosts = [*range(count), *rng.choices(range(count), k=rng.randint(0, 7 - count))]
+    return rng.sample(hosts, len(hosts))
 
 
 def moment(job):
@@ -64,49 +67,49 @@ def crash_someone(job, unseen):
 
 
 def crashes(seed):
-    """Deaths that agents vouch for cost nobody else their place, down to one survivor."""
-    dice = random.Random(seed)
-    job = Job(seed, layout(dice), spares=dice.randint(0, 3), quitting=dice.choice([0, 0.1]))
-    for _ in range(dice.randint(0, len(job.processes))):
+    """Deaths that agents confirm get no other rank evicted, down to the last survivor."""
+    rng = random.Random(seed)
+    job = Job(seed, layout(rng), spares=rng.randint(0, 3), quitting=rng.choice([0, 0.1]))
+    for _ in range(rng.randint(0, len(job.processes))):
         job.at(moment(job), None, crash_someone, job, 0)
     check(job)
     assert not evicted(job), "evicted without cause"
 
 
-def neighbours(seed):
-    """Without agents, the same holds as long as a rank is left on the host of the dead."""
-    dice = random.Random(seed)
-    hosts = layout(dice)
+def local_peers(seed):
+    """Without agents, a death evicts no other rank if a rank is left on the dead one's host."""
+    rng = random.Random(seed)
+    hosts = layout(rng)
     job = Job(seed, hosts, agents=False)
     job.epochs = 1
     for rank, host in enumerate(hosts):
-        if host in hosts[rank + 1 :] and dice.random() < 0.8:
+        if host in hosts[rank + 1 :] and rng.random() < 0.8:
             job.at(0, None, job.processes[rank].crash)
     check(job)
     assert not evicted(job), "evicted without cause"
 
 
 def leavers(seed):
-    """Ranks leave as soon as they have agreed, and one dies after hearing of it."""
+    """Ranks leave as soon as they have agreed, and another dies after it has learned of that."""
     job = Job(seed, [0, 0, 0], quitting=0.3)
     victim, leaver, _ = job.random.sample(job.processes, 3)
     job.slow.update({(leaver.peer, peer): peer != victim.peer for peer in range(3)})
     job.slow.update({(victim.peer, peer): False for peer in range(3)})
-    lose = victim.lose
+    lose = victim.mark_lost
 
     def lose_and_die(peer, loss):
         lose(peer, loss)
         job.at(job.now + moment(job) / 3, victim, victim.crash)
 
-    victim.lose = lose_and_die
+    victim.mark_lost = lose_and_die
     check(job)
 
 
-def parted(seed, resets=(False, False)):
-    """A job whose hosts fall into two sides, the time of that, and the side with a quorum."""
-    dice = random.Random(seed)
-    hosts = layout(dice, least=2)
-    some = set(dice.sample(sorted(set(hosts)), dice.randint(1, max(hosts))))
+def partitioned_job(seed, resets=(False, False)):
+    """Return a job that splits in two, the time of the split, and the side with a quorum."""
+    rng = random.Random(seed)
+    hosts = layout(rng, least=2)
+    some = set(rng.sample(sorted(set(hosts)), rng.randint(1, max(hosts))))
     sides = some, set(hosts) - some
     job = Job(seed, hosts)
     when = moment(job)
@@ -118,19 +121,19 @@ def parted(seed, resets=(False, False)):
 
 def split(seed, resets=(False, False)):
     """The majority goes on, and of equal sides the one with rank 0."""
-    job, _, winners = parted(seed, resets)
+    job, _, winners = partitioned_job(seed, resets)
     check(job)
     assert not any(process.evicted for process in winners), "evicted without cause"
 
 
 def firewall(seed):
-    """The same if connections are refused, to one side or to both."""
+    """A split is decided in the same way if connections are refused, on one side or both."""
     split(seed, resets=(True, seed % 2 == 0))
 
 
 def given_up(seed):
-    """The launcher is on the losing side, and hears that the other side's nodes are gone."""
-    job, when, winners = parted(seed)
+    """The launcher is on the losing side, and is told that the other side's nodes are gone."""
+    job, when, winners = partitioned_job(seed)
     for host in {process.host for process in winners}:
         job.at(when + moment(job), None, job.give_up_host, host)
     check(job)
@@ -138,14 +141,14 @@ def given_up(seed):
 
 def last_votes(seed):
     """Ranks die soon after they have made a majority, and their agents reach the other side."""
-    job, when, winners = parted(seed, resets=(seed % 2 == 0,) * 2)
+    job, when, winners = partitioned_job(seed, resets=(seed % 2 == 0,) * 2)
     for process in winners:
         job.at(when + 3 * moment(job), None, process.crash)
     check(job)
 
 
 def triangle(seed):
-    """Two of three lose each other. The third takes one's word, and goes on with it."""
+    """Two of three ranks lose each other. The third believes one of them, and goes on with it."""
     job = Job(seed, [0, 1, 2])
     one, other = job.random.sample(range(3), 2)
     job.at(moment(job), None, job.block, {one}, {other}, math.inf)
@@ -153,78 +156,78 @@ def triangle(seed):
     assert evicted(job) in (set(), {one}, {other}), "evicted without cause"
 
 
-def storm(seed):
-    """Anything goes: deaths, fencing, false alarms, and links that fail one way or for a while."""
-    dice = random.Random(seed)
-    hosts = layout(dice, least=2)
+def random_faults(seed):
+    """Deaths, fencing, false alarms, and links that fail in one direction or for a while."""
+    rng = random.Random(seed)
+    hosts = layout(rng, least=2)
     job = Job(
         seed,
         hosts,
-        spares=dice.randint(0, 3),
-        quitting=dice.choice([0, 0, 0.1]),
-        agents=dice.random() < 0.7,
-        patience=dice.choice([0, 10, 1e6]),
+        spares=rng.randint(0, 3),
+        quitting=rng.choice([0, 0, 0.1]),
+        agents=rng.random() < 0.7,
+        proof_timeout=rng.choice([0, 10, 1e6]),
     )
 
     def suspect():
-        one, other = dice.sample(job.processes, 2)
+        one, other = rng.sample(job.processes, 2)
         job.later(one, one.give_up_on, other.peer)
 
-    for _ in range(dice.randint(1, 5)):
-        when, kind = moment(job), dice.random()
+    for _ in range(rng.randint(1, 5)):
+        when, kind = moment(job), rng.random()
         if kind < 0.4:
-            job.at(when, None, crash_someone, job, dice.choice([0, 0, 0.5, 1]))
+            job.at(when, None, crash_someone, job, rng.choice([0, 0, 0.5, 1]))
         elif kind < 0.55:
             job.at(when, None, suspect)
         elif kind < 0.6:
-            job.at(when, None, job.give_up_host, dice.choice(hosts))
+            job.at(when, None, job.give_up_host, rng.choice(hosts))
         else:
-            order, cut = (
-                dice.sample(sorted(set(hosts)), max(hosts) + 1),
-                dice.randint(1, max(hosts)),
+            order, split_at = (
+                rng.sample(sorted(set(hosts)), max(hosts) + 1),
+                rng.randint(1, max(hosts)),
             )
-            sides = order[:cut], order[cut : dice.randint(cut + 1, len(order))]
-            duration = dice.choice([math.inf, moment(job)])
-            job.at(when, None, job.block, *sides, duration, dice.random() < 0.4)
-            if dice.random() < 0.7:
-                job.at(when, None, job.block, *reversed(sides), duration, dice.random() < 0.4)
+            sides = order[:split_at], order[split_at : rng.randint(split_at + 1, len(order))]
+            duration = rng.choice([math.inf, moment(job)])
+            job.at(when, None, job.block, *sides, duration, rng.random() < 0.4)
+            if rng.random() < 0.7:
+                job.at(when, None, job.block, *reversed(sides), duration, rng.random() < 0.4)
     check(job)
 
 
-def newcomers(seed):
-    """A chair is cut off as it takes replacements in, and the other side may end soon after."""
-    dice = random.Random(seed)
-    hosts = dice.choice([[0, 0, 1, 1], [0, 0, 0, 1, 2], [0, 0, 0, 1, 1, 1]])
+def replacements(seed):
+    """A leader is cut off as it admits replacements, and the other side may end soon after."""
+    rng = random.Random(seed)
+    hosts = rng.choice([[0, 0, 1, 1], [0, 0, 0, 1, 2], [0, 0, 0, 1, 1, 1]])
     job = Job(seed, hosts, spares=2)
     for process in job.processes[1 : hosts.count(0)]:
         process.crash()
-    chair, others = job.processes[0], job.processes[hosts.count(0) : len(hosts)]
-    enter = chair.enter
+    leader, others = job.processes[0], job.processes[hosts.count(0) : len(hosts)]
+    enter = leader.enter
 
     def enter_and_be_cut_off(epoch, healed):
         for other in others:
-            job.channels[chair.peer, other.peer].clear()
-            job.blocked.add((chair.peer, other.peer))
-            job.later(other, other.give_up_on, chair.peer)
-            if dice.random() < 0.5:
+            job.channels[leader.peer, other.peer].clear()
+            job.blocked.add((leader.peer, other.peer))
+            job.later(other, other.give_up_on, leader.peer)
+            if rng.random() < 0.5:
                 job.at(job.now + moment(job), other, other.crash)
         return enter(epoch, healed)
 
-    chair.enter = enter_and_be_cut_off
+    leader.enter = enter_and_be_cut_off
     check(job)
 
 
 SCHEDULES = {
     crashes: 600,
-    neighbours: 200,
+    local_peers: 200,
     leavers: 400,
     split: 300,
     firewall: 200,
     given_up: 200,
     last_votes: 300,
     triangle: 400,
-    storm: 1200,
-    newcomers: 300,
+    random_faults: 1200,
+    replacements: 300,
 }
 
 
@@ -251,15 +254,15 @@ def decide_on_unequal_losses(self, own, decide=Consensus._decide):
     return decide(self, own)
 
 
-def hand_nothing_on(self):
+def close_without_decision(self):
     return [(peer, Closed()) for peer in self._others()]
 
 
 def adopt_later_losses(self, adopt=Consensus._adopt_losses):
     for report in list(self._reports.values()):
         for peer, loss in report.losses.items():
-            if loss.fate is LossKind.LEFT:
-                self.lose(peer, loss)
+            if loss.kind is LossKind.LEFT:
+                self.mark_lost(peer, loss)
     adopt(self)
 
 
@@ -273,7 +276,7 @@ def join_on_one_welcome(welcomes, early, losses):
     return next(iter(welcomes.values()), None)
 
 
-def join_on_own_word(welcomes, early, losses, decide=admission.admission):
+def join_on_own_evidence(welcomes, early, losses, decide=consensus.decide_admission):
     for identity, healed in welcomes.values():
         old = set(healed.peers) - set(healed.joined)
         if all(welcomes.get(p) == (identity, healed) or losses.get(p) in (DEAD, LEFT) for p in old):
@@ -289,33 +292,57 @@ def count_the_dead(members, losses):
     return has_quorum(members, dict.fromkeys(losses, SILENT))
 
 
-def take_refusals_for_crashes(presence, certain, fate_of=evidence.fate_of):
-    return fate_of(presence, certain or presence is PeerState.CONNECTION_REFUSED)
+def take_refusals_for_crashes(state, certain, loss_kind=evidence.loss_kind):
+    return loss_kind(state, certain or state is PeerState.CONNECTION_REFUSED)
 
 
-def believe_the_cluster_engine(death, me):
+def believe_the_cluster_backend(death, me):
     return me not in death.estranged
 
 
-def count_out_the_estranged(death, me):
+def ignore_lost_contact(death, me):
     return death.witnessed
 
 
 MUTANTS = {
-    "refusals prove": (evidence, "fate_of", take_refusals_for_crashes, firewall, "two sides"),
-    "engines prove": (evidence, "proves", believe_the_cluster_engine, given_up, "two sides"),
-    "last votes": (evidence, "proves", count_out_the_estranged, last_votes, "two sides"),
+    "refusals prove": (evidence, "loss_kind", take_refusals_for_crashes, firewall, "two sides"),
+    "backends prove": (evidence, "is_proof", believe_the_cluster_backend, given_up, "two sides"),
+    "last votes": (evidence, "is_proof", ignore_lost_contact, last_votes, "two sides"),
     "no wait for proof": (consensus, "is_premature", lambda *_: False, crashes, "without cause"),
     "no quorum": (consensus, "has_quorum", lambda *_: True, split, "two sides"),
     "no tie-break": (consensus, "has_quorum", let_both_halves_win, split, "two sides"),
     "the dead count": (consensus, "has_quorum", count_the_dead, crashes, "without cause"),
-    "unequal losses": (Consensus, "_decide", decide_on_unequal_losses, storm, "disagree|two sides"),
-    "no hand-on": (Consensus, "resign", hand_nothing_on, crashes, "disagree"),
+    "unequal losses": (
+        Consensus,
+        "_decide",
+        decide_on_unequal_losses,
+        random_faults,
+        "disagree|two sides",
+    ),
+    "no decision on close": (Consensus, "close", close_without_decision, crashes, "disagree"),
     "later losses": (Consensus, "_adopt_losses", adopt_later_losses, leavers, "disagree"),
-    "no answer to laggards": (Consensus, "_answer_laggards", lambda _: None, crashes, "for ever"),
+    "no answer to old reports": (
+        Consensus,
+        "_answer_old_reports",
+        lambda _: None,
+        crashes,
+        "for ever",
+    ),
     "suspects are believed": (Consensus, "_adopt_losses", believe_suspects, triangle, "cause"),
-    "one welcome": (admission, "admission", join_on_one_welcome, newcomers, "disagree|two sides"),
-    "own word": (admission, "admission", join_on_own_word, newcomers, "disagree|two sides"),
+    "one welcome": (
+        consensus,
+        "decide_admission",
+        join_on_one_welcome,
+        replacements,
+        "disagree|two sides",
+    ),
+    "own evidence": (
+        consensus,
+        "decide_admission",
+        join_on_own_evidence,
+        replacements,
+        "disagree|two sides",
+    ),
 }
 
 
@@ -329,13 +356,13 @@ def violation(scenario, seed):
 
 @pytest.mark.parametrize("mutant", MUTANTS)
 def test_the_explorer_catches_a_mutant(mutant, monkeypatch):
-    *change, scenario, complaint = MUTANTS[mutant]
+    *change, scenario, expected = MUTANTS[mutant]
     monkeypatch.setattr(*change)
-    assert any(re.search(complaint, violation(scenario, seed)) for seed in range(3000))
+    assert any(re.search(expected, violation(scenario, seed)) for seed in range(3000))
 
 
 if __name__ == "__main__":
-    for scenario, share in SCHEDULES.items():
-        count = math.ceil(int(sys.argv[1]) * share / sum(SCHEDULES.values()))
+    for scenario, weight in SCHEDULES.items():
+        count = math.ceil(int(sys.argv[1]) * weight / sum(SCHEDULES.values()))
         explore(scenario, range(count))
         print(f"{scenario.__name__}: {count} schedules", flush=True)

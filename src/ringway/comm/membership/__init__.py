@@ -1,7 +1,7 @@
-"""Who is still a member of a group: what `agree` and `heal` do once a plain vote has failed.
+"""Decides who is still a member of a group, for `heal` and for an `agree` whose fast vote failed.
 
-`consensus` is the protocol, as a pure state machine, `admission` is a replacement's part in it, and
-`notes` are its messages. `evidence` says which lost peers are proven to have ended. The `manager`
-joins every group's consensus to the engine. The `membership_thread` is the thread that keeps it, so that a
-rank answers while it computes.
+`consensus` is the protocol, as a pure state machine, and `messages` holds what the members send.
+`evidence` decides which lost peers are proven to have ended. `manager` connects each group's
+consensus to the engine. `thread` runs the manager, so that a rank answers while it computes.
+`calls` is where the program's own threads wait for a decision.
 """

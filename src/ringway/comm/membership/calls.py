@@ -1,9 +1,12 @@
-"""The caller's side of `agree`, `heal` and a replacement's `init`: waiting, and wording the end."""
+"""The calling thread's side of `agree`, `heal` and a replacement's `init`.
 
-import contextlib
-from typing import TYPE_CHECKING
+Each function waits for the membership thread's decision, and turns it into a result or an error.
+"""
+
+import time
 
 from ringway import errors
+from ringway.comm.collectives import Purpose
 from ringway.comm.error_messages import evict, warn_still_waiting
 from ringway.comm.membership.manager import PendingDecision
 from ringway.comm.membership.messages import (
@@ -15,93 +18,106 @@ from ringway.comm.membership.messages import (
     Overdue,
     Urgency,
 )
+from ringway.comm.membership.thread import MembershipThread
+from ringway.comm.state import GroupState, JobState
 
-if TYPE_CHECKING:
-    from ringway.comm.group import Group
-    from ringway.comm.job import Job
+_AGREE = int(Purpose.AGREE)
 
 # In seconds:
-_SLICE = 0.05
-_ASK_EVERY = 0.25  # who is there, once it is nearly time to name the absent
-_LAST_CALL = 0.25  # after the timeout, for those whose plain vote has only just been broken off
+_POLL_INTERVAL = 0.05
+_REQUEST_INTERVAL = 0.25  # between requests for reports, which show who is absent
+_GRACE_PERIOD = 0.25  # after the timeout, for members whose fast vote has only just failed
 
 
-def finish_vote(group: "Group", ballot: int, waited: float) -> int:
-    """The tally of a vote that was interrupted, or the error that all survivors get."""
-    round = max(group._handle.last_vote()[0], group._next_round)
-    pending = group._job.membership_thread.vote(group, round, ballot)
-    decision = _await(group, pending, "agree()", waited)
-    group._next_round = round + 1
+def vote(membership: MembershipThread, group: GroupState, value: int) -> int:
+    """Return the sum of all members' values. All survivors get the same sum, or the same error.
+
+    The engine's fast vote, an allreduce, comes first. The consensus decides only if that fails.
+    """
+    began = time.monotonic()
+    try:
+        return group.handle.vote(_AGREE, value)
+    except errors.EvictedError:
+        raise
+    except (errors.Error, MemoryError):
+        pass  # The fast vote may still have succeeded on another rank.
+    round = max(group.handle.last_vote()[0], group.next_round)
+    pending = membership.vote(group, round, value)
+    decision = _await_decision(membership, group, pending, "agree()", time.monotonic() - began)
+    group.next_round = round + 1
+    call = f"agree() on {group.name}"
     match decision:
         case Agreed(tally):
             return tally
         case Failed(peers, reason):
-            raise group._reporter.failure(_subject(group, "agree()"), _ranks(group, peers), reason)
+            raise group.formatter.failure(call, group.ranks_of(peers), reason)
         case Overdue(peers):
-            late = group._reporter.name_ranks(_ranks(group, peers))
-            raise errors.DeadlineError(f"{_subject(group, 'agree()')} timed out waiting for {late}")
-    raise ValueError(f"{group._name} has been healed; use the group that heal() returned")
+            late = group.formatter.name_ranks(group.ranks_of(peers))
+            raise errors.DeadlineError(f"{call} timed out waiting for {late}")
+    raise ValueError(f"{group.name} has been healed; use the group that heal() returned")
 
 
-def heal(group: "Group") -> "Group":
-    group._job.expects_failures = True
-    group._handle.revoke_if_member_failed()
-    group._closing.start()  # so that members that are still in a call hear of it
-    if group._successor is None:
-        _await(group, group._job.membership_thread.heal(group), "heal()")
-    assert group._successor is not None
-    with contextlib.suppress(errors.Error):
-        group._finish_closing()
-    return group._successor
+def await_successor(membership: MembershipThread, group: GroupState) -> GroupState:
+    """Wait until the survivors have agreed on the healed group, and return it."""
+    if group.successor is None:
+        _await_decision(membership, group, membership.heal(group), "heal()")
+    assert group.successor is not None
+    return group.successor
 
 
-def await_admission(job: "Job", pending: PendingDecision) -> None:
-    """The survivors call `heal` when it suits them, so this has no timeout."""
+def await_admission(job: JobState, pending: PendingDecision) -> None:
+    """Wait until this replacement has joined. There is no timeout: the survivors choose when."""
     waited, warn_at = 0.0, job.settings.warn_after
-    while not pending.done.wait(_SLICE):
-        if (waited := waited + _SLICE) >= warn_at:
+    while not pending.done.wait(_POLL_INTERVAL):
+        if (waited := waited + _POLL_INTERVAL) >= warn_at:
             warn_still_waiting(
                 f"the replacement of rank {job.rank} has waited {warn_at:g} s "
                 "for the other ranks to call heal()"
             )
             warn_at *= 2
     if not isinstance(pending.decision, Healed):
-        raise _why_out(job, pending.decision, "the world group")
+        raise _not_a_member(job, pending.decision, "the world group")
 
 
-def _await(group: "Group", pending: PendingDecision, call: str, waited: float = 0) -> Decision:
-    job, timeout = group._job, group._handle.timeout
-    warn_at = job.settings.warn_after
-    ask_at = min(timeout, warn_at) / 3
+def _await_decision(
+    membership: MembershipThread,
+    group: GroupState,
+    pending: PendingDecision,
+    call: str,
+    waited: float = 0,
+) -> Decision:
+    """Wait with the group's warnings and timeout, of which `waited` seconds have passed."""
+    timeout, warn_at = group.handle.timeout, group.job.settings.warn_after
+    request_at = min(timeout, warn_at) / 3  # early enough to know by then who is absent
     waited = min(waited, timeout)
     while warn_at <= waited:
         warn_at *= 2
 
-    def complaint(seconds: float) -> str:
-        whom = group._reporter.name_ranks(_ranks(group, tuple(pending.absent)))
-        whom = f" for {whom}" if pending.absent else ""
-        return f"rank {group.rank} has waited {seconds:g} s{whom} in {_subject(group, call)}"
+    def describe_wait(seconds: float) -> str:
+        waiting = group.formatter.describe_wait(seconds, group.ranks_of(pending.absent))
+        return f"{waiting} in {call} on {group.name}"
 
-    while not pending.done.wait(_SLICE):
-        waited += _SLICE  # and not by the clock: a job that is suspended does not wait
-        overdue = waited >= timeout + _LAST_CALL
-        if overdue and call == "heal()":  # the ballot stands, so calling again goes on
-            raise errors.DeadlineError(complaint(timeout))
-        if waited >= ask_at:
-            job.membership_thread.urge(group, Urgency.HURRY if overdue else Urgency.ANSWER)
-            ask_at = waited + _ASK_EVERY
+    while not pending.done.wait(_POLL_INTERVAL):
+        waited += _POLL_INTERVAL  # The clock would also count the time that a job is suspended.
+        overdue = waited >= timeout + _GRACE_PERIOD
+        if overdue and call == "heal()":  # The ballot stays, so another call resumes the wait.
+            raise errors.DeadlineError(describe_wait(timeout))
+        if waited >= request_at:
+            membership.request_reports(group, Urgency.HURRY if overdue else Urgency.ANSWER)
+            request_at = waited + _REQUEST_INTERVAL
         if waited >= warn_at:
-            warn_still_waiting(complaint(warn_at))
+            warn_still_waiting(describe_wait(warn_at))
             warn_at *= 2
     if pending.decision is None or isinstance(pending.decision, NoQuorum):
-        raise _why_out(job, pending.decision, group._name)
+        raise _not_a_member(group.job, pending.decision, group.name)
     return pending.decision
 
 
-def _why_out(job: "Job", decision: Decision | None, name: str) -> BaseException:
+def _not_a_member(job: JobState, decision: Decision | None, name: str) -> BaseException:
+    """The error that says why this rank is no longer a member of the group `name`."""
     if isinstance(decision, NoQuorum):
-        silent = errors.name_ranks(map(job.directory.rank_of, decision.silent))
-        side = errors.name_ranks(map(job.directory.rank_of, decision.side))
+        silent = errors.name_ranks(map(job.peer_table.rank_of, decision.silent))
+        side = errors.name_ranks(map(job.peer_table.rank_of, decision.side))
         return errors.EvictedError(
             f"rank {job.rank} cannot go on in {name}: it has lost touch with {silent}, and its "
             f"own side, {side}, has no majority. The others may be going on without it.\n"
@@ -111,12 +127,4 @@ def _why_out(job: "Job", decision: Decision | None, name: str) -> BaseException:
         )
     if job.evicted():
         return evict(job)
-    return SystemExit() if job.ends_this_thread() else ValueError(f"{name} is closed")
-
-
-def _ranks(group: "Group", peers: tuple[int, ...]) -> list[int]:
-    return [rank for rank, peer in enumerate(group._peers) if peer in peers]
-
-
-def _subject(group: "Group", call: str) -> str:
-    return f"{call} on {group._name}"
+    return SystemExit() if job.left_by_other_thread() else ValueError(f"{name} is closed")

@@ -1,19 +1,23 @@
-"""The membership protocol of one group, on one rank. It has no clock and does no I/O.
+"""The rules by which ranks agree on a group's members. They have no clock and do no I/O.
 
-Each `agree`, and each attempt to heal, is a numbered round. A member casts a ballot, and reports
-it to the chair, the first member that it has not lost, together with all its losses. The chair
-tells everyone of its own. Members adopt each other's losses, report again whenever theirs grow,
-and never again listen to one that they have lost. The chair decides once every remaining member
-has reported the very same losses. A member that holds the round's decision, from a plain vote or
-an earlier chair, answers with that instead, and it is adopted.
+Each `agree`, and each attempt to heal, is a numbered round. The leader, for each member, is the
+first member that it has not lost. A member casts a ballot, and reports it to the leader together
+with all its losses. The leader reports to everyone. Members adopt each other's losses, report again
+whenever their losses grow, and ignore a lost member for good. The leader decides once every
+remaining member has reported exactly the same losses. A member that already has the round's
+decision, from the engine's fast vote or from an earlier leader, answers with that instead, and the
+receiver adopts it.
 
-So a new decision needs the word of every remaining member that it holds no other, and will accept
-none from outside. Only two sides that have lost each other can differ, and at most one of them
-has a quorum. A side without one first waits a moment, in case its lost members are proven dead.
+So before a new decision, every remaining member has confirmed that it has no other, and will accept
+none from a lost member. Only two sides that have lost each other can decide differently, and at
+most one of them has a quorum. A side without one first waits briefly for proof that its lost
+members are dead.
 
-It takes three things from the engine and from `evidence`. Notes arrive in order, and before word of
-their sender's end. A member that is called DEAD acts no more. And none is called DEAD by a member
-that it has voted to go on without.
+The protocol relies on three guarantees of the engine and of `evidence`:
+
+- A peer's messages arrive in order, and before the report of its loss.
+- A member that is reported DEAD does nothing more.
+- No member is reported DEAD to a member that it has voted to go on without.
 """
 
 from collections.abc import Collection, Container, Mapping, Sequence
@@ -22,6 +26,7 @@ from ringway.comm.membership.messages import (
     Agreed,
     Ballot,
     Closed,
+    ConsensusMessage,
     Decided,
     Decision,
     Failed,
@@ -31,127 +36,139 @@ from ringway.comm.membership.messages import (
     Loss,
     LossKind,
     NoQuorum,
-    Note,
     Overdue,
     Report,
     Urgency,
     Vote,
 )
 
-Outgoing = list[tuple[int, Note]]
+Outgoing = list[tuple[int, ConsensusMessage]]  # each with the peer to send it to
 
-_RESIGNED = Loss(LossKind.LEFT, "exited, or closed the group, while still needed")
+_CLOSED = Loss(LossKind.LEFT, "exited, or closed the group, while still needed")
 
 
 class Consensus:
-    """Tell it what happens, then call `step` and send what that returns."""
+    """One rank's side of the protocol for one group.
+
+    Pass it each event, then call `step` and send the messages that it returns.
+
+    Args:
+        me: This process's peer number.
+        members: The group's peers, in rank order.
+        suspects: A set to which this adds the peers that other members report as silent. The caller
+            disconnects them, and then calls `mark_lost`. All groups of a rank share the set. Else,
+            when two peers accuse each other, each group might believe a different one.
+        awaiting_proof: The silent peers whose death may still be proven. The caller updates it.
+    """
 
     def __init__(
-        self, me: int, members: Sequence[int], suspects: set[int], awaited: Container[int]
+        self, me: int, members: Sequence[int], suspects: set[int], awaiting_proof: Container[int]
     ) -> None:
-        """It adds to `suspects` those who are silent to others: cut them off, then call `lose`.
-
-        A rank's consensus instances share that set, or each might believe another side of a quarrel.
-        The owner keeps in `awaited` the silent peers of whose end a proof may still come.
-        """
         self.me = me
         self.members = tuple(members)
-        self.round = 0  # the first that is undecided
-        self.ending: Healed | NoQuorum | None = None  # after which there are no more rounds
+        self.round = 0  # the first undecided round
+        self.final: Healed | NoQuorum | None = None  # the decision that ends all rounds
         self.losses: dict[int, Loss] = {}
         self.suspects = suspects
-        self._awaited = awaited
-        self._revision = 0  # of `losses`
+        self._awaiting_proof = awaiting_proof
+        self._revision = 0  # counts the changes of `losses`
         self._last: Decided | None = None
-        self._untaken: dict[int, Decision] = {}
+        self._decisions: dict[int, Decision] = {}  # by round, until the caller is past them
         self._ballot: Ballot | None = None
-        self._healing: Heal | None = None  # the ballot of every round from now on
+        self._heal_ballot: Heal | None = None  # once set, it is cast in every round
         self._reports: dict[int, Report] = {}  # the latest of each member
-        self._reported: tuple[int, int] | None = None  # the round, and the revision
+        self._reported: tuple[int, int] | None = None  # the round and revision last reported
         self._outgoing: Outgoing = []
 
     @property
     def remaining(self) -> list[int]:
+        """The members that are not lost. The first is the leader."""
         return [peer for peer in self.members if peer not in self.losses]
 
     @property
     def absent(self) -> list[int]:
-        """Who has no ballot in this round, as far as this member has heard."""
-        heard = self._current_reports()
-        return [peer for peer in self._others() if peer not in heard]
+        """The other remaining members that have sent this one no report in this round."""
+        reports = self._current_reports()
+        return [peer for peer in self._others() if peer not in reports]
 
-    def vote(self, round: int, tally: int) -> None:
-        if round == self.round and self._ballot is None and not self.ending:
-            self._ballot = Vote(tally)
+    def vote(self, round: int, value: int) -> None:
+        """Cast the ballot of an `agree`, unless this member already has one in that round."""
+        if round == self.round and self._ballot is None and not self.final:
+            self._ballot = Vote(value)
 
     def heal(self, ballot: Heal) -> None:
-        if not self.ending:
-            self._healing = self._healing or ballot
-            self._ballot = self._ballot or self._healing
+        """Cast this ballot in every round that has none yet, until there is a final decision."""
+        if not self.final:
+            self._heal_ballot = self._heal_ballot or ballot
+            self._ballot = self._ballot or self._heal_ballot
 
-    def take(self, round: int) -> Decision | None:
-        """That round's decision, once there is one. Earlier ones are forgotten."""
-        self._untaken = {at: kept for at, kept in self._untaken.items() if at >= round}
-        return self._untaken.get(round, self.ending)
+    def take_decision(self, round: int) -> Decision | None:
+        """Return the decision of that round, if there is one, and forget those before it."""
+        self._decisions = {at: kept for at, kept in self._decisions.items() if at >= round}
+        return self._decisions.get(round, self.final)
 
-    def conclude(self, round: int, decision: Decision) -> None:
-        """Hold a decision. The engine's plain vote gives one without any report."""
-        if round < self.round or self.ending:
+    def record_decision(self, round: int, decision: Decision) -> None:
+        """End a round. The engine's fast vote ends one this way, without any reports."""
+        if round < self.round or self.final:
             return
         self._last = Decided(round, decision)
-        self._untaken[round] = decision
+        self._decisions[round] = decision
         self.round = round + 1
         if isinstance(decision, Healed | NoQuorum):
-            self.ending = decision
-        self._ballot = None if self.ending else self._healing
+            self.final = decision
+        self._ballot = None if self.final else self._heal_ballot
 
-    def lose(self, peer: int, loss: Loss) -> None:
+    def mark_lost(self, peer: int, loss: Loss) -> None:
+        """Record a member's loss, or a more certain kind of one that is known."""
         known = self.losses.get(peer)
-        if peer != self.me and peer in self.members and (not known or known.fate < loss.fate):
+        if peer != self.me and peer in self.members and (not known or known.kind < loss.kind):
             self.losses[peer] = loss
             self._revision += 1
             self._reports.pop(peer, None)
 
-    def receive(self, sender: int, note: Note) -> None:
-        if sender not in self.members and isinstance(note, Report):
-            self._outgoing.append((sender, Closed()))  # it has healed to a rival of this group
+    def receive(self, sender: int, message: ConsensusMessage) -> None:
+        if sender not in self.members and isinstance(message, Report):
+            # The sender has healed to a different group that has the same id.
+            self._outgoing.append((sender, Closed()))
         if sender in self.losses or sender not in self.members:
             return
-        match note:
+        match message:
             case Decided(round, decision):
-                self.conclude(round, decision)
+                self.record_decision(round, decision)
             case Closed():
-                self.lose(sender, _RESIGNED)
-            case Report(round, _, _, urge):
-                self._reports[sender] = note
-                if round == self.round and urge is Urgency.HURRY and not self.ending:
+                self.mark_lost(sender, _CLOSED)
+            case Report(round, _, _, urgency):
+                self._reports[sender] = message
+                if round == self.round and urgency is Urgency.HURRY and not self.final:
                     self._ballot = self._ballot or Late()
-                if round == self.round and urge is not Urgency.NONE:
+                if round == self.round and urgency is not Urgency.NONE:
                     self._report_to([sender])
 
-    def urge(self, how: Urgency) -> None:
-        self._report_to(self.absent, how)
+    def request_reports(self, urgency: Urgency) -> None:
+        """Ask the absent members for their ballots."""
+        self._report_to(self.absent, urgency)
 
-    def resign(self) -> Outgoing:
-        """The last words of a member that closes the group: it hands its last decision on."""
-        notes: list[Note] = [self._last, Closed()] if self._last else [Closed()]
-        return [(peer, note) for peer in self._others() for note in notes]
+    def close(self) -> Outgoing:
+        """Return the messages to send on closing the group. They pass on the last decision."""
+        messages: list[ConsensusMessage] = [self._last, Closed()] if self._last else [Closed()]
+        return [(peer, message) for peer in self._others() for message in messages]
 
     def step(self) -> Outgoing:
+        """Advance as far as the events so far allow, and return the messages to send."""
         if self._ballot is None and not self._reports and not self._outgoing:
             return []
         self._adopt_losses()
         while self._ballot is not None:
-            chair = self.remaining[0]
+            leader = self.remaining[0]
             if self._reported != (self.round, self._revision):
                 self._reported = (self.round, self._revision)
-                self._report_to(self._others() if chair == self.me else [chair])
-            if chair != self.me or not self._decide(self._ballot):
+                self._report_to(self._others() if leader == self.me else [leader])
+            if leader != self.me or not self._decide(self._ballot):
                 break
             self._adopt_losses()
-        self._answer_laggards()
+        self._answer_old_reports()
         outgoing, self._outgoing = self._outgoing, []
-        return [(peer, note) for peer, note in outgoing if peer not in self.losses]
+        return [(peer, message) for peer, message in outgoing if peer not in self.losses]
 
     def _others(self) -> list[int]:
         return [peer for peer in self.remaining if peer != self.me]
@@ -159,23 +176,25 @@ class Consensus:
     def _current_reports(self) -> dict[int, Report]:
         return {peer: one for peer, one in self._reports.items() if one.round == self.round}
 
-    def _report_to(self, peers: Collection[int], urge: Urgency = Urgency.NONE) -> None:
+    def _report_to(self, peers: Collection[int], urgency: Urgency = Urgency.NONE) -> None:
         if self._ballot is not None:
-            report = Report(self.round, self._ballot, dict(self.losses), urge)
+            report = Report(self.round, self._ballot, dict(self.losses), urgency)
             self._outgoing += [(peer, report) for peer in peers]
 
     def _adopt_losses(self) -> None:
-        # Not those of a later round: one who has left may have handed this round's decision on.
+        # Reports of later rounds must wait: a member that they list as having left may have sent
+        # this round's decision first, and that message may still be on its way.
         for sender, report in self._current_reports().items():
-            # Of two that accuse each other, only one need go.
+            # When two members accuse each other, only one of them has to be dropped.
             credible = sender not in self.suspects
             for peer, loss in report.losses.items():
-                if loss.fate is not LossKind.SILENT:
-                    self.lose(peer, loss)
+                if loss.kind is not LossKind.SILENT:
+                    self.mark_lost(peer, loss)
                 elif credible and peer not in self.losses:
                     self.suspects.add(peer)
 
     def _decide(self, own: Ballot) -> bool:
+        """As the leader, decide this round if that is possible. Return whether it was."""
         ballots = {self.me: own}
         for peer, report in self._current_reports().items():
             if report.losses.keys() == self.losses.keys():
@@ -183,12 +202,13 @@ class Consensus:
         if len(ballots) < len(self.members) - len(self.losses):
             return False
         decision = decide(self.members, ballots, self.losses)
-        if is_premature(decision, self._awaited):
+        if is_premature(decision, self._awaiting_proof):
             return False
-        self.conclude(self.round, decision)
+        self.record_decision(self.round, decision)
         return True
 
-    def _answer_laggards(self) -> None:
+    def _answer_old_reports(self) -> None:
+        """Send the last decision to the members that are still in an earlier round."""
         for peer, report in list(self._reports.items()):
             if self._last is not None and report.round < self.round:
                 del self._reports[peer]
@@ -198,56 +218,94 @@ class Consensus:
 def decide(
     members: Sequence[int], ballots: Mapping[int, Ballot], losses: Mapping[int, Loss]
 ) -> Decision:
-    """What follows when each member has either cast a ballot or been lost."""
+    """The decision of a round in which each member has either cast a ballot or been lost."""
     side = [peer for peer in members if peer in ballots]
     if not has_quorum(members, losses):
-        silent = [
-            peer for peer in members if peer in losses and losses[peer].fate is LossKind.SILENT
-        ]
-        return NoQuorum(tuple(side), tuple(silent))
+        silent = {peer for peer, loss in losses.items() if loss.kind is LossKind.SILENT}
+        return NoQuorum(tuple(side), tuple(peer for peer in members if peer in silent))
 
     healing = {peer: ballot for peer in side if isinstance(ballot := ballots[peer], Heal)}
     if len(healing) == len(side):
-        return _regroup(list(healing.values()))
+        return _healed_group(list(healing.values()))
     if losses:
-        # One cause is told: a rank that left may only have heard of a failure.
-        first = min(losses.values(), key=lambda loss: (loss.fate is LossKind.LEFT, loss.reason))
+        # Name one cause, and prefer a failure: a rank may have left only because of that failure.
+        first = min(losses.values(), key=lambda loss: (loss.kind is LossKind.LEFT, loss.reason))
         return Failed(tuple(peer for peer in members if losses.get(peer) == first), first.reason)
     if healing:
         return Failed(tuple(healing), "called heal() without voting")
     if late := [peer for peer in side if isinstance(ballots[peer], Late)]:
         return Overdue(tuple(late))
-    return Agreed(sum(ballot.tally for ballot in ballots.values() if isinstance(ballot, Vote)))
+    return Agreed(sum(ballot.value for ballot in ballots.values() if isinstance(ballot, Vote)))
 
 
-def is_premature(decision: Decision, awaited: Container[int]) -> bool:
-    """Whether a side would give up for want of members that may yet be proven dead."""
-    return isinstance(decision, NoQuorum) and any(peer in awaited for peer in decision.silent)
+def is_premature(decision: Decision, awaiting_proof: Container[int]) -> bool:
+    """Whether a side would give up because of silent members that may yet be proven dead."""
+    return isinstance(decision, NoQuorum) and any(p in awaiting_proof for p in decision.silent)
 
 
 def has_quorum(members: Sequence[int], losses: Mapping[int, Loss]) -> bool:
-    """Whether those who are not lost may go on without the silent ones."""
-    if all(loss.fate is not LossKind.SILENT for loss in losses.values()):
+    """Whether the remaining members may go on without the silent ones.
+
+    They need a majority of the members that are not proven dead, or half including the first.
+    """
+    if all(loss.kind is not LossKind.SILENT for loss in losses.values()):
         return True
-    counted = [
-        peer for peer in members if peer not in losses or losses[peer].fate is not LossKind.DEAD
-    ]
+    counted = [p for p in members if p not in losses or losses[p].kind is not LossKind.DEAD]
     side = len(members) - len(losses)
     return 2 * side > len(counted) or (2 * side == len(counted) and counted[0] not in losses)
 
 
-def _regroup(ballots: list[Heal]) -> Healed:
-    """The survivors in their old order, and then the newcomers.
+def _healed_group(ballots: list[Heal]) -> Healed:
+    """The survivors in their old order, and then the newest replacement of each missing rank.
 
-    So rank 0 is always the longest-serving member, and what it broadcasts, as DDP's constructor
-    does with the weights, never overwrites a survivor's state with a newcomer's.
+    So rank 0 is always the oldest member. What it broadcasts, as DDP's constructor does with the
+    weights, never overwrites a survivor's state with a replacement's.
     """
-    process_ids = [ballot.process_id for ballot in ballots]
-    taken = {process_id.rank for process_id in process_ids}
-    offered = sorted(
-        (process_id for ballot in ballots for process_id in ballot.waiting),
-        key=lambda s: s.incarnation,
-    )
-    newest = {process_id.rank: process_id for process_id in offered if process_id.rank not in taken}
-    newcomers = [newest[rank] for rank in sorted(newest)]
-    return Healed((*process_ids, *newcomers), tuple(process_id.peer for process_id in newcomers))
+    survivors = [ballot.process_id for ballot in ballots]
+    taken = {survivor.rank for survivor in survivors}
+    waiting = [one for ballot in ballots for one in ballot.waiting if one.rank not in taken]
+    newest = {one.rank: one for one in sorted(waiting, key=lambda one: one.incarnation)}
+    replacements = [newest[rank] for rank in sorted(newest)]
+    return Healed((*survivors, *replacements), tuple(one.peer for one in replacements))
+
+
+def decide_admission(
+    welcomes: Mapping[int, tuple[int, Healed]],
+    early: Mapping[int, Sequence[tuple[int, ConsensusMessage]]],
+    losses: Mapping[int, Loss],
+) -> tuple[int, Healed] | NoQuorum | None:
+    """Decide whether a replacement may join a group that it has been welcomed to.
+
+    The replacement needs a welcome from every survivor. A leader that is cut off may welcome it to
+    a group that the rest never adopt, and with replacements that group could have a majority of its
+    own. Only a member's report excuses a survivor that has ended, since the survivor may have gone
+    on with others first.
+
+    Args:
+        welcomes: By sender, the id and the members of the group in its latest welcome.
+        early: By group id, the messages received so far, each with its sender.
+        losses: The peers that the replacement itself has lost.
+
+    Returns:
+        The id and the members of the group to join, NoQuorum to give up, or None to wait.
+    """
+    refusal = None
+    for sender, welcome in welcomes.items():
+        if sender in losses:
+            continue
+        group_id, healed = welcome
+        reported = [
+            (peer, loss.kind)
+            for author, message in early.get(group_id, ())
+            if isinstance(message, Report) and welcomes.get(author) == welcome
+            for peer, loss in message.losses.items()
+        ]
+        ended = {peer for peer, kind in reported if kind is not LossKind.SILENT}
+        survivors = [p for p in healed.peers if p not in healed.joined and p not in ended]
+        missing = [peer for peer in survivors if welcomes.get(peer) != welcome]
+        if not missing:
+            return welcome
+        known = reported + [(peer, loss.kind) for peer, loss in losses.items()]
+        if silent := tuple(peer for peer in missing if (peer, LossKind.SILENT) in known):
+            refusal = NoQuorum(tuple(peer for peer in survivors if peer not in missing), silent)
+    return refusal

@@ -1,8 +1,8 @@
-"""What a rank may conclude from the news of its peers. No clock, no I/O.
+"""Decides which lost peers are proven to have ended. It has no clock and does no I/O.
 
-Only a peer itself, or its own host, proves that it has ended: a rank that shares its memory, or its
-agent. Silence, a refused connection, and a cluster engine that gives a node up may all mean a
-split, with the peer at work on the other side.
+Proof comes only from the peer itself, or from its own host: a rank that shares memory with it, or
+its agent. Silence, a refused connection, and a node that Slurm or Ray gives up may all be a network
+split, with the peer still running on the other side.
 """
 
 from ringway._engine import PeerState
@@ -11,39 +11,42 @@ from ringway.control.messages import Died, Who
 
 
 class Evidence:
+    """The peers that this rank has lost, from the reports of the engine and of the agents."""
+
     def __init__(self, me: Who) -> None:
         self.losses: dict[int, Loss] = {}  # by peer
         self._me = me
-        self._deaths: dict[int, Loss] = {}  # proven by agents, perhaps before the engine's news
+        self._deaths: dict[int, Loss] = {}  # proven by agents, perhaps before the engine notices
 
-    def note_departure(self, peer: int, presence: PeerState, certain: bool, reason: str) -> None:
-        """The engine has delivered all that it will of that peer's notes."""
-        self._raise(peer, Loss(fate_of(presence, certain), reason))
+    def record_departure(self, peer: int, state: PeerState, certain: bool, reason: str) -> None:
+        """Record that the engine has lost the peer, and will deliver no more of its messages."""
+        self._update(peer, Loss(loss_kind(state, certain), reason))
 
-    def note_death(self, peer: int, death: Died) -> None:
-        """The launcher's word counts only once the engine has given up on the peer too."""
-        if proves(death, self._me):
+    def record_death(self, peer: int, death: Died) -> None:
+        """Record an agent's report. It takes effect once the engine has lost the peer too."""
+        if is_proof(death, self._me):
             self._deaths[peer] = Loss(LossKind.DEAD, death.how)
             if peer in self.losses:
-                self._raise(peer, self.losses[peer])
+                self._update(peer, self.losses[peer])
 
-    def _raise(self, peer: int, loss: Loss) -> None:
-        if loss.fate is LossKind.SILENT:
+    def _update(self, peer: int, loss: Loss) -> None:
+        if loss.kind is LossKind.SILENT:
             loss = self._deaths.get(peer, loss)
-        if peer not in self.losses or self.losses[peer].fate < loss.fate:
+        if peer not in self.losses or self.losses[peer].kind < loss.kind:
             self.losses[peer] = loss
 
 
-def fate_of(presence: PeerState, certain: bool) -> LossKind:
+def loss_kind(state: PeerState, certain: bool) -> LossKind:
+    """Classify a loss. It is `certain` if the engine has it from the peer or the peer's host."""
     if not certain:
         return LossKind.SILENT
-    return LossKind.LEFT if presence is PeerState.LEFT else LossKind.DEAD
+    return LossKind.LEFT if state is PeerState.LEFT else LossKind.DEAD
 
 
-def proves(death: Died, me: Who) -> bool:
-    """Whether this rank may count that process out of a quorum.
+def is_proof(death: Died, me: Who) -> bool:
+    """Whether this rank may leave the dead process out when it counts a quorum.
 
-    Not if the process had lost touch with this one. It may have helped the other side to a majority
-    before it died, and to count it out would give this side one too.
+    It may not if the process had lost contact with this rank. The process may have given the other
+    side a majority before it died, and leaving it out would give this side one too.
     """
     return death.witnessed and me not in death.estranged

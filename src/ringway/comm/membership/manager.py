@@ -1,314 +1,330 @@
-"""The consensus instances of this rank's groups, joined to the engine. Only the membership thread uses it."""
+"""Connects the consensus of each of this rank's groups to the engine and to the agent."""
 
 import threading
 import time
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from ringway._engine import MembershipEvent, PeerState
+from ringway import log
+from ringway._engine import GroupHandle, MembershipEvent, PeerState
 from ringway.comm.bootstrap import records
 from ringway.comm.error_messages import departure_reason
-from ringway.comm.membership.admission import admission
-from ringway.comm.membership.consensus import Consensus, Outgoing, is_premature
+from ringway.comm.membership.consensus import Consensus, Outgoing, decide_admission, is_premature
 from ringway.comm.membership.evidence import Evidence
 from ringway.comm.membership.messages import (
     Agreed,
     Closed,
+    ConsensusMessage,
     Decision,
     Envelope,
     Heal,
     Healed,
     LossKind,
     NoQuorum,
-    Note,
     Report,
     Urgency,
     Welcome,
 )
+from ringway.comm.state import GroupState, JobState
 
-if TYPE_CHECKING:
-    from ringway.comm.group import Group
-    from ringway.comm.job import Job
-
-_ANY_GROUP = 0  # to the engine's `expect`
-# In seconds:
-_LAST_NOTES = 0.2  # to read what a peer sent, after the launcher has seen it end
-_PROOF_PATIENCE = 2.0  # for a silent peer's host to say that it has ended
+_ANY_GROUP = 0  # for the engine's `expect_group`
+_DRAIN_TIME = 0.2  # seconds to read a peer's last messages, after an agent has reported its end
+_PROOF_TIMEOUT = 2.0  # seconds for a silent peer's host to report that it has ended
 
 
 class PendingDecision(msgspec.Struct, eq=False):
-    """A caller's wait for a decision. Without one, `done` means that this rank is out."""
+    """A call that waits for the consensus.
 
-    round: int | None = None  # None for the group's ending
+    If `done` is set and `decision` is None, this rank is no longer a member.
+    """
+
+    round: int | None = None  # None waits for the group's final decision
     done: threading.Event = msgspec.field(default_factory=threading.Event)
     decision: Decision | None = None
-    absent: list[int] = msgspec.field(default_factory=list)  # peers
+    absent: list[int] = msgspec.field(default_factory=list)  # the peers that it waits for
 
 
-class _GroupState(msgspec.Struct):
-    """A group whose consensus has had something to do."""
+class _Instance(msgspec.Struct):
+    """A group's consensus and the calls that wait for it. It is created when first needed."""
 
-    group: "Group"
+    group: GroupState
     consensus: Consensus
-    pendings: list[PendingDecision] = msgspec.field(default_factory=list)
-    closed: bool = False  # by healing
+    pending: list[PendingDecision] = msgspec.field(default_factory=list)
+    finished: bool = False  # whether the final decision has been carried out
 
 
 class MembershipManager:
-    def __init__(self, job: "Job") -> None:
-        self.over = False  # this rank takes no more part
+    """Runs the consensus of all groups of a job. Only the membership thread calls it."""
+
+    def __init__(self, job: JobState) -> None:
+        self.stopped = False
         self._job = job
         self._engine = job.engine
-        self._directory = job.directory
-        self._groups: dict[int, Group] = {}  # by identity, as are the next two
-        self._cases: dict[int, _GroupState] = {}
-        self._early: dict[int, list[tuple[int, Note]]] = {}  # for groups that are not open yet
-        self._evidence = Evidence((job.rank, job.launcher.incarnation))
+        self._peer_table = job.peer_table
+        self._groups = job.groups_by_id
+        self._instances: dict[int, _Instance] = {}  # by group id
+        # By group id, the senders and messages for groups that this rank has not opened yet.
+        self._early: dict[int, list[tuple[int, ConsensusMessage]]] = {}
+        self._evidence = Evidence((job.rank, job.agent.incarnation))
         self._suspects: set[int] = set()
-        self._drops: dict[int, float] = {}  # by peer: when the engine is to give up on it
-        self._awaited: dict[int, float] = {}  # by peer: until when a proof of its end may come
-        self._doubted: set[int] = set()  # all that have ever been awaited
-        self._arrival: PendingDecision | None = None  # of a replacement, until it has joined
+        self._drop_at: dict[int, float] = {}  # by peer, when the engine is to disconnect it
+        self._awaiting_proof: dict[int, float] = {}  # by peer, the deadline for proof of its death
+        self._ever_awaited: set[int] = set()
+        self._admission: PendingDecision | None = None  # set while this replacement waits to join
         self._welcomes: dict[int, tuple[int, Healed]] = {}
 
     @property
-    def due(self) -> float | None:
-        """When `advance` will have work without any news."""
-        return min((*self._drops.values(), *self._awaited.values()), default=None)
+    def next_deadline(self) -> float | None:
+        """The time at which `advance` must run even if no event arrives."""
+        return min((*self._drop_at.values(), *self._awaiting_proof.values()), default=None)
 
-    def register(self, group: "Group") -> None:
-        """Unlike the rest, this is safe on any thread."""
-        self._groups[group._identity] = group
-
-    def await_welcome(self, pending: PendingDecision) -> None:
+    def await_admission(self, pending: PendingDecision) -> None:
         self._engine.expect_group(_ANY_GROUP, True)
-        self._arrival = pending
+        self._admission = pending
 
-    def vote(self, group: "Group", pending: PendingDecision, round: int, tally: int) -> None:
-        if consensus := self._file(group, pending):
-            consensus.vote(round, tally)
+    def vote(self, group: GroupState, pending: PendingDecision, round: int, value: int) -> None:
+        if consensus := self._add_pending(group, pending):
+            consensus.vote(round, value)
 
-    def heal(self, group: "Group", pending: PendingDecision) -> None:
-        if (consensus := self._file(group, pending)) and not consensus.ending:
-            self._early.setdefault(group._next_identity, [])
-            self._engine.expect_group(group._next_identity, True)
-            waiting = self._directory.waiting if group._is_world else ()
-            consensus.heal(Heal(self._directory.process_id(self._job.peer), waiting))
+    def heal(self, group: GroupState, pending: PendingDecision) -> None:
+        if (consensus := self._add_pending(group, pending)) and not consensus.final:
+            self._early.setdefault(group.successor_id, [])
+            self._engine.expect_group(group.successor_id, True)
+            waiting = self._peer_table.waiting if group.is_world else ()
+            consensus.heal(Heal(self._peer_table.process_id(self._job.peer), waiting))
 
-    def urge(self, group: "Group", how: Urgency) -> None:
-        if case := self._cases.get(group._identity):
-            case.consensus.urge(how)
+    def request_reports(self, group: GroupState, urgency: Urgency) -> None:
+        if instance := self._instances.get(group.id):
+            instance.consensus.request_reports(urgency)
 
-    def resign(self, identity: int) -> None:
-        if (group := self._groups.get(identity)) is None:
+    def close_group(self, group_id: int) -> None:
+        """Leave the consensus of a group, and of the group that it was healed from."""
+        if (group := self._groups.get(group_id)) is None:
             return
-        self.resign(group._former_identity)
-        self._stop_expecting(group)
-        has_voted = group._handle.last_vote()[0] > 0
-        if (has_voted or identity in self._cases) and not self.over:
-            case = self._case(identity)
-            assert case is not None
-            self._catch_up(case)
-            self._send(group, case.consensus.resign())
-            for pending in case.pendings:
+        self.close_group(group.predecessor_id)
+        self._stop_expecting_successor(group)
+        has_voted = group.handle.last_vote()[0] > 0
+        if (has_voted or group_id in self._instances) and not self.stopped:
+            instance = self._instance(group_id)
+            assert instance is not None
+            self._record_fast_vote(instance)
+            self._send_all(group, instance.consensus.close())
+            for pending in instance.pending:
                 pending.done.set()
-        self._groups.pop(identity)
-        self._cases.pop(identity, None)
+        self._forget(group_id)
 
-    def catch_up(self) -> None:
-        """Learn what the engine knows without any news: finished votes, and its own eviction."""
-        for case in self._cases.values():
-            self._catch_up(case)
-        if self._job.evicted():
-            self.dismiss()
+    def poll_engine(self) -> None:
+        """Read what the engine reports without an event: fast votes, and this rank's eviction."""
+        for instance in self._instances.values():
+            self._record_fast_vote(instance)
+        if self._job.evicted() and not self.stopped:
+            reason = self._job.eviction_reason or "was dropped by its peers"
+            log.debug("rank %d is evicted: it %s", self._job.rank, reason)
+            self.stop()
 
-    def advance(self, news: list[MembershipEvent]) -> None:
-        if self.over:
+    def advance(self, events: list[MembershipEvent]) -> None:
+        """Handle the engine's events and the deadlines that have passed, and step every group."""
+        if self.stopped:
             return
-        self._heed_deaths()
-        for item in news:
-            self._hear(item)
-        for peer in _take_due(self._drops):
+        self._handle_deaths()
+        for event in events:
+            self._handle_event(event)
+        for peer in _pop_expired(self._drop_at):
             self._engine.drop_peer(peer)
-        _take_due(self._awaited)
-        if self._arrival is not None:
-            self._try_to_join(self._arrival)
+        _pop_expired(self._awaiting_proof)
+        if self._admission is not None:
+            self._try_to_join(self._admission)
 
         stepped: set[int] = set()
-        while unstepped := self._cases.keys() - stepped:  # healing may add one
-            stepped.add(identity := unstepped.pop())
-            self._step(self._cases[identity])
-        self._heed_deaths()  # again, since a step may have welcomed a dead replacement
-        self._engine.set_eager_polling(
-            bool(self._arrival) or any(case.pendings for case in self._cases.values())
-        )
+        while unstepped := self._instances.keys() - stepped:  # Healing may add an instance.
+            stepped.add(group_id := unstepped.pop())
+            self._step(self._instances[group_id])
+        self._handle_deaths()  # A step may have admitted a replacement that is already dead.
+        waits = any(instance.pending for instance in self._instances.values())
+        self._engine.set_eager_polling(bool(self._admission) or waits)
 
-    def dismiss(self) -> None:
-        """End this rank's part, and every wait."""
-        self.over = True
+    def stop(self) -> None:
+        """Take no more part in any consensus, and release every call that waits."""
+        self.stopped = True
         self._engine.set_eager_polling(False)
-        self._drops.clear()
-        self._awaited.clear()
-        if self._arrival is not None:
-            self._arrival.done.set()
-        for case in self._cases.values():
-            for pending in case.pendings:
+        self._drop_at.clear()
+        self._awaiting_proof.clear()
+        if self._admission is not None:
+            self._admission.done.set()
+        for instance in self._instances.values():
+            for pending in instance.pending:
                 pending.done.set()
-        self._cases.clear()
+        self._instances.clear()
         self._groups.clear()
 
-    def _file(self, group: "Group", pending: PendingDecision) -> Consensus | None:
-        if self.over or (case := self._case(group._identity)) is None:
+    def _add_pending(self, group: GroupState, pending: PendingDecision) -> Consensus | None:
+        """Register a call and return the group's consensus. Without one, release the call."""
+        if self.stopped or (instance := self._instance(group.id)) is None:
             pending.done.set()
             return None
-        case.pendings.append(pending)
-        return case.consensus
+        instance.pending.append(pending)
+        return instance.consensus
 
-    def _case(self, identity: int) -> _GroupState | None:
-        if identity not in self._cases and (group := self._groups.get(identity)):
-            consensus = Consensus(self._job.peer, group._peers, self._suspects, self._awaited)
-            case = self._cases[identity] = _GroupState(group, consensus)
-            self._catch_up(case)
+    def _instance(self, group_id: int) -> _Instance | None:
+        """Find or create the group's instance. Return None if this rank has no such group."""
+        if group_id not in self._instances and (group := self._groups.get(group_id)):
+            consensus = Consensus(self._job.peer, group.peers, self._suspects, self._awaiting_proof)
+            instance = self._instances[group_id] = _Instance(group, consensus)
+            self._record_fast_vote(instance)
             for peer, loss in self._evidence.losses.items():
-                case.consensus.lose(peer, loss)
-        return self._cases.get(identity)
+                consensus.mark_lost(peer, loss)
+        return self._instances.get(group_id)
 
-    def _catch_up(self, case: _GroupState) -> None:
-        votes, tally = case.group._handle.last_vote()
+    def _forget(self, group_id: int) -> None:
+        self._groups.pop(group_id, None)
+        self._instances.pop(group_id, None)
+
+    def _record_fast_vote(self, instance: _Instance) -> None:
+        votes, tally = instance.group.handle.last_vote()
         if votes:
-            case.consensus.conclude(votes - 1, Agreed(tally))
+            instance.consensus.record_decision(votes - 1, Agreed(tally))
 
-    def _hear(self, news: MembershipEvent) -> None:
-        if news.state is PeerState.ALIVE:
-            letter = records.decode(
-                news.text, Envelope, f"rank {self._directory.rank_of(news.peer)}"
-            )
-            self._read(news.peer, letter.group, letter.note)
+    def _handle_event(self, event: MembershipEvent) -> None:
+        peer, process_id = event.peer, self._peer_table.process_id(event.peer)
+        if event.state is PeerState.ALIVE:
+            envelope = records.decode(event.text, Envelope, f"rank {process_id.rank}")
+            self._receive(peer, envelope.group_id, envelope.message)
             return
-        peer, reason = news.peer, departure_reason(self._job, news)
-        self._evidence.note_departure(peer, news.state, news.certain, reason)
-        if self._evidence.losses[peer].fate is LossKind.SILENT:
-            self._job.launcher.report_lost_touch(self._directory.process_id(peer))
+        reason = departure_reason(self._job, event)
+        self._evidence.record_departure(peer, event.state, event.certain, reason)
+        if self._evidence.losses[peer].kind is LossKind.SILENT:
+            self._job.agent.report_lost_contact(process_id)
             self._await_proof(peer)
-        elif news.certain and news.state is PeerState.FENCED:
-            # Nothing else would make the launcher notice.
-            self._job.launcher.report_dropped(self._directory.process_id(peer), reason)
-        self._lose(peer)
+        elif event.certain and event.state is PeerState.FENCED:
+            # The process is still there, so the agent would not notice by itself.
+            self._job.agent.report_dropped(process_id, reason)
+        self._mark_lost(peer)
 
-    def _heed_deaths(self) -> None:
-        """As with suspects, a peer is lost only once the engine says that it has cut it off."""
-        for peer, death in self._directory.take_deaths():
-            self._evidence.note_death(peer, death)
+    def _handle_deaths(self) -> None:
+        """Apply the agents' reports. A peer is lost only once the engine has disconnected it."""
+        for peer, death in self._peer_table.take_deaths():
+            self._evidence.record_death(peer, death)
             if peer in self._evidence.losses:
-                self._lose(peer)
+                self._mark_lost(peer)
             elif peer != self._job.peer:
-                self._drops[peer] = time.monotonic() + _LAST_NOTES
+                self._drop_at[peer] = time.monotonic() + _DRAIN_TIME
 
-    def _read(self, sender: int, identity: int, note: Note | Welcome) -> None:
-        if isinstance(note, Welcome):
-            if self._arrival is not None:
-                self._welcomes[sender] = (identity, note.healed)
-                healed = note.healed
-                self._job.welcome(
-                    one for one in healed.process_ids if one.peer not in healed.joined
-                )
-        elif case := self._case(identity):
-            case.consensus.receive(sender, note)
-        elif identity in self._early or self._arrival is not None:
-            self._early.setdefault(identity, []).append((sender, note))
-        elif isinstance(note, Report):
-            self._tell(sender, identity, Closed())
+    def _receive(self, sender: int, group_id: int, message: ConsensusMessage | Welcome) -> None:
+        if isinstance(message, Welcome):
+            if self._admission is not None:
+                healed = message.healed
+                self._welcomes[sender] = (group_id, healed)
+                self._job.add_peers(p for p in healed.process_ids if p.peer not in healed.joined)
+        elif instance := self._instance(group_id):
+            instance.consensus.receive(sender, message)
+        elif group_id in self._early or self._admission is not None:
+            self._early.setdefault(group_id, []).append((sender, message))
+        elif isinstance(message, Report):
+            self._send(sender, group_id, Closed())
 
-    def _lose(self, peer: int) -> None:
-        for case in self._cases.values():
-            case.consensus.lose(peer, self._evidence.losses[peer])
+    def _mark_lost(self, peer: int) -> None:
+        loss = self._evidence.losses[peer]
+        log.debug("rank %d lost peer %d: %s, %s", self._job.rank, peer, loss.kind.name, loss.reason)
+        for instance in self._instances.values():
+            instance.consensus.mark_lost(peer, loss)
 
     def _await_proof(self, peer: int) -> None:
-        if peer not in self._doubted:
-            self._doubted.add(peer)
-            self._awaited[peer] = time.monotonic() + _PROOF_PATIENCE
+        if peer not in self._ever_awaited:
+            self._ever_awaited.add(peer)
+            self._awaiting_proof[peer] = time.monotonic() + _PROOF_TIMEOUT
 
-    def _step(self, case: _GroupState) -> None:
-        consensus = case.consensus
-        self._send(case.group, consensus.step())
+    def _step(self, instance: _Instance) -> None:
+        """Advance one group's consensus, and release the calls that it has decided."""
+        group, consensus = instance.group, instance.consensus
+        self._send_all(group, consensus.step())
         for peer in self._suspects - self._evidence.losses.keys():
             self._engine.drop_peer(peer)
-        if consensus.ending and not case.closed:
-            case.closed = True
-            self._end(case.group, consensus, consensus.ending)
-        for pending in list(case.pendings):
+        if consensus.final and not instance.finished:
+            instance.finished = True
+            self._finish(group, consensus, consensus.final)
+        for pending in list(instance.pending):
             pending.absent = consensus.absent
             pending.decision = (
-                consensus.ending if pending.round is None else consensus.take(pending.round)
+                consensus.final if pending.round is None else consensus.take_decision(pending.round)
             )
             if pending.decision is not None:
-                case.pendings.remove(pending)
+                log.debug("rank %d decided %s in %s", self._job.rank, pending.decision, group.name)
+                instance.pending.remove(pending)
                 pending.done.set()
 
-    def _end(self, old: "Group", consensus: Consensus, ending: Healed | NoQuorum) -> None:
-        if isinstance(ending, NoQuorum):
-            self._stop_expecting(old)
+    def _finish(self, old: GroupState, consensus: Consensus, final: Healed | NoQuorum) -> None:
+        """Carry out a group's final decision: open the healed group, and inform the agent."""
+        if isinstance(final, NoQuorum):
+            self._stop_expecting_successor(old)
             return
         # Every member has reached `old`, so none will ask about the group before it.
-        self._groups.pop(old._former_identity, None)
-        self._cases.pop(old._former_identity, None)
-        self._job.welcome(ending.process_ids)
-        old._succeed(ending.peers, ending.joined)
-        self._open(old._next_identity, ending)
+        self._forget(old.predecessor_id)
+        self._job.add_peers(final.process_ids)
+        old.open_successor(final.peers, final.joined)
+        self._welcome_replacements(old.successor_id, final)
+        log.debug("rank %d healed %s to peers %s", self._job.rank, old.name, final.peers)
         for peer, loss in consensus.losses.items():
-            if loss.fate is not LossKind.LEFT:
-                self._job.launcher.report_dropped(self._directory.process_id(peer), loss.reason)
-        self._job.launcher.report_healed(map(self._directory.process_id, ending.joined))
+            if loss.kind is not LossKind.LEFT:
+                self._job.agent.report_dropped(self._peer_table.process_id(peer), loss.reason)
+        self._job.agent.report_healed(map(self._peer_table.process_id, final.joined))
 
-    def _stop_expecting(self, old: "Group") -> None:
-        if self._early.pop(old._next_identity, None) is not None:
-            self._engine.expect_group(old._next_identity, False)
+    def _stop_expecting_successor(self, old: GroupState) -> None:
+        if self._early.pop(old.successor_id, None) is not None:
+            self._engine.expect_group(old.successor_id, False)
 
-    def _try_to_join(self, arrival: PendingDecision) -> None:
-        found = admission(self._welcomes, self._early, self._evidence.losses)
+    def _try_to_join(self, admission: PendingDecision) -> None:
+        """As a replacement, open the world group once the survivors have all sent a welcome."""
+        found = decide_admission(self._welcomes, self._early, self._evidence.losses)
         if isinstance(found, NoQuorum):
             for peer in found.silent:
                 self._await_proof(peer)
-            if is_premature(found, self._awaited):
+            if is_premature(found, self._awaiting_proof):
                 return
         if found is None:
             return
-        self._arrival = None
+        self._admission = None
         if isinstance(found, NoQuorum):
-            arrival.decision = found
+            admission.decision = found
         else:
-            identity, arrival.decision = found
-            self._job.welcome(arrival.decision.process_ids)
-            self._job.open_world(arrival.decision.peers, identity, arrival.decision.joined)
-            self._open(identity, arrival.decision)
-        for identity in list(self._early):  # of groups that it will never be in
-            self._read_early(identity)
-        arrival.done.set()
+            group_id, healed = found
+            self._job.add_peers(healed.process_ids)
+            self._job.open_world(healed.peers, group_id, healed.joined)
+            self._welcome_replacements(group_id, healed)
+            admission.decision = healed
+        log.debug("the replacement of rank %d decided %s", self._job.rank, admission.decision)
+        for group_id in list(self._early):  # These are groups that this rank will never be in.
+            self._receive_early(group_id)
+        admission.done.set()
 
-    def _open(self, identity: int, healed: Healed) -> None:
+    def _welcome_replacements(self, group_id: int, healed: Healed) -> None:
+        """Welcome the new members of a group just opened, and read what came for it early."""
         for peer in healed.joined:
-            self._tell(peer, identity, Welcome(healed))
-        self._read_early(identity)
+            self._send(peer, group_id, Welcome(healed))
+        self._receive_early(group_id)
 
-    def _read_early(self, identity: int) -> None:
-        for sender, note in self._early.pop(identity, ()):
-            self._read(sender, identity, note)
+    def _receive_early(self, group_id: int) -> None:
+        for sender, message in self._early.pop(group_id, ()):
+            self._receive(sender, group_id, message)
 
-    def _send(self, group: "Group", outgoing: Outgoing) -> None:
-        for peer, note in outgoing:
-            self._tell(peer, group._identity, note, group if isinstance(note, Report) else None)
+    def _send_all(self, group: GroupState, outgoing: Outgoing) -> None:
+        for peer, message in outgoing:
+            about = group.handle if isinstance(message, Report) else None
+            self._send(peer, group.id, message, about)
 
-    def _tell(
-        self, peer: int, identity: int, note: Note | Welcome, about: "Group | None" = None
+    def _send(
+        self,
+        peer: int,
+        group_id: int,
+        message: ConsensusMessage | Welcome,
+        about: GroupHandle | None = None,
     ) -> None:
-        letter = msgspec.msgpack.encode(Envelope(identity, note))
-        self._engine.send_membership(peer, letter, about._handle if about else None)
+        envelope = msgspec.msgpack.encode(Envelope(group_id, message))
+        self._engine.send_membership(peer, envelope, about)
 
 
-def _take_due(deadlines: dict[int, float]) -> list[int]:
+def _pop_expired(deadlines: dict[int, float]) -> list[int]:
     now = time.monotonic()
-    due = [peer for peer, at in deadlines.items() if at <= now]
-    for peer in due:
+    expired = [peer for peer, at in deadlines.items() if at <= now]
+    for peer in expired:
         del deadlines[peer]
-    return due
+    return expired

@@ -1,4 +1,4 @@
-"""What the members of a group tell each other. They name each other by peer number."""
+"""The messages of the membership protocol. They name members by peer number, not by rank."""
 
 from enum import IntEnum
 
@@ -7,15 +7,17 @@ from ringway.control.messages import ProcessId
 
 
 class LossKind(IntEnum):
-    """Of a lost member. Where accounts differ, the higher one holds."""
+    """How a member was lost. If two reports differ, the higher value counts."""
 
-    SILENT = 0  # out of reach or refusing connections, and perhaps going on with others
-    LEFT = 1  # exited or closed the group, in good order
-    DEAD = 2  # crashed or fenced, by the word of its own host: it will never vote again
+    SILENT = 0  # It is unreachable or refuses connections, and may be going on with others.
+    LEFT = 1  # It has exited normally, or closed the group.
+    DEAD = 2  # Its own host reports that it has crashed or been fenced. It never votes again.
 
 
 class Loss(Message, frozen=True):
-    fate: LossKind
+    """How and why a member was lost."""
+
+    kind: LossKind
     reason: str  # completes "rank 3 ..."
 
 
@@ -23,20 +25,20 @@ class Loss(Message, frozen=True):
 
 
 class Vote(Message, frozen=True):
-    """It is in `agree`."""
+    """The ballot of a member that has called `agree`."""
 
-    tally: int
+    value: int
 
 
 class Heal(Message, frozen=True):
-    """It is in `heal`, and knows of these replacements."""
+    """The ballot of a member that has called `heal`, with the replacements that it knows of."""
 
     process_id: ProcessId
     waiting: tuple[ProcessId, ...] = ()
 
 
 class Late(Message, frozen=True):
-    """It was in neither when another member's timeout ran out."""
+    """The ballot of a member that had made neither call when another member's timeout expired."""
 
 
 Ballot = Vote | Heal | Late
@@ -46,19 +48,27 @@ Ballot = Vote | Heal | Late
 
 
 class Agreed(Message, frozen=True):
+    """Every member has voted."""
+
     tally: int  # the sum of all votes
 
 
 class Failed(Message, frozen=True):
-    peers: tuple[int, ...]  # that did not vote
+    """These peers did not vote, because they were lost or had called `heal`."""
+
+    peers: tuple[int, ...]
     reason: str
 
 
 class Overdue(Message, frozen=True):
-    peers: tuple[int, ...]  # that were late
+    """These peers did not vote in time."""
+
+    peers: tuple[int, ...]
 
 
 class Healed(Message, frozen=True):
+    """The members of the group that replaces this one."""
+
     process_ids: tuple[ProcessId, ...]  # by rank
     joined: tuple[int, ...]  # the peers among them that are new
 
@@ -68,6 +78,8 @@ class Healed(Message, frozen=True):
 
 
 class NoQuorum(Message, frozen=True):
+    """The peers of this `side` are too few to go on without the `silent` ones."""
+
     side: tuple[int, ...]
     silent: tuple[int, ...]
 
@@ -75,23 +87,29 @@ class NoQuorum(Message, frozen=True):
 Decision = Agreed | Failed | Overdue | Healed | NoQuorum
 
 
-# Notes
+# What members send
 
 
 class Urgency(IntEnum):
+    """What a report asks of its receiver."""
+
     NONE = 0
-    ANSWER = 1  # if you have a ballot
-    HURRY = 2  # or else count as late
+    ANSWER = 1  # Send your report, if you have a ballot.
+    HURRY = 2  # Send your report. If you have no ballot, cast `Late`.
 
 
 class Report(Message, frozen=True):
+    """A member's ballot in a round, and all the peers that it has lost."""
+
     round: int
     ballot: Ballot
     losses: dict[int, Loss]
-    urge: Urgency = Urgency.NONE
+    urgency: Urgency = Urgency.NONE
 
 
 class Decided(Message, frozen=True):
+    """The decision of a round, for a member that does not have it yet."""
+
     round: int
     decision: Decision
 
@@ -101,14 +119,16 @@ class Closed(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
-    """To a replacement: the sender has opened this group."""
+    """Tells a replacement that the sender has opened this healed group."""
 
     healed: Healed
 
 
-Note = Report | Decided | Closed
+ConsensusMessage = Report | Decided | Closed
 
 
 class Envelope(Message, frozen=True):
-    group: int
-    note: Note | Welcome
+    """A message, with the id of the group that it is about."""
+
+    group_id: int
+    message: ConsensusMessage | Welcome

@@ -1,0 +1,18 @@
+"""The private names of Python and PyTorch that ringway relies on still exist."""
+
+import pkgutil
+
+import pytest
+
+from ringway.comm import multiprocessing_exit, pinning
+
+
+@pytest.mark.parametrize("name", multiprocessing_exit.PRIVATE_NAMES)
+def test_multiprocessing_has_the_name(name):
+    assert pkgutil.resolve_name(name).__qualname__ in name  # Frames are matched by this name.
+
+
+@pytest.mark.parametrize("name", pinning.PRIVATE_NAMES)
+def test_pytorch_has_the_name_for_pinning(name):
+    pytest.importorskip("torch")
+    assert pkgutil.resolve_name(name) is not None
