@@ -139,9 +139,7 @@ def _jobs(database: sqlite3.Connection, rows: Iterable[Any]) -> Iterator[Job]:
         if attempts is None:  # a whole array
             tasks = {state.value: count for state, count in counts(database, id).items() if count}
             attempts, reason = 0, _array_reason(database, id, tasks)
-        variant, cpus, gpus, workers = (
-            (None, (), (), ()) if allocation is None else _unpack_allocation(allocation)
-        )
+        variant, cpus, gpus, workers = _placement(allocation)
         yield Job(
             id, task, _STATES[state], name, command, folder, priority,
             spec.ranks, spec.nodes, variants, spec.time_limit, spec.retries, after,
@@ -151,21 +149,16 @@ def _jobs(database: sqlite3.Connection, rows: Iterable[Any]) -> Iterator[Job]:
 
 
 @lru_cache(maxsize=1024)
-def _unpack_allocation(
-    packed: bytes,
-) -> tuple[int, tuple[int, ...], tuple[str, ...], tuple[str, ...]]:
+def _placement(
+    packed: bytes | None,
+) -> tuple[int | None, tuple[int, ...], tuple[str, ...], tuple[str, ...]]:
     """Return the fields `variant`, `cpus`, `gpus` and `workers` of a `Job`."""
-    allocation = _ALLOCATION.decode(packed)
-    cpus = sorted({cpu for rank in allocation.ranks for cpu in rank.cpus})
-    gpus = dict.fromkeys(
-        gpu for part in allocation.parts for rank in part.ranks for gpu in rank.gpus
-    )
-    return (
-        allocation.variant,
-        tuple(cpus),
-        tuple(gpus),
-        tuple(part.node for part in allocation.parts),
-    )
+    if packed is None:
+        return None, (), (), ()
+    first = _ALLOCATION.decode(packed)
+    cpus = sorted({cpu for rank in first.ranks for cpu in rank.cpus})
+    gpus = dict.fromkeys(gpu for part in first.parts for rank in part.ranks for gpu in rank.gpus)
+    return first.variant, tuple(cpus), tuple(gpus), tuple(part.node for part in first.parts)
 
 
 def _array_reason(database: sqlite3.Connection, job: int, tasks: dict[str, int]) -> str:

@@ -11,19 +11,8 @@ from contextlib import ExitStack, suppress
 
 from ringway import linux
 from ringway.control import framing
-from ringway.scheduler.protocol import (
-    Answer,
-    Cancel,
-    Done,
-    Failed,
-    Prune,
-    Ref,
-    Request,
-    Serve,
-    Stalled,
-    Stop,
-    Wait,
-)
+from ringway.scheduler import protocol
+from ringway.scheduler.protocol import Answer, Done, Failed, Ref, Request, Stalled
 from ringway.scheduler.records import QueueError, RefusedError
 from ringway.scheduler.state_dir import StateDir, explained
 
@@ -31,7 +20,7 @@ _DISCONNECTS = (EOFError, BrokenPipeError, ConnectionResetError)
 _UNREACHABLE = "cannot reach the queue's server"
 
 _TRIES = 20
-_MAX_SHORT_UPTIMES = 200  # in a row
+_MAX_CRASHES = 200  # in a row, each after a short uptime
 
 # These are seconds.
 _TIMEOUT = 120.0  # for a server to start, or to answer
@@ -66,7 +55,7 @@ def _call(
     except ValueError as error:
         raise RefusedError(f"the request is too large: {error}") from None
     # Jobs can be cancelled and pruned even after their cluster has gone.
-    needs_nodes = not isinstance(request, Cancel | Prune | Stop)
+    needs_nodes = not isinstance(request, protocol.Cancel | protocol.Prune | protocol.Stop)
     timeout = _TIMEOUT + delay
     with explained(_UNREACHABLE):
         for _ in range(_TRIES):
@@ -94,11 +83,11 @@ class Waiter:
 
     def __init__(self, state_dir: StateDir, refs: Sequence[Ref]) -> None:
         self._state_dir = state_dir
-        self._request = Wait(list(refs))
+        self._request = protocol.Wait(list(refs))
         self._channel: framing.Channel[Answer | Stalled] | None = None
         self._served = False  # whether a server has ever been reached
         self._lost_at = time.monotonic()  # when the last server was lost
-        self._short_uptimes = 0
+        self._crashes = 0
         self._reported: set[str] = set()
 
     def wait(self, seconds: float = math.inf) -> bool:
@@ -150,10 +139,8 @@ class Waiter:
     def _on_disconnect(self) -> None:
         self.close()
         before, self._lost_at = self._lost_at, time.monotonic()
-        self._short_uptimes = (
-            self._short_uptimes + 1 if self._lost_at - before < _SHORT_UPTIME else 0
-        )
-        if self._short_uptimes > _MAX_SHORT_UPTIMES:
+        self._crashes = self._crashes + 1 if self._lost_at - before < _SHORT_UPTIME else 0
+        if self._crashes > _MAX_CRASHES:
             raise QueueError(f"the server dies again and again; see {self._state_dir.log}")
 
 
@@ -194,7 +181,7 @@ def _start(
         channel = stack.enter_context(framing.Channel[Answer](control, Answer))
         try:
             control.settimeout(_TIMEOUT)
-            channel.send(Serve(os.fsencode(state_dir.folder), backend, needs_nodes))
+            channel.send(protocol.Serve(os.fsencode(state_dir.folder), backend, needs_nodes))
             check_answer(channel.receive())
         except TimeoutError:
             raise QueueError(

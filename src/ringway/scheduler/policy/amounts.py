@@ -84,9 +84,7 @@ class Capacity(NamedTuple):
     def within(self, other: "Capacity") -> "Capacity":
         """Return the capacity for demands that must fit in both this and `other`."""
         amounts = {name: min(x, other.amounts.get(name, 0)) for name, x in self.amounts.items()}
-        return Capacity(
-            amounts, self.gpu_sets + tuple(c for c in other.gpu_sets if c not in self.gpu_sets)
-        )
+        return Capacity(amounts, tuple(dict.fromkeys(self.gpu_sets + other.gpu_sets)))
 
 
 NO_CAPACITY = Capacity({}, (Gpus(0),))

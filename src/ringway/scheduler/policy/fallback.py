@@ -14,7 +14,7 @@ _TRIES = 150_000  # the most tries of a task on a node, in one round
 
 def in_strict_order(
     waitlists: Mapping[Shape, Waitlist],
-    node_types: Mapping[NodeType, list[Node]],
+    types: Mapping[NodeType, list[Node]],
     holds: Mapping[Node, Shape],
 ) -> Iterator[Plan]:
     """Yield plans of one task each. The caller applies each before it takes the next.
@@ -24,10 +24,7 @@ def in_strict_order(
     """
     heads = [(*waitlist.head, shape) for shape, waitlist in waitlists.items() if shape.capable]
     heapq.heapify(heads)
-    queues = {
-        node_type: deque(w for w in alike if w not in holds)
-        for node_type, alike in node_types.items()
-    }
+    queues = {key: deque(n for n in alike if n not in holds) for key, alike in types.items()}
     held, tries = set(holds.values()), 0
     while heads and queues and tries < _TRIES:
         shape = heapq.heappop(heads)[-1]

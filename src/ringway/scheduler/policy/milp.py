@@ -105,10 +105,10 @@ class Milp:
         return {column: 1 for terms in parts.values() for column in terms}
 
     def _add_holds(self, full: list[Node]) -> None:
-        node_types: dict[NodeType, list[Node]] = {}
+        types: dict[NodeType, list[Node]] = {}
         for node in full:
-            node_types.setdefault(node.type, []).append(node)
-        for alike in [*([node] for node in self._window), *node_types.values()]:
+            types.setdefault(node.type, []).append(node)
+        for alike in [*([node] for node in self._window), *types.values()]:
             first, terms = alike[0], dict[int, float]()
             for shape, fitting in self._problem.fitting.items():
                 if (
@@ -183,11 +183,8 @@ class Milp:
             terms |= {} if lifted is None else {lifted: limit - free}
             scale = max(free / 1e6, 1)
             self.model.row({c: x / scale for c, x in terms.items()}, most=limit / scale)
-        if (
-            node.shared
-            or any(demand.shares for demand in demands.values())
-            or capacity.gpu_sets[0].remains
-        ):
+        has_shares = node.shared or any(demand.shares for demand in demands.values())
+        if has_shares or capacity.gpu_sets[0].remains:
             self._limit_gpus(node, capacity, demands, lifted)
         self._check_size()
 

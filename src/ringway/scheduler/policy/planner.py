@@ -119,10 +119,8 @@ def _with_needed_holds(problem: Problem, plan: Plan) -> Plan:
             kept = nodes if must_serve > 0 else old
         else:
             new.sort(key=lambda node: shortfall(node, shape))
-            kept = (
-                old[: problem.waiting(shape) - started[shape]]
-                + new[: max(must_serve - len(old), 0)]
-            )
+            kept = old[: problem.waiting(shape) - started[shape]]
+            kept += new[: max(must_serve - len(old), 0)]
         holds.update(dict.fromkeys(kept, shape))
     return Plan(plan.starts, holds)
 

@@ -289,10 +289,7 @@ class Queue:
         self._types_are_current, self._nodes_by_type = True, {}
         for node in self._nodes.values():
             self._nodes_by_type.setdefault(node.type, []).append(node)
-        type_counts = Counter(
-            {node_type: len(alike) for node_type, alike in self._nodes_by_type.items()}
-        )
-        if self._shapes.update(type_counts):
+        if self._shapes.update(Counter(node.type for node in self._nodes.values())):
             self._waitlists = {}
             for waiting in sorted(self._waiting.values(), key=lambda w: (w.origin, w.serial)):
                 self._insert(waiting)

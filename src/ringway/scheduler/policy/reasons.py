@@ -25,35 +25,29 @@ _NAMED = 4  # the most jobs or nodes that one list names
 def never(parsed: ParsedRequest, type_counts: Counter[NodeType]) -> str:
     """Explain why no node is capable of the request."""
     shape = parsed.shape
-    node_types = [node_type for node_type in type_counts if parsed.group in (None, node_type.group)]
-    if not node_types:
-        return "there is no worker" + (
-            "" if parsed.group is None else f" in group {parsed.group!r}"
-        )
-    alone = sum(type_counts[node_type] for node_type in node_types) == 1
+    types = [node_type for node_type in type_counts if parsed.group in (None, node_type.group)]
+    if not types:
+        where = "" if parsed.group is None else f" in group {parsed.group!r}"
+        return f"there is no worker{where}"
+    alone = sum(type_counts[node_type] for node_type in types) == 1
     if shape.mode is Mode.WHOLE or (shape.mode is Mode.SPANNING and not alone):
-        most = 0
+        most, limit = 0, 1 if shape.mode is Mode.WHOLE else MANY
         for demand in shape.variants:
             totals: Counter[str] = Counter()
-            for node_type in node_types:
-                each = Capacity.of(node_type.capacity).fit(
-                    demand, 1 if shape.mode is Mode.WHOLE else MANY
-                )
+            for node_type in types:
+                each = Capacity.of(node_type.capacity).fit(demand, limit)
                 totals[node_type.group] += type_counts[node_type] * each
             most = max(most, *totals.values())
-        where = " in one group" if len({node_type.group for node_type in node_types}) > 1 else ""
+        where = " in one group" if len({node_type.group for node_type in types}) > 1 else ""
         return f"needs {_gang(shape)}; there is room for only {most}{where}"
-    causes = (
-        _too_large(demand.times(parsed.ranks), node_types, alone) for demand in parsed.demands
-    )
+    causes = (_too_large(demand.times(parsed.ranks), types, alone) for demand in parsed.demands)
     return "needs " + "; or ".join(causes)
 
 
-def _too_large(demand: Demand, node_types: list[NodeType], alone: bool) -> str:
+def _too_large(demand: Demand, types: list[NodeType], alone: bool) -> str:
     for name, amount in demand.amounts:
-        if amount > (
-            most := max(dict(node_type.capacity.amounts).get(name, 0) for node_type in node_types)
-        ):
+        most = max(dict(node_type.capacity.amounts).get(name, 0) for node_type in types)
+        if amount > most:
             if not most:
                 return f"{spell(name, amount)}, and no worker has any"
             which = "the worker" if alone else "the largest worker"
@@ -119,10 +113,8 @@ def _shortage(case: Situation, node: Node, demand: Demand) -> str:
     """Name the resource that the node lacks for the demand, and the jobs that use or hold it."""
     where = f"on worker {node.name}, " if case.named else ""
     free, part = node.free, {name: _only(demand, name) for name, _ in demand.amounts}
-    if exclusive_jobs := [job for job, parsed, _ in node.running if parsed.nodes > 1]:
-        return (
-            f"{spell_demand(demand)}; worker {node.name} is taken whole by job {exclusive_jobs[0]}"
-        )
+    if jobs := [job for job, parsed, _ in node.running if parsed.nodes > 1]:
+        return f"{spell_demand(demand)}; worker {node.name} is taken whole by job {jobs[0]}"
     short = next((name for name in part if not free.fit(part[name])), None)
     if short is None and node in case.held:
         return f"{spell_demand(demand)}; worker {node.name} is held for job {case.held[node]}"
@@ -132,11 +124,8 @@ def _shortage(case: Situation, node: Node, demand: Demand) -> str:
             capacity = free.within(case.gap(node, blocker))
             if closed := [n for n in ([short] if short else part) if not capacity.fit(part[n])]:
                 name = GPUS if GPUS in closed else closed[0]
-                left = (
-                    capacity.amounts[name]
-                    if capacity.amounts[name] < part[name].amounts[0][1]
-                    else 0
-                )
+                left = capacity.amounts[name]
+                left = left if left < part[name].amounts[0][1] else 0
                 if held := free.amounts[name] - left:
                     facts.append(f"{_is(name, held)} held for job {job}")
                     break

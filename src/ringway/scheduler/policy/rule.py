@@ -82,13 +82,13 @@ class Problem:
 
     def __init__(
         self,
-        node_types: Mapping[NodeType, list[Node]],
+        types: Mapping[NodeType, list[Node]],
         shapes: Iterable[Shape],
         tiers: Tiers,
         old_holds: Mapping[Node, Shape],
         fill_gaps: bool,
     ) -> None:
-        self.nodes = [node for alike in node_types.values() for node in alike]
+        self.nodes = [node for alike in types.values() for node in alike]
         self.old_holds = old_holds  # the holds of the round before
         self.capable: dict[Shape, list[Node]] = {}
         self.fitting: dict[Shape, dict[Node, int]] = {}  # a bound on the pieces that fit now
@@ -96,7 +96,7 @@ class Problem:
         self._fill_gaps = fill_gaps
         self._gaps: dict[tuple[Node, Shape], Capacity] = {}
         for shape in shapes:
-            capable = [node for node_type in shape.capable for node in node_types[node_type]]
+            capable = [node for node_type in shape.capable for node in types[node_type]]
             fitting = _fitting(shape, capable)
             # One job more than could be served is enough to show that the shape still blocks.
             most = sum(fitting.values()) // shape.width + len(capable) + 1
@@ -105,11 +105,8 @@ class Problem:
                 found.append(Tier(shape, urgency, count, before))
                 before += count
             if found:
-                self.capable[shape], self.fitting[shape], self.tiers[shape] = (
-                    capable,
-                    fitting,
-                    found,
-                )
+                self.capable[shape], self.fitting[shape] = capable, fitting
+                self.tiers[shape] = found
 
     def waiting(self, shape: Shape) -> int:
         return self.tiers[shape][-1].before + self.tiers[shape][-1].count
@@ -158,9 +155,7 @@ class Problem:
                 lower.sort(key=lambda item: item[0][0].urgency)
                 if overflow := _first_overflow(node, self.gap(node, shape), lower):
                     cut = overflow.urgency
-        return (
-            0 if cut == top else sum(tier.count for tier in self.tiers[shape] if tier.urgency > cut)
-        )
+        return 0 if cut == top else sum(t.count for t in self.tiers[shape] if t.urgency > cut)
 
     def violation(self, plan: Plan) -> str | None:
         """Return the part of the rule that the plan breaks, or None if it is legal."""

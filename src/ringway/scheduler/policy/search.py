@@ -45,10 +45,8 @@ def search(problem: Problem, plan: Plan) -> tuple[Plan, bool]:
                     capacity = capacity.within(problem.gap(node, shape))
                 fresh = ()
             tier, variant, done = tiers[index], 0, 0
-        if (
-            value + sum(capacity.amounts[name] / total for name, total in scales)
-            <= best + TOLERANCE
-        ):
+        bound = value + sum(capacity.amounts[name] / total for name, total in scales)
+        if bound <= best + TOLERANCE:
             continue
         demand = tier.shape.variants[variant]
         most = 0 if tier.shape in stopped else capacity.fit(demand, tier.count - done)
@@ -56,13 +54,7 @@ def search(problem: Problem, plan: Plan) -> tuple[Plan, bool]:
             return plan, False
         stack.append((index, variant + 1, done, capacity, value, fresh, stopped, chosen))
         for count in range(1, most + 1):
-            after = (
-                capacity.minus(demand, count),
-                value + count * problem.worth(demand),
-                fresh,
-                stopped,
-            )
-            stack.append(
-                (index, variant + 1, done + count, *after, (*chosen, ((tier, variant), count)))
-            )
+            left, total = capacity.minus(demand, count), value + count * problem.worth(demand)
+            more = (*chosen, ((tier, variant), count))
+            stack.append((index, variant + 1, done + count, left, total, fresh, stopped, more))
     return plan, True

@@ -38,15 +38,10 @@ class Shape:
     def find_capable(self, type_counts: Counter[NodeType]) -> None:
         """Set `capable`. A type does not count if its group cannot hold an entire job."""
         self.capable = {}
-        node_types = [
-            node_type for node_type in type_counts if self.group in (None, node_type.group)
-        ]
+        types = [node_type for node_type in type_counts if self.group in (None, node_type.group)]
         most = self.width if self.mode is Mode.SPANNING else 1
         for demand in self.variants:
-            pieces = {
-                node_type: Capacity.of(node_type.capacity).fit(demand, most)
-                for node_type in node_types
-            }
+            pieces = {one: Capacity.of(one.capacity).fit(demand, most) for one in types}
             totals: Counter[str] = Counter()
             for node_type, count in pieces.items():
                 totals[node_type.group] += count * type_counts[node_type]

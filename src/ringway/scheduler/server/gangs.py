@@ -27,9 +27,7 @@ def node_parts(run: RunningAttempt, nodes: Sequence[Node]) -> list[NodePart]:
     addresses = [nodes[0].cluster_node.address, *(node.server_address for node in nodes)]
     address = next((one for one in addresses if not ip_address(one).is_loopback), addresses[0])
     counts = [len(part.ranks) for part in run.allocation.parts]
-    return [
-        NodePart(rank_range, sum(counts), address, run.port) for rank_range in rank_ranges(counts)
-    ]
+    return [NodePart(ranks, sum(counts), address, run.port) for ranks in rank_ranges(counts)]
 
 
 def combine_ends(ends: Mapping[str, Ended]) -> Ended:

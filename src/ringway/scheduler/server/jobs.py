@@ -150,7 +150,7 @@ class JobTable:
         if request != entry.request:
             entry.request = request
             self._policy.cancel(entry.id)
-            self._policy.add(entry.id, request, time.time(), entry.priority, len(entry.waiting))
+            self._enqueue(entry, time.time())
 
     def cancel(self, ref: Ref) -> tuple[int, list[RunningAttempt]]:
         """Cancel a job or task. Return how many waiting tasks ended, and the attempts to stop."""
@@ -219,7 +219,7 @@ class JobTable:
             for ref in awaited:
                 self.watch(ref, watcher)
         elif entry.waiting:
-            self._policy.add(entry.id, entry.request, since, entry.priority, len(entry.waiting))
+            self._enqueue(entry, since)
 
     def _final_state(self, ref: Ref) -> State:
         """Return the state of a dependency that is not open."""
@@ -237,14 +237,14 @@ class JobTable:
             return
         entry.awaited.remove(ref)
         if not entry.awaited:
-            self._policy.add(
-                entry.id, entry.request, time.time(), entry.priority, len(entry.waiting)
-            )
+            self._enqueue(entry, time.time())
+
+    def _enqueue(self, entry: JobEntry, since: float) -> None:
+        self._policy.add(entry.id, entry.request, since, entry.priority, len(entry.waiting))
 
     def _cancel_dependent(self, entry: JobEntry, ref: Ref, state: State) -> None:
-        self._drop_waiting(
-            entry, None, f"it depends on job {label(*ref)}, which {_OUTCOMES[state]}"
-        )
+        reason = f"it depends on job {label(*ref)}, which {_OUTCOMES[state]}"
+        self._drop_waiting(entry, None, reason)
 
     def _wait_again(self, run: RunningAttempt, attempts: int, reason: str) -> None:
         log.debug("%s goes back to waiting", run)

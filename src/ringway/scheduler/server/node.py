@@ -12,17 +12,8 @@ from msgspec.structs import replace
 from ringway.control.connection import Connection
 from ringway.control.framing import Channel, ProtocolError
 from ringway.control.loop import Callback, Loop
-from ringway.launch.queue_agent.messages import (
-    Attempt,
-    Command,
-    Ended,
-    Event,
-    Gpu,
-    InitFailed,
-    InitRemote,
-    NodeResources,
-    Program,
-)
+from ringway.launch.queue_agent import messages
+from ringway.launch.queue_agent.messages import Attempt, Ended, Event, Gpu, InitFailed
 from ringway.scheduler.backend_config import LOCAL
 from ringway.scheduler.database import Allocation
 from ringway.scheduler.policy import Place, Request
@@ -40,7 +31,9 @@ class Node:
     def __init__(self, name: str, loop: Loop) -> None:
         self.name = name
         self.is_remote = name != LOCAL
-        self.resources: NodeResources | None = None  # None until an agent has reported them
+        self.resources: messages.NodeResources | None = (
+            None  # None until an agent has reported them
+        )
         self.ready = False  # an agent is connected, and has reported the resources
         self.agent_error = ""  # why there is no agent
         self.early_events: list[Event] = []  # those that arrived before the node was ready
@@ -50,7 +43,7 @@ class Node:
         self.capacity: Amounts = {}  # this includes GPUs that are not usable now
         self._loop = loop
         self._connection: Connection[Event | InitFailed] | None = None
-        self._uncommitted: list[Command] = []
+        self._uncommitted: list[messages.Command] = []
         self._load: Counter[int] = Counter()  # by CPU
         # Only a remote node uses these:
         self.cluster_node: ClusterNode | None = None
@@ -99,13 +92,13 @@ class Node:
             connection.close()
             connection.on_close()
 
-    def send(self, *commands: Command | InitRemote) -> None:
+    def send(self, *commands: messages.Command | messages.InitRemote) -> None:
         if self._connection is not None:
             for command in commands:
                 self._connection.send(command)
             self._connection.flush()
 
-    def send_after_commit(self, command: Command) -> None:
+    def send_after_commit(self, command: messages.Command) -> None:
         """Send a command once the records that it depends on are committed.
 
         If the agent is lost first, the command is dropped, and the next `Attached` shows that.
@@ -190,7 +183,7 @@ class Node:
         found.append("its agent is ending" * self.leaving)
         return [f"{self.name}: {problem}" for problem in found if problem]
 
-    def adapt(self, program: Program) -> Program:
+    def adapt(self, program: messages.Program) -> messages.Program:
         """Return the program with this node's Python and variables in place of the submitter's."""
         if self.cluster_node is None:
             return program

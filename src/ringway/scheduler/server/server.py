@@ -101,11 +101,8 @@ class Server:
         return not (self._dispatcher.jobs.entries if stop.cancel else self._pool.running_on_nodes())
 
     def _has_round_due(self) -> bool:
-        paused = (
-            self._handler.stop
-            or self._handler.commit_error
-            or time.monotonic() < self._paused_until
-        )
+        handler = self._handler
+        paused = handler.stop or handler.commit_error or time.monotonic() < self._paused_until
         return self._pool.changed and self._pool.is_ready and not paused
 
     def _commit(self) -> None:
