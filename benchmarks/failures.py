@@ -37,7 +37,7 @@ def recovery(options: Options) -> Result:
 
 def _torchrun(gloo: Library, stack: ExitStack) -> Library:
     """Put torchrun on a test host with only loopback, because it listens on every interface."""
-    if reason := hosts.obstacle():
+    if reason := hosts.why_unavailable():
         raise BenchmarkError(reason)
     host = stack.enter_context(hosts.Cluster()).host("node")
     launcher = [*host.enter, sys.executable, "-m", "torch.distributed.run", "--max-restarts=1"]

@@ -37,7 +37,7 @@ def over_tcp(suite: Callable[[Options], Result]) -> Callable[[Options], Result]:
 
 
 def rails(options: Options) -> Result:
-    if reason := hosts.obstacle():
+    if reason := hosts.why_unavailable():
         raise BenchmarkError(reason)
     with ExitStack() as stack:
         entrants = []

@@ -143,7 +143,7 @@ def _in_xargs(tasks: int) -> float:
 def _in_hyperqueue(kind: str, tasks: int) -> float:
     """Time HyperQueue on a test host with only loopback, because it listens on every address."""
     python = environment("hyperqueue", [HYPERQUEUE]) / "bin/python"
-    if reason := hosts.obstacle():
+    if reason := hosts.why_unavailable():
         raise BenchmarkError(reason)
     with hosts.Cluster() as cluster, _folder() as folder:
         limit = ["timeout", "-s", "KILL", str(TIMEOUT)]  # it survives SIGTERM

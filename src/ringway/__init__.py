@@ -61,4 +61,4 @@ if TYPE_CHECKING:
 else:
     __getattr__, __dir__ = lazy.exports(__name__, _HOMES, _SUBPACKAGES)
 
-_claims.stake()
+_claims.claim_rank()

@@ -21,7 +21,7 @@ def enable() -> None:
         line = "ringway %(asctime)s.%(msecs)03d pid %(process)d %(module)s: %(message)s"
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter(line, "%H:%M:%S"))
-        _logger = logging.Logger("ringway", logging.DEBUG)  # apart from the program's own loggers
+        _logger = logging.Logger("ringway", logging.DEBUG)  # outside the program's logger tree
         _logger.addHandler(handler)
 
 

@@ -47,7 +47,7 @@ def test_in_a_job_on_one_host(runner):
 
 def test_each_interface_left_out_has_its_reason(site):
     one, _, _ = site.cluster.pair(None, None, None, ipv6=False)
-    one.cards[1].down()
+    one.nics[1].down()
     one.bridge("br0")
     result = site.call([*one.enter, *DOCTOR], env={"RINGWAY_INTERFACES": "^eth2"})
     lines = {" ".join(line.split()) for line in result.stdout.splitlines()}
@@ -62,8 +62,8 @@ def test_each_interface_left_out_has_its_reason(site):
 
 
 def test_across_hosts(site):
-    one, two, (_, hole) = site.cluster.pair(None, None, mtu=9000, ipv6=False)
-    hole.drop(longer_than=1500)
+    one, two, (_, lossy) = site.cluster.pair(None, None, mtu=9000, ipv6=False)
+    lossy.drop(longer_than=1500)
     for host in (one, two):
         host.bridge("docker0", "172.17.0.1/16")
     first, *others = succeed(site.program([one, two, two], DOCTOR))
@@ -80,8 +80,8 @@ def test_across_hosts(site):
 
 
 def test_hosts_with_no_path(site):
-    one, two, (_, wall) = site.cluster.pair(None, None, ipv6=False)
-    wall.drop()
+    one, two, (_, blocked) = site.cluster.pair(None, None, ipv6=False)
+    blocked.drop()
     for rank in site.program([one, two], DOCTOR, interfaces="eth1"):
         assert rank.wait() == 1
         assert "eth0 left out: excluded by the setting" in " ".join(rank.output().split())

@@ -1,3 +1,5 @@
+"""Control messages over sockets and files, and Unix sockets between one user's processes."""
+
 import io
 import os
 import socket
@@ -71,30 +73,30 @@ def test_frames_are_bounded_at_both_ends(ends):
         receiver.receive()
 
 
-def test_the_agents_outbox_never_waits_and_speaks_the_same_frames(ends):
+def test_a_send_buffer_never_blocks_and_sends_the_same_frames(ends):
     sender, receiver = ends
     loop = Loop()
-    outbox = SendBuffer(loop, sender.socket)
+    buffer = SendBuffer(loop, sender.socket)
     large = messages.RankEnded(0, "x" * 2_000_000)
-    outbox.send(large)
+    buffer.send(large)
     received = []
     while not received:
         loop.run_once(0)
         received = receiver.receive_ready()
-    assert (received, outbox.backlog) == ([large], 0)
+    assert (received, buffer.backlog) == ([large], 0)
 
 
-def test_a_line_hears_what_an_earlier_read_has_left_and_then_the_end(ends):
+def test_a_connection_receives_what_an_earlier_read_has_left_and_then_the_end(ends):
     sender, receiver = ends
     sender.socket.sendall(framing.encode(NOTICE) * 2)
     receiver.receive()
-    heard = []
-    line = Connection(Loop(), receiver, heard.append, lambda: heard.append("end"))
-    line.receive_pending()
-    assert heard == [NOTICE]
+    received = []
+    connection = Connection(Loop(), receiver, received.append, lambda: received.append("end"))
+    connection.receive_pending()
+    assert received == [NOTICE]
     sender.close()
-    line.receive_pending()
-    assert (heard, line.open) == ([NOTICE, "end"], False)
+    connection.receive_pending()
+    assert (received, connection.open) == ([NOTICE, "end"], False)
 
 
 def test_a_frame_is_read_from_a_file_with_the_same_bounds():
@@ -114,7 +116,7 @@ def test_addresses_differ_by_job_and_role_and_hide_the_job():
 
 
 def test_connecting_needs_a_listener():
-    address = unix.local_address(uuid.uuid4().hex, "keeper")
+    address = unix.local_address(uuid.uuid4().hex, "agent")
     assert unix.connect(address) is None
     with unix.listen(address) as listener, unix.connect(address) as a, unix.accept(listener) as b:
         a.send(b"x")
@@ -122,7 +124,7 @@ def test_connecting_needs_a_listener():
 
 
 def test_both_ends_refuse_another_user(monkeypatch):
-    address = unix.local_address(uuid.uuid4().hex, "keeper")
+    address = unix.local_address(uuid.uuid4().hex, "agent")
     with unix.listen(address) as listener:
         other = os.geteuid() + 1
         monkeypatch.setattr(os, "geteuid", lambda: other)

@@ -1,3 +1,5 @@
+"""The event loop, and what runs on it: timers, listeners and handshakes."""
+
 import errno
 import os
 import resource
@@ -94,7 +96,7 @@ def server():
 def test_a_silent_client_is_dropped_and_keeps_nobody_out(server, monkeypatch, limit):
     loop, authenticator, address, accepted = server
     if limit == "count":
-        monkeypatch.setattr(auth, "MAX_PENDING", 1)
+        authenticator._max_pending = 1
     with monkeypatch.context() as patch:
         if limit == "time":
             patch.setattr(auth, "HANDSHAKE_TIMEOUT", 0.05)

@@ -97,7 +97,7 @@ def two_hosts():
     hosts.require()
     with hosts.Cluster() as cluster:
         one, two, _ = cluster.pair(None)
-        cluster.teach(two, one.name, one.ip)
+        cluster.add_host_name(two, one.name, one.ip)
         yield one, two
 
 

@@ -2,7 +2,7 @@
 
 A host is a sleeping process with network, host name and mount namespaces of its own. They have no
 name in /run/netns, and vanish with that process, which ends when ours does, however that happens,
-and takes along whatever still runs on its host.
+and kills whatever still runs on its host.
 Hosts have no default route, and no link to the machine's own interfaces.
 
     with Cluster() as cluster:
@@ -80,7 +80,7 @@ def _hold(*command):
     return holder
 
 
-class Card:
+class Nic:
     """A host's network interface."""
 
     def __init__(self, host, name, addresses=(), mtu=1500):
@@ -98,7 +98,7 @@ class Card:
 
     def up(self):
         self.set("up")
-        for address in self.addresses:  # going down loses those of IPv6
+        for address in self.addresses:  # an interface that goes down loses its IPv6 addresses
             self.host.run("ip", "address", "replace", address, "dev", self.name)
 
     def down(self):
@@ -112,7 +112,7 @@ class Card:
         self.wait_until_running()
 
     def shape(self, rate):
-        """Limit what it sends, to a rate as tc writes them: "1gbit"."""
+        """Limit the sending rate, which is written as for tc: "1gbit"."""
         bucket = ["tbf", "rate", rate, "burst", "256kb", "latency", "20ms"]
         self.host.run("tc", "qdisc", "replace", "dev", self.name, "root", *bucket)
 
@@ -145,7 +145,7 @@ class Card:
         return [int(word) for word in rows[self.name].split()]
 
     def wait_until_running(self):
-        """The kernel takes up to a second to notice a carrier."""
+        """Wait for the link to be up, which the kernel takes up to a second to notice."""
         deadline = time.monotonic() + 30
         show = ("ip", "-json", "link", "show", "dev", self.name)
         while json.loads(self.host.run(*show))[0]["operstate"] not in ("UP", "UNKNOWN"):
@@ -155,6 +155,8 @@ class Card:
 
 
 class Cable:
+    """A link between two NICs."""
+
     def __init__(self, *ends):
         self.ends = ends
 
@@ -169,22 +171,22 @@ class Cable:
             self.ends[0].down()
 
     def drop(self, longer_than=0):
-        """With a length, and a larger MTU, the cable is an MTU black hole."""
+        """Drop packets both ways. With a length below the MTU, this makes an MTU black hole."""
         for end in self.ends:
             end.drop(longer_than)
 
-    def mend(self):
+    def repair(self):
         for end in self.ends:
             end.stop_dropping()
         self.ends[0].up()
 
     def carried(self):
-        """Bytes so far, both ways."""
+        """The bytes sent so far, in both directions."""
         return sum(end.sent() for end in self.ends)
 
 
 class Host:
-    """Put `enter` in front of a command to run it there, in the same process and folder.
+    """A test host. Prefix a command with `enter` to run it there, with the same pid and folder.
 
     The folder `private` has one path on all hosts, but each has its own, as with /tmp on a real
     cluster. Tests reach it as `private_from_outside`.
@@ -199,7 +201,7 @@ class Host:
         self.enter = [*self._enter, "--wd=."]
         kinds = ["net", "uts", "mnt"] if _ROOT else ["user", "net", "uts", "mnt"]
         self.namespaces = [f"/proc/{self.pid}/ns/{kind}" for kind in kinds]  # for setns, in order
-        self.cards = []
+        self.nics = []
         self.run("ip", "link", "set", "lo", "up")
 
     def run(self, program, *arguments):
@@ -207,7 +209,7 @@ class Host:
 
     @property
     def ip(self):
-        return self.cards[0].ip
+        return self.nics[0].ip
 
     def processes(self):
         """The command lines of what is alive on this host, by process id."""
@@ -221,26 +223,26 @@ class Host:
         return found
 
     def kill_processes(self):
-        """As a crash would, except that its sockets say goodbye: cut its cables first for that."""
-        while doomed := self.processes():
+        """Kill all processes. Peers see their sockets close, unless the cables are cut first."""
+        while running := self.processes():
             for number in (signal.SIGSTOP, signal.SIGKILL):  # so that none reports another's end
-                for pid in doomed:
+                for pid in running:
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(pid, number)
             time.sleep(0.01)
 
     def next_name(self):
-        return f"eth{len(self.cards)}"
+        return f"eth{len(self.nics)}"
 
     def bridge(self, name, addresses=()):
-        """A bridge that leads nowhere, as docker0 does. It has a port, or it would be down."""
+        """Add a bridge that reaches no other host, like docker0. It needs a port to be up."""
         self.run("ip", "link", "add", name, "type", "bridge")
         self.run("ip", "link", "add", f"{name}-a", "type", "veth", "peer", "name", f"{name}-b")
         for end in "ab":
             self.run("ip", "link", "set", f"{name}-{end}", "addrgenmode", "none")
-        Card(self, f"{name}-a").set("master", name)
-        Card(self, f"{name}-b")
-        bridge = Card(self, name, addresses)
+        Nic(self, f"{name}-a").set("master", name)
+        Nic(self, f"{name}-b")
+        bridge = Nic(self, name, addresses)
         bridge.wait_until_running()
         return bridge
 
@@ -258,16 +260,18 @@ class Switch:
         self._cluster = cluster
         self._host = cluster.host(name, ipv6=False)
         self._host.run("ip", "link", "add", "switch", "type", "bridge", "mcast_snooping", "0")
-        Card(self._host, "switch")
+        Nic(self._host, "switch")
 
     def plug(self, host, addresses, **options):
-        """A cable from a new card of that host."""
+        """Connect a new NIC of that host to the switch, and return the cable."""
         cable = self._cluster.cable(host, self._host, addresses, (), **options)
         cable.ends[1].set("master", "switch")
         return cable
 
 
 class Cluster:
+    """Makes hosts and links, and removes them when it is closed."""
+
     def __init__(self):
         self._folder = tempfile.TemporaryDirectory(prefix="ringway-hosts-")
         self.folder = Path(self._folder.name)  # all hosts see it, and its path is short
@@ -292,28 +296,28 @@ class Cluster:
         self._hosts.append(Host(name, self._holders[-1], self.folder / "private"))
         return self._hosts[-1]
 
-    def teach(self, host, name, ip):
+    def add_host_name(self, host, name, ip):
         """Add a line to the host's /etc/hosts."""
         with (self.folder / host.name / "hosts").open("a") as file:
             file.write(f"{ip} {name}\n")
 
     def cable(self, one, other, one_addresses, other_addresses, mtu=1500, rate=None):
-        """Join two hosts by new cards. Addresses have prefixes, and spaces between them."""
+        """Join two hosts by new NICs. Addresses have prefixes, and spaces between them."""
         names = one.next_name(), other.next_name()
         peer = ["peer", "name", names[1], "netns", str(other.pid)]
         one.run("ip", "link", "add", names[0], "type", "veth", *peer)
         cable = Cable(
-            Card(one, names[0], one_addresses, mtu), Card(other, names[1], other_addresses, mtu)
+            Nic(one, names[0], one_addresses, mtu), Nic(other, names[1], other_addresses, mtu)
         )
         for end in cable.ends:
-            end.host.cards.append(end)
+            end.host.nics.append(end)
             end.wait_until_running()
         if rate:
             cable.shape(rate)
         return cable
 
     def pair(self, *rates, ipv6=True, mtu=1500):
-        """Two hosts, and their cables: for each rate (None: no limit) one, on 10.0.n.0/24."""
+        """Make two hosts, and a cable on 10.0.n.0/24 for each rate. None means no limit."""
         one, two = self.host("node1", ipv6), self.host("node2", ipv6)
         cables = [
             self.cable(one, two, f"10.0.{n}.1/24", f"10.0.{n}.2/24", mtu, rate)
@@ -340,9 +344,9 @@ class Cluster:
 
 
 class TwoNodes:
-    """What a Slurm and a Ray for tests have in common. It runs from `with` on.
+    """The base of the Slurm and Ray test clusters, which run inside a `with` block.
 
-    The engine's head is on `one`, so it is `two` that tests may lose. A user's command runs
+    The head node is `one`, so tests may lose only `two`. A user's command runs
     behind `enter`, with `env` added to its environment.
     """
 
@@ -358,8 +362,8 @@ class TwoNodes:
             self.one, self.two, (self.cable,) = self._cluster.pair(None)
             self.hosts = [self.one, self.two]
             self.enter = self.one.enter
-            self._cluster.teach(self.one, self.two.name, self.two.ip)
-            self._cluster.teach(self.two, self.one.name, self.one.ip)
+            self._cluster.add_host_name(self.one, self.two.name, self.two.ip)
+            self._cluster.add_host_name(self.two, self.one.name, self.one.ip)
             self._start()
         except BaseException:
             self.__exit__()
@@ -373,15 +377,15 @@ class TwoNodes:
                 daemon.kill()
 
     def lose(self, silently=False):
-        """Kill all that runs on `two`. Silently, its cable is cut first, as when power fails."""
+        """Kill all that runs on `two`. `silently` cuts its cable first, as a power failure does."""
         if silently:
             self.cable.cut(silently=True)
         self.two.kill_processes()
 
     def bring_back(self):
-        """Boot `two` afresh, and wait until the engine has it."""
+        """Boot `two` afresh, and wait until it has rejoined the cluster."""
         self.two.kill_processes()
-        self.cable.mend()
+        self.cable.repair()
         self._add_second()
 
     def processes(self, word=""):
@@ -408,7 +412,7 @@ class TwoNodes:
 
 
 @functools.cache
-def obstacle():
+def why_unavailable():
     """Why this machine cannot have test hosts, or None if it can."""
     if missing := [name for name, path in _TOOLS.items() if path is None]:
         return f"test hosts need {', '.join(missing)} (iproute2, nftables and util-linux)"
@@ -422,12 +426,12 @@ def obstacle():
 
 
 def skip(reason):
-    """Skip the test for want of a tool or a right. .ci/run sets CI, and must not pass that way."""
+    """Skip the test for a missing tool or permission. If CI is set, as by .ci/run, fail it."""
     import pytest
 
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def require():
-    if reason := obstacle():
+    if reason := why_unavailable():
         skip(reason)

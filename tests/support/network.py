@@ -1,4 +1,4 @@
-"""Jobs across test hosts. Their ranks join by settings, and have the notes of `faulting`."""
+"""Jobs across test hosts. Their ranks join through settings, and have the helpers of `faults`."""
 
 import pytest
 
@@ -24,24 +24,26 @@ PRELUDE = """
 
 
 class Site(RankRunner):
+    """Runs ranks on the hosts of a test cluster."""
+
     def __init__(self, folder, cluster, forks=False):
         super().__init__(folder, forks)
         self.cluster = cluster
 
-    def across(self, places, *parts, **options):
+    def across(self, nodes, *parts, **options):
         """Start a rank on each of these hosts, to run these parts of a script."""
         self.script(PRELUDE, *parts)
-        return self.program(places, None, **options)
+        return self.program(nodes, None, **options)
 
-    def program(self, places, command, at=None, **settings):
-        """Rank 0 listens `at` that address, or else that of its first card."""
-        at = at or places[0].cards[0].ip
+    def program(self, nodes, command, at=None, **settings):
+        """Run a command on each host. Rank 0 listens `at` that address, or at its first NIC's."""
+        at = at or nodes[0].nics[0].ip
         address = f"[{at}]:{PORT}" if ":" in at else f"{at}:{PORT}"
-        settings |= {"size": len(places), "address": address, "token": "the secret of this test"}
-        return [self.start_rank(n, settings, host, (), command) for n, host in enumerate(places)]
+        settings |= {"size": len(nodes), "address": address, "token": "the secret of this test"}
+        return [self.start_rank(n, settings, host, (), command) for n, host in enumerate(nodes)]
 
     def switched(self, count):
-        """So many hosts, with a card each on one switch."""
+        """Make `count` hosts, each with one NIC on the same switch."""
         switch = self.cluster.switch()
         made = [self.cluster.host(f"node{number}") for number in range(1, count + 1)]
         for number, host in enumerate(made, 1):

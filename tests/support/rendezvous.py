@@ -41,7 +41,10 @@ def free_port():
 
 
 class Site(RankRunner):
-    """Its config folder is its own, so that no test reads or makes the user's key file."""
+    """Starts ranks that join by an address and a token.
+
+    They get a config folder of their own, so that no test reads or creates the user's key file.
+    """
 
     def __init__(self, folder, forks=False):
         super().__init__(folder, forks)

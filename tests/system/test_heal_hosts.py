@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.support.hosts import Card
+from tests.support.hosts import Nic
 from tests.support.network import site as site
 from tests.support.network import succeed
 
@@ -127,7 +127,7 @@ def test_one_side_goes_on_when_a_firewall_rejects(site, answer, rejecting):
 def test_a_firewall_within_a_host_leaves_one_side_at_most(site):
     host = site.cluster.pair(None)[0]
     ranks = start_training(site, [host], "00", transport="tcp")
-    Card(host, "lo").reject()
+    Nic(host, "lo").reject()
     errors = {rank["steps"].error for rank in ranks}
     assert errors - {None} == {"EvictedError"}
 
@@ -141,7 +141,7 @@ def test_one_side_of_a_split_goes_on(site, layout, winners):
     cable.cut(silently=True)
     losers = [rank for number, rank in enumerate(ranks) if number not in winners]
     losers[0]["steps"]
-    cable.mend()
+    cable.repair()
     assert_go_on(ranks, winners)
     for rank in losers:
         assert_evicted(rank, "has no majority")

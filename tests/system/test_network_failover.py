@@ -40,7 +40,7 @@ def test_either_of_two_rails_is_cut_and_returns(site, silently):
         victim.cut(silently)
         wait_for_traffic(other, ranks)
         time.sleep(1)
-        victim.mend()
+        victim.repair()
         wait_for_traffic(victim, ranks)
     site.touch("stop")
     for rank in succeed(ranks):
@@ -54,7 +54,7 @@ def test_a_short_outage_of_the_only_rail_loses_nothing(site, silently):
     wait_for_traffic(cable, ranks)
     cable.cut(silently)
     time.sleep(3)
-    cable.mend()
+    cable.repair()
     wait_for_traffic(cable, ranks)
     site.touch("stop")
     assert all(rank["longest"].value > 2.5 for rank in succeed(ranks))

@@ -28,7 +28,7 @@ def up(rank):
 
 def test_a_name_that_resolves_to_loopback_on_its_own_host(site):
     one, two, _ = site.cluster.pair(None)
-    site.cluster.teach(two, "node1", "10.0.0.1")
+    site.cluster.add_host_name(two, "node1", "10.0.0.1")
     assert one.run("getent", "hosts", "node1").startswith("127.0.1.1")
     first, second = succeed(site.across([one, two], SUM, at="node1"))
     assert up(first) == ["node1 eth0 (10.0.0.1) to node2 eth0 (10.0.0.2)"]
@@ -149,12 +149,12 @@ def test_two_cards_on_one_subnet_both_carry_traffic(site, wiring):
                 one, two, f"10.0.0.{number}/24", f"10.0.0.1{number}/24", rate="1gbit"
             )
     if wiring == "crossed cables":
-        one.cards[0].rename("eth2")  # so that the names mislead
-        one.cards[1].rename("eth0")
-        one.cards[0].rename("eth1")
+        one.nics[0].rename("eth2")  # so that the names mislead
+        one.nics[1].rename("eth0")
+        one.nics[0].rename("eth1")
         one.run("ip", "route", "add", "10.0.0.11/32", "dev", "eth1")  # for the rendezvous
     succeed(site.across([one, two], STREAM))
-    counts = [(card.sent(), card.received()) for card in one.cards + two.cards]
+    counts = [(card.sent(), card.received()) for card in one.nics + two.nics]
     assert min(map(min, counts)) > 4 * MiB, counts
 
 

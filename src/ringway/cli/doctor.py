@@ -8,7 +8,7 @@ import typer
 
 import ringway
 from ringway.cli.output import aligned, complain, print_json, printable, refuse
-from ringway.comm.doctor import Offer, Path, Report, examine_host, examine_job
+from ringway.comm.doctor import HostReport, Path, Report, examine_host, examine_job
 from ringway.comm.net.interfaces import Interface
 from ringway.settings import load
 
@@ -59,7 +59,7 @@ def _show(report: Report, json: bool, error: str | None = None) -> None:
         print("\n\n".join("\n  ".join(map(printable, lines)) for lines in parts), flush=True)
 
 
-def _host_lines(host: Offer) -> Iterator[str]:
+def _host_lines(host: HostReport) -> Iterator[str]:
     ranks = ", ".join(map(str, host.ranks))
     yield f"{host.name} (rank{'s' if host.ranks[1:] else ''} {ranks})" if ranks else host.name
     quota = "no quota" if host.quota is None else f"a quota of {host.quota:g}"

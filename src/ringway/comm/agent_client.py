@@ -79,7 +79,7 @@ class AgentClient:
                 channel.send(messages.GetJoinState())
                 while not isinstance(state := channel.receive(), messages.JoinState):
                     pass
-                return state.terms, channel.descriptors[0] if channel.descriptors else -1
+                return state.config, channel.descriptors[0] if channel.descriptors else -1
         raise errors.Error(f"the replacement of rank {self._rank} has found no job to join")
 
     def blame(self, process_ids: Iterable[ProcessId]) -> None:
@@ -109,7 +109,7 @@ class AgentClient:
         """
         if self._channel is not None:
             with contextlib.suppress(ConnectionError):  # Then no agent is left to confirm anything.
-                self._channel.send(messages.LostTouch(process_id.rank, process_id.incarnation))
+                self._channel.send(messages.LostContact(process_id.rank, process_id.incarnation))
 
     def report_healed(self, replacements: Iterable[ProcessId]) -> None:
         if self.subscribed:

@@ -1,7 +1,6 @@
-"""What `ringway doctor` finds out: what each host offers, and the paths between hosts."""
+"""Collects the report of `ringway doctor`: each host's resources, and the paths between them."""
 
 import socket
-import time
 
 import msgspec
 
@@ -9,7 +8,8 @@ from ringway import _engine
 from ringway.comm.group import Group
 from ringway.comm.job import current_job
 from ringway.comm.net.interfaces import Interface, discover
-from ringway.comm.net.matching import Host, match
+from ringway.comm.net.matching import HostInterfaces, match
+from ringway.control.polling import wait_until
 from ringway.topology.cpus import cpu_quota, usable_cores
 
 # In seconds. The first is longer than a handshake may take. The second ends before the engine gives
@@ -18,28 +18,28 @@ _WAIT_FOR_ALL_RAILS = 3.0
 _WAIT_FOR_ANY_RAIL = 6.0
 
 
-class Offer(msgspec.Struct):
-    """Of one host."""
+class HostReport(msgspec.Struct):
+    """The resources of one host."""
 
     name: str
     ranks: list[int]
-    cpus: list[int]  # that any of its ranks may use
+    cpus: list[int]  # those that any of its ranks may use
     cores: int
     quota: float | None
     kernels: str
     single_copy: bool | None  # None if there is no second rank to try it with
     interfaces: list[Interface]
-    left_out: dict[str, str]
+    left_out: dict[str, str]  # the reason, by interface
 
 
 class Rail(msgspec.Struct):
     label: str
     up: bool
-    reason: str  # why it is not
+    reason: str  # why it is not up
 
 
 class Path(msgspec.Struct):
-    """Between two hosts, or within one, as tried between two of their ranks."""
+    """The connection between two hosts, or within one, as tried between two of their ranks."""
 
     hosts: tuple[str, str]
     ranks: tuple[int, int]
@@ -49,13 +49,13 @@ class Path(msgspec.Struct):
 
 
 class Report(msgspec.Struct):
-    hosts: list[Offer]
+    hosts: list[HostReport]
     paths: list[Path]
 
 
-def examine_host(selection: str, ranks: list[int], single_copy: bool | None) -> Offer:
+def examine_host(selection: str, ranks: list[int], single_copy: bool | None) -> HostReport:
     cores = usable_cores()
-    return Offer(
+    return HostReport(
         socket.gethostname(),
         ranks,
         sorted(cpu for core in cores for cpu in core.cpus),
@@ -68,7 +68,7 @@ def examine_host(selection: str, ranks: list[int], single_copy: bool | None) -> 
 
 
 def examine_job(world: Group) -> Report:
-    """A collective call."""
+    """Examine all hosts and the paths between them. Every rank must call this."""
     job = current_job()
     ranks_of: dict[int, list[int]] = {}
     for rank in range(world.size):
@@ -81,41 +81,48 @@ def examine_job(world: Group) -> Report:
     own.cpus = sorted({cpu for rank in ours for cpu in cpus[rank]})
     own.cores = len(usable_cores(own.cpus))
 
-    leads = world.rank == ours[0]
-    hosts = [host for host in world.allgather_object(own if leads else None) if host]
-    paths = _try_paths(job.engine, own, hosts) if leads else []
+    is_first = world.rank == ours[0]
+    hosts = [host for host in world.allgather_object(own if is_first else None) if host]
+    paths = _try_paths(job.engine, own, hosts) if is_first else []
     return Report(hosts, [path for some in world.allgather_object(paths) for path in some])
 
 
-def _try_paths(engine: _engine.Engine, own: Offer, hosts: list[Offer]) -> list[Path]:
-    """Within this host, and to the hosts after it."""
+def _try_paths(engine: _engine.Engine, own: HostReport, hosts: list[HostReport]) -> list[Path]:
+    """Try the path within this host, and those to the hosts after it."""
     later = {host.ranks[0]: host for host in hosts if host.ranks[0] > own.ranks[0]}
+    local = HostInterfaces(own.name, own.interfaces)
     matchings = {
-        peer: match(Host(own.name, own.interfaces), Host(host.name, host.interfaces), True)
+        peer: match(local, HostInterfaces(host.name, host.interfaces), we_are_lower=True)
         for peer, host in later.items()
     }
     wanted = {peer: matching.matched for peer, matching in matchings.items()}
     paths = []
     for peer in own.ranks[1:2]:
-        rails = _settled_rails(engine, {peer: 1})[peer] if engine.paths(peer) else []
+        rails = _wait_for_rails(engine, {peer: 1})[peer] if engine.paths(peer) else []
         transport = _transport(rails) if rails else "shared memory"
         paths.append(Path((own.name, own.name), (own.ranks[0], peer), transport, rails, []))
-    for peer, rails in _settled_rails(engine, wanted).items():
+    for peer, rails in _wait_for_rails(engine, wanted).items():
         names, left_out = (own.name, later[peer].name), matchings[peer].left_out
         paths.append(Path(names, (own.ranks[0], peer), _transport(rails), rails, left_out))
     return paths
 
 
-def _settled_rails(engine: _engine.Engine, wanted: dict[int, int]) -> dict[int, list[Rail]]:
-    """By peer, once as many rails are up as are wanted, or have had their time."""
-    began = time.monotonic()
-    while True:
-        rails = {peer: [Rail(*path[:3]) for path in engine.paths(peer)] for peer in wanted}
-        up = {peer: sum(rail.up for rail in rails[peer]) for peer in wanted}
-        limit = _WAIT_FOR_ALL_RAILS if all(up.values()) else _WAIT_FOR_ANY_RAIL
-        if all(up[peer] >= wanted[peer] for peer in wanted) or time.monotonic() - began > limit:
-            return rails
-        time.sleep(0.02)
+def _wait_for_rails(engine: _engine.Engine, wanted: dict[int, int]) -> dict[int, list[Rail]]:
+    """The rails to each peer, once the wanted number of them is up or the time has run out."""
+
+    def rails(peer: int) -> list[Rail]:
+        return [Rail(*path[:3]) for path in engine.paths(peer)]
+
+    def up(peer: int) -> int:
+        return sum(rail.up for rail in rails(peer))
+
+    def has_all() -> bool:
+        return all(up(peer) >= count for peer, count in wanted.items())
+
+    if not wait_until(has_all, _WAIT_FOR_ALL_RAILS):
+        rest = _WAIT_FOR_ANY_RAIL - _WAIT_FOR_ALL_RAILS
+        wait_until(lambda: has_all() or all(map(up, wanted)), rest)
+    return {peer: rails(peer) for peer in wanted}
 
 
 def _transport(rails: list[Rail]) -> str:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 
 from ringway import _engine
-from ringway.comm.bootstrap.ancestry import worker_parent
+from ringway.control.ancestry import worker_parent
 
 
 class ExitHook:

@@ -11,8 +11,7 @@ from ringway import errors, log
 from ringway.comm import lifecycle, user_signals
 from ringway.comm.agent_client import AgentClient
 from ringway.comm.bootstrap import children, startup
-from ringway.comm.bootstrap.ancestry import inherited_variables
-from ringway.comm.bootstrap.identity import ALONE, Identity, agents_job, by_store, identify
+from ringway.comm.bootstrap.identity import ALONE, Identity, agent_job_name, by_store, identify
 from ringway.comm.bootstrap.rendezvous import Rendezvous
 from ringway.comm.exit_hooks import ExitHook
 from ringway.comm.group import Group, group_of
@@ -20,6 +19,7 @@ from ringway.comm.membership.calls import await_admission
 from ringway.comm.membership.thread import MembershipThread
 from ringway.comm.state import JobState, group_id
 from ringway.control import claims, messages
+from ringway.control.ancestry import inherited_variables
 from ringway.settings import GPUS_VARIABLE, JOB_VARIABLE, TABLE, Settings, load, variable
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Job(JobState):
         super().__init__(identity.rank, identity.size, settings, agent)
         self._identity = identity
         if identity.size == 1:
-            with startup.naming_limits(identity, settings):
+            with startup.explaining_limits(identity, settings):
                 self.engine, self.config = startup.start_alone(settings)
                 with self._starting():
                     self._open_first_world()
@@ -53,7 +53,7 @@ class Job(JobState):
         # The errors about limits are raised inside the rendezvous, which passes them to the peers.
         with (
             Rendezvous(identity, settings, self.blame) as rendezvous,
-            startup.naming_limits(identity, settings, self.agent.spares),
+            startup.explaining_limits(identity, settings, self.agent.spares),
         ):
             rendezvous.open()
             self.engine, self.config = startup.start_together(
@@ -61,11 +61,11 @@ class Job(JobState):
             )
             with self._starting():
                 self._open_first_world()
-                startup.await_watch(self.engine, self.config, identity.rank)
+                startup.wait_for_monitored_peer(self.engine, self.config, identity.rank)
                 rendezvous.exchange(b"")  # No rank may use the world before all have opened it.
 
     def _join_as_replacement(self) -> None:
-        with startup.naming_limits(self._identity, self.settings, self.agent.spares):
+        with startup.explaining_limits(self._identity, self.settings, self.agent.spares):
             self.engine, self.config, process_id = startup.start_late(
                 self.rank, self.settings, self.agent
             )
@@ -209,7 +209,7 @@ def init(**settings: Any) -> Group:
             else:
                 claims.confirm(str(loaded.address or ""))
             agent = AgentClient(identity.job, identity.rank, replaceable=True)
-            with children.taking_place(identity.place, identity.rank):
+            with children.holding_rank(identity.unique_job, identity.rank):
                 _job = Job(identity, loaded, agent)
         else:
             _check_unchanged(_job.settings, loaded, arguments)
@@ -225,7 +225,7 @@ def current_job() -> Job:
 def join_through_store(store: "Store", rank: int, size: int, **settings: Any) -> Job:
     """Join a new job of the `size` processes that call this with the same store."""
     loaded = load(settings, _variables())
-    agent = AgentClient(agents_job(rank, size), rank, replaceable=False)
+    agent = AgentClient(agent_job_name(rank, size), rank, replaceable=False)
     if size > 1 and not claims.has_joined:
         claims.confirm(str(loaded.address or ""))
     return Job(by_store(store, rank, size, loaded), loaded, agent)

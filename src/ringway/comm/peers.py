@@ -6,7 +6,7 @@ gets a number that no other process has had.
 
 from collections.abc import Iterable
 
-from ringway.control.messages import Died, ProcessId, Who
+from ringway.control.messages import Died, ProcessId, ProcessKey
 
 
 class PeerTable:
@@ -17,8 +17,8 @@ class PeerTable:
         self.lost: set[int] = set()  # peers whose failure or exit the program has been told of
         self._size = size
         self._replacements: dict[int, ProcessId] = {}  # by peer
-        self._eviction_reasons: dict[Who, str] = {}
-        self._exit_reasons: dict[Who, str] = {}
+        self._eviction_reasons: dict[ProcessKey, str] = {}
+        self._exit_reasons: dict[ProcessKey, str] = {}
         self._deaths: list[Died] = []  # until `take_deaths` returns them
 
     def process_id(self, peer: int) -> ProcessId:
@@ -45,7 +45,7 @@ class PeerTable:
     def set_waiting(self, process_ids: Iterable[ProcessId]) -> None:
         self.waiting = tuple(one for one in process_ids if one.peer not in self._replacements)
 
-    def record_eviction(self, who: Who, reason: str) -> None:
+    def record_eviction(self, who: ProcessKey, reason: str) -> None:
         self._eviction_reasons[who] = reason
 
     def record_death(self, death: Died) -> None:
@@ -61,6 +61,6 @@ class PeerTable:
         self._deaths = [death for peer, death in found if peer is None]
         return [(peer, death) for peer, death in found if peer is not None]
 
-    def _who(self, peer: int) -> Who:
+    def _who(self, peer: int) -> ProcessKey:
         process_id = self.process_id(peer)
         return process_id.rank, process_id.incarnation

@@ -65,7 +65,7 @@ class JobState:
         numbers = {host: number for number, host in enumerate(dict.fromkeys(hosts))}
         return Planner(
             peers.index(self.peer),
-            Placement(tuple(numbers[host] for host in hosts), any(self.config.crowded)),
+            Placement(tuple(numbers[host] for host in hosts), any(self.config.oversubscribed)),
             self.settings.algorithm,
             self.settings.reproducible,
         )
@@ -101,7 +101,7 @@ class JobState:
                 if (rank, incarnation) == (self.rank, self.agent.incarnation):
                     self.give_up(reason)
             # The engine sees the deaths on this host by itself, through shared memory.
-            case messages.Died(rank) if self.host_of[rank] != self.config.here:
+            case messages.Died(rank) if self.host_of[rank] != self.config.local_host:
                 self.peer_table.record_death(notification)
 
     def left_by_other_thread(self) -> bool:

@@ -19,13 +19,12 @@ from pathlib import Path
 
 import msgspec
 
-from ringway import errors
+from ringway import errors, log
 from ringway.control.listener import Listener
 from ringway.control.loop import Loop
 
 GREETING = b"ringway\1"
 HANDSHAKE_TIMEOUT = 20.0  # seconds
-MAX_PENDING = 512  # handshakes, so that unauthenticated peers cannot use up our descriptors
 
 _MAX_KEY_SIZE = 4096
 _NONCE_SIZE = 32  # also the size of a digest
@@ -111,7 +110,7 @@ def as_server(sock: socket.socket, secret: Secret) -> Handshake:
     theirs = yield _NONCE_SIZE
     if not hmac.compare_digest((yield _NONCE_SIZE), secret.derive(b"guest", ours, theirs)):
         sock.sendall(_REFUSAL, socket.MSG_NOSIGNAL)
-        raise WrongSecret(f"a caller had another secret; {_SAME_TOKEN}")
+        raise WrongSecret(f"a client had another secret; {_SAME_TOKEN}")
     sock.sendall(secret.derive(b"host", ours, theirs), socket.MSG_NOSIGNAL)
 
 
@@ -177,15 +176,21 @@ class _Progress:
 class Authenticator:
     """Runs many handshakes on an event loop, and passes on the sockets whose handshake succeeds.
 
-    A handshake is dropped if it takes too long, or if it is the oldest of too many. A client that
-    was dropped connects again.
+    A handshake is dropped if it takes too long, or if it is the oldest of more than `max_pending`.
+    So unauthenticated peers cannot use up this process's descriptors.
     """
 
-    def __init__(self, loop: Loop, on_authenticated: Callable[[socket.socket], object]) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        on_authenticated: Callable[[socket.socket], object],
+        max_pending: int = 512,
+    ) -> None:
         self.pending: dict[socket.socket, _Progress] = {}  # oldest first
         self.last_error = ""  # why a handshake last failed
         self.last_refusal = ""  # set once a client has had the wrong secret
         self._loop = loop
+        self._max_pending = max_pending
         self._on_authenticated = on_authenticated
 
     def listen(
@@ -222,7 +227,7 @@ class Authenticator:
             return
         self._loop.on_readable(sock.fileno(), lambda: self._advance(sock))
         self._loop.call_later(HANDSHAKE_TIMEOUT, lambda: self._drop(sock))
-        if len(self.pending) > MAX_PENDING:
+        if len(self.pending) > self._max_pending:
             self._drop(next(iter(self.pending)))
 
     def drop_pending(self) -> None:
@@ -238,6 +243,7 @@ class Authenticator:
             self.last_error = error.strerror or str(error)
             if isinstance(error, WrongSecret):
                 self.last_refusal = str(error)
+                log.debug("refused a connection: %s", error)
             self._drop(sock)
             return
         if complete:

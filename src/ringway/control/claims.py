@@ -1,8 +1,9 @@
-"""Which process owns the rank that a family of processes has in its variables.
+"""Decides which process is the rank, of all those that have inherited the rank's variables.
 
 A launcher's variables pass through wrappers, such as a shell, to the rank, and on to its children.
-The first process on that way to import ringway is the rank. It says so in one more variable, which
-its children inherit. `import ringway` runs this file, so it loads as little as it can.
+The first of these processes to import ringway claims the rank. It records the claim in one more
+variable, which its children inherit. `import ringway` runs this file, so it loads as little as
+it can.
 """
 
 import os
@@ -11,17 +12,17 @@ from collections.abc import Mapping
 
 from ringway.control.launchers import CONVENTIONS, RINGWAY, TORCH_ENV
 
-_VARIABLE = "RINGWAY_JOINED"  # settings.py, which has these two names, is slow to import
+_VARIABLE = "RINGWAY_JOINED"  # settings.py has these two names too, but is slow to import
 ADDRESS = "RINGWAY_ADDRESS"
 ASSIGNABLE = (TORCH_ENV.rank, RINGWAY.rank)  # the rank variables that programs set themselves
 _JOINED = "joined"
-_NAMES = {ADDRESS, *(name for convention in CONVENTIONS for name in convention.place)}
+_NAMES = {ADDRESS, *(name for convention in CONVENTIONS for name in convention.variables)}
 
 
 class Claim:
-    """Its text is a process id, that process's state, and a NAME=value for each of its variables.
+    """A parsed claim: the claimant's process id, its state, and a NAME=value for each variable.
 
-    The state is "joined", or until then the name of the socket of its `_Watch`.
+    The state is "joined" after `init`. Before that, it is the socket name of the `_WrapperCheck`.
     """
 
     def __init__(self, text: str) -> None:
@@ -29,15 +30,15 @@ class Claim:
         self.pid, self._state, *self._variables = f"{text} ".split(" ")
         self.joined = self._state == _JOINED
 
-    def covers(self, place: Mapping[str, str]) -> bool:
+    def covers(self, variables: Mapping[str, str]) -> bool:
         """Whether the claimant had these values. An empty one stands for an unset variable."""
         had = dict(word.partition("=")[::2] for word in self._variables)
-        return all(had.get(name, "") == _word(value) for name, value in place.items())
+        return all(had.get(name, "") == _shorten(value) for name, value in variables.items())
 
-    def defer(self, process: str) -> bool:
+    def notify_claimant(self, process: str) -> bool:
         """Tell the claimant that the process with this description has left the rank to it.
 
-        Returns False if the claimant no longer listens, as after its `init`.
+        Return False if the claimant no longer listens, as after its `init`.
         """
         import socket
 
@@ -46,13 +47,16 @@ class Claim:
                 connection.setblocking(False)
                 connection.connect(f"\0{self._state}")
                 connection.send(os.fsencode(process))
-        except OSError as error:  # or it has heard from other children
+        except OSError as error:  # a full backlog means that other children have told it
             return not isinstance(error, ConnectionRefusedError)
         return True
 
 
-class _Watch:
-    """Fails a claimant at exit if a child has left the rank to it, and it has never joined."""
+class _WrapperCheck:
+    """Fails a claimant at exit if it never joined, though a child has left the rank to it.
+
+    Such a claimant is a wrapper that has imported ringway, and its child was meant to be the rank.
+    """
 
     def __init__(self) -> None:
         import _socket
@@ -74,7 +78,7 @@ class _Watch:
         if self._listener.fileno() < 0:
             return
         if workers := sys.modules.get("multiprocessing.util"):
-            workers._exit_function()  # waits for them; its own turn at exit may come after ours
+            workers._exit_function()  # wait for the workers, whose exit hook may run after ours
         waiting = select.poll()
         waiting.register(self._listener, select.POLLIN)
         if [event for _, event in waiting.poll(0)] == [select.POLLIN]:
@@ -85,8 +89,7 @@ class _Watch:
         import socket
 
         from ringway import _engine
-        from ringway.comm.bootstrap import ancestry
-        from ringway.control import unix
+        from ringway.control import ancestry, unix
 
         with socket.socket(fileno=self._listener.detach()) as listener:
             if (connection := unix.accept(listener)) is None:
@@ -104,43 +107,45 @@ class _Watch:
 
 
 class _Inherited(bytes):
-    """A value in `os.environ` that this process has not assigned."""
+    """A value in `os.environ` that this process has not assigned. An assignment replaces it."""
 
 
 _values: dict[bytes, bytes] = os.environb._data  # type: ignore[attr-defined]
-_watch: _Watch | None = None
+_wrapper_check: _WrapperCheck | None = None
 ancestors_claim: Claim | None = None
 has_joined = False
-importer = os.getpid()  # a fork's ancestor, if that had imported ringway
+importer = os.getpid()  # the process that imported ringway; in a fork, that may be an ancestor
 
 
-def stake() -> None:
+def claim_rank() -> None:
     """Claim the rank in this process's variables, unless an ancestor has claimed it."""
-    global _watch
+    global _wrapper_check
     _note_inheritance()
     os.register_at_fork(after_in_child=_note_inheritance)
-    if (place := _place()) and not (ancestors_claim and ancestors_claim.covers(place)):
+    if (variables := _launcher_variables()) and not (
+        ancestors_claim and ancestors_claim.covers(variables)
+    ):
         try:
-            _watch = _Watch()
+            _wrapper_check = _WrapperCheck()
         except OSError:  # `init` will meet the same limit, and name it
             return
-        _publish(_watch.name, place)
+        _publish(_wrapper_check.name, variables)
 
 
 def confirm(address: str) -> None:
-    """Record that this process joins, with the variables that it has now, and at that address."""
+    """Record that this process is joining, with its current variables and at that address."""
     global has_joined
     has_joined = True
-    if _watch is not None:
-        _watch.close()
-    if place := _place() | ({ADDRESS: address} if address else {}):
-        _publish(_JOINED, place)
+    if _wrapper_check is not None:
+        _wrapper_check.close()
+    if variables := _launcher_variables() | ({ADDRESS: address} if address else {}):
+        _publish(_JOINED, variables)
 
 
 def withdraw() -> None:
     """Give up this process's claim, since it is a world of one."""
-    if _watch is not None:
-        _watch.close()
+    if _wrapper_check is not None:
+        _wrapper_check.close()
     if Claim(os.environ.get(_VARIABLE, "")).pid == str(os.getpid()) and not has_joined:
         del os.environ[_VARIABLE]
         if ancestors_claim:
@@ -153,10 +158,11 @@ def was_assigned(name: str) -> bool:
 
 
 def _note_inheritance() -> None:
+    """Record what this process has inherited. This runs at import, and again after each fork."""
     global ancestors_claim, has_joined
     has_joined = False
-    if _watch is not None:
-        _watch.close()
+    if _wrapper_check is not None:
+        _wrapper_check.close()
     if (text := os.environ.get(_VARIABLE)) and Claim(text).pid != str(os.getpid()):
         ancestors_claim = Claim(text)
     for name in map(os.fsencode, ASSIGNABLE):
@@ -164,14 +170,15 @@ def _note_inheritance() -> None:
             _values[name] = _Inherited(_values[name])
 
 
-def _place() -> dict[str, str]:
+def _launcher_variables() -> dict[str, str]:
     return {name: os.environ[name] for name in sorted(_NAMES.intersection(os.environ))}
 
 
-def _publish(state: str, place: Mapping[str, str]) -> None:
-    words = [f"{name}={_word(value)}" for name, value in place.items()]
+def _publish(state: str, variables: Mapping[str, str]) -> None:
+    words = [f"{name}={_shorten(value)}" for name, value in variables.items()]
     os.environ[_VARIABLE] = " ".join([str(os.getpid()), state, *words])
 
 
-def _word(value: str) -> str:
-    return "".join(value.split())[-200:]  # TF_CONFIG lists a whole cluster before the task
+def _shorten(value: str) -> str:
+    """A value without spaces, cut to its end: TF_CONFIG lists the whole cluster before the task."""
+    return "".join(value.split())[-200:]

@@ -1,6 +1,6 @@
 """Control messages between the processes of a job: typed, framed and bounded.
 
-A frame is a 4-byte length and that much MessagePack.
+A frame is a 4-byte length followed by that many bytes of MessagePack.
 """
 
 import errno
@@ -9,7 +9,7 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Sequence
-from typing import IO, Any, Generic, Self, TypeVar
+from typing import IO, Annotated, Any, Generic, Self, TypeVar
 
 import msgspec
 
@@ -18,8 +18,11 @@ _LENGTH = struct.Struct("!I")
 
 T = TypeVar("T")
 
+# Field types whose bounds are checked when a message is decoded.
+Name = Annotated[str, msgspec.Meta(max_length=255)]
+Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 
-# The names under which these fields are encoded.
+# These fields keep the encoded names that they were released with.
 _ENCODED_NAMES = {
     "incarnation": "life",
     "incarnations": "lives",
@@ -30,7 +33,7 @@ _ENCODED_NAMES = {
 
 
 class Message(msgspec.Struct, tag=True, rename=_ENCODED_NAMES, frozen=True):
-    """The base of all control messages. The class's name travels as its tag, unless it sets one.
+    """The base of all control messages. A message's tag is its class name, unless it sets one.
 
     A queue's files and its running agent outlast an upgrade. So the tags and encoded field names
     of their messages never change, which tests/control/test_schema.py checks.
@@ -42,7 +45,7 @@ class ProtocolError(ConnectionError):
 
 
 def encode(message: Message) -> bytes:
-    """The message as one frame."""
+    """Encode a message as one frame."""
     body = msgspec.msgpack.encode(message)
     if len(body) > MAX_FRAME:
         raise ValueError(f"a control message of {len(body)} bytes is over {MAX_FRAME}")
@@ -50,7 +53,7 @@ def encode(message: Message) -> bytes:
 
 
 def read(file: IO[bytes], kind: type[T]) -> T:
-    """One message, from a stream that is no socket. EOFError if that ends first."""
+    """Read one message from a file or a pipe. Raise EOFError if the stream ends first."""
     if len(header := file.read(_LENGTH.size)) < _LENGTH.size:
         raise EOFError
     if len(body := file.read(length := _length(header))) < length:
@@ -73,11 +76,14 @@ def _decode(decoder: "msgspec.msgpack.Decoder[T]", body: bytes | bytearray) -> T
 
 
 class Channel(Generic[T]):
-    """Messages over a stream socket. `incoming` is the type, or union, that may arrive."""
+    """Sends and receives messages over a stream socket.
+
+    `incoming` is the message type, or the union of types, that may arrive.
+    """
 
     def __init__(self, sock: socket.socket, incoming: Any) -> None:
         self.socket = sock
-        self.descriptors: list[int] = []  # received so far; the taker closes them
+        self.descriptors: list[int] = []  # received so far; whoever takes one must close it
         self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(incoming)
         self._bytes = bytearray()
         self._ready: deque[T] = deque()
@@ -89,14 +95,14 @@ class Channel(Generic[T]):
             self.socket.sendall(frame[sent:], socket.MSG_NOSIGNAL)
 
     def receive(self) -> T:
-        """Wait for the next message. EOFError if the other end has gone."""
+        """Wait for the next message. Raise EOFError if the other end has gone."""
         while not self._ready:
             self._read()
         return self._ready.popleft()
 
     def receive_ready(self) -> list[T]:
-        """The messages that one read completes. For a socket that a selector found readable."""
-        if not self._ready:  # `receive` may have read more than it took
+        """Read once from a readable socket, and return the messages that are complete."""
+        if not self._ready:  # `receive` may have read more than it returned
             self._read()
         ready = list(self._ready)
         self._ready.clear()
@@ -110,7 +116,7 @@ class Channel(Generic[T]):
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         self.descriptors += descriptors
-        if flags & socket.MSG_CTRUNC:  # the kernel's way to say that our table is full
+        if flags & socket.MSG_CTRUNC:  # the kernel has dropped descriptors, since our table is full
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         if not data:
             raise EOFError

@@ -1,4 +1,4 @@
-"""The table of launchers, and the variables in which each tells a process its rank.
+"""The table of launchers, and the variables through which each gives a process its rank.
 
 `import ringway` loads this file, so it imports nothing. Variables that a batch script, a shell in
 an allocation or a task of an array also has are not listed: they do not say that it has peers.
@@ -6,7 +6,7 @@ an allocation or a task of an array also has are not listed: they do not say tha
 
 
 class Convention:
-    """The names of the variables that one launcher sets."""
+    """The names of the variables that one launcher sets. Those in `job` tell its jobs apart."""
 
     def __init__(
         self,
@@ -15,25 +15,25 @@ class Convention:
         size: str = "",
         local_size: str = "",
         *,
-        sign: str = "",
+        marker: str = "",
         job: tuple[str, ...] = (),
     ) -> None:
         self.launcher = launcher
         self.rank = rank
         self.size = size
         self.local_size = local_size
-        self.sign = sign or rank  # is set only if this launcher has started the process
+        self.marker = marker or rank  # set only if this launcher has started the process
         # Two processes with equal values of these have been told to be the same rank of one job.
-        self.place = tuple(dict.fromkeys(filter(None, (rank, size, self.sign, *job))))
+        self.variables = tuple(dict.fromkeys(filter(None, (rank, size, self.marker, *job))))
 
 
-RINGWAY = Convention("ringway run", "RINGWAY_RANK", "RINGWAY_SIZE", sign="RINGWAY_JOB")
+RINGWAY = Convention("ringway run", "RINGWAY_RANK", "RINGWAY_SIZE", marker="RINGWAY_JOB")
 TORCHRUN = Convention(
     "torchrun",
     "RANK",
     "WORLD_SIZE",
     "LOCAL_WORLD_SIZE",
-    sign="TORCHELASTIC_RUN_ID",
+    marker="TORCHELASTIC_RUN_ID",
     job=("TORCHELASTIC_ERROR_FILE",),
 )
 OPEN_MPI = Convention(
@@ -43,20 +43,22 @@ OPEN_MPI = Convention(
     "OMPI_COMM_WORLD_LOCAL_SIZE",
     job=("PMIX_NAMESPACE",),
 )
-HYDRA = Convention("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", sign="MPI_LOCALNRANKS")
+HYDRA = Convention("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", marker="MPI_LOCALNRANKS")
 SRUN = Convention(
-    "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", sign="SLURM_STEP_ID", job=("SLURM_JOB_ID",)
+    "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", marker="SLURM_STEP_ID", job=("SLURM_JOB_ID",)
 )
 
 # These launchers give the ranks a way to find each other.
 WITH_RENDEZVOUS = (RINGWAY, TORCHRUN, OPEN_MPI, HYDRA, SRUN)
 
 # PyTorch's env://, which Kubeflow, DeepSpeed, Lightning and many scripts follow.
-TORCH_ENV = Convention("the launcher", "RANK", "WORLD_SIZE", sign="WORLD_SIZE", job=("LOCAL_RANK",))
+TORCH_ENV = Convention(
+    "the launcher", "RANK", "WORLD_SIZE", marker="WORLD_SIZE", job=("LOCAL_RANK",)
+)
 
 # srun sets these too, where a site has configured it to.
 OF_MPI_LIBRARIES = (
-    Convention("a PMI launcher", "PMI_RANK", "PMI_SIZE", sign="PMI_SIZE"),
+    Convention("a PMI launcher", "PMI_RANK", "PMI_SIZE", marker="PMI_SIZE"),
     Convention("a PMI launcher", "PMI_RANK"),
     Convention("Cray PALS", "PALS_RANKID", local_size="PALS_LOCAL_SIZE"),
     Convention("aprun", "ALPS_APP_PE"),
@@ -65,9 +67,9 @@ OF_MPI_LIBRARIES = (
 
 # These two hold JSON, from which the rank and the size are worked out.
 TENSORFLOW = Convention("a TensorFlow launcher", "TF_CONFIG")
-SAGEMAKER = Convention("SageMaker", "SM_CURRENT_HOST", "SM_HOSTS", sign="SM_HOSTS")
+SAGEMAKER = Convention("SageMaker", "SM_CURRENT_HOST", "SM_HOSTS", marker="SM_HOSTS")
 
-# Of conventions that one launcher has set at once, the earliest counts.
+# If one launcher sets the variables of several conventions, the earliest in this list counts.
 CONVENTIONS = (
     *WITH_RENDEZVOUS,
     TORCH_ENV,
@@ -80,8 +82,8 @@ CONVENTIONS = (
     Convention("a JAX launcher", "JAX_PROCESS_ID", "JAX_NUM_PROCESSES"),
     TENSORFLOW,
     # These start one process on each node.
-    Convention("Kubeflow", "PROCESS_ID", "NUM_PROCESSES", sign="COORDINATOR_PORT"),
-    Convention("Kubeflow", "PET_NODE_RANK", "PET_NNODES", sign="PET_NNODES"),
+    Convention("Kubeflow", "PROCESS_ID", "NUM_PROCESSES", marker="COORDINATOR_PORT"),
+    Convention("Kubeflow", "PET_NODE_RANK", "PET_NNODES", marker="PET_NNODES"),
     SAGEMAKER,
     Convention("AWS Batch", "AWS_BATCH_JOB_NODE_INDEX", "AWS_BATCH_JOB_NUM_NODES"),
     Convention("SkyPilot", "SKYPILOT_NODE_RANK", "SKYPILOT_NUM_NODES"),

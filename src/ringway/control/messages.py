@@ -1,16 +1,22 @@
-"""The messages between a rank and the agent on its node."""
+"""The messages between a rank and the agent on its node.
+
+The fields `how` and `reason` hold the rest of a sentence that starts with the rank, as in
+"rank 3 exited with code 1".
+"""
+
+from msgspec import field
 
 from ringway.control.framing import Message
 
-Who = tuple[int, int]  # a process of a job: its rank and its life, as in `ProcessId`
+ProcessKey = tuple[int, int]  # the rank and the incarnation of a process, as in `ProcessId`
 
 
 class RankEnded(Message, frozen=True):
-    """From the agent to every connected rank. `how` completes "rank 3 ..."."""
+    """From the agent to every connected rank: a rank has ended."""
 
     rank: int
     how: str
-    blamed: tuple[int, ...] = ()  # by it, if it only ended because they had failed
+    blamed: tuple[int, ...] = ()  # the ranks whose failure made it end
 
 
 class FailureCause(Message, tag="Blame", frozen=True):
@@ -18,16 +24,16 @@ class FailureCause(Message, tag="Blame", frozen=True):
 
     rank: int
     culprits: tuple[int, ...]
-    incarnations: tuple[Who, ...] = ()  # of the replacements among all these
+    incarnations: tuple[ProcessKey, ...] = ()  # which incarnations of these ranks are meant
 
 
 class ProcessId(Message, tag="Badge", frozen=True, array_like=True):
-    """One process of a job."""
+    """Identifies one process of a job. A rank that is replaced has had several."""
 
     rank: int  # in the first world
-    incarnation: int  # 0, or for a replacement, which of the job's restarts it is
+    incarnation: int  # 0, or for a replacement the number of the job's restart that made it
     peer: int  # its number in the engine, which no other process ever has
-    port: int = 0  # where a replacement accepts rails
+    port: int = 0  # at which a replacement accepts TCP connections
 
 
 # From a rank to its agent:
@@ -41,33 +47,33 @@ class GaveUp(Message, frozen=True):
 
 
 class Subscribe(Message, frozen=True):
-    """Send `Waiting`, `Evict` and `Died` on this connection, those that hold now first."""
+    """Asks for `Waiting`, `Evict` and `Died` on this connection, the current ones first."""
 
     rank: int
     incarnation: int
 
 
 class JoinState(Message, tag="Kit", frozen=True):
-    """Keep this for replacements, and the shared memory that comes with it.
+    """What a replacement needs to join. The descriptor of the shared memory comes with it.
 
-    It is also the answer to `GetJoinState`, once there is one.
+    The agent stores it, and sends it in answer to `GetJoinState`.
     """
 
-    terms: bytes
+    config: bytes = field(name="terms")  # an encoded `JobConfig`
 
 
 class GetJoinState(Message, tag="WantKit", frozen=True):
-    pass
+    """Asks for the `JoinState`, which the agent sends as soon as it has one."""
 
 
 class RendezvousAddress(Message, tag="Directions", frozen=True):
-    """From rank 0 of a job that spans nodes: the way to it. Also the answer to `GetRendezvousAddress`."""
+    """Where rank 0 of a multi-node job listens. The agents pass it on to the other ranks."""
 
     body: bytes
 
 
 class GetRendezvousAddress(Message, tag="WantDirections", frozen=True):
-    pass
+    """Asks for the `RendezvousAddress`, which the agent sends as soon as it has one."""
 
 
 class Ready(Message, frozen=True):
@@ -83,17 +89,17 @@ class Joined(Message, frozen=True):
 
 
 class Dropped(Message, frozen=True):
-    """The job has fenced that process, or has healed without it. It may still be running."""
+    """The job has fenced a process, or has healed without it. The process may still be running."""
 
     rank: int
     incarnation: int
-    reason: str  # completes "rank 3 ..."
+    reason: str
 
 
-class LostTouch(Message, frozen=True):
-    """The subscriber has given up on that process with no proof of its end.
+class LostContact(Message, tag="LostTouch", frozen=True):
+    """The subscriber has given up on a process, with no proof that the process has ended.
 
-    It says so before it casts any ballot without that process.
+    The subscriber sends this before it casts any ballot that leaves the process out.
     """
 
     rank: int
@@ -101,10 +107,10 @@ class LostTouch(Message, frozen=True):
 
 
 class GroupHealed(Message, tag="Regrouped", frozen=True):
-    """This rank has healed a group, and so is past the failures that it has blamed."""
+    """This rank has healed a group, so it has recovered from the failures that it has blamed."""
 
     rank: int
-    newcomers: tuple[Who, ...]
+    newcomers: tuple[ProcessKey, ...]  # the replacements that the group has taken in
 
 
 # From an agent to its subscribers:
@@ -117,7 +123,7 @@ class Waiting(Message, frozen=True):
 
 
 class Evict(Message, tag="Unfit", frozen=True):
-    """That process must leave the job, since its GPU has failed."""
+    """A process must leave the job, since its GPU has failed."""
 
     rank: int
     incarnation: int
@@ -125,10 +131,11 @@ class Evict(Message, tag="Unfit", frozen=True):
 
 
 class Died(Message, frozen=True):
-    """That process has ended, or its node has been given up. `how` completes "rank 3 ..."."""
+    """A process has ended, or its node has been given up."""
 
     rank: int
     incarnation: int
     how: str
-    witnessed: bool = False  # by its own agent; otherwise it may still be running
-    estranged: tuple[Who, ...] = ()  # all of whom it had said `LostTouch`
+    witnessed: bool = False  # whether its own agent saw it end; if not, it may still be running
+    # The processes for which it had sent `LostContact`.
+    lost_contact: tuple[ProcessKey, ...] = field(default=(), name="estranged")

@@ -1,7 +1,7 @@
-"""Starts ringway's own processes. It imports little, so it can be used early.
+"""Starts ringway's own processes. This module imports little, so that it can be used early.
 
-Each has a session of its own, out of the terminal's reach. Its standard input is a socket to its
-starter, so either side finds out when the other has gone.
+Each process gets a session of its own, so the terminal's signals do not reach it. Its standard
+input is a socket to its parent, so each side finds out when the other has gone.
 """
 
 import socket
@@ -9,32 +9,33 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-# The starter may have found ringway through a path that only it knows.
-HOME = __file__.rsplit("/", 3)[0]
+# The folder that holds the ringway package. It may not be on the path of a new interpreter.
+IMPORT_PATH = __file__.rsplit("/", 3)[0]
 
-# Imports make no garbage, and looking for some would only delay the start.
+# Imports make no garbage, so collecting during them would only delay the start.
 _PROGRAM = (
     "import gc, sys; sys.path.append(sys.argv.pop()); "
     "gc.disable(); import {} as m; gc.freeze(); gc.enable(); m.main()"
 )
 
-Booted = tuple[subprocess.Popen[bytes], socket.socket]
+Child = tuple[subprocess.Popen[bytes], socket.socket]
 
 
 def program(module: str, *arguments: str) -> list[str]:
     """The command that runs a module's `main`."""
-    # -P, or a signal.py in the working directory would stand in for the real one.
-    return [sys.executable, "-P", "-c", _PROGRAM.format(module), *arguments, HOME]
+    # Without -P, a signal.py in the working directory would hide the standard library's.
+    return [sys.executable, "-P", "-c", _PROGRAM.format(module), *arguments, IMPORT_PATH]
 
 
-def boot(module: str) -> Booted:
-    """Run a module's `main`. The socket leads to its standard input."""
+def start_module(module: str) -> Child:
+    """Start a process that runs a module's `main`, as `start` does."""
     return start(program(module))
 
 
 def start(
     command: Sequence[str], *, env: Mapping[str, str] | None = None, stderr: int | None = None
-) -> Booted:
+) -> Child:
+    """Start a command. Return the process, and the socket that leads to its standard input."""
     ours, theirs = socket.socketpair()
     theirs.setblocking(True)  # whatever default timeout the user has set
     with theirs:
@@ -52,6 +53,7 @@ def start_on(
     env: Mapping[str, str] | None,
     stderr: int | None,
 ) -> subprocess.Popen[bytes]:
+    """Start a command with that socket as its standard input."""
     return subprocess.Popen(
         command,
         stdin=stdin.fileno(),

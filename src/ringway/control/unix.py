@@ -7,18 +7,22 @@ ends check the other's user id.
 import os
 import socket
 import struct
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ringway.control.framing import Channel, Message
 
 
 def local_address(job: str, role: str) -> bytes:
-    """Where `role` (such as "keeper") of a job listens. Names are public, so `job` is hashed."""
-    import hashlib  # it loads OpenSSL, which a job's owner can do without
+    """The address of a job's socket for `role`. Any user can list these, so `job` is hashed."""
+    import hashlib  # late, since it loads OpenSSL, which the launcher does not need
 
     digest = hashlib.sha256(os.fsencode(f"{os.geteuid()}/{job}")).hexdigest()[:32]
     return f"\0ringway-{role}-{digest}".encode()
 
 
 def agent_address(job: str, node: int = 0) -> bytes:
-    """An engine may have several nodes on one machine."""
+    """The address of a job's agent. It includes the node, since several may share a machine."""
     return local_address(job, f"keeper{node or ''}")
 
 
@@ -34,16 +38,28 @@ def listen(address: bytes) -> socket.socket:
 
 
 def accept(listener: socket.socket) -> socket.socket | None:
-    """The next connection, or None if it came from another user."""
+    """Accept a connection. Return None if it came from another user."""
     connection, _ = listener.accept()
-    if _is_ours(connection):
+    if _is_same_user(connection):
         return connection
     connection.close()
     return None
 
 
+def send_to_backlog(
+    listener: socket.socket, message: Message, descriptors: Sequence[int] = ()
+) -> None:
+    """Accept every waiting connection, send it the message and close it. Skip those that died."""
+    listener.setblocking(False)
+    with suppress(BlockingIOError):
+        while True:
+            if connection := accept(listener):
+                with connection, suppress(ConnectionError):
+                    Channel[None](connection, None).send(message, descriptors)
+
+
 def connect(address: bytes) -> socket.socket | None:
-    """A connection, or None if nobody listens there."""
+    """Connect, or return None if nobody listens. Raise PermissionError if another user does."""
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.connect(address)
@@ -52,7 +68,7 @@ def connect(address: bytes) -> socket.socket | None:
         if isinstance(error, ConnectionRefusedError):
             return None
         raise
-    if not _is_ours(connection):
+    if not _is_same_user(connection):
         connection.close()
         raise PermissionError(f"another user listens at @{address[1:].decode()}")
     return connection
@@ -66,5 +82,5 @@ def credentials(connection: socket.socket) -> tuple[int, int]:
     return pid, uid
 
 
-def _is_ours(connection: socket.socket) -> bool:
+def _is_same_user(connection: socket.socket) -> bool:
     return credentials(connection)[1] == os.geteuid()

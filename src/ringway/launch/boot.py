@@ -6,15 +6,15 @@ This is apart from `agent_handle` so that `ringway run` can use it before it imp
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ringway.control.process import Booted, boot
+from ringway.control.process import Child, start_module
 from ringway.launch.masks import USER_SIGNALS, blocked
 
 _AGENT = "ringway.launch.agent.main"
 
-_spare: list[Booted] = []
+_spare: list[Child] = []
 
 
-def idle_agent() -> Booted:
+def idle_agent() -> Child:
     """Return an agent process that waits for its `Start`, and the socket to it."""
     return _spare.pop() if _spare else _boot_agent()
 
@@ -34,6 +34,6 @@ def agent_in_advance() -> Iterator[None]:
             process.wait()
 
 
-def _boot_agent() -> Booted:
+def _boot_agent() -> Child:
     with blocked(USER_SIGNALS):
-        return boot(_AGENT)
+        return start_module(_AGENT)

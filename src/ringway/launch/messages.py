@@ -153,7 +153,7 @@ class RankExit(Message, tag="Ending", frozen=True):
     joined: bool = True  # false for a replacement that no group took in
     dropped: bool = False  # the job had gone on without it
     gpu_failure: str = field(default="", name="unfit")  # why its GPU had failed, if it had
-    blames: tuple[messages.Who, ...] = ()  # every process whose failure it ever reported
+    blames: tuple[messages.ProcessKey, ...] = ()  # every process whose failure it ever reported
     node: str = ""  # the name of its node, in a multi-node job
     lost: str = ""  # what happened to that node, if nothing else is known of the process
 

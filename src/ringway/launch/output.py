@@ -17,7 +17,7 @@ from contextlib import suppress
 from typing import TextIO
 
 from ringway.control.framing import Channel
-from ringway.control.messages import Who
+from ringway.control.messages import ProcessKey
 from ringway.launch.lines import PAUSE, Lines, Source
 from ringway.launch.masks import STOP_SIGNALS, USER_SIGNALS
 from ringway.launch.messages import AGENT, STDERR, STDOUT, Output
@@ -64,8 +64,8 @@ class Tails:
     """Keeps the end of each rank's stderr, for the summary of a failed job to quote."""
 
     def __init__(self) -> None:
-        self._stderr: dict[Who, bytes] = {}
-        self._last_writer: tuple[Who, int] | None = None
+        self._stderr: dict[ProcessKey, bytes] = {}
+        self._last_writer: tuple[ProcessKey, int] | None = None
         self._run_length = 0  # the bytes that it has written since anybody else did
 
     def add(self, output: Output) -> None:

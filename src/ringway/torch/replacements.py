@@ -17,10 +17,10 @@ def refuse_lone_replacement() -> None:
     )
     if not is_replacement or claims.has_joined:
         return
-    from ringway.comm.bootstrap.identity import agents_job
+    from ringway.comm.bootstrap.identity import agent_job_name
 
     rank, size = (int(os.environ.get(variable(name), -1)) for name in ("rank", "size"))
-    if agents_job(rank, size):  # A worker may only have inherited the variables.
+    if agent_job_name(rank, size):  # A worker may only have inherited the variables.
         raise errors.Error(
             f"this process replaces rank {rank}, and torch.distributed.init_process_group() cannot "
             "join a job that is running. Call ringway.torch.init_process_group() instead on every "

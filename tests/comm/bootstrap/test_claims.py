@@ -50,7 +50,7 @@ def run_worker(method, *work):
 
 
 def start(site, launcher, body, before=(), ranks=(0, 1)):
-    """Each rank's exit code, the sums that it and its children have printed, and its errors."""
+    """Run the ranks. Return each one's exit code, its and its children's sums, and its stderr."""
     (site.folder / "job.py").write_text(PRELUDE + textwrap.dedent(body))
     job, processes = uuid.uuid4().hex, []
     for n in ranks:
@@ -189,7 +189,7 @@ def test_a_second_process_for_a_rank_is_told_who_has_it(site, launcher):
         assert ["job.py" in line for line in claimants.splitlines()] == [True, False]
 
 
-def test_a_driver_that_is_a_job_of_one_may_run_programs(site):
+def test_a_script_that_is_a_job_of_one_may_run_programs(site):
     (site.folder / "job.py").write_text(PRELUDE + "import ringway; run_program(7).wait()")
     result = site.ringway("run", "-n", "1", "--no-tag", "job.py", env={"NUMBER": "0"})
     assert (result.returncode, result.stdout.split(), result.stderr) == (0, ["7"], "")
@@ -241,7 +241,7 @@ def test_workers_that_set_their_own_rank_join_and_theirs_do_not(site, launcher, 
 
 
 def test_a_program_may_be_rank_0_and_start_the_others(site):
-    """As Lightning does, the others run the same command."""
+    """The other ranks run the same command, as with Lightning."""
     body = """
         import ringway
         if "RANK" not in os.environ:

@@ -15,13 +15,37 @@ def test_names_load_on_use_and_a_rank_loads_only_what_it_needs(runner):
         import sys, ringway
         assert "numpy" not in sys.modules
         ringway.init().barrier()
-        late = {"asyncio", "psutil", "ringway.health"}
+        late = {"asyncio", "logging", "psutil", "rustworkx", "ringway.health"}
         late |= {"ringway.comm.net.routes", "ringway.comm.bootstrap.store"}
         assert not late & sys.modules.keys(), late & sys.modules.keys()
+        from importlib.util import find_spec
+        assert not [name for name in late if not find_spec(name)], "a listed module is gone"
         assert ringway.health.Monitor and not hasattr(ringway, "wealth")
     """
     result = runner.call([sys.executable, "-c", textwrap.dedent(script)])
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("switch", ["variable", "argument", "off"])
+def test_the_debug_log_shows_the_start_and_no_secret(runner, switch):
+    body = f"""
+        init(transport="tcp", log={"debug" if switch == "argument" else None!r})
+        note("secrets", [os.environ["RINGWAY_JOB"], ringway.comm.job._job.config.key.hex()])
+        note("logging", "logging" in sys.modules)
+    """
+    result = runner.launch(2, body, env={"RINGWAY_LOG": "debug"} if switch == "variable" else {})
+    assert result.returncode == 0, result.stderr
+    for rank in map(runner.launched, range(2)):
+        assert rank["logging"].value == (switch != "off")
+        assert not [secret for secret in rank["secrets"].value if secret in result.stderr]
+    for line in [
+        "rendezvous: rank 0 of 2 opens the rendezvous at this host (UnixEndpoint)",
+        "rendezvous: rank 1 has connected to rank 0",
+        "startup: rank 1 is on host 0 of 1",
+        "startup: peer 1 starts its engine",
+        "rendezvous: rank 0 leaves the rendezvous: ok",
+    ]:
+        assert (line in result.stderr) == (switch != "off"), result.stderr
 
 
 def test_alone_and_twice(runner):
@@ -165,7 +189,7 @@ def test_a_rank_that_dies_within_init(runner, victim, exchanges):
 
 @pytest.mark.parametrize("late", [0, 1])
 @pytest.mark.forked_ranks
-def test_a_late_rank_is_named_and_then_welcome(runner, late):
+def test_a_late_rank_is_named_and_can_still_join(runner, late):
     body = f"""
         def show(text, category, filename, *rest):
             if "for rank {late} to call ringway.init()" in str(text):

@@ -1,4 +1,4 @@
-"""Joining by an address on loopback, and who is kept out."""
+"""Joining by an address on loopback, and keeping out those who lack the secret."""
 
 import contextlib
 import os
@@ -43,14 +43,28 @@ def test_rank_0_may_come_last_and_the_key_file_is_made(site):
     assert stat.S_IMODE((site.folder / "config/ringway/key").stat().st_mode) == 0o600
 
 
-def test_strangers_do_not_hold_up_the_job(site):
+def test_the_debug_log_does_not_show_the_token(site):
+    site.script(WORK, ATTEMPT)
+    first = site.rank(0, 2, log="debug")
+    refused = site.rank(1, 2, token="another-token", log="debug")
+    assert refused.wait() == 0
+    ranks = [first, refused, site.rank(1, 2, log="debug")]
+    assert [rank.wait() for rank in ranks] == [0, 0, 0]
+    output = "".join(rank.output() for rank in ranks)
+    assert f"rank 0 listens at port {site.port}" in output
+    assert "refused a connection" in output
+    assert TOKEN not in output
+    assert "another-token" not in output
+
+
+def test_unauthenticated_clients_do_not_hold_up_the_job(site):
     site.script(WORK, ATTEMPT)
     first = site.rank(0, 2)
     assert wait_until(lambda: listening(first)) == ["127.0.0.1"]
-    with contextlib.ExitStack() as strangers:
+    with contextlib.ExitStack() as clients:
         for data in [b""] * 200 + [b"x", b"\xff" * 4, b"\xff" * 4096, os.urandom(64)]:
-            stranger = socket.create_connection(("127.0.0.1", site.port))
-            strangers.enter_context(stranger).sendall(data)
+            client = socket.create_connection(("127.0.0.1", site.port))
+            clients.enter_context(client).sendall(data)
         refused = site.rank(1, 2, token="another-token")["work"]
         assert refused.error == "MismatchError"
         assert "have different secrets" in refused.text
@@ -148,7 +162,7 @@ def test_a_store_serves_job_after_job_and_forked_workers_leave_in_order(site):
     assert "KeyError" in parent["left"].text
 
 
-def test_those_who_make_the_key_file_at_once_get_one_key(tmp_path, monkeypatch):
+def test_threads_that_make_the_key_file_at_once_get_one_key(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     with ThreadPoolExecutor(8) as pool:
         (key,) = set(pool.map(auth.find_secret, [None] * 8))

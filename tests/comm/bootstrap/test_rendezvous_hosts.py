@@ -17,15 +17,15 @@ ATTEMPT = 'attempt("work", work)'
 @pytest.fixture
 def pair(cluster):
     one, two, _ = cluster.pair(None)
-    cluster.teach(two, "node1", "10.0.0.1")
+    cluster.add_host_name(two, "node1", "10.0.0.1")
     return one, two
 
 
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
-def test_by_a_name_that_is_loopback_at_home(site, pair, transport):
+def test_by_a_name_that_is_loopback_on_its_own_host(site, pair, transport):
     body = """
         job = ringway.comm.job._job
-        note("hosts", [[site.host().name for site in job.config.decode_sites()], job.host_of])
+        note("hosts", [[host.name for host in job.config.decode_interfaces()], job.host_of])
         half = job.world.split(rank // 2)
         note("half", [half.local_rank, half.local_size])
     """
@@ -55,7 +55,10 @@ def test_by_ipv6_between_hosts_of_one_name_with_unequal_mtus(site, cluster):
     [
         ("startup.PROTOCOL += 1", "rank 1 on node2 "),
         ("import socket; socket.gethostname = lambda: 1", "at 10.0.0.2 sent a malformed record"),
-        ("routes.this_site = lambda _: {'name': 1}", "rank 1 on node2 sent a malformed record"),
+        (
+            "routes.local_interfaces = lambda _: {'name': 1}",
+            "rank 1 on node2 sent a malformed record",
+        ),
     ],
 )
 def test_a_bad_record_names_its_host(site, pair, change, shown):
@@ -76,18 +79,18 @@ def test_a_host_that_falls_silent_before_the_start(site, cluster):
     assert [rank["work"].ranks for rank in ranks] == [[1], [0]]
 
 
-def test_no_way_to_the_port_that_a_store_announces(site, cluster):
+def test_no_route_to_the_port_that_a_store_announces(site, cluster):
     one, two, (cable,) = cluster.pair(None)
     cable.cut(silently=True)
     body = """
         from ringway.comm.net import routes
-        routes._SEARCH = 0.5
+        routes._CONNECT_TIMEOUT = 0.5
         attempt("join", join_through_store, Store(), rank, 2)
     """
     site.script(STORE, body)
-    _, far = site.rank(0, 2, one), site.rank(1, 2, two)
-    assert far["join"].error == "UnreachableError"
-    assert "tried node2 eth0 (10.0.0.2) to node1 eth0 (10.0.0.1)" in far["join"].text
+    _, remote = site.rank(0, 2, one), site.rank(1, 2, two)
+    assert remote["join"].error == "UnreachableError"
+    assert "tried node2 eth0 (10.0.0.2) to node1 eth0 (10.0.0.1)" in remote["join"].text
 
 
 def test_torchrun_on_two_nodes(site, pair):

@@ -129,17 +129,17 @@ def test_a_command_typed_in_a_shell_is_alone(site, slurm, site_on_slurm):
         wait_until(lambda: not slurm.jobs())
 
 
-def test_jobs_pass_over_each_other_and_over_strangers(site, start):
-    """Both are told of the same ports. A mute program has the first, a talker the second."""
+def test_jobs_skip_the_ports_of_other_jobs_and_programs(site, start):
+    """Both jobs get the same ports. A silent program holds the first, a noisy one the next."""
     body = """
         import socket
         os.environ["SLURM_STEP_RESV_PORTS"] = "12000-12003"
         job = int(sys.argv[1])
         if rank == 0 and job == 1:
-            mute, talker = (socket.create_server(("", port)) for port in (12000, 12001))
+            silent, noisy = (socket.create_server(("", port)) for port in (12000, 12001))
             def talk():
                 while True:
-                    talker.accept()[0].sendall(b"220 this is another program\\r\\n")
+                    noisy.accept()[0].sendall(b"220 this is another program\\r\\n")
             threading.Thread(target=talk, daemon=True).start()
         if rank == 0:
             job == 1 or wait_for_file("waiting1")

@@ -41,7 +41,7 @@ def pod(site, rank, size, master="127.0.0.1", host=None, **more):
 @pytest.fixture
 def pair(cluster):
     one, two, _ = cluster.pair(None)
-    cluster.teach(two, "node1", "10.0.0.1")
+    cluster.add_host_name(two, "node1", "10.0.0.1")
     return one, two
 
 
@@ -55,13 +55,13 @@ def test_one_host_needs_no_pytorch_and_no_key(site, master):
 
 
 @pytest.mark.parametrize("own_name", ["node1", "10.0.0.1", "localhost"])
-def test_pods_with_a_token_pass_over_a_port_that_is_taken(site, pair, own_name):
-    taken = ports.draw(f"MASTER_PORT {site.port}")[0]
-    hold = f"import socket; mute = rank or socket.create_server(('', {taken}))"
+def test_pods_with_a_token_skip_a_port_that_is_taken(site, pair, own_name):
+    taken = ports.derive(f"MASTER_PORT {site.port}")[0]
+    hold = f"import socket; silent = rank or socket.create_server(('', {taken}))"
     site.script(OWN_FILES, NO_TORCH, hold, WORK, ATTEMPT)
-    far = pod(site, 1, 2, "node1", pair[1], RINGWAY_TOKEN=TOKEN)
+    remote = pod(site, 1, 2, "node1", pair[1], RINGWAY_TOKEN=TOKEN)
     first = pod(site, 0, 2, own_name, pair[0], RINGWAY_TOKEN=TOKEN)
-    assert [first["work"].value, far["work"].value] == [[0, 2, 0, 1], [1, 2, 0, 1]]
+    assert [first["work"].value, remote["work"].value] == [[0, 2, 0, 1], [1, 2, 0, 1]]
 
 
 def test_pods_that_share_no_home_are_told_to_set_a_token(site, pair):
@@ -237,7 +237,7 @@ def test_a_launcher_inside_ringway_run_numbers_its_own_ranks(site):
         assert result.stdout.split() == ["3"] * 3, result.stderr
 
 
-def test_the_ranks_of_an_inner_launcher_share_out_its_gpus(site):
+def test_the_ranks_of_an_inner_launcher_divide_its_gpus(site):
     site.script("os.environ['RINGWAY_RANK'] = '0'", 'note("gpus", init().gpus)')
     outer = {"job": "outer", "size": 1, "gpus": "0,1"}
     ranks = [site.start_rank(n, outer, env=kubeflow(n, 2, "::1", site.port)) for n in range(2)]

@@ -297,7 +297,7 @@ def take_refusals_for_crashes(state, certain, loss_kind=evidence.loss_kind):
 
 
 def believe_the_cluster_backend(death, me):
-    return me not in death.estranged
+    return me not in death.lost_contact
 
 
 def ignore_lost_contact(death, me):

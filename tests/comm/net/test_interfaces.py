@@ -8,16 +8,17 @@ import msgspec
 import psutil
 import pytest
 
-from ringway.comm.bootstrap import listeners
+from ringway.comm.net import routes
 from ringway.comm.net.interfaces import (
-    MOST_ADDRESSES,
-    MOST_INTERFACES,
+    MAX_ADDRESSES,
+    MAX_INTERFACES,
     Interface,
     check,
     discover,
     parse_selection,
     sharing_a_subnet,
 )
+from ringway.comm.net.matching import HostInterfaces
 
 
 def v4(address, netmask="255.255.255.0"):
@@ -106,7 +107,7 @@ def test_a_bad_selection(text):
         parse_selection(text)
 
 
-def test_a_host_of_containers_publishes_its_real_cards_and_a_valid_record(machine):
+def test_a_host_of_containers_publishes_its_real_nics_and_a_valid_record(machine):
     addresses, states = machine
     for number in range(100):
         addresses[f"cali{number}"], states[f"cali{number}"] = [v6(f"fe80::1:{number}")], state()
@@ -114,7 +115,7 @@ def test_a_host_of_containers_publishes_its_real_cards_and_a_valid_record(machin
     usable, left_out = discover("")
     check(usable)
     assert [interface.name for interface in usable[:3]] == ["eth0", "eth1", "ib0"]
-    assert left_out["cali99"] == f"only {MOST_INTERFACES} interfaces are used"
+    assert left_out["cali99"] == f"only {MAX_INTERFACES} interfaces are used"
 
 
 def test_this_machines_record_survives_the_wire():
@@ -128,15 +129,15 @@ GOOD = ("10.0.0.1/24",)
 
 
 @pytest.mark.parametrize(
-    ("record", "complaint"),
+    ("record", "shown"),
     [
-        ([Interface(f"e{n}", GOOD) for n in range(MOST_INTERFACES + 1)], "interfaces are more"),
+        ([Interface(f"e{n}", GOOD) for n in range(MAX_INTERFACES + 1)], "interfaces are more"),
         ([Interface("eth0", GOOD)] * 2, "the same name"),
         ([Interface("", GOOD)], "not the name"),
         ([Interface("x" * 10**6, GOOD)], "not the name"),
         ([Interface("eth0\n", GOOD)], "not the name"),
         ([Interface("eth0", ())], "has 0 addresses"),
-        ([Interface("eth0", GOOD * (MOST_ADDRESSES + 1))], "addresses, not 1 to"),
+        ([Interface("eth0", GOOD * (MAX_ADDRESSES + 1))], "addresses, not 1 to"),
         ([Interface("eth0", GOOD, mtu=-1)], "MTU of -1"),
         ([Interface("eth0", GOOD, speed=-1)], "speed of -1"),
         ([Interface("eth0", GOOD, speed=2**63)], "speed of"),
@@ -146,22 +147,22 @@ GOOD = ("10.0.0.1/24",)
         ),
     ],
 )
-def test_a_malformed_record(record, complaint):
-    with pytest.raises(ValueError, match=complaint) as raised:
+def test_a_malformed_record(record, shown):
+    with pytest.raises(ValueError, match=shown) as raised:
         check(record)
     assert len(str(raised.value)) < 200
 
 
 def test_link_local_addresses_do_not_make_a_shared_subnet():
-    cards = [
+    nics = [
         Interface("eth0", ("10.0.0.1/24", "10.0.0.9/24", "fe80::1/64")),
         Interface("eth1", ("10.0.1.1/24", "fe80::2/64")),
     ]
-    assert sharing_a_subnet(cards) == set()
-    assert sharing_a_subnet([*cards, Interface("eth2", ("10.0.1.2/25",))]) == {"eth1", "eth2"}
+    assert sharing_a_subnet(nics) == set()
+    assert sharing_a_subnet([*nics, Interface("eth2", ("10.0.1.2/25",))]) == {"eth1", "eth2"}
 
 
-def test_one_listener_serves_if_binding_to_cards_is_refused(monkeypatch):
+def test_one_listener_serves_if_binding_to_nics_is_refused(monkeypatch):
     class Refusing(socket.socket):
         def setsockopt(self, level, option, value):
             if (level, option) == (socket.SOL_SOCKET, socket.SO_BINDTODEVICE):
@@ -169,7 +170,7 @@ def test_one_listener_serves_if_binding_to_cards_is_refused(monkeypatch):
             super().setsockopt(level, option, value)
 
     monkeypatch.setattr(socket, "socket", Refusing)
-    (listener,) = listeners.listen([Interface("a", GOOD), Interface("b", ("10.0.0.2/24",))])
+    (listener,) = routes.listen_on([Interface("a", GOOD), Interface("b", ("10.0.0.2/24",))])
     with listener, socket.create_connection(("127.0.0.1", listener.getsockname()[1])) as client:
         accepted, (_, port, *_) = listener.accept()
         accepted.close()
@@ -177,6 +178,6 @@ def test_one_listener_serves_if_binding_to_cards_is_refused(monkeypatch):
 
 
 def test_the_loopback_listener_is_closed_to_other_hosts():
-    (listener,) = listeners.listen_on_loopback()
+    (listener,) = routes.listen([HostInterfaces("node1", [])], 0)
     with listener:
         assert listener.getsockname()[0] == "127.0.0.1"

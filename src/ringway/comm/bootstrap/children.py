@@ -1,50 +1,82 @@
-"""Keeps a rank's children, which inherit its variables, from taking its place."""
+"""Keeps a rank's children, which inherit its variables, from joining the job in its place.
+
+There are three checks. Before joining, `is_child` looks at the ancestors' claims (see
+`control/claims.py`) and at how this process was started. While joining, `Lineage` catches the child
+of a rank that had not imported ringway yet. After joining, `holding_rank` stops a second process.
+
+`variables` is always a launcher's variables with this process's values, the rank variable first.
+"""
 
 import atexit
-import contextlib
 import os
 import warnings
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import NamedTuple
 
 from ringway import errors
-from ringway.comm.bootstrap import ancestry
-from ringway.control import claims, unix
+from ringway.control import ancestry, claims, unix
 from ringway.control.launchers import CONVENTIONS
 from ringway.settings import INCARNATION_VARIABLE, JOINED_VARIABLE
 
-_GENERATIONS = 4  # of ancestors that are compared with the other ranks
+_GENERATIONS = 4  # how many ancestors are compared with the other ranks
 
 
 def has_chosen_rank(variable: str) -> bool:
-    """Whether this is a worker that has set its own rank, as under torch.multiprocessing.spawn."""
+    """Whether this is a multiprocessing worker that has set its own rank, as under `mp.spawn`."""
     return ancestry.worker_parent() is not None and claims.was_assigned(variable)
 
 
-def is_child(place: Mapping[str, str]) -> bool:
-    """Whether these variables, of which the rank is the first, were meant for an ancestor."""
-    if ancestry.is_importing_main():
-        return True
-    claim = _claim_on(place)
-    if claim and claim.joined:
+def is_child(variables: Mapping[str, str]) -> bool:
+    """Whether the variables were meant for an ancestor of this process."""
+    claim = _claim_on(variables)
+    if ancestry.is_importing_main() or (claim and claim.joined):
         return True
     if ancestry.worker_parent() is not None:
-        return _has_parents_rank(place)
-    return bool(claim) or (
-        claims.importer == os.getpid() and ancestry.is_fork() and _started_with(os.getppid(), place)
-    )
+        return _worker_is_child(*next(iter(variables.items())))
+    if claim:
+        return True
+    # A process that was forked before the import of ringway finds no claim.
+    if claims.importer != os.getpid() or not ancestry.is_fork():
+        return False
+    parents = ancestry.inherited_variables(os.getppid())
+    return all(parents.get(name, "") == value for name, value in variables.items())
 
 
-def stay_out(place: Mapping[str, str]) -> None:
-    """Call it in a child that becomes a world of one, since its ancestor may be a mere wrapper."""
-    claim = _claim_on(place) or _claim_on(dict(islice(place.items(), 1)))
+def _worker_is_child(name: str, rank: str) -> bool:
+    """A multiprocessing worker is a rank if it has set its rank, or no ancestor has claimed it."""
+    if ancestry.is_data_loader():
+        return True
+    if name in claims.ASSIGNABLE and (not rank or has_chosen_rank(name)):
+        return False
+    return bool(_claim_on({name: rank})) or ancestry.is_nested_worker()
+
+
+def _claim_on(variables: Mapping[str, str]) -> claims.Claim | None:
+    claim = claims.ancestors_claim
+    return claim if claim and claim.covers(variables) else None
+
+
+def warn_if_unjoined(variables: Mapping[str, str]) -> None:
+    """Warn that this child runs as a world of one, unless its ancestor has joined the job.
+
+    An ancestor that has not joined may be only a wrapper, and then this process was meant to join.
+    """
+    claim = _claim_on(variables) or _claim_on(dict(islice(variables.items(), 1)))
     if claim and claim.joined:
         return
     # The parent of a nested worker may have chosen a rank, and then the claimant need never join.
     if claim and not ancestry.is_nested_worker():
-        if not _leave_rank_to(claim) and ancestry.worker_parent():
+        this = ancestry.describe(os.getpid())
+        if not ancestry.command(claim.pid):
+            raise errors.Error(
+                f"cannot tell whether {this} is a rank or a rank's child: its ancestor, process "
+                f"{claim.pid}, claimed the rank by importing ringway, and is gone. Unset "
+                f"{JOINED_VARIABLE} to join the job, or set RINGWAY_SIZE=1 to run alone."
+            )
+        if not claim.notify_claimant(this) and ancestry.worker_parent():
             return  # a pool or a fork server has the variables from before the claimant's `init`
         why = (
             f"its ancestor, {ancestry.describe(int(claim.pid))}, has claimed the rank by importing "
@@ -65,55 +97,25 @@ def stay_out(place: Mapping[str, str]) -> None:
     )
 
 
-def _claim_on(place: Mapping[str, str]) -> claims.Claim | None:
-    claim = claims.ancestors_claim
-    return claim if claim and claim.covers(place) else None
-
-
-def _has_parents_rank(place: Mapping[str, str]) -> bool:
-    """For a worker, which is a rank only if it has set that rank, or no ancestor has claimed it."""
-    name, value = next(iter(place.items()))
-    if ancestry.is_data_loader():
-        return True
-    if name in claims.ASSIGNABLE and (not value or has_chosen_rank(name)):
-        return False
-    return bool(_claim_on({name: value})) or ancestry.is_nested_worker()
-
-
-def _started_with(pid: int, place: Mapping[str, str]) -> bool:
-    variables = ancestry.inherited_variables(pid)
-    return all(variables.get(name, "") == value for name, value in place.items())
-
-
-def _leave_rank_to(claim: claims.Claim) -> bool:
-    this = ancestry.describe(os.getpid())
-    if not ancestry.command(claim.pid):
-        raise errors.Error(
-            f"cannot tell whether {this} is a rank or a rank's child: its ancestor, process "
-            f"{claim.pid}, claimed the rank by importing ringway, and is gone. Unset "
-            f"{JOINED_VARIABLE} to join the job, or set RINGWAY_SIZE=1 to run alone."
-        )
-    return claim.defer(this)
-
-
-def rivalry(rank: int, other: int | None) -> errors.MismatchError:
-    """The error for this process and that one, which may have gone by now, having one rank."""
+def duplicate_rank_error(rank: int, other: int | None) -> errors.MismatchError:
+    """The error for a rank that both this process and the process `other`, if known, claim."""
     lines = "".join(f"\n  {ancestry.describe(pid)}" for pid in (other, os.getpid()) if pid)
     return errors.MismatchError(f"two processes claim to be rank {rank} of this job{lines}")
 
 
-@contextlib.contextmanager
-def taking_place(place: str, rank: int) -> Iterator[None]:
-    """Around joining. A process that comes for the same place later learns who has it.
+@contextmanager
+def holding_rank(job: str, rank: int) -> Iterator[None]:
+    """Wrap the joining of a job, so that a later process with the same rank gets an error.
 
-    `place` names the rank and its job, or is empty if the job has no name of its own.
+    A process that has joined holds a Unix socket that is named after the job and the rank. Nothing
+    is checked if `job` is empty, which means that the job has no unique name.
     """
-    address = unix.local_address(f"{place} {os.environ.get(INCARNATION_VARIABLE)}", "rank")
-    if place and (other := ancestry.listening_at(address)) and ancestry.command(other):
-        raise rivalry(rank, other)
+    address = unix.local_address(f"{job} {rank} {os.environ.get(INCARNATION_VARIABLE)}", "rank")
+    if job and (other := ancestry.listening_at(address)) and ancestry.command(other):
+        raise duplicate_rank_error(rank, other)
     yield
-    if place:
-        with contextlib.suppress(OSError):  # the job runs as well without it
+    if job:
+        with suppress(OSError):  # the job runs as well without the socket
             listener = unix.listen(address)
             os.register_at_fork(after_in_child=listener.close)
             atexit.register(listener.close)
@@ -122,8 +124,8 @@ def taking_place(place: str, rank: int) -> Iterator[None]:
 class Program(NamedTuple):
     """What a rank runs. The ranks compare these, to find a child that no claim has kept out."""
 
-    command: int  # a checksum
-    nesting: int  # how many of its ancestors run the same command
+    command: int  # a checksum of the command line, or 0 if that cannot be read
+    nesting: int  # how many of the rank's ancestors run the same command
 
 
 class Lineage:
@@ -131,12 +133,12 @@ class Lineage:
 
     def __init__(self) -> None:
         pids = islice(ancestry.ancestors(), _GENERATIONS)
-        self._commands = {pid: _checksum(pid) for pid in pids}
-        own = _checksum(os.getpid())
+        self._commands = {pid: zlib.crc32(ancestry.command(pid)) for pid in pids}
+        own = zlib.crc32(ancestry.command(os.getpid()))
         self.program = Program(own, list(self._commands.values()).count(own))
 
     def check(self, rank: int, programs: Sequence[Program], members: Collection[int]) -> None:
-        """Raise if an ancestor, which is none of the job's `members`, runs what a rank runs."""
+        """Raise if an ancestor runs what a rank runs, unless its process id is among `members`."""
         if all(os.environ.get(one.rank) != str(rank) for one in CONVENTIONS):
             return  # the program has chosen this rank, so no ancestor has it too
         others = {pid: command for pid, command in self._commands.items() if pid not in members}
@@ -149,8 +151,3 @@ class Lineage:
                     f"  its ancestor, {ancestry.describe(alike[0])}, runs what rank {peer} runs\n"
                     "Import ringway before starting children, and they stay out of the job."
                 )
-
-
-def _checksum(pid: int) -> int:
-    """Of a process's command, or 0 if that cannot be read."""
-    return zlib.crc32(ancestry.command(pid))

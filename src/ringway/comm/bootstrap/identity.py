@@ -1,4 +1,8 @@
-"""Which rank of which job this process is, by its settings and its launcher's variables."""
+"""Works out which rank of which job this process is, and where its rendezvous is.
+
+The sources are, in order: the agent of `ringway run` or the queue, the setting `address`, and the
+variables of another launcher. With none of them, or as a rank's child, a process runs alone.
+"""
 
 import os
 import warnings
@@ -6,11 +10,10 @@ from collections.abc import Collection, Mapping
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
-from ringway.comm.bootstrap import ancestry, children, detection
-from ringway.comm.bootstrap.agent_endpoint import AgentEndpoint
-from ringway.comm.bootstrap.detection import HOW_TO_RUN_ALONE, Launched
-from ringway.comm.bootstrap.endpoints import Connector, TcpEndpoint, UnixEndpoint
-from ringway.control import auth, claims
+from ringway.comm.bootstrap import children, detection
+from ringway.comm.bootstrap.detection import HOW_TO_RUN_ALONE, LaunchInfo
+from ringway.comm.bootstrap.endpoints import AgentEndpoint, Connector, TcpEndpoint, UnixEndpoint
+from ringway.control import ancestry, auth, claims
 from ringway.control.launchers import RINGWAY, SRUN, TORCH_ENV, TORCHRUN, WITH_RENDEZVOUS
 from ringway.settings import JOB_VARIABLE, NODE_VARIABLE, Settings
 
@@ -21,31 +24,36 @@ _Numbers = tuple[int, int]  # a rank and a size
 
 
 class Identity(NamedTuple):
+    """This process's rank in a job."""
+
     rank: int
     size: int
-    endpoint: Connector | None = None  # where the ranks meet; a world of one needs none
-    job: str = ""  # the name under which `ringway run` keeps the job
-    place: str = ""  # a name for this rank of this job, if its launcher has named the job
+    endpoint: Connector | None = None  # of the rendezvous; a world of one needs none
+    job: str = ""  # the job's name, if an agent runs it; this is a secret
+    unique_job: str = ""  # a name that only this job has, if any launcher has given it one
 
 
 ALONE = Identity(0, 1)
 
 
 def identify(settings: Settings, arguments: Collection[str]) -> Identity:
-    """`arguments` are the settings that were given to `init`, and so cannot be inherited."""
+    """Identify this process. Raise ValueError if its settings or variables are inconsistent.
+
+    `arguments` names the settings that were passed to `init`, and so cannot have been inherited.
+    """
     job = os.environ.get(JOB_VARIABLE, "")
     if _asks_to_be_alone(settings, arguments, job):
         return ALONE
-    launched = detection.detect()
-    if launched and launched.by is RINGWAY:
-        return _by_agent(launched, job, settings, arguments)
+    info = detection.detect()
+    if info and info.convention is RINGWAY:
+        return _by_agent(info, job, settings, arguments)
     # If `ringway run` has started another launcher, RINGWAY_RANK is that launcher's own rank.
-    is_outdated = launched and job and "rank" not in arguments
-    numbers = None if is_outdated else _numbers(settings)
+    is_outer_rank = info and job and "rank" not in arguments
+    numbers = None if is_outer_rank else _numbers(settings)
     if settings.address:
-        return _by_address(settings, arguments, numbers, launched)
-    if launched:
-        return _by_launcher(launched, settings, numbers)
+        return _by_address(settings, arguments, numbers, info)
+    if info:
+        return _by_launcher(info, settings, numbers)
     if numbers and numbers[1] > 1:
         raise ValueError(
             f"size={settings.size} is set, but no launcher and no address; "
@@ -54,24 +62,26 @@ def identify(settings: Settings, arguments: Collection[str]) -> Identity:
     return ALONE
 
 
-def agents_job(rank: int, size: int) -> str:
+def agent_job_name(rank: int, size: int) -> str:
     """The job's name, if `ringway run` started this process as that rank of that many."""
-    job, launched = os.environ.get(JOB_VARIABLE, ""), detection.read(RINGWAY)
-    is_given = job and (launched.rank, launched.size) == (rank, size)
+    job, info = os.environ.get(JOB_VARIABLE, ""), detection.read(RINGWAY)
+    is_given = job and (info.rank, info.size) == (rank, size)
     return job if is_given and not children.is_child({JOB_VARIABLE: job}) else ""
 
 
 def by_store(store: "Store", rank: int, size: int, settings: Settings) -> Identity:
+    """The identity of a rank that finds the others through a store. This waits for rank 0."""
     if not 0 <= rank < size:
         raise ValueError(f"rank={rank} is not in a job of size={size}")
     if size == 1:
         return ALONE
-    from ringway.comm.bootstrap.store import arrange
+    from ringway.comm.bootstrap.store import find_endpoint
 
-    return Identity(rank, size, arrange(store, rank, size, settings))
+    return Identity(rank, size, find_endpoint(store, rank, size, settings))
 
 
 def _asks_to_be_alone(settings: Settings, arguments: Collection[str], job: str) -> bool:
+    """Whether the user, and not an agent, has set the size to 1."""
     if settings.size != 1 or (settings.rank and ("rank" in arguments or not job)):
         return False
     # `ringway run -n 1` sets RINGWAY_SIZE=1 too, for a process that may be another launcher.
@@ -79,7 +89,7 @@ def _asks_to_be_alone(settings: Settings, arguments: Collection[str], job: str) 
 
 
 def _agent_has_several(job: str) -> bool:
-    """Whether `ringway run` has started more than one rank, by what it told the first process."""
+    """Whether `ringway run` has started more than one rank, judging by what it set for this one."""
     local_size = "1"
     for pid in chain([os.getpid()], ancestry.ancestors()):
         if (variables := ancestry.inherited_variables(pid)).get(JOB_VARIABLE) != job:
@@ -89,6 +99,7 @@ def _agent_has_several(job: str) -> bool:
 
 
 def _numbers(settings: Settings) -> _Numbers | None:
+    """The settings `rank` and `size`, checked, or None if neither is set."""
     if settings.rank is None and settings.size is None:
         return None
     if settings.rank is None or settings.size is None:
@@ -99,45 +110,45 @@ def _numbers(settings: Settings) -> _Numbers | None:
 
 
 def _by_agent(
-    launched: Launched, job: str, settings: Settings, arguments: Collection[str]
+    info: LaunchInfo, job: str, settings: Settings, arguments: Collection[str]
 ) -> Identity:
     numbers = _numbers(settings)
     if "address" in arguments:
-        return _by_address(settings, arguments, numbers, launched)
-    place = {JOB_VARIABLE: job}  # whatever numbers a child has, it is no rank of that job
-    if not numbers or children.is_child(place):
+        return _by_address(settings, arguments, numbers, info)
+    variables = {JOB_VARIABLE: job}  # a child is no rank of the agent's job, whatever its numbers
+    if not numbers or children.is_child(variables):
         if settings.address:
-            return _by_address(settings, arguments, numbers, launched)
+            return _by_address(settings, arguments, numbers, info)
         if numbers and numbers[1] > 1:
-            children.stay_out(place)
+            children.warn_if_unjoined(variables)
         return ALONE
     # An address in the variables of a launched rank was meant for whatever started the launcher.
     endpoint = AgentEndpoint(job, settings) if NODE_VARIABLE in os.environ else UnixEndpoint(job)
-    return Identity(*numbers, endpoint, job, f"{job} {numbers[0]}")
+    return Identity(*numbers, endpoint, job, job)
 
 
 def _by_address(
     settings: Settings,
     arguments: Collection[str],
     numbers: _Numbers | None,
-    launched: Launched | None,
+    info: LaunchInfo | None,
 ) -> Identity:
     assert settings.address is not None
-    rank_variable = launched.by.rank if launched and not numbers else RINGWAY.rank
-    size = numbers[1] if numbers else launched and launched.size
+    rank_variable = info.convention.rank if info and not numbers else RINGWAY.rank
+    size = numbers[1] if numbers else info and info.size
     if size == 1 or _has_inherited(str(settings.address), rank_variable, arguments):
         return ALONE
     if numbers:
         rank, size = numbers
-    elif launched:
-        rank, size = launched.numbers()
+    elif info:
+        rank, size = info.numbers()
     else:
         raise ValueError(f"address={settings.address} is set, but not the settings rank and size")
     return Identity(rank, size, TcpEndpoint(settings.address, auth.find_secret(settings.token)))
 
 
 def _has_inherited(address: str, rank_variable: str, arguments: Collection[str]) -> bool:
-    """Whether the place at that address is not this process's, but an ancestor's."""
+    """Whether the rank in the job at that address belongs to an ancestor of this process."""
     if ancestry.is_importing_main():
         return True
     if "rank" in arguments and "address" in arguments:
@@ -147,54 +158,53 @@ def _has_inherited(address: str, rank_variable: str, arguments: Collection[str])
     if "rank" in arguments:
         return False
     names = [rank_variable] if "address" in arguments else [rank_variable, claims.ADDRESS]
-    return _stays_out({name: os.environ.get(name, "") for name in names})
+    return _runs_as_child({name: os.environ.get(name, "") for name in names})
 
 
-def _stays_out(place: Mapping[str, str]) -> bool:
-    if is_child := children.is_child(place):
-        children.stay_out(place)
+def _runs_as_child(variables: Mapping[str, str]) -> bool:
+    """Whether the variables were meant for an ancestor. If so, this may warn."""
+    if is_child := children.is_child(variables):
+        children.warn_if_unjoined(variables)
     return is_child
 
 
-def _by_launcher(launched: Launched, settings: Settings, numbers: _Numbers | None) -> Identity:
-    is_single = launched.size == 1 and not launched.rank and not numbers
-    if is_single or _stays_out(launched.place()):
+def _by_launcher(info: LaunchInfo, settings: Settings, numbers: _Numbers | None) -> Identity:
+    is_single = info.size == 1 and not info.rank and not numbers
+    if is_single or _runs_as_child(info.identifying()):
         return ALONE
-    by = launched.by
-    if launched.may_be_alone() and by not in WITH_RENDEZVOUS and not numbers:
+    convention, launcher = info.convention, info.convention.launcher
+    if info.may_be_alone() and convention not in WITH_RENDEZVOUS and not numbers:
         warnings.warn(
-            f"ringway: this process is a world of one, since the variables of {by.launcher} do not "
-            f"say how many it has started ({launched.variables()}). If there are several, set "
+            f"ringway: this process is a world of one, since the variables of {launcher} do not "
+            f"say how many it has started ({info.describe()}). If there are several, set "
             "RINGWAY_RANK, RINGWAY_SIZE and RINGWAY_ADDRESS. If not, set RINGWAY_SIZE=1",
             RuntimeWarning,
             stacklevel=4,
         )
         return ALONE
-    rank, size = launched.numbers()
+    rank, size = info.numbers()
     if numbers not in (None, (rank, size)):
         raise ValueError(
-            f"{by.launcher} started this process as rank {rank} of {size}, but the settings say "
+            f"{launcher} started this process as rank {rank} of {size}, but the settings say "
             f"rank={settings.rank} and size={settings.size}; unset them, or set address too"
         )
-    if by is SRUN:
+    if convention is SRUN:
         from ringway.comm.bootstrap import slurm, srun
 
         step = slurm.read_step(os.environ)
-        return Identity(
-            rank, size, srun.SlurmEndpoint(step, settings.token), place=f"{step.name} {rank}"
-        )
-    if by in WITH_RENDEZVOUS and launched.local_size == size:
-        name = launched.job()
-        return Identity(rank, size, UnixEndpoint(name), place=f"{name} {rank}")
-    if by is TORCHRUN:
+        return Identity(rank, size, srun.SlurmEndpoint(step, settings.token), unique_job=step.name)
+    if convention in WITH_RENDEZVOUS and info.local_size == size:
+        name = info.job_name()
+        return Identity(rank, size, UnixEndpoint(name), unique_job=name)
+    if convention is TORCHRUN:
         return by_store(_torchrun_store(), rank, size, settings)
     if detection.read(TORCH_ENV)[1:3] == (rank, size):
         from ringway.comm.bootstrap import master
 
-        return Identity(rank, size, master.find(rank, size, settings.token))
-    where = "on several hosts" if by in WITH_RENDEZVOUS else f"({launched.variables()})"
+        return Identity(rank, size, master.find_endpoint(rank, size, settings.token))
+    where = "on several hosts" if convention in WITH_RENDEZVOUS else f"({info.describe()})"
     raise ValueError(
-        f"{by.launcher} has started this process as rank {rank} of {size} {where}; set address, "
+        f"{launcher} has started this process as rank {rank} of {size} {where}; set address, "
         f"or RINGWAY_ADDRESS, to a host:port of rank 0. {HOW_TO_RUN_ALONE}"
     )
 

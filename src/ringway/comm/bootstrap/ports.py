@@ -1,49 +1,52 @@
-"""How ranks find rank 0 on a known host, when nobody has given them a port.
+"""Finding rank 0 on a known host when nobody has chosen a port.
 
-Rank 0 listens at the first free one of a few ports that follow from the job's name, and begins
-each connection with a label of the job. The others call all of these ports, and say nothing until
-they have seen the label. So they pass over other jobs and other programs, while a rank 0 that has
-another key is still known to be theirs, and reported.
+A few candidate ports are derived from the job's name. Rank 0 listens at the first free one, and
+begins each connection with a label of the job. The other ranks connect to all candidates, and send
+nothing until they have seen the label. So they skip other jobs and other programs, yet still
+recognise and report a rank 0 of their own job that has another key.
 """
 
-import contextlib
 import errno
 import hashlib
 import os
-import selectors
 import socket
 import time
-from typing import Any, cast
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from ringway import errors
-from ringway.comm.bootstrap import endpoints
-from ringway.comm.bootstrap.endpoints import Target
+from ringway.control import tcp
 from ringway.control.auth import Secret
+from ringway.control.listener import listen_tcp
+from ringway.control.loop import Loop
 
 CANDIDATES = 8
 _PORTS = range(20000, 32768)  # below those that Linux gives to outgoing connections
-_ANSWER = 1.0  # seconds that a call waits for the label
+_LABEL_TIMEOUT = 1.0  # seconds
 
 
-def draw(name: str) -> list[int]:
-    """The ports that follow from a job's name. They are scattered, as other programs take runs."""
+def derive(name: str) -> list[int]:
+    """A job's candidate ports. They are scattered, because other programs take consecutive ones."""
     digest = hashlib.shake_128(os.fsencode(name)).digest(4 * CANDIDATES)
-    draws = (int.from_bytes(digest[at : at + 4]) for at in range(0, len(digest), 4))
-    return [_PORTS[number % len(_PORTS)] for number in draws]
+    numbers = (int.from_bytes(digest[at : at + 4]) for at in range(0, len(digest), 4))
+    return [_PORTS[number % len(_PORTS)] for number in numbers]
 
 
-class Labelled:
-    """The ports at which the rank 0 of the job with that name may listen, in order."""
+class CandidatePorts:
+    """The ports at which rank 0 of the job `name` may listen, in the order that it tries them."""
 
-    def __init__(self, name: str, ports: list[int]) -> None:
+    def __init__(self, name: str, ports: Sequence[int]) -> None:
         self._label = Secret(os.fsencode(name)).derive(b"label")[:16]
         self._ports = ports
         self._listed = ", ".join(map(str, ports))
 
     def listen(self, host: str) -> socket.socket:
+        """Listen at the first free port. `host` is only used in the error."""
         for port in self._ports:
             try:
-                listener = _Labelling(fileno=endpoints.listen_everywhere(port).detach())
+                listener = _LabellingSocket(fileno=listen_tcp(port).detach())
             except OSError as error:
                 if error.errno not in (errno.EADDRINUSE, errno.EACCES):
                     raise
@@ -55,43 +58,42 @@ class Labelled:
             "Set address to a host:port of rank 0."
         )
 
-    def dial(self, host: str) -> socket.socket:
-        addresses = endpoints.resolve(host)
-        calls = endpoints.dial_all([Target(one, port) for port in self._ports for one in addresses])
-        if answer := _pick(calls, self._label):
-            return answer
-        raise ConnectionError(f"rank 0 answers at none of the ports {self._listed}")
+    def connect(self, host: str) -> socket.socket:
+        """Connect to all ports, and return the connection that receives the label."""
+
+        def read_label(sock: socket.socket) -> None:
+            loop.on_readable(sock.fileno(), None)
+            unanswered.remove(sock)
+            with suppress(OSError):
+                if sock.recv(len(self._label)) == self._label:
+                    labelled.append(sock)
+
+        addresses = tcp.resolve(host)
+        sockets = tcp.connect_all(
+            tcp.Target(one, port) for port in self._ports for one in addresses
+        )
+        loop, unanswered, deadline = Loop(), set(sockets), time.monotonic() + _LABEL_TIMEOUT
+        labelled: list[socket.socket] = []
+        try:
+            for sock in sockets:
+                loop.on_readable(sock.fileno(), partial(read_label, sock))
+            while unanswered and not labelled and time.monotonic() < deadline:
+                loop.run_once(deadline - time.monotonic())
+        finally:
+            for sock in set(sockets) - set(labelled[:1]):
+                sock.close()
+        if not labelled:
+            raise ConnectionError(f"rank 0 answers at none of the ports {self._listed}")
+        return labelled[0]
 
 
-class _Labelling(socket.socket):
-    """A listener that sends its label to whoever calls."""
+class _LabellingSocket(socket.socket):
+    """A listening socket that sends its label on every connection that it accepts."""
 
     label: bytes
 
     def accept(self) -> tuple[socket.socket, Any]:
         connection, address = super().accept()
-        with contextlib.suppress(OSError):  # the handshake will notice
+        with suppress(OSError):  # the handshake will notice
             connection.send(self.label, socket.MSG_NOSIGNAL)
         return connection, address
-
-
-def _pick(calls: list[socket.socket], label: bytes) -> socket.socket | None:
-    """The call that is answered with that label. The others are closed."""
-    deadline = time.monotonic() + _ANSWER
-    answer: socket.socket | None = None
-    try:
-        with selectors.PollSelector() as selector:
-            for call in calls:
-                selector.register(call, selectors.EVENT_READ, call)
-            while selector.get_map() and (ready := selector.select(deadline - time.monotonic())):
-                for key, _ in ready:
-                    selector.unregister(key.data)
-                    with contextlib.suppress(OSError):
-                        if key.data.recv(len(label)) == label:
-                            answer = cast(socket.socket, key.data)
-                            return answer
-        return None
-    finally:
-        for call in calls:
-            if call is not answer:
-                call.close()

@@ -1,15 +1,12 @@
-"""Reading what other ranks publish at start-up: bounded, typed, and blamed on its host if bad."""
+"""Decoding the records that other ranks send, with a size limit and errors that name the sender."""
 
-from typing import Annotated, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from ringway import errors
 
 MAX_RECORD = 4 << 20
-
-Name = Annotated[str, msgspec.Meta(max_length=255)]
-Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 
 T = TypeVar("T")
 

@@ -1,68 +1,81 @@
-"""Where the ranks of a job first meet: a star of sockets around rank 0, for start-up only.
+"""The rendezvous: at start-up, every rank connects to rank 0, and they exchange records through it.
 
-Rank 0 collects a message from every rank and hands all of them to each. It also keeps the others
-told of who is still absent, so that every rank can name them, and passes on whatever goes wrong.
+In each exchange, rank 0 collects a message from every rank and sends the whole list to each. It
+also tells the others which ranks are still absent, so that every rank can name them, and it
+forwards any rank's error to all.
 """
 
-import contextlib
 import errno
 import os
 import socket
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, Self
 
 import msgspec
 
-from ringway import errors
+from ringway import errors, log
 from ringway.comm.agent_client import agent_address
-from ringway.comm.bootstrap import ancestry, records
-from ringway.comm.bootstrap.agent_endpoint import AgentEndpoint
+from ringway.comm.bootstrap import records
 from ringway.comm.bootstrap.deadline import Deadline
-from ringway.comm.bootstrap.endpoints import Endpoint
+from ringway.comm.bootstrap.endpoints import AgentEndpoint, Endpoint
 from ringway.comm.bootstrap.identity import Identity
-from ringway.control import auth, framing, messages, unix
+from ringway.control import ancestry, auth, framing, messages, tcp, unix
 from ringway.control.listener import Listener
 from ringway.control.loop import Loop
 from ringway.settings import Settings
 
-_TICK = 0.05  # seconds between looks at the clock
+_TICK = 0.05  # seconds between checks of the deadline
+_RECONNECT_DELAY = 1.0  # seconds after which unanswered connection attempts are repeated
+_MAX_HANDSHAKES = 128  # few, to save descriptors; a rank that is dropped connects again
 
 
 class Contribution(framing.Message, tag="Word", frozen=True):
+    """From a rank to rank 0: its part of an exchange."""
+
     rank: int
     size: int
-    host: records.Name
+    host: framing.Name
     body: bytes
-    process: str = ""  # its description, in a rank's first word
+    process: str = ""  # describes the sender; set in the first exchange only
 
 
 class Gathered(framing.Message, tag="Words", frozen=True):
-    hosts: list[records.Name]
+    """From rank 0 to the others: all contributions to an exchange, by rank."""
+
+    hosts: list[framing.Name]
     bodies: list[bytes]
 
 
 class Absent(framing.Message, frozen=True):
+    """From rank 0 to the others: the ranks that it is waiting for."""
+
     ranks: list[int]
 
 
 class Failed(framing.Message, frozen=True):
-    error: records.Name  # of one of ringway's errors
+    """An error that ends the rendezvous. Every rank that receives it raises it."""
+
+    error: framing.Name  # the name of a class in `ringway.errors`
     text: str
-    ranks: tuple[int, ...] = ()  # with which the cause lies
+    ranks: tuple[int, ...] = ()  # the ranks that caused it
     reason: str = ""
 
 
 _ERRORS = {kind.__name__: kind for kind in errors.Error.__subclasses__()}
 
-Incoming = (
+_Incoming = (
     Contribution | Gathered | Absent | Failed | messages.RankEnded | messages.RendezvousAddress
 )
-Link = framing.Channel[Incoming]
+_Channel = framing.Channel[_Incoming]
 
 
 class Rendezvous:
-    """A context manager. An error that leaves it reaches the other ranks too."""
+    """One rank's side of the rendezvous. An exception in its `with` block reaches all ranks.
+
+    After a failure, `blame` is called with the ranks that caused it.
+    """
 
     def __init__(
         self, identity: Identity, settings: Settings, blame: Callable[[Iterable[int]], None]
@@ -72,216 +85,247 @@ class Rendezvous:
         self._blame = blame
         self._identity = identity
         self._endpoint = identity.endpoint
-        self._patience = Deadline(self.rank, settings)
-        self._silence = settings.heartbeat_timeout
+        self._heartbeat_timeout = settings.heartbeat_timeout
+        self._deadline = Deadline(self.rank, settings)
         self._loop = Loop()
-        self._authenticator = auth.Authenticator(self._loop, self._welcome)
+        self._authenticator = auth.Authenticator(self._loop, self._on_connected, _MAX_HANDSHAKES)
         self._listeners: list[Listener] = []
-        self._watched: list[Link] = []
-        self._spoke = False
-        self._links: dict[int, Link] = {}
-        self._agent: Link | None = None
-        self._hosts: list[str] = []
-        self._heard: dict[int, Contribution] = {}
-        self._answer: Gathered | None = None
+        self._channels: list[_Channel] = []  # all, including those whose rank is not known yet
+        self._peers: dict[int, _Channel] = {}  # by rank
+        self._agent: _Channel | None = None
+        self._hosts: list[str] = []  # by rank, after the first exchange
+        self._contributions: dict[int, Contribution] = {}  # on rank 0
+        self._gathered: Gathered | None = None  # on the other ranks
         self._absent: list[int] = []
-        self._told: Failed | None = None  # by another rank
+        self._idle = False  # whether nothing arrived during the last wait
+        self._peer_failure: Failed | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        failure = None if error is None else self._failure(error)
+        failure = None if error is None else self._to_message(error)
+        log.debug("rank %d leaves the rendezvous: %s", self.rank, repr(error) if error else "ok")
         if failure is not None:
-            self._tell_all(failure)
-        for link in self._watched:  # first, since the rest needs descriptors
-            link.close()
+            self._broadcast(failure)
+        for channel in self._channels:  # first, since the rest needs descriptors
+            channel.close()
         self._authenticator.drop_pending()
         for listener in self._listeners:
-            with listener.socket:
-                if failure is not None and listener.socket.family == socket.AF_UNIX:
-                    _refuse_backlog(listener.socket, failure)
+            if failure is not None and listener.socket.family == socket.AF_UNIX:
+                _reject_backlog(listener.socket, failure)
+            listener.close()
         if isinstance(error, errors.DeadlineError):
             self._blame(self._absent)
         elif failure is not None:
             self._blame(failure.ranks)
 
     def open(self) -> None:
-        """Listen to the launcher, if there is one, for word of ranks that end. Find rank 0."""
-        job = self._identity.job
-        if job and (agent := unix.connect(agent_address(job))):
-            self._agent = self._watch(agent)
+        """Start listening on rank 0. On any other rank, connect to rank 0."""
+        endpoint, job = self._endpoint, self._identity.job
+        opening = "rank %d of %d opens the rendezvous at %s (%s)"
+        where = endpoint.location or "this host"
+        log.debug(opening, self.rank, self._identity.size, where, type(endpoint).__name__)
+        # The agent, if there is one, reports the ranks that end before they have connected.
+        if job and (sock := unix.connect(agent_address(job))):
+            self._agent = self._add_channel(sock)
         if self.rank == 0:
-            assert isinstance(self._endpoint, Endpoint)
-            self._listeners = [
-                Listener(self._loop, sock, self._welcome, _raise_if_out_of_files)
-                if sock.family == socket.AF_UNIX
-                else self._authenticator.listen(sock, self._endpoint.secret, _raise_if_out_of_files)
-                for sock in self._endpoint.listen()
-            ]
-            return None
-        if self._agent is not None and isinstance(self._endpoint, AgentEndpoint):
-            with contextlib.suppress(OSError):  # reading will show that it has gone
-                self._agent.send(messages.GetRendezvousAddress())
-        self._absent = [0]
-        endpoint, authenticator, dialled = self._endpoint, self._authenticator, 0.0
-        while not self._links:
-            pause = self._patience.pause(endpoint.pause)
-            if time.monotonic() >= dialled + (1.0 if authenticator.pending else pause):
-                try:
-                    for sock in endpoint.dial():
-                        if sock.family == socket.AF_UNIX:
-                            return self._welcome(sock)
-                        authenticator.start(
-                            sock, auth.as_client(sock, endpoint.secret, endpoint.place)
-                        )
-                except ConnectionError as error:
-                    authenticator.last_error = str(error)
-                dialled = time.monotonic()
-            reason = authenticator.last_error or "no answer"
-            self._wait(pause, endpoint.place and f"at {endpoint.place}: {reason}")
+            self._listen()
+        if self._agent is not None and isinstance(endpoint, AgentEndpoint):
+            with suppress(OSError):  # the next read shows that the agent has gone
+                self._agent.send(endpoint.message_to_agent)
+        if self.rank != 0:
+            self._connect()
 
     def exchange(self, body: bytes) -> list[bytes]:
-        """Every rank's `body`."""
+        """Send `body`, and return every rank's. All ranks must call this."""
         process = "" if self._hosts else ancestry.describe(os.getpid())
-        word = Contribution(self.rank, self._identity.size, socket.gethostname(), body, process)
-        words = self._collect(word) if self.rank == 0 else self._submit(word)
-        if not len(words.hosts) == len(words.bodies) == word.size:
+        own = Contribution(self.rank, self._identity.size, socket.gethostname(), body, process)
+        gathered = self._gather(own) if self.rank == 0 else self._contribute(own)
+        if not len(gathered.hosts) == len(gathered.bodies) == own.size:
             raise records.malformed(self.name(0), "it does not list every rank")
-        self._hosts = words.hosts
-        return words.bodies
+        self._hosts = gathered.hosts
+        return gathered.bodies
 
-    def share(self, value: object, kind: Any) -> list[Any]:
-        """Every rank's `value`, checked to be of that type."""
+    def allgather(self, value: object, kind: Any) -> list[Any]:
+        """Like `exchange`, for values that are checked to be of the type `kind`."""
         bodies = self.exchange(msgspec.msgpack.encode(value))
         return [records.decode(body, kind, self.name(rank)) for rank, body in enumerate(bodies)]
 
     def name(self, rank: int) -> str:
-        """A rank, with its host if that is known yet."""
+        """A rank as error messages name it, with its host if that is known."""
         if self._hosts:
             return f"rank {rank} on {self._hosts[rank]}"
-        if rank in self._heard:
-            return f"rank {rank} on {self._heard[rank].host}"
-        return f"rank {rank} at {self._endpoint.place or 'this host'}"
+        if rank in self._contributions:
+            return f"rank {rank} on {self._contributions[rank].host}"
+        return f"rank {rank} at {self._endpoint.location or 'this host'}"
 
-    def _collect(self, own: Contribution) -> Gathered:
-        self._heard[0] = own
-        told: list[int] = []
-        while absent := [rank for rank in range(own.size) if rank not in self._heard]:
-            self._absent = absent
-            quiet = not self._wait(_TICK / 5, self._authenticator.last_refusal)
-            if quiet and absent != told:
-                self._tell_all(Absent(told := absent))
-        heard = [self._heard.pop(rank) for rank in range(own.size)]
-        words = Gathered([word.host for word in heard], [word.body for word in heard])
-        self._tell_all(words)
-        return words
+    # Connecting
 
-    def _submit(self, own: Contribution) -> Gathered:
+    def _listen(self) -> None:
+        assert isinstance(self._endpoint, Endpoint)
+        for sock in self._endpoint.listen():
+            if sock.family == socket.AF_UNIX:
+                listener = Listener(self._loop, sock, self._on_connected, _raise_emfile)
+            else:
+                listener = self._authenticator.listen(sock, self._endpoint.secret, _raise_emfile)
+                log.debug("rank 0 listens at port %d", sock.getsockname()[1])
+            self._listeners.append(listener)
+
+    def _connect(self) -> None:
+        endpoint, authenticator = self._endpoint, self._authenticator
         self._absent = [0]
-        self._tell_all(own)
-        while (answer := self._answer) is None:
-            self._wait(_TICK)
-        self._answer = None
-        return answer
+        last_try = 0.0
+        while not self._peers:
+            interval = self._deadline.retry_interval(endpoint.retry_interval)
+            delay = _RECONNECT_DELAY if authenticator.pending else interval
+            if time.monotonic() >= last_try + delay:
+                self._try_connecting()
+                last_try = time.monotonic()
+            if not self._peers:
+                reason = authenticator.last_error or "no answer"
+                self._wait(interval, endpoint.location and f"at {endpoint.location}: {reason}")
+        log.debug("rank %d has connected to %s", self.rank, self.name(0))
 
-    def _welcome(self, connection: socket.socket) -> None:
-        if connection.family != socket.AF_UNIX:
-            _keep_alive(connection, self._silence)
-        link = self._watch(connection)
-        if self.rank != 0:
-            self._links[0] = link
-            self._authenticator.drop_pending()  # the calls to its other addresses
-
-    def _watch(self, connection: socket.socket) -> Link:
-        link: Link = framing.Channel(connection, Incoming)
-        self._watched.append(link)
-        self._loop.on_readable(link.fileno(), lambda: self._read(link))
-        return link
-
-    def _wait(self, seconds: float, detail: str = "") -> bool:
-        """Handle what comes in that time, and say whether any rank spoke."""
-        self._patience.check(self._absent, detail)
-        self._spoke = False
-        self._loop.run_once(seconds)
-        return self._spoke
-
-    def _read(self, link: Link) -> None:
-        self._spoke = True
+    def _try_connecting(self) -> None:
+        endpoint = self._endpoint
         try:
-            received = link.receive_ready()
+            sockets = endpoint.connect()
+        except ConnectionError as error:
+            sockets, self._authenticator.last_error = [], str(error)
+        for sock in sockets:
+            if sock.family == socket.AF_UNIX:
+                self._on_connected(sock)
+            else:
+                handshake = auth.as_client(sock, endpoint.secret, endpoint.location)
+                self._authenticator.start(sock, handshake)
+
+    def _on_connected(self, sock: socket.socket) -> None:
+        if sock.family != socket.AF_UNIX:
+            sock.setblocking(True)
+            tcp.keep_alive(sock, self._heartbeat_timeout)
+        channel = self._add_channel(sock)
+        if self.rank != 0:
+            self._peers[0] = channel
+            self._authenticator.drop_pending()  # the attempts at rank 0's other addresses
+
+    def _add_channel(self, sock: socket.socket) -> _Channel:
+        channel: _Channel = framing.Channel(sock, _Incoming)
+        self._channels.append(channel)
+        self._loop.on_readable(sock.fileno(), lambda: self._receive(channel))
+        return channel
+
+    # Exchanging
+
+    def _gather(self, own: Contribution) -> Gathered:
+        self._contributions[0] = own
+        announced: list[int] = []
+        while absent := [rank for rank in range(own.size) if rank not in self._contributions]:
+            self._absent = absent
+            self._wait(_TICK / 5, self._authenticator.last_refusal)
+            if self._idle and absent != announced:
+                log.debug("rank 0 waits for %s", errors.name_ranks(absent))
+                self._broadcast(Absent(announced := absent))
+        parts = [self._contributions.pop(rank) for rank in range(own.size)]
+        gathered = Gathered([part.host for part in parts], [part.body for part in parts])
+        self._broadcast(gathered)
+        return gathered
+
+    def _contribute(self, own: Contribution) -> Gathered:
+        self._absent = [0]
+        self._broadcast(own)
+        while (gathered := self._gathered) is None:
+            self._wait(_TICK)
+        self._gathered = None
+        return gathered
+
+    def _wait(self, seconds: float, detail: str = "") -> None:
+        """Check the deadline, then wait up to `seconds` for events and handle them."""
+        self._deadline.check(self._absent, detail)
+        self._idle = True
+        self._loop.run_once(seconds)
+
+    def _broadcast(self, message: framing.Message) -> None:
+        """Send to all connected ranks. Only `Gathered` skips those that have not given a rank."""
+        for channel in self._peers.values() if isinstance(message, Gathered) else self._channels:
+            if channel is not self._agent:
+                with suppress(OSError):  # the next read shows which rank has gone
+                    channel.send(message)
+
+    def _receive(self, channel: _Channel) -> None:
+        self._idle = False
+        try:
+            received = channel.receive_ready()
         except (EOFError, OSError) as error:
-            self._lose(link, error)
+            self._on_lost(channel, error)
             return
         for message in received:
             match message:
                 case Contribution():
-                    self._admit(link, message)
+                    self._on_contribution(channel, message)
                 case Gathered():
-                    self._answer = message
+                    self._gathered = message
                 case Absent(ranks):
                     self._absent = ranks
                 case Failed("RankFailedError", text, ranks, reason):
                     raise errors.RankFailedError(text, ranks, reason)
                 case Failed(name, text):
-                    self._told = message
+                    self._peer_failure = message
                     raise _ERRORS.get(name, errors.Error)(text)
                 case messages.RendezvousAddress() if isinstance(self._endpoint, AgentEndpoint):
-                    self._endpoint.follow(message)
-                # Once we have reached rank 0 it speaks for all: a rank may have ended by now
-                # simply because it got rank 0's last message before we did.
-                case messages.RankEnded(rank, how, blamed) if self.rank == 0 or not self._links:
-                    if blamed and self.rank not in blamed:  # it may end before the one that failed
+                    self._endpoint.set_address(message)
+                    log.debug(
+                        "rank %d learns that rank 0 is at %s", self.rank, self._endpoint.location
+                    )
+                # A rank that is connected to rank 0 leaves this to rank 0: the other rank may have
+                # ended normally, having received the last exchange before this one did.
+                case messages.RankEnded(rank, how, blamed) if self.rank == 0 or not self._peers:
+                    if blamed and self.rank not in blamed:  # a victim may end before the culprit
                         raise _ended(blamed[0], "died or gave up")
                     raise _ended(rank, how)
 
-    def _lose(self, link: Link, error: Exception) -> None:
-        rank = next((rank for rank, known in self._links.items() if known is link), None)
+    def _on_contribution(self, channel: _Channel, contribution: Contribution) -> None:
+        rank, size, host = contribution.rank, contribution.size, contribution.host
+        if size != self._identity.size:
+            raise errors.MismatchError(
+                f"ranks disagree on the job's size: rank 0 has {self._identity.size}, "
+                f"and rank {rank} has {size}"
+            )
+        if not 0 <= rank < size:
+            raise errors.MismatchError(f"a process on {host} claims to be rank {rank} of {size}")
+        if rank == 0 or self._peers.setdefault(rank, channel) is not channel:
+            both = filter(None, (self._contributions.get(rank), contribution))
+            lines = "".join(f"\n  {one.process or 'a process'} on {one.host}" for one in both)
+            raise errors.MismatchError(f"two processes claim to be rank {rank} of this job{lines}")
+        if not self._hosts:
+            log.debug("rank %d on %s has arrived", rank, host)
+        self._contributions[rank] = contribution
+
+    # Failing
+
+    def _on_lost(self, channel: _Channel, error: Exception) -> None:
+        rank = next((rank for rank, known in self._peers.items() if known is channel), None)
         if isinstance(error, framing.ProtocolError):
             if rank is not None:
                 raise records.malformed(self.name(rank), error) from None
-            if link.socket.family != socket.AF_UNIX:  # it has proven the secret, so it is a rank
-                sender = f"a rank at {link.socket.getpeername()[0]}"
+            if channel.socket.family != socket.AF_UNIX:  # it has proved the secret, so is a rank
+                sender = f"a rank at {channel.socket.getpeername()[0]}"
                 raise records.malformed(sender, error) from None
-        self._loop.on_readable(link.fileno(), None)
-        self._watched.remove(link)
-        link.close()
+        self._loop.on_readable(channel.fileno(), None)
+        self._channels.remove(channel)
+        channel.close()
         if rank is not None:
             how = "died or gave up" if isinstance(error, EOFError) else "fell silent"
             raise _ended(rank, how) from None
 
-    def _admit(self, link: Link, word: Contribution) -> None:
-        problem = None
-        if word.size != self._identity.size:
-            problem = (
-                f"ranks disagree on the job's size: rank 0 has {self._identity.size}, "
-                f"and rank {word.rank} has {word.size}"
-            )
-        elif not 0 <= word.rank < word.size:
-            problem = f"a process on {word.host} claims to be rank {word.rank} of {word.size}"
-        elif word.rank == 0 or self._links.setdefault(word.rank, link) is not link:
-            problem = f"two processes claim to be rank {word.rank} of this job"
-            for claimant in filter(None, (self._heard.get(word.rank), word)):
-                problem += f"\n  {claimant.process or 'a process'} on {claimant.host}"
-        if problem is not None:
-            raise errors.MismatchError(problem)
-        self._heard[word.rank] = word
-
-    def _tell_all(self, message: framing.Message) -> None:
-        # All but `Gathered` also go to those that have yet to say which rank they are.
-        for link in self._links.values() if isinstance(message, Gathered) else self._watched:
-            if link is not self._agent:
-                with contextlib.suppress(OSError):  # reading will show who has gone
-                    link.send(message)
-
-    def _failure(self, error: BaseException) -> Failed:
-        if self._told is not None:
-            return self._told
+    def _to_message(self, error: BaseException) -> Failed:
+        if self._peer_failure is not None:
+            return self._peer_failure
         if not isinstance(error, errors.Error) or not hasattr(errors, type(error).__name__):
             error = _ended(self.rank, f"raised {errors.summarize(error)}")
         if isinstance(error, errors.RankFailedError):
             return Failed("RankFailedError", str(error), error.ranks, error.reason)
-        # A plain Error is this rank's own trouble, such as a limit. The others are between ranks.
+        # A plain Error is this rank's own problem, such as a limit. Subclasses concern several.
         culprits = (self.rank,) if type(error) is errors.Error else ()
         return Failed(type(error).__name__, str(error), culprits)
 
@@ -290,34 +334,18 @@ def _ended(rank: int, how: str) -> errors.RankFailedError:
     return errors.RankFailedError(f"rank {rank} {how} before the job had started", [rank], how)
 
 
-def _raise_if_out_of_files(error: OSError) -> None:
+def _raise_emfile(error: OSError) -> None:
+    """Fail at the open-file limit, since rank 0 needs a descriptor for every rank."""
     if error.errno == errno.EMFILE:
         raise error
 
 
-def _refuse_backlog(listener: socket.socket, last_word: framing.Message) -> None:
-    """A rank whose call is yet to be accepted thinks that it has reached rank 0, and would blame it
-    for hanging up. Over TCP it would not think so before the handshake."""
-    with contextlib.suppress(OSError):  # which is also how `accept` says that none is left
-        listener.shutdown(socket.SHUT_RD)  # later calls are refused
-        while True:
-            if connection := unix.accept(listener):
-                with (
-                    contextlib.suppress(OSError),
-                    framing.Channel[None](connection, None) as channel,
-                ):
-                    channel.send(last_word)
+def _reject_backlog(listener: socket.socket, failure: Failed) -> None:
+    """Send the failure to the ranks whose Unix connections have not been accepted yet.
 
-
-def _keep_alive(connection: socket.socket, seconds: float) -> socket.socket:
-    """A host that loses power closes nothing, so have the kernel ask after it."""
-    connection.setblocking(True)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in [
-        (socket.TCP_NODELAY, 1),
-        (socket.TCP_KEEPIDLE, 1),
-        (socket.TCP_KEEPINTVL, 1),
-        (socket.TCP_USER_TIMEOUT, int(min(max(seconds, 2) * 1000, 2**31 - 1))),
-    ]:
-        connection.setsockopt(socket.IPPROTO_TCP, option, value)
-    return connection
+    They count as connected, so they would otherwise blame rank 0 for closing. A TCP client does not
+    count as connected before the handshake.
+    """
+    with suppress(OSError):
+        listener.shutdown(socket.SHUT_RD)  # later attempts are refused
+        unix.send_to_backlog(listener, failure)

@@ -1,13 +1,14 @@
-"""Which ranks share a host, and the memory that they share.
+"""Finding out which ranks share a host, and giving them one block of shared memory.
 
-Names and boot ids do not tell: containers share them, or not, as they please. Each rank opens a
-Unix socket, its door. The lowest rank whose door answers is the first of this host.
+Host names and boot ids are no guide, since containers may or may not share them. Instead each rank
+listens on a Unix socket, and two ranks share a host if one can connect to the other's socket. The
+lowest rank of a host creates the memory.
 """
 
-import contextlib
 import os
 import socket
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ringway import linux
@@ -15,10 +16,12 @@ from ringway.control import framing, unix
 
 
 class Memory(framing.Message, frozen=True):
-    """Comes with the descriptor."""
+    """The message that carries the memory's descriptor."""
 
 
-class HostProbe(contextlib.ExitStack):
+class HostProbe(ExitStack):
+    """This rank's Unix socket, and its connection to the first rank of its host."""
+
     def __init__(self) -> None:
         super().__init__()
         self.name = os.urandom(16).hex()
@@ -26,26 +29,20 @@ class HostProbe(contextlib.ExitStack):
         self._to_first: socket.socket | None = None
 
     def find_first(self, lower: Sequence[str]) -> int:
-        """The first rank of this host, given the doors of the ranks below this one."""
+        """The first rank of this host, given the probes' names of all ranks below this one."""
         for rank, name in enumerate(lower):
-            with contextlib.suppress(PermissionError):  # we share no memory with another user
+            with suppress(PermissionError):  # we share no memory with another user
                 if connection := unix.connect(_address(name)):
                     self._to_first = self.enter_context(connection)
                     return rank
         return len(lower)
 
-    def hand_out(self, memory: int) -> None:
-        """On the first rank, once all others have knocked."""
-        self._listener.setblocking(False)
-        with contextlib.suppress(BlockingIOError):
-            while True:
-                if connection := unix.accept(self._listener):
-                    # The rendezvous will name a rank that has died.
-                    with connection, contextlib.suppress(ConnectionError):
-                        framing.Channel[None](connection, None).send(Memory(), [memory])
+    def send_memory(self, memory: int) -> None:
+        """Send the descriptor from the first rank, after all others have called `find_first`."""
+        unix.send_to_backlog(self._listener, Memory(), [memory])
 
-    def take(self) -> int:
-        """On the others, once the first has handed the memory out."""
+    def receive_memory(self) -> int:
+        """Receive the descriptor on any other rank, after the first has sent it."""
         assert self._to_first is not None
         channel = framing.Channel[Memory](self._to_first, Memory)
         channel.receive()
@@ -53,15 +50,15 @@ class HostProbe(contextlib.ExitStack):
 
 
 def _address(name: str) -> bytes:
-    return unix.local_address(name, "door")
+    return unix.local_address(name, "probe")
 
 
 def create_memory(size: int) -> int:
-    """A memfd has no name to leave behind, and does not count against /dev/shm."""
+    """Create a memfd, which leaves no name behind and does not count against /dev/shm."""
     descriptor = linux.memfd_create("ringway")
     try:
         os.ftruncate(descriptor, size)
-        # Under strict accounting, touching a page that cannot be had would be SIGBUS.
+        # Under strict accounting, touching a page that the kernel cannot supply raises SIGBUS.
         if _overcommit_is_strict():
             os.posix_fallocate(descriptor, 0, size)
     except OSError:

@@ -1,4 +1,4 @@
-"""What Slurm tells the tasks of a step, and how it writes lists of nodes."""
+"""Parses Slurm's node lists, and the variables that it gives the tasks of a step."""
 
 import itertools
 import math
@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ringway.comm.bootstrap import ports
 
-_MOST_NODES = 1 << 20
-_SPECIAL_STEPS = 0xFFFFFFF0  # and up: the batch script, the shell of salloc
+_MAX_NODES = 1 << 20
+_SPECIAL_STEPS = 0xFFFFFFF0  # ids from here up are those of the batch script and salloc's shell
 
 _NAME = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
 _BRACKETS = re.compile(r"\[([^\[\]]*)\]")
@@ -25,7 +25,7 @@ def expand_nodes(text: str) -> list[str]:
         for pattern in _NAME.findall(text):
             parts = _BRACKETS.split(pattern)  # every second one was in brackets
             choices = [_numbers(part) if n % 2 else [part] for n, part in enumerate(parts)]
-            if len(names) + math.prod(map(len, choices)) > _MOST_NODES:
+            if len(names) + math.prod(map(len, choices)) > _MAX_NODES:
                 raise ValueError("it is too long")
             names += map("".join, itertools.product(*choices))
     except ValueError as error:
@@ -34,40 +34,41 @@ def expand_nodes(text: str) -> list[str]:
 
 
 def _numbers(text: str) -> list[str]:
-    """Of "08-10,7": 08, 09, 10 and 7."""
+    """Expand ranges: "08-10,7" gives 08, 09, 10 and 7."""
     numbers: list[str] = []
     for item in text.split(","):
         if not (match := _RANGE.fullmatch(item)):
             raise ValueError(f"{item[:40]!r} is no number or range")
         if not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
             raise ValueError(f"the range {item} runs backwards")
-        if len(numbers) + len(span) > _MOST_NODES:
+        if len(numbers) + len(span) > _MAX_NODES:
             raise ValueError("it is too long")
         numbers += (str(number).zfill(len(match[1])) for number in span)
     return numbers
 
 
 class Step(NamedTuple):
-    """What one srun has started."""
+    """A job step: the tasks that one call of srun has started."""
 
     id: str  # as Slurm's commands take it: "1234.0"
-    name: str  # that no other step has, nor this one before its job was requeued
+    name: str  # unique among steps, and different after the job is requeued
     nodes: Sequence[str]
     reserved_ports: Sequence[int] = ()
 
     def ports(self) -> list[int]:
-        """Where its rank 0 may listen, in order."""
+        """The ports at which the step's rank 0 may listen, in order."""
         reserved = self.reserved_ports[: ports.CANDIDATES]
-        return list(dict.fromkeys([*reserved, *ports.draw(self.name)]))
+        return list(dict.fromkeys([*reserved, *ports.derive(self.name)]))
 
 
 def is_task(environ: Mapping[str, str]) -> bool:
-    """Whether these are the variables of srun's task. A batch script has SLURM_PROCID too."""
+    """Whether these are the variables of a task of srun. A batch script has SLURM_PROCID too."""
     step = environ.get("SLURM_STEP_ID", "")
     return "SLURM_PROCID" in environ and step.isdecimal() and int(step) < _SPECIAL_STEPS
 
 
 def read_step(environ: Mapping[str, str]) -> Step:
+    """The step that a task's variables describe."""
     if not (nodes := expand_nodes(environ.get("SLURM_STEP_NODELIST", ""))):
         raise ValueError("srun has started this process, but SLURM_STEP_NODELIST names no node")
     step = f"{environ.get('SLURM_JOB_ID', '')}.{environ['SLURM_STEP_ID']}"

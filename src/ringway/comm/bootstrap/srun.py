@@ -1,4 +1,4 @@
-"""How the tasks of a Slurm step find rank 0, with no store and no port of their own."""
+"""The endpoint of the tasks of a Slurm step, which have no store and no port of their own."""
 
 import contextlib
 import os
@@ -7,90 +7,89 @@ import socket
 import subprocess
 import threading
 import time
+from collections.abc import Iterator
 
 import psutil
 
 from ringway import errors
-from ringway.comm.bootstrap import endpoints, ports, slurm
-from ringway.comm.bootstrap.endpoints import UnixEndpoint
-from ringway.control import auth, framing, messages
-from ringway.control.auth import Secret
+from ringway.comm.bootstrap import ports, slurm
+from ringway.comm.bootstrap.endpoints import TcpEndpoint, UnixEndpoint
+from ringway.control import auth, framing, messages, tcp
 
-_ANSWER = 1.0  # seconds that a call waits for an answer
-_LOOK = 0.5  # seconds between two looks at the other tasks of this node
+_REPORT_TIMEOUT = 1.0  # seconds
+_CHECK_INTERVAL = 0.5  # seconds between two checks of the other tasks on this node
 
 
-class SlurmEndpoint:
-    """Ranks on rank 0's node use its Unix socket, so a step on one node needs no port or key."""
+class SlurmEndpoint(UnixEndpoint):
+    """Ranks on rank 0's node use its Unix socket, so a step on one node needs no port or key.
+
+    srun lets the other tasks run on after one has failed. So the ranks do what an agent would:
+    during the rendezvous, each reports the tasks on its node that have ended.
+    """
 
     def __init__(self, step: slurm.Step, token: str | None) -> None:
-        self._near = UnixEndpoint(f"srun {step.name}")
-        self._ports = ports.Labelled(f"srun {step.name}", step.ports())
+        super().__init__(f"srun {step.name}")
+        self._ports = ports.CandidatePorts(f"srun {step.name}", step.ports())
         self._host = ""
-        self._looked = time.monotonic()
-        self.secret, self.place, self.pause = self._near.secret, "", self._near.pause
+        self._checked = time.monotonic()
         if len(step.nodes) > 1:
             own = auth.find_secret(token)
-            self.secret = Secret(own.derive(b"step", os.fsencode(step.name)), own.file)
-            self.place, self.pause = _node_of_rank_0(step), 0.25
+            self.secret = auth.Secret(own.derive(b"step", os.fsencode(step.name)), own.file)
+            self.location, self.retry_interval = _node_of_rank_0(step), TcpEndpoint.retry_interval
 
-    def listen(self) -> list[socket.socket]:
-        with contextlib.ExitStack() as on_failure:
-            listeners = [on_failure.enter_context(one) for one in self._near.listen()]
-            if self.place:
-                listeners.append(self._ports.listen(self.place))
-            on_failure.pop_all()
-        self._watch_neighbours(listeners[0])
-        return listeners
+    def listen(self) -> Iterator[socket.socket]:
+        (local,) = super().listen()
+        yield local
+        if self.location:
+            yield self._ports.listen(self.location)
+        self._monitor_tasks(local)
 
-    def dial(self) -> list[socket.socket]:
-        if time.monotonic() > self._looked + _LOOK:
-            self._looked = time.monotonic()
-            if 0 in _ended_neighbours():
+    def connect(self) -> list[socket.socket]:
+        if time.monotonic() > self._checked + _CHECK_INTERVAL:
+            self._checked = time.monotonic()
+            if 0 in _ended_local_tasks():
                 text = "rank 0 ended before the job had started"
                 raise errors.RankFailedError(text, [0], "ended")
-        if connections := self._call():
-            self._watch_neighbours(connections[0])
-        return connections
+        if sockets := self._connect():
+            self._monitor_tasks(sockets[0])
+        return sockets
 
-    def _call(self) -> list[socket.socket]:
-        if (connections := self._near.dial()) or not self.place:
-            return connections
-        self._host = self._host or _address_of(self.place)
-        return [self._ports.dial(self._host)]
+    def _connect(self) -> list[socket.socket]:
+        if (sockets := super().connect()) or not self.location:
+            return sockets
+        self._host = self._host or _address_of(self.location)
+        return [self._ports.connect(self._host)]
 
-    def _watch_neighbours(self, rendezvous: socket.socket) -> None:
-        """srun lets tasks outlive a failed one. So while that socket is open, act as an agent."""
+    def _monitor_tasks(self, sock: socket.socket) -> None:
+        """Start a thread that reports ended tasks to rank 0 for as long as the socket is open."""
 
-        def watch() -> None:
-            time.sleep(_LOOK)
-            while rendezvous.fileno() >= 0:
-                if ended := _ended_neighbours():
+        def monitor() -> None:
+            time.sleep(_CHECK_INTERVAL)
+            while sock.fileno() >= 0:
+                if ended := _ended_local_tasks():
                     with contextlib.suppress(OSError, errors.Error):  # the rendezvous is over
                         self._report(min(ended))
-                time.sleep(_LOOK)
+                time.sleep(_CHECK_INTERVAL)
 
-        threading.Thread(target=watch, name="ringway-srun", daemon=True).start()
+        threading.Thread(target=monitor, name="ringway-srun", daemon=True).start()
 
     def _report(self, rank: int) -> None:
-        for connection in self._call():
-            with connection:
-                connection.settimeout(_ANSWER)
-                if connection.family != socket.AF_UNIX:
-                    auth.authenticate(
-                        connection, auth.as_client(connection, self.secret, self.place)
-                    )
-                framing.Channel(connection, messages.RankEnded).send(
-                    messages.RankEnded(rank, "ended")
-                )
-                while connection.recv(4096):  # closing first could reset the connection
+        for sock in self._connect():
+            with framing.Channel[None](sock, None) as channel:
+                sock.settimeout(_REPORT_TIMEOUT)
+                if sock.family != socket.AF_UNIX:
+                    auth.authenticate(sock, auth.as_client(sock, self.secret, self.location))
+                channel.send(messages.RankEnded(rank, "ended"))
+                while sock.recv(4096):  # closing first could reset the connection
                     pass
 
 
 def _node_of_rank_0(step: slurm.Step) -> str:
     if not os.environ.get("SLURM_DISTRIBUTION", "").startswith("arbitrary"):
         return step.nodes[0]
-    if found := re.search(r"\((\S+)\), \d+ task\(s\): 0\s", _ask("sattach", "--layout", step.id)):
+    if found := re.search(
+        r"\((\S+)\), \d+ task\(s\): 0\s", _output_of("sattach", "--layout", step.id)
+    ):
         return found[1]
     raise errors.Error(
         f"step {step.id} has an arbitrary distribution, and `sattach --layout` does not say where "
@@ -99,15 +98,15 @@ def _node_of_rank_0(step: slurm.Step) -> str:
 
 
 def _address_of(node: str) -> str:
-    """Slurm's name for a node need not be one that resolves."""
+    """A name or address that reaches the node. Slurm's own name for it may not resolve."""
     with contextlib.suppress(ConnectionError):
-        endpoints.resolve(node)
+        tcp.resolve(node)
         return node
-    found = re.search(r"\bNodeAddr=(\S+)", _ask("scontrol", "show", "node", node))
+    found = re.search(r"\bNodeAddr=(\S+)", _output_of("scontrol", "show", "node", node))
     return found[1] if found else node
 
 
-def _ask(*command: str) -> str:
+def _output_of(*command: str) -> str:
     try:
         return subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=20
@@ -116,13 +115,13 @@ def _ask(*command: str) -> str:
         return ""
 
 
-def is_bystander() -> bool:
+def has_no_peers() -> bool:
     """Whether this process has a task's variables, but no peers that were started with it."""
     daemon = _step_daemon()
     with contextlib.suppress(psutil.Error):
         if daemon and ".batch]" in " ".join(daemon.cmdline()):
             return True  # a task has called sbatch, which passes on all variables
-    # In `srun --pty bash`, what is typed gets a process group of its own.
+    # In `srun --pty bash`, a typed command gets a process group of its own.
     has_terminal = "SLURM_PTY_PORT" in os.environ and os.environ["SLURM_PROCID"] == "0"
     return has_terminal and str(os.getpgrp()) != os.environ.get("SLURM_TASK_PID")
 
@@ -134,8 +133,11 @@ def _step_daemon() -> psutil.Process | None:
     return None
 
 
-def _ended_neighbours() -> set[int]:
-    """The tasks of this node that are gone for certain. All are forked before any of them runs."""
+def _ended_local_tasks() -> set[int]:
+    """The ranks on this node that have certainly ended.
+
+    Slurm forks all tasks before any of them runs, so a missing task cannot be one that is late.
+    """
     if "SLURM_HET_SIZE" in os.environ or not (daemon := _step_daemon()):
         return set()  # the parts of a heterogeneous step number their tasks in two ways
     with contextlib.suppress(psutil.Error, KeyError, ValueError):

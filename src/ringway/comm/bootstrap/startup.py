@@ -1,9 +1,8 @@
-"""What the ranks settle when they meet: their settings, their hosts, and the way to each other."""
+"""Starts the engine: compares the ranks' settings, finds their hosts and sets up transports."""
 
 import errno
 import os
 import resource
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Annotated
@@ -11,183 +10,203 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import numpy as np
 
-from ringway import _engine, errors
+from ringway import _engine, errors, log
 from ringway.comm import arrays
 from ringway.comm.agent_client import AgentClient
 from ringway.comm.bootstrap import children, records, shared_memory
 from ringway.comm.bootstrap.identity import Identity
 from ringway.comm.bootstrap.rendezvous import Rendezvous
 from ringway.control import messages
+from ringway.control.framing import Name, Port
+from ringway.control.polling import wait_until
 from ringway.settings import Settings
 from ringway.topology.cpus import cpu_quota
 from ringway.units import format_size
 
 if TYPE_CHECKING:
-    from ringway.comm.net.routes import HostInterfaces
+    from ringway.comm.net.matching import HostInterfaces
 
 PROTOCOL = 4  # of records, frames, shared memory and plans; all ranks must have the same
-_WATCH_PATIENCE = 2.0  # seconds
+_MONITOR_TIMEOUT = 2.0  # seconds
 
 _Pid = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Unsigned = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Version(msgspec.Struct):
+    """The one field that every version of ringway can read from `Hello` and `JobConfig`."""
+
     protocol: int
 
 
 class Hello(Version):
-    settings: dict[records.Name, records.Name]
+    """What each rank sends in the first exchange."""
+
+    settings: dict[Name, Name]
     cpus: list[int]
     quota: float | None
-    probe: tuple[_Pid, _Unsigned, _Unsigned]  # a process, an address in it, and the value there
-    door: records.Name
+    # A process id, an address in that process and the value there, to try single copy with.
+    readable: tuple[_Pid, _Unsigned, _Unsigned]
+    host_probe: Name
     nonce: bytes
     program: children.Program
 
 
 class JobConfig(msgspec.Struct):
-    """What all ranks have found out together. A replacement gets it from its agent."""
+    """What the ranks have found out at the rendezvous. A replacement gets it from its agent."""
 
-    settings: dict[str, str]  # the shared ones
+    settings: dict[str, str]  # those that all ranks must share
     protocol: int = PROTOCOL
-    host_of: tuple[int, ...] = (0,)  # by peer; hosts are numbered by their first ranks
-    size: int = 1  # of the first world. The other peers are spare places, in a run for each host
-    crowded: tuple[bool, ...] = (False,)  # by host
-    here: int = 0
+    host_of: tuple[int, ...] = (0,)  # by peer; hosts are numbered in the order of their first ranks
+    size: int = 1  # of the first world; the other peers are spares for replacements, host by host
+    oversubscribed: tuple[bool, ...] = (False,)  # by host
+    local_host: int = 0
     single_copy: bool = False  # on this host
-    # If there are rails:
-    sites: msgspec.Raw = msgspec.Raw(
-        b"\x90"
-    )  # a list of routes.HostInterfaces, which is slow to import
+    # The rest is set only if the job uses TCP. `interfaces` stays encoded: its type loads slowly.
+    interfaces: msgspec.Raw = msgspec.Raw(b"\x90")
     key: bytes = b""
     ports: tuple[int, ...] = ()  # by rank
 
     @property
-    def neighbours(self) -> list[int]:
-        """The peers of this host. They share memory, if only to see each other's crashes."""
-        return [peer for peer, host in enumerate(self.host_of) if host == self.here]
+    def local_peers(self) -> list[int]:
+        """The peers on this host. They share memory, if only to see each other's crashes."""
+        return [peer for peer, host in enumerate(self.host_of) if host == self.local_host]
 
     @property
     def only_tcp(self) -> bool:
         return self.settings["transport"] == "tcp"
 
-    def decode_sites(self) -> "list[HostInterfaces]":
-        from ringway.comm.net.routes import HostInterfaces
+    def decode_interfaces(self) -> "list[HostInterfaces]":
+        from ringway.comm.net.matching import HostInterfaces
 
-        return msgspec.msgpack.decode(self.sites, type=list[HostInterfaces])
+        return msgspec.msgpack.decode(self.interfaces, type=list[HostInterfaces])
 
 
 def start_alone(settings: Settings) -> tuple[_engine.Engine, JobConfig]:
+    """Start the engine of a world of one."""
+    log.debug("this process is a world of one")
     return _engine.Engine(_configure(0, 1, settings), -1), JobConfig(settings.shared())
 
 
 def start_together(
-    rendezvous: Rendezvous, identity: Identity, settings: Settings, launcher: AgentClient
+    rendezvous: Rendezvous, identity: Identity, settings: Settings, agent: AgentClient
 ) -> tuple[_engine.Engine, JobConfig]:
+    """Start the engine of a rank of the first world. All ranks must call this."""
     rank, size, endpoint, *_ = identity
     assert endpoint is not None
-    bait = np.frombuffer(os.urandom(8), np.uint64)
+    readable = np.frombuffer(os.urandom(8), np.uint64)
     with ExitStack() as cleanup:
-        with shared_memory.HostProbe() as door:
-            hellos = _greet(rendezvous, settings, door, bait)
-            host_of = _find_hosts(rendezvous, door, hellos)
+        with shared_memory.HostProbe() as probe:
+            hellos = _exchange_hellos(rendezvous, settings, probe, readable)
+            host_of = _find_hosts(rendezvous, probe, hellos)
             hosts: list[list[int]] = [[] for _ in range(max(host_of) + 1)]
             for peer, host in enumerate(host_of):
                 hosts[host].append(peer)
-            spares = [host for host in range(len(hosts)) for _ in range(launcher.spares)]
-            terms = JobConfig(
+            log.debug("rank %d is on host %d of %d", rank, host_of[rank], len(hosts))
+            spares = [host for host in range(len(hosts)) for _ in range(agent.spares)]
+            config = JobConfig(
                 settings.shared(),
                 host_of=(*host_of, *spares),
                 size=size,
-                crowded=tuple(_is_crowded([hellos[peer] for peer in ranks]) for ranks in hosts),
-                here=host_of[rank],
+                oversubscribed=tuple(_is_oversubscribed(hellos, ranks) for ranks in hosts),
+                local_host=host_of[rank],
             )
-            seats = terms.neighbours
-            memory, terms.single_copy = _share_memory(
-                rendezvous, door, seats, hellos, settings, cleanup
+            memory, config.single_copy = _share_memory(
+                rendezvous, probe, config.local_peers, hellos, settings, cleanup
             )
 
         listeners: list[int] = []
-        if terms.only_tcp or len(hosts) > 1:
-            from ringway.comm.net import routes
-
-            sites = routes.exchange_sites(rendezvous, [ranks[0] for ranks in hosts], settings)
-            listeners, port = routes.listen(sites, terms.here, cleanup)
-            terms.sites = msgspec.Raw(msgspec.msgpack.encode(sites))
-            terms.key = endpoint.secret.derive(b"rails", hellos[0].nonce)[:16]
-            terms.ports = tuple(rendezvous.share(port, records.Port))
-        if launcher.spares:  # every rank, since a host may have several agents
-            launcher.store_join_state(msgspec.msgpack.encode(terms), memory)
-        return _start_engine(rank, terms, settings, memory, listeners), terms
+        if config.only_tcp or len(hosts) > 1:
+            config.interfaces = _exchange_interfaces(rendezvous, hosts, settings)
+            listeners, port = _listen(config, cleanup)
+            config.key = endpoint.secret.derive(b"rails", hellos[0].nonce)[:16]
+            config.ports = tuple(rendezvous.allgather(port, Port))
+        if agent.spares:  # every rank does this, since a host may have several agents
+            agent.store_join_state(msgspec.msgpack.encode(config), memory)
+        return _start_engine(rank, config, settings, memory, listeners), config
 
 
 def start_late(
-    rank: int, settings: Settings, launcher: AgentClient
+    rank: int, settings: Settings, agent: AgentClient
 ) -> tuple[_engine.Engine, JobConfig, messages.ProcessId]:
-    """As the replacement of that rank, in a spare place."""
-    kit, memory = launcher.fetch_join_state()
+    """Start the engine of a rank's replacement, which takes the number of a spare peer."""
+    log.debug("incarnation %d of rank %d asks its agent for the job", agent.incarnation, rank)
+    encoded, memory = agent.fetch_join_state()
     with ExitStack() as cleanup:
         if memory >= 0:
             cleanup.callback(os.close, memory)
-        _check_protocol(kit, "the job", "its replacement")
-        terms = records.decode(kit, JobConfig, "the launcher")
-        _check_agreement({"the job": terms.settings, "its replacement": settings.shared()})
-        peer = terms.size + terms.here * launcher.spares + launcher.incarnation - 1
-        listeners: list[int] = []
-        port = 0
-        if terms.ports:
-            from ringway.comm.net import routes
+        _check_protocol(encoded, "the job", "its replacement")
+        config = records.decode(encoded, JobConfig, "the launcher")
+        _check_agreement({"the job": config.settings, "its replacement": settings.shared()})
+        peer = config.size + config.local_host * agent.spares + agent.incarnation - 1
+        listeners, port = _listen(config, cleanup) if config.ports else ([], 0)
+        engine = _start_engine(peer, config, settings, memory, listeners)
+        return engine, config, messages.ProcessId(rank, agent.incarnation, peer, port)
 
-            listeners, port = routes.listen(terms.decode_sites(), terms.here, cleanup)
-        engine = _start_engine(peer, terms, settings, memory, listeners)
-        return engine, terms, messages.ProcessId(rank, launcher.incarnation, peer, port)
+
+def _listen(config: JobConfig, cleanup: ExitStack) -> tuple[list[int], int]:
+    """Open the TCP listeners. Return their descriptors, which the engine copies, and their port."""
+    from ringway.comm.net import routes
+
+    sockets = routes.listen(config.decode_interfaces(), config.local_host)
+    return [cleanup.enter_context(sock).fileno() for sock in sockets], sockets[0].getsockname()[1]
 
 
 def _start_engine(
-    peer: int, terms: JobConfig, settings: Settings, memory: int, listeners: list[int]
+    peer: int, config: JobConfig, settings: Settings, memory: int, listeners: list[int]
 ) -> _engine.Engine:
-    peers = len(terms.host_of)
-    spares = peers - terms.size
-    config = _configure(peer, peers, settings, terms.crowded[terms.here], terms.single_copy, spares)
-    if not terms.ports:
-        return _engine.Engine(config, memory)
+    peers, host = len(config.host_of), config.local_host
+    spares = peers - config.size
+    own = _configure(peer, peers, settings, config.oversubscribed[host], config.single_copy, spares)
+    starting = "peer %d starts its engine: shared memory %s, single copy %s, TCP %s"
+    log.debug(starting, peer, memory >= 0, config.single_copy, bool(config.ports))
+    if not config.ports:
+        return _engine.Engine(own, memory)
 
     from ringway.comm.net import routes
 
-    speaks = peer == terms.host_of.index(terms.here)
-    candidates = routes.choose(terms.decode_sites(), terms.here, speaks)
-    endpoints = list(zip(terms.host_of, terms.ports + (0,) * spares, strict=True))
-    rails = routes.NetworkConfig(
-        terms.key, listeners, terms.neighbours, candidates, endpoints, terms.only_tcp
+    is_first = peer == config.host_of.index(host)
+    candidates = routes.find_routes(config.decode_interfaces(), host, warn=is_first)
+    endpoints = list(zip(config.host_of, config.ports + (0,) * spares, strict=True))
+    network = routes.NetworkConfig(
+        config.key, listeners, config.local_peers, candidates, endpoints, config.only_tcp
     )
-    return _engine.Engine(config, memory, rails)
+    return _engine.Engine(own, memory, network)
 
 
-def await_watch(engine: _engine.Engine, terms: JobConfig, rank: int) -> None:
-    """Each rank watches the next on another host. Until a rail to it has been up, its death would
-    look like a wrong set-up. If none comes up soon, the first call says why."""
-    near = {rank} if terms.only_tcp else set(terms.neighbours)
-    following = (step % terms.size for step in range(rank, rank + terms.size))
-    watched = next((peer for peer in following if peer not in near), rank)
-    deadline = time.monotonic() + _WATCH_PATIENCE
-    while (paths := engine.paths(watched)) and time.monotonic() < deadline:
-        if any(up for _, up, *_ in paths):
-            return
-        time.sleep(0.002)
+def wait_for_monitored_peer(engine: _engine.Engine, config: JobConfig, rank: int) -> None:
+    """Wait briefly for a connection to the peer that this rank monitors: the next remote one.
+
+    Until one has worked, a crash cannot be told from a blocked port. A timeout is not an error
+    here; the first call reports it.
+    """
+
+    def is_connected() -> bool:
+        paths = engine.paths(monitored)
+        return not paths or any(up for _, up, *_ in paths)
+
+    local = {rank} if config.only_tcp else set(config.local_peers)
+    following = (step % config.size for step in range(rank, rank + config.size))
+    monitored = next((peer for peer in following if peer not in local), rank)
+    if not wait_until(is_connected, _MONITOR_TIMEOUT):
+        log.debug("rank %d has no connection to rank %d yet", rank, monitored)
 
 
-def _greet(
-    rendezvous: Rendezvous, settings: Settings, door: shared_memory.HostProbe, bait: arrays.Array
+def _exchange_hellos(
+    rendezvous: Rendezvous,
+    settings: Settings,
+    probe: shared_memory.HostProbe,
+    readable: arrays.Array,
 ) -> list[Hello]:
+    """Every rank's `Hello`, after checking that the ranks belong together."""
     lineage = children.Lineage()
     own = Hello(
         protocol=PROTOCOL,
         settings=settings.shared(),
         cpus=sorted(os.sched_getaffinity(0)),
         quota=cpu_quota(),
-        probe=(os.getpid(), arrays.address(bait), int(bait[0])),
-        door=door.name,
+        readable=(os.getpid(), arrays.address(readable), int(readable[0])),
+        host_probe=probe.name,
         nonce=os.urandom(16),
         program=lineage.program,
     )
@@ -197,9 +216,23 @@ def _greet(
         _check_protocol(body, sender, rendezvous.name(rendezvous.rank))
         hellos.append(records.decode(body, Hello, sender))
     _check_agreement({f"rank {rank}": hello.settings for rank, hello in enumerate(hellos)})
-    members = {hello.probe[0] for hello in hellos}
+    members = {hello.readable[0] for hello in hellos}
     lineage.check(rendezvous.rank, [hello.program for hello in hellos], members)
+    log.debug("rank %d finds that all ranks agree on the settings", rendezvous.rank)
     return hellos
+
+
+def _exchange_interfaces(
+    rendezvous: Rendezvous, hosts: list[list[int]], settings: Settings
+) -> msgspec.Raw:
+    """Every host's interfaces. Only its first rank looks, so that all its ranks use the same."""
+    from ringway.comm.net import matching, routes
+
+    firsts, kind = [ranks[0] for ranks in hosts], matching.HostInterfaces
+    own = routes.local_interfaces(settings) if rendezvous.rank in firsts else None
+    bodies = rendezvous.exchange(msgspec.msgpack.encode(own))
+    checked = [records.decode(bodies[rank], kind, rendezvous.name(rank)) for rank in firsts]
+    return msgspec.Raw(msgspec.msgpack.encode(checked))
 
 
 def _check_protocol(record: bytes, sender: str, receiver: str) -> None:
@@ -211,7 +244,7 @@ def _check_protocol(record: bytes, sender: str, receiver: str) -> None:
 
 
 def _check_agreement(shared: dict[str, dict[str, str]]) -> None:
-    """Of the shared settings, by who has them."""
+    """Raise unless all have the same settings. The keys name them in the error."""
     (first, expected), *others = shared.items()
     for other, given in others:
         for name, value in expected.items():
@@ -225,10 +258,11 @@ def _check_agreement(shared: dict[str, dict[str, str]]) -> None:
 
 
 def _find_hosts(
-    rendezvous: Rendezvous, door: shared_memory.HostProbe, hellos: list[Hello]
+    rendezvous: Rendezvous, probe: shared_memory.HostProbe, hellos: list[Hello]
 ) -> tuple[int, ...]:
-    own = door.find_first([hello.door for hello in hellos[: rendezvous.rank]])
-    firsts = rendezvous.share(own, _Unsigned)
+    """The number of each rank's host."""
+    own = probe.find_first([hello.host_probe for hello in hellos[: rendezvous.rank]])
+    firsts = rendezvous.allgather(own, _Unsigned)
     for rank, first in enumerate(firsts):
         if first > rank or firsts[first] != first:
             raise records.malformed(
@@ -240,47 +274,48 @@ def _find_hosts(
 
 def _share_memory(
     rendezvous: Rendezvous,
-    door: shared_memory.HostProbe,
-    seats: list[int],
+    probe: shared_memory.HostProbe,
+    local_peers: list[int],
     hellos: list[Hello],
     settings: Settings,
     cleanup: ExitStack,
 ) -> tuple[int, bool]:
-    """The memory with those peers' seats, and whether they can all read from each other."""
-    if len(seats) == 1:
-        rendezvous.share(False, bool)
+    """Return the descriptor of this host's memory, or -1, and whether single copy works here."""
+    if len(local_peers) == 1:
+        rendezvous.allgather(False, bool)
         return -1, False
-    near = [peer for peer in seats if peer < len(hellos)]
-    seat = near.index(rendezvous.rank)
-    if seat == 0:
-        memory = shared_memory.create_memory(_memory_size(len(seats), settings))
+    ranks = [peer for peer in local_peers if peer < len(hellos)]
+    local_rank = ranks.index(rendezvous.rank)
+    if local_rank == 0:
+        memory = shared_memory.create_memory(_memory_size(len(local_peers), settings))
         cleanup.callback(os.close, memory)
-        door.hand_out(memory)
-    # Around a ring, every rank is tried once as the reader and once as the one that is read.
-    probe = hellos[near[(seat + 1) % len(near)]].probe
+        probe.send_memory(memory)  # if a rank has died, the next exchange names it
+    # Each rank reads from the next, so every rank is tried once as reader and once as source.
+    readable = hellos[ranks[(local_rank + 1) % len(ranks)]].readable
     wanted = settings.single_copy_limit > 0 and settings.transport != "tcp"
-    can_read = rendezvous.share(wanted and _engine.can_read(*probe), bool)
-    if seat != 0:
-        memory = door.take()
+    can_read = rendezvous.allgather(wanted and _engine.can_read(*readable), bool)
+    if local_rank != 0:
+        memory = probe.receive_memory()
         cleanup.callback(os.close, memory)
-    return memory, all(can_read[peer] for peer in near)
+    return memory, all(can_read[rank] for rank in ranks)
 
 
-def _is_crowded(hellos: list[Hello]) -> bool:
-    cores = len({cpu for hello in hellos for cpu in hello.cpus})
-    quotas = [hello.quota for hello in hellos if hello.quota is not None]
-    return len(hellos) > min([cores, *quotas])
+def _is_oversubscribed(hellos: list[Hello], ranks: list[int]) -> bool:
+    """Whether these ranks outnumber their CPUs or their CPU quota."""
+    cpus = {cpu for rank in ranks for cpu in hellos[rank].cpus}
+    quotas = [quota for rank in ranks if (quota := hellos[rank].quota) is not None]
+    return len(ranks) > min([len(cpus), *quotas])
 
 
-def _memory_size(seats: int, settings: Settings) -> int:
-    return _configure(0, seats, settings).shared_memory_per_rank * seats
+def _memory_size(peers: int, settings: Settings) -> int:
+    return _configure(0, peers, settings).shared_memory_per_rank * peers
 
 
 def _configure(
     peer: int,
     peers: int,
     settings: Settings,
-    crowded: bool = False,
+    oversubscribed: bool = False,
     single_copy: bool = False,
     spares: int = 0,
 ) -> _engine.Config:
@@ -288,7 +323,7 @@ def _configure(
         peer=peer,
         peers=peers,
         spares=spares,
-        oversubscribed=crowded,
+        oversubscribed=oversubscribed,
         inline_limit=settings.inline_limit,
         eager_limit=settings.eager_limit,
         single_copy_limit=settings.single_copy_limit if single_copy else 0,
@@ -301,8 +336,8 @@ def _configure(
 
 
 @contextmanager
-def naming_limits(identity: Identity, settings: Settings, spares: int = 0) -> Iterator[None]:
-    """Turns running out of something into an error that says which limit to raise."""
+def explaining_limits(identity: Identity, settings: Settings, spares: int = 0) -> Iterator[None]:
+    """Turn an OSError from a resource limit into an error that says which limit to raise."""
     try:
         yield
     except OSError as error:

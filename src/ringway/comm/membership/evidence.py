@@ -7,13 +7,13 @@ split, with the peer still running on the other side.
 
 from ringway._engine import PeerState
 from ringway.comm.membership.messages import Loss, LossKind
-from ringway.control.messages import Died, Who
+from ringway.control.messages import Died, ProcessKey
 
 
 class Evidence:
     """The peers that this rank has lost, from the reports of the engine and of the agents."""
 
-    def __init__(self, me: Who) -> None:
+    def __init__(self, me: ProcessKey) -> None:
         self.losses: dict[int, Loss] = {}  # by peer
         self._me = me
         self._deaths: dict[int, Loss] = {}  # proven by agents, perhaps before the engine notices
@@ -43,10 +43,10 @@ def loss_kind(state: PeerState, certain: bool) -> LossKind:
     return LossKind.LEFT if state is PeerState.LEFT else LossKind.DEAD
 
 
-def is_proof(death: Died, me: Who) -> bool:
+def is_proof(death: Died, me: ProcessKey) -> bool:
     """Whether this rank may leave the dead process out when it counts a quorum.
 
     It may not if the process had lost contact with this rank. The process may have given the other
     side a majority before it died, and leaving it out would give this side one too.
     """
-    return death.witnessed and me not in death.estranged
+    return death.witnessed and me not in death.lost_contact

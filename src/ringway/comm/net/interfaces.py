@@ -1,4 +1,4 @@
-"""This host's network interfaces, as its ranks publish them, and why any is left out."""
+"""Finds this host's usable network interfaces, and checks those that other hosts send."""
 
 import ipaddress
 import re
@@ -12,9 +12,9 @@ import msgspec
 Address = ipaddress.IPv4Interface | ipaddress.IPv6Interface
 Subnet = ipaddress.IPv4Network | ipaddress.IPv6Network
 
-MOST_INTERFACES = 32
-MOST_ADDRESSES = 8  # of one interface
-_FASTEST = 10**13  # bytes per second
+MAX_INTERFACES = 32
+MAX_ADDRESSES = 8  # of one interface
+_MAX_SPEED = 10**13  # bytes per second
 _NAME = re.compile(r"[^\s/:\x00-\x1f\x7f]{1,15}")  # what the kernel allows, and we can print
 
 
@@ -22,7 +22,7 @@ class Interface(msgspec.Struct, frozen=True):
     name: str
     addresses: tuple[str, ...]  # with their prefixes: "10.0.0.1/24", "fe80::1/64"
     mtu: int = 1500
-    speed: int = 0  # bytes per second, or 0 if the card does not say
+    speed: int = 0  # bytes per second, or 0 if the NIC does not report it
 
     def parsed(self) -> list[Address]:
         return [ipaddress.ip_interface(text) for text in self.addresses]
@@ -34,7 +34,7 @@ class Discovery(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """The setting `interfaces`. With nothing included, all is."""
+    """The setting `interfaces`. If nothing is included, all interfaces are."""
 
     included: tuple[str | Subnet, ...] = ()
     excluded: tuple[str | Subnet, ...] = ()
@@ -48,7 +48,7 @@ class Selection(NamedTuple):
 
 
 def parse_selection(text: str) -> Selection:
-    """Names, patterns and subnets, with commas. As in NCCL, `^` excludes all that follow it."""
+    """Parse a list of names, patterns and subnets. As in NCCL, `^` excludes all that follow it."""
     included: list[str | Subnet] = []
     excluded: list[str | Subnet] = []
     for word in map(str.strip, text.split(",") if text.strip() else []):
@@ -69,7 +69,10 @@ def _parse_term(word: str) -> str | Subnet:
 
 
 def discover(selection: str = "") -> Discovery:
-    """Asks the kernel, since /sys may show the cards of another network namespace."""
+    """Find the interfaces that the setting `interfaces` allows, and say why others are left out.
+
+    This asks the kernel, since /sys may show the interfaces of another network namespace.
+    """
     import psutil
 
     chosen = parse_selection(selection)
@@ -96,14 +99,14 @@ def discover(selection: str = "") -> Discovery:
         elif not allowed or _only_link_local_is_left(own, allowed, chosen):
             left_out[name] = f"excluded by the setting interfaces ({selection})"
         else:
-            texts = tuple(map(str, allowed[:MOST_ADDRESSES]))
+            texts = tuple(map(str, allowed[:MAX_ADDRESSES]))
             usable.append(Interface(name, texts, state.mtu, state.speed * 10**6 // 8))
 
-    # A host of containers has a veth for each, with only a link-local address.
+    # Link-local interfaces go last, since a host has a veth of that kind for each container.
     usable.sort(key=lambda interface: only_link_local(interface.parsed()))
-    for interface in usable[MOST_INTERFACES:]:
-        left_out[interface.name] = f"only {MOST_INTERFACES} interfaces are used"
-    return Discovery(usable[:MOST_INTERFACES], left_out)
+    for interface in usable[MAX_INTERFACES:]:
+        left_out[interface.name] = f"only {MAX_INTERFACES} interfaces are used"
+    return Discovery(usable[:MAX_INTERFACES], left_out)
 
 
 def _address(text: str, netmask: str | None) -> Address:
@@ -118,7 +121,7 @@ def _is_unicast(address: Address) -> bool:
 
 
 def _only_link_local_is_left(own: list[Address], allowed: list[Address], chosen: Selection) -> bool:
-    """Whoever excludes a card's subnet does not want the card used by its fe80:: address."""
+    """Whether exclusions have left only fe80:: addresses. The user then meant the whole NIC."""
     return bool(chosen.excluded) and only_link_local(allowed) and not only_link_local(own)
 
 
@@ -127,12 +130,15 @@ def only_link_local(addresses: Iterable[Address]) -> bool:
 
 
 def needs_scope(address: Address) -> bool:
-    """Every card has such an address, all in one subnet, so it says nothing about the wiring."""
+    """Whether this is an IPv6 link-local address.
+
+    Every NIC has one, all in the same subnet, so it says nothing about the wiring.
+    """
     return address.version == 6 and address.ip.is_link_local
 
 
 def sharing_a_subnet(interfaces: Sequence[Interface]) -> set[str]:
-    """The names of the cards that routing cannot tell from another of the same host."""
+    """The names of the interfaces that share a subnet with another, so routing confuses them."""
     subnets = [
         (interface.name, address.network)
         for interface in interfaces
@@ -148,21 +154,21 @@ def sharing_a_subnet(interfaces: Sequence[Interface]) -> set[str]:
 
 
 def check(interfaces: Sequence[Interface]) -> None:
-    """Raise ValueError for what another host sent, if `discover` could not have found it."""
-    if len(interfaces) > MOST_INTERFACES:
-        raise ValueError(f"{len(interfaces)} interfaces are more than {MOST_INTERFACES}")
+    """Raise ValueError if `discover` could not have returned what another host has sent."""
+    if len(interfaces) > MAX_INTERFACES:
+        raise ValueError(f"{len(interfaces)} interfaces are more than {MAX_INTERFACES}")
     if len({interface.name for interface in interfaces}) < len(interfaces):
         raise ValueError("two interfaces have the same name")
     for interface in interfaces:
         if not _NAME.fullmatch(name := interface.name):
             raise ValueError(f"{name[:40]!r} is not the name of an interface")
-        if not 1 <= len(interface.addresses) <= MOST_ADDRESSES:
+        if not 1 <= len(interface.addresses) <= MAX_ADDRESSES:
             raise ValueError(
-                f"{name} has {len(interface.addresses)} addresses, not 1 to {MOST_ADDRESSES}"
+                f"{name} has {len(interface.addresses)} addresses, not 1 to {MAX_ADDRESSES}"
             )
         if not 0 <= interface.mtu < 2**32:
             raise ValueError(f"{name} has an MTU of {interface.mtu}")
-        if not 0 <= interface.speed <= _FASTEST:
+        if not 0 <= interface.speed <= _MAX_SPEED:
             raise ValueError(f"{name} has a speed of {interface.speed} bytes per second")
         for text in interface.addresses:
             if not _is_well_formed(text):

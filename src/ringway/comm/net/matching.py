@@ -1,45 +1,61 @@
-"""Which interfaces of two hosts make rails. Pure, and both ends get the same answer.
+"""Pairs the interfaces of two hosts into rails. There is no I/O, and both ends get one answer.
 
-Addresses only hint at the wiring, so the answer is a list to try: first the matched pairs, in which
-no interface appears twice, then fallbacks. The engine dials a candidate unless an earlier one that
-shares an interface with it is up.
+Addresses only hint at the wiring, so the answer is a list of candidates to try: first the matched
+pairs, in which no interface appears twice, then fallbacks. The engine tries a candidate unless an
+earlier one that shares an interface with it is up.
 """
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Mapping
 from enum import IntEnum
 from itertools import product
 from typing import NamedTuple
 
-from ringway.comm.net.assignment import Edge, heaviest_matching
+import msgspec
+
 from ringway.comm.net.interfaces import (
-    MOST_INTERFACES,
+    MAX_INTERFACES,
     Address,
     Interface,
+    check,
     needs_scope,
     only_link_local,
     sharing_a_subnet,
 )
+from ringway.control.framing import Name
 
-MOST_CANDIDATES = 64
+MAX_CANDIDATES = 64
 DEFAULT_SPEED = 125_000_000  # bytes per second; the engine measures the real one
+_MEGABIT = 125_000  # bytes per second; NICs report their speed in this unit
+
+_Edge = tuple[int, int]  # the numbers of an interface of the lower host and one of the upper
 
 
-class Host(NamedTuple):
-    name: str
-    interfaces: Sequence[Interface]
+class HostInterfaces(msgspec.Struct):
+    """A host's name and its usable interfaces."""
+
+    name: Name
+    interfaces: list[Interface]
+
+    def __post_init__(self) -> None:
+        check(self.interfaces)
 
 
 class Candidate(NamedTuple):
+    """A rail that the engine may try. The C++ code reads the fields by name."""
+
     local_interface: int  # indices into each host's interfaces
     remote_interface: int
     source: str
     destination: str
-    device: str  # that the connection must leave by, where routing would not see to it
+    device: str  # the interface to bind to, if routing might choose another
     speed: float
     label: str
 
 
 class Matching(NamedTuple):
+    """The result of `match`."""
+
     candidates: list[Candidate]
     matched: int  # how many of them, at the front, are matched pairs
     warnings: list[str]
@@ -50,7 +66,7 @@ LOOPBACK = [Candidate(0, 0, "", "127.0.0.1", "", 5e9, "loopback (127.0.0.1)")]
 
 
 class _Reach(IntEnum):
-    """The best first."""
+    """How two addresses reach each other, from best to worst."""
 
     SAME_SUBNET = 0
     ROUTED = 1
@@ -61,8 +77,8 @@ class _Nic(NamedTuple):
     host: str
     number: int
     interface: Interface
-    addresses: list[Address]  # less those that both hosts have
-    has_twin: bool  # another card of its host is on its subnet
+    addresses: list[Address]  # without those that both hosts have
+    shares_subnet: bool  # with another NIC of its host
 
     def __str__(self) -> str:
         return f"{self.host} {self.interface.name}"
@@ -76,78 +92,82 @@ class _Route(NamedTuple):
 
 
 class _Pair(NamedTuple):
-    """A card at each end, the lower host's first, and the ways between them, the best first."""
+    """A NIC at each end, the lower host's first, and the routes between them, the best first."""
 
-    cards: tuple[_Nic, _Nic]
-    ways: list[_Route]
+    nics: tuple[_Nic, _Nic]
+    routes: list[_Route]
 
     @property
     def reach(self) -> _Reach:
-        return min(way.reach for way in self.ways)
+        return min(route.reach for route in self.routes)
 
     @property
     def speed(self) -> int:
-        return min(card.interface.speed or DEFAULT_SPEED for card in self.cards)
-
-    @property
-    def namesakes(self) -> bool:
-        """Hosts that are built alike tend to be wired alike."""
-        return self.cards[0].interface.name == self.cards[1].interface.name
+        return min(nic.interface.speed or DEFAULT_SPEED for nic in self.nics)
 
 
-def match(ours: Host, theirs: Host, we_are_lower: bool) -> Matching:
-    """`we_are_lower` must be true at exactly one end. All is worked out as that end sees it."""
+def match(ours: HostInterfaces, theirs: HostInterfaces, we_are_lower: bool) -> Matching:
+    """Find the candidate rails from our host to theirs.
+
+    `we_are_lower` must be true at exactly one end. Both ends compute from that end's view.
+    """
     lower, upper = (ours, theirs) if we_are_lower else (theirs, ours)
-    lower_cards, upper_cards = _cards(lower, upper), _cards(upper, lower)
+    lower_nics, upper_nics = _nics(lower, upper), _nics(upper, lower)
     pairs = {
-        (one.number, other.number): _Pair((one, other), ways)
-        for one, other in product(lower_cards, upper_cards)
-        if (ways := _ways(one, other))
+        (one.number, other.number): _Pair((one, other), routes)
+        for one, other in product(lower_nics, upper_nics)
+        if (routes := _routes(one, other))
     }
     chosen = set(heaviest_matching(_weights(pairs)))
     ranked = sorted(pairs.items(), key=lambda item: (item[1].reach, -item[1].speed))
     matched = [pair for edge, pair in ranked if edge in chosen]
     others = [pair for edge, pair in ranked if edge not in chosen]
 
-    order = [(pair, pair.ways[0]) for pair in matched]
-    order += [(pair, way) for pair in matched for way in pair.ways[1:3]]
-    order += [(pair, pair.ways[0]) for pair in others]
-    order += [(pair, way) for pair in others for way in pair.ways[1:3]]
-    order += [(pair, way) for pair in matched + others for way in pair.ways[3:]]
+    order = [(pair, pair.routes[0]) for pair in matched]
+    order += [(pair, route) for pair in matched for route in pair.routes[1:3]]
+    order += [(pair, pair.routes[0]) for pair in others]
+    order += [(pair, route) for pair in others for route in pair.routes[1:3]]
+    order += [(pair, route) for pair in matched + others for route in pair.routes[3:]]
     return Matching(
-        [_candidate(pair, way, we_are_lower) for pair, way in order[:MOST_CANDIDATES]],
+        [_candidate(pair, route, we_are_lower) for pair, route in order[:MAX_CANDIDATES]],
         len(matched),
-        [warning for pair in matched if (warning := _mtu_warning(*pair.cards))],
-        _left_out(lower_cards, upper, matched, others)
-        + _left_out(upper_cards, lower, matched, others),
+        [warning for pair in matched if (warning := _mtu_warning(*pair.nics))],
+        _left_out(lower_nics, upper, matched, others)
+        + _left_out(upper_nics, lower, matched, others),
     )
 
 
-def _cards(host: Host, other: Host) -> list[_Nic]:
+def _nics(host: HostInterfaces, other: HostInterfaces) -> list[_Nic]:
     theirs = {address.ip for interface in other.interfaces for address in interface.parsed()}
-    twins = sharing_a_subnet(host.interfaces)
-    cards = []
+    sharing = sharing_a_subnet(host.interfaces)
+    nics = []
     for number, interface in enumerate(host.interfaces):
         every = interface.parsed()
         own = [address for address in every if address.ip not in theirs]
         if only_link_local(own) and not only_link_local(every):
-            own = []  # a private bridge such as docker0 leads nowhere by any address
-        cards.append(_Nic(host.name, number, interface, own, interface.name in twins))
-    return cards
+            own = []  # a private bridge such as docker0 reaches no other host by any address
+        nics.append(_Nic(host.name, number, interface, own, interface.name in sharing))
+    return nics
 
 
-def _ways(one: _Nic, other: _Nic) -> list[_Route]:
-    ways = [
+def _routes(one: _Nic, other: _Nic) -> list[_Route]:
+    routes = [
         _Route(_reach(a, b), (a, b))
         for a, b in product(one.addresses, other.addresses)
         if a.version == b.version and a.ip.is_link_local == b.ip.is_link_local
     ]
-    ways.sort(key=lambda way: (way.reach, way.addresses[0].version))
-    # Linux answers ARP for an address on all its cards, so with twins on one switch two IPv4 rails
-    # may arrive on the same card. IPv6 has no such flux.
-    if (one.has_twin or other.has_twin) and ways and ways[0].reach is _Reach.SAME_SUBNET:
-        ways.sort(key=lambda way: way.addresses[0].version == 4 or way.reach is _Reach.ROUTED)
-    return ways
+    routes.sort(key=lambda route: (route.reach, route.addresses[0].version))
+    # Linux answers ARP for an address on all its NICs ("ARP flux"). So if two NICs share a subnet,
+    # two IPv4 rails may arrive on the same NIC. IPv6 does not have this problem, so prefer it.
+    if (
+        (one.shares_subnet or other.shares_subnet)
+        and routes
+        and routes[0].reach is _Reach.SAME_SUBNET
+    ):
+        routes.sort(
+            key=lambda route: route.addresses[0].version == 4 or route.reach is _Reach.ROUTED
+        )
+    return routes
 
 
 def _reach(a: Address, b: Address) -> _Reach:
@@ -156,29 +176,59 @@ def _reach(a: Address, b: Address) -> _Reach:
     return _Reach.SAME_SUBNET if a.ip in b.network and b.ip in a.network else _Reach.ROUTED
 
 
-def _weights(pairs: dict[Edge, _Pair]) -> dict[Edge, int]:
-    """Each criterion is a digit, in a base so large that no sum carries into the next."""
-    base = (MOST_INTERFACES + 1) * max((pair.speed for pair in pairs.values()), default=1)
+def _weights(pairs: dict[_Edge, _Pair]) -> dict[_Edge, int]:
+    """Weigh the pairs by several criteria, each of which only breaks the ties of those before it.
+
+    A criterion is a digit of the weight, in a base so large that no matching's sum carries over.
+    """
+    digits = {
+        (one, other): (
+            pair.reach is _Reach.SAME_SUBNET,
+            pair.reach is _Reach.ROUTED,
+            pair.speed // _MEGABIT,
+            # Hosts that are built alike tend to be wired alike: prefer equal names and positions.
+            pair.nics[0].interface.name == pair.nics[1].interface.name,
+            MAX_INTERFACES**2 - (one - other) ** 2,
+        )
+        for (one, other), pair in pairs.items()
+    }
     weights = dict.fromkeys(pairs, 0)
-    for edge, pair in pairs.items():
-        reach = pair.reach
-        digits = (reach is _Reach.SAME_SUBNET, reach is _Reach.ROUTED, pair.speed, pair.namesakes)
-        for digit in digits:
+    for column in zip(*digits.values(), strict=True):
+        base = MAX_INTERFACES * max(column) + 1
+        for edge, digit in zip(pairs, column, strict=True):
             weights[edge] = weights[edge] * base + digit
     return weights
 
 
-def _candidate(pair: _Pair, way: _Route, we_are_lower: bool) -> Candidate:
+def heaviest_matching(weights: Mapping[_Edge, int]) -> list[_Edge]:
+    """Of the matchings with the most edges, the one whose weights have the greatest sum.
+
+    Both hosts must get the same answer, however their versions of rustworkx break ties. So a hash
+    of each edge is added as a last digit, which leaves a tie with a chance below 2**-38. The
+    weights from `_weights` then have at most 115 bits, and rustworkx computes with 127.
+    """
+    import rustworkx
+
+    graph: rustworkx.PyGraph[None, int] = rustworkx.PyGraph()
+    graph.add_nodes_from([None] * (2 * MAX_INTERFACES))
+    for (one, other), weight in weights.items():
+        tie_break = int.from_bytes(hashlib.sha256(bytes([one, other])).digest()[:6])
+        graph.add_edge(one, MAX_INTERFACES + other, (weight * MAX_INTERFACES << 48) + tie_break)
+    matched = rustworkx.max_weight_matching(graph, max_cardinality=True, weight_fn=int)
+    return [(min(ends), max(ends) - MAX_INTERFACES) for ends in matched]
+
+
+def _candidate(pair: _Pair, route: _Route, we_are_lower: bool) -> Candidate:
     step = 1 if we_are_lower else -1
-    ours, theirs = pair.cards[::step]
-    source, destination = way.addresses[::step]
+    ours, theirs = pair.nics[::step]
+    source, destination = route.addresses[::step]
     scope = f"%{ours.interface.name}" if needs_scope(source) else ""
     return Candidate(
         ours.number,
         theirs.number,
         f"{source.ip}{scope}",
         f"{destination.ip}{scope}",
-        ours.interface.name if ours.has_twin else "",
+        ours.interface.name if ours.shares_subnet else "",
         pair.speed,
         f"{ours} ({source.ip}) to {theirs} ({destination.ip})",
     )
@@ -194,17 +244,19 @@ def _mtu_warning(one: _Nic, other: _Nic) -> str | None:
 
 
 def _left_out(
-    cards: list[_Nic], other: Host, matched: list[_Pair], others: list[_Pair]
+    nics: list[_Nic], other: HostInterfaces, matched: list[_Pair], others: list[_Pair]
 ) -> list[str]:
-    def is_in(card: _Nic, pairs: list[_Pair]) -> bool:
-        return any(end is card for pair in pairs for end in pair.cards)
+    """For each of these NICs that is in no matched pair, a line that says why."""
 
-    def reason(card: _Nic) -> str:
-        if not card.addresses:
-            shared = min(card.interface.parsed(), key=needs_scope)
+    def is_in(nic: _Nic, pairs: list[_Pair]) -> bool:
+        return any(end is nic for pair in pairs for end in pair.nics)
+
+    def reason(nic: _Nic) -> str:
+        if not nic.addresses:
+            shared = min(nic.interface.parsed(), key=needs_scope)
             return f"both hosts have {shared.ip}"
-        if is_in(card, others):
+        if is_in(nic, others):
             return f"only a fallback, since {other.name} has no interface left for it"
         return f"{other.name} has no address of its kind"
 
-    return [f"{card}: {reason(card)}" for card in cards if not is_in(card, matched)]
+    return [f"{nic}: {reason(nic)}" for nic in nics if not is_in(nic, matched)]

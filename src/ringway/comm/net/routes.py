@@ -1,134 +1,130 @@
-"""The ranks' part in setting up TCP: what they publish, and what the engine gets from it.
+"""Sets up TCP for a rank: its listening sockets, and the routes that its engine tries.
 
 A job that needs no network does not import this module.
 """
 
-import contextlib
+import errno
 import socket
 import time
 import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import msgspec
 
-from ringway import errors
-from ringway.comm.bootstrap import listeners, records
-from ringway.comm.bootstrap.endpoints import Target, dial_all
-from ringway.comm.bootstrap.rendezvous import Rendezvous
-from ringway.comm.net import interfaces, matching
-from ringway.comm.net.interfaces import Interface
-from ringway.comm.net.matching import Candidate, Host
+from ringway import errors, log
+from ringway.comm.net.interfaces import Interface, discover, sharing_a_subnet
+from ringway.comm.net.matching import LOOPBACK, Candidate, HostInterfaces, match
+from ringway.control import tcp
 from ringway.control.auth import Secret
+from ringway.control.framing import Port
+from ringway.control.listener import listen_tcp
 from ringway.settings import Settings
 
-_SEARCH = 8.0  # seconds in which a rank with directions must find rank 0
-
-
-class HostInterfaces(msgspec.Struct):
-    """A host, as its first rank describes it."""
-
-    name: records.Name
-    interfaces: list[Interface]
-
-    def __post_init__(self) -> None:
-        interfaces.check(self.interfaces)
-
-    def host(self) -> Host:
-        return Host(self.name, self.interfaces)
+_BIND_ATTEMPTS = 8
+_CONNECT_TIMEOUT = 8.0  # seconds in which a rank must reach an advertised endpoint
 
 
 @dataclass(frozen=True)
 class NetworkConfig:
-    """See `_engine.Network`."""
+    """What the engine needs for TCP. The C++ code reads the fields; see `_engine.Network`."""
 
     key: bytes = field(repr=False)
     listeners: list[int]
     local_peers: list[int]
     routes: list[list[Candidate]]  # by host
-    endpoints: list[tuple[int, int]]
+    endpoints: list[tuple[int, int]]  # by peer: its host and its port
     only_tcp: bool
     first_sequence: int | None = None
 
 
-def this_site(settings: Settings) -> HostInterfaces:
-    return HostInterfaces(socket.gethostname(), interfaces.discover(settings.interfaces).usable)
+def local_interfaces(settings: Settings) -> HostInterfaces:
+    return HostInterfaces(socket.gethostname(), discover(settings.interfaces).usable)
 
 
-def exchange_sites(
-    rendezvous: Rendezvous, firsts: list[int], settings: Settings
-) -> list[HostInterfaces]:
-    """Only `firsts`, one rank of each host, look: so all ranks of a host get the same rails."""
-    own = this_site(settings) if rendezvous.rank in firsts else None
-    bodies = rendezvous.exchange(msgspec.msgpack.encode(own))
-    return [records.decode(bodies[rank], HostInterfaces, rendezvous.name(rank)) for rank in firsts]
+def listen(hosts: Sequence[HostInterfaces], local_host: int) -> list[socket.socket]:
+    """Open the sockets at which a rank accepts rails. A job on one host uses only loopback."""
+    if len(hosts) == 1:
+        return [socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)]
+    return listen_on(hosts[local_host].interfaces)
 
 
-def listen(
-    sites: list[HostInterfaces], here: int, cleanup: contextlib.ExitStack
-) -> tuple[list[int], int]:
-    """Descriptors, which the engine copies before `cleanup`, and their port."""
-    if len(sites) == 1:
-        sockets = listeners.listen_on_loopback()
-    else:
-        sockets = listeners.listen(sites[here].interfaces)
-    return [cleanup.enter_context(listener).fileno() for listener in sockets], _port(sockets)
+def listen_on(interfaces: Sequence[Interface]) -> list[socket.socket]:
+    """Open sockets that share one port, and that these interfaces and loopback reach."""
+    # If NICs share a subnet, routing would send the replies of all rails through the first of
+    # them. So each then gets a socket of its own.
+    for _ in range(_BIND_ATTEMPTS if sharing_a_subnet(interfaces) else 0):
+        try:
+            with ExitStack() as on_failure:
+                sockets, port = [], 0
+                for device in [*(interface.name for interface in interfaces), "lo"]:
+                    sockets.append(on_failure.enter_context(listen_tcp(port, device)))
+                    port = sockets[0].getsockname()[1]
+                on_failure.pop_all()
+            return sockets
+        except OSError as error:
+            # The port that was free on one NIC may be taken on the next. Any other error means
+            # that binding to a NIC is refused, as it is for ordinary users before Linux 5.7.
+            if error.errno != errno.EADDRINUSE:
+                break
+    return [listen_tcp()]
 
 
-def choose(sites: list[HostInterfaces], here: int, speaks: bool) -> list[list[Candidate]]:
-    """To each host. One rank of a host `speaks`, if something is amiss."""
-    hosts = [site.host() for site in sites]
-    return [_route(hosts, here, there, speaks) for there in range(len(hosts))]
+def find_routes(
+    hosts: Sequence[HostInterfaces], local_host: int, *, warn: bool
+) -> list[list[Candidate]]:
+    """The candidate rails to each host. Only one rank per host should pass `warn=True`."""
+    routes = []
+    for number, host in enumerate(hosts):
+        if number == local_host:
+            routes.append(list(LOOPBACK))
+            continue
+        matching = match(hosts[local_host], host, we_are_lower=local_host < number)
+        routes.append(matching.candidates)
+        log.debug("%d pairs of interfaces lead to %s", matching.matched, host.name)
+        if warn and local_host < number:  # so that each warning is shown once
+            for text in matching.warnings:
+                warnings.warn(f"ringway: {text}", RuntimeWarning, stacklevel=1)
+    return routes
 
 
-def _route(hosts: list[Host], here: int, there: int, speaks: bool) -> list[Candidate]:
-    if here == there:
-        return list(matching.LOOPBACK)
-    found = matching.match(hosts[here], hosts[there], we_are_lower=here < there)
-    if speaks and here < there:  # so that each warning is shown once
-        for text in found.warnings:
-            warnings.warn(f"ringway: {text}", RuntimeWarning, stacklevel=1)
-    return list(found.candidates)
+class Advertisement(msgspec.Struct, rename={"host": "site"}):
+    """Where rank 0 listens for a rendezvous for which the user has given no address."""
+
+    host: HostInterfaces
+    port: Port
 
 
-def _port(sockets: list[socket.socket]) -> int:
-    return int(sockets[0].getsockname()[1]) if sockets else 0
-
-
-class Advertisement(msgspec.Struct):
-    """Where rank 0 holds a rendezvous for which the user has given no address."""
-
-    site: HostInterfaces
-    port: records.Port
-
-
-def open_rendezvous(settings: Settings) -> tuple[list[socket.socket], Advertisement]:
-    site = this_site(settings)
-    sockets = listeners.listen(site.interfaces)
-    return sockets, Advertisement(site, _port(sockets))
+def advertise(settings: Settings) -> tuple[list[socket.socket], Advertisement]:
+    """Listen for a rendezvous at a free port. Return the sockets, and how to reach them."""
+    host = local_interfaces(settings)
+    sockets = listen_on(host.interfaces)
+    return sockets, Advertisement(host, sockets[0].getsockname()[1])
 
 
 class AdvertisedEndpoint:
-    """The approach of a rank that has directions. It tries every way that could make a rail."""
+    """Connects to an advertised rank 0, by every route that could carry a rail."""
 
-    pause = 0.25
+    retry_interval = 0.25
 
-    def __init__(self, directions: Advertisement, secret: Secret, settings: Settings) -> None:
+    def __init__(self, advertisement: Advertisement, secret: Secret, settings: Settings) -> None:
         self.secret = secret
-        self.place = f"{directions.site.name}:{directions.port}"
-        ours, theirs = this_site(settings).host(), directions.site.host()
-        ways = matching.match(ours, theirs, we_are_lower=False).candidates
-        self._targets = [Target(way.destination, directions.port, way.device) for way in ways]
-        self._labels = [way.label for way in ways]
-        self._give_up_at = time.monotonic() + _SEARCH
-        self._host = ours.name
+        self.location = f"{advertisement.host.name}:{advertisement.port}"
+        self._port = advertisement.port
+        self._host = local_interfaces(settings)
+        self._routes = match(self._host, advertisement.host, we_are_lower=False).candidates
+        self._deadline = time.monotonic() + _CONNECT_TIMEOUT
 
-    def dial(self) -> list[socket.socket]:
-        # Rank 0 listened before it gave directions, so waiting for longer would not help.
-        if not self._targets or time.monotonic() > self._give_up_at:
-            tried = "".join(f"  tried {label}\n" for label in self._labels)
+    def connect(self) -> list[socket.socket]:
+        # Rank 0 was listening before it advertised, so waiting longer would not help.
+        if not self._routes or time.monotonic() > self._deadline:
+            tried = "".join(f"  tried {route.label}\n" for route in self._routes)
             raise errors.UnreachableError(
-                f"{self._host} cannot reach rank 0 at {self.place}\n"
+                f"{self._host.name} cannot reach rank 0 at {self.location}\n"
                 + (tried or "  no two of their interfaces match\n")
                 + "Check the firewalls, and what `ringway doctor` shows on both hosts."
             )
-        return dial_all(self._targets)
+        return tcp.connect_all(
+            tcp.Target(route.destination, self._port, route.device) for route in self._routes
+        )

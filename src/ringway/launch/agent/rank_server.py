@@ -22,7 +22,7 @@ Request = (
     | messages.Ready
     | messages.Joined
     | messages.Dropped
-    | messages.LostTouch
+    | messages.LostContact
     | messages.GroupHealed
 )
 RankConnection = Connection[Request]
@@ -172,7 +172,7 @@ class RankServer:
                 self._subscribers[visitor] = worker
                 for notice in (*self._losses, self._all_waiting()):
                     visitor.send(notice)
-            case messages.LostTouch(rank, number) if worker := self._subscribers.get(visitor):
+            case messages.LostContact(rank, number) if worker := self._subscribers.get(visitor):
                 worker.estranged.add((rank, number))
             case messages.JoinState() if self._kit is None:
                 self._kit, visitor.channel.descriptors = (request, visitor.channel.descriptors), []

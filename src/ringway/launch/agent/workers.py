@@ -25,9 +25,9 @@ class Worker(msgspec.Struct, eq=False):
     unfit: str = ""  # why its GPU has failed
     mourned: bool = False  # its loss has been told, and a replacement considered
     gave_up: bool = False  # an uncaught exception has ended its main thread
-    blames: set[messages.Who] = set()
+    blames: set[messages.ProcessKey] = set()
     engines: set[int] = set()  # the processes that have subscribed: itself, or those that it runs
-    estranged: set[messages.Who] = set()  # those with whom it has lost touch
+    estranged: set[messages.ProcessKey] = set()  # those with whom it has lost touch
 
     @property
     def running(self) -> bool:
@@ -60,7 +60,7 @@ class WorkerTable:
     def __init__(self, count: int, first: int = 0) -> None:
         self.unstarted = deque(range(first, first + count))
         self.elsewhere = NodeStatus()  # on the job's other nodes
-        self.workers: dict[messages.Who, Worker] = {}
+        self.workers: dict[messages.ProcessKey, Worker] = {}
         self.running: list[Worker] = []
         self.ended: list[Worker] = []  # in that order
         self.blame: dict[int, tuple[int, ...]] = {}  # whom each rank last blamed, unless it healed

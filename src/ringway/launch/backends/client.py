@@ -16,7 +16,7 @@ from typing import Self
 
 from ringway.control.framing import Channel
 from ringway.control.polling import wait_until
-from ringway.control.process import boot
+from ringway.control.process import start_module
 from ringway.launch import environment, processes
 from ringway.launch.backends.messages import (
     BackendError,
@@ -100,7 +100,7 @@ class BackendClient:
             raise ValueError(f"{wanted.ranks} ranks cannot be spread over {wanted.nodes} nodes")
         try:
             with blocked():  # the backend driver ends with us, and not on a signal to the whole job
-                self._driver, sock = boot(f"{__package__}.{backend}")
+                self._driver, sock = start_module(f"{__package__}.{backend}")
         except OSError as error:
             raise BackendError(f"cannot start a process: {error.strerror}") from error
         self._channel: Channel[NodeConnected | NodeLost | Notice | Failed]

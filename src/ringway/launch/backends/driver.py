@@ -54,7 +54,7 @@ def shim_arguments() -> list[str]:
     """Return the arguments with which a node's Python runs the node shim."""
     from ringway.version import __version__
 
-    return ["-P", "-c", _SHIM, process.HOME, __version__]
+    return ["-P", "-c", _SHIM, process.IMPORT_PATH, __version__]
 
 
 class Shims(Protocol):

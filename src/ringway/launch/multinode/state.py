@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import asdict, replace
 
-from ringway.control.messages import Who
+from ringway.control.messages import ProcessKey
 from ringway.launch.backends.client import ClusterNode
 from ringway.launch.messages import NodeSpec, NodeStatus, RankExit, Report, Start, rank_ranges
 
@@ -26,8 +26,8 @@ class JobState:
         self._nodes = nodes
         self._ranges = rank_ranges([node.ranks for node in nodes])
         self._running = [{(rank, 0) for rank in one.ranks} for one in self._ranges]  # by node
-        self._joined: set[Who] = set()  # the replacements that a group has taken in
-        self._exits: dict[Who, RankExit] = {}  # in the order in which they became known
+        self._joined: set[ProcessKey] = set()  # the replacements that a group has taken in
+        self._exits: dict[ProcessKey, RankExit] = {}  # in the order in which they became known
         self._reports: list[Report] = []
         self._statuses = [NodeStatus()] * len(nodes)
         self._counts: Counter[str] = Counter()  # of the nodes on which each fact holds
@@ -73,13 +73,13 @@ class JobState:
         own = asdict(self._statuses[node])
         return NodeStatus(**{fact: self._counts[fact] > holds for fact, holds in own.items()})
 
-    def add_replacement(self, node: int, who: Who) -> None:
+    def add_replacement(self, node: int, who: ProcessKey) -> None:
         self._running[node].add(who)
 
     def cancel_replacement(self, node: int, incarnation: int) -> None:
         self._running[node] = {who for who in self._running[node] if who[1] != incarnation}
 
-    def add_joined(self, replacements: Sequence[Who]) -> None:
+    def add_joined(self, replacements: Sequence[ProcessKey]) -> None:
         self._joined.update(replacements)
 
     def add_exit(self, node: int, rank_exit: RankExit) -> None:

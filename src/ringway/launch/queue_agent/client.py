@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ringway.control import framing, unix
-from ringway.control.process import boot
+from ringway.control.process import start_module
 from ringway.errors import Error
 from ringway.launch.queue_agent.daemon import SOCKET, short_address
 from ringway.launch.queue_agent.messages import LINGER, InitFailed, InitLocal
@@ -32,7 +32,7 @@ def connect(folder: Path, *, linger: float = LINGER) -> socket.socket:
         with short_address(folder / SOCKET) as address, suppress(FileNotFoundError):
             if (sock := unix.connect(address)) is not None:
                 return sock
-        process, sock = boot("ringway.launch.queue_agent.local")
+        process, sock = start_module("ringway.launch.queue_agent.local")
         # This process only forks the agent and exits. The thread reaps it.
         threading.Thread(target=process.wait, daemon=True).start()
         sock.sendall(framing.encode(InitLocal(os.fsencode(folder.absolute()), linger)))

@@ -171,13 +171,13 @@ def _start(
 
     A new server starts no job until `stack` is closed. Raises EOFError if the server dies.
     """
-    from ringway.control.process import boot
+    from ringway.control.process import start_module
 
     state_dir.prepare()
     with state_dir.start_lock():
         if (sock := state_dir.connect()) is not None:
             return sock
-        process, control = boot("ringway.scheduler.server.daemon")
+        process, control = start_module("ringway.scheduler.server.daemon")
         channel = stack.enter_context(framing.Channel[Answer](control, Answer))
         try:
             control.settimeout(_TIMEOUT)

@@ -1,8 +1,7 @@
-"""What the kernel and multiprocessing say about this process and its relatives."""
+"""Facts about this process and its ancestors, from /proc and from multiprocessing."""
 
 import contextlib
 import os
-import socket
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +13,7 @@ _LONGEST_COMMAND = 200  # characters in a message
 
 
 def ancestors() -> Iterator[int]:
-    """Their process ids, from the parent up, as far as they can be seen."""
+    """The ids of this process's ancestors, from the parent up, as far as they are visible."""
     pid = os.getppid()
     while pid:
         yield pid
@@ -29,7 +28,7 @@ def inherited_variables(pid: int | str) -> dict[str, str]:
 
 
 def command(pid: int | str) -> bytes:
-    """Empty if the process has ended."""
+    """A process's command line, which is empty if the process has ended."""
     return _read(pid, "cmdline")
 
 
@@ -44,8 +43,7 @@ def listening_at(address: bytes) -> int | None:
     with contextlib.suppress(OSError):
         if connection := unix.connect(address):
             with connection:
-                credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4)
-                return int.from_bytes(credentials, sys.byteorder)
+                return unix.credentials(connection)[0]
     return None
 
 
@@ -56,14 +54,14 @@ def is_fork() -> bool:
 
 
 def worker_parent() -> int | None:
-    """The id of the process that started this one through multiprocessing, once its work runs."""
+    """The parent's id if this is a multiprocessing worker whose target has started, else None."""
     multiprocessing = sys.modules.get("multiprocessing")
     parent = multiprocessing.parent_process() if multiprocessing else None
     return None if parent is None else parent.pid
 
 
 def is_nested_worker() -> bool:
-    """Whether a worker of multiprocessing has started this one."""
+    """Whether this is a multiprocessing worker that another such worker has started."""
     multiprocessing = sys.modules.get("multiprocessing")
     return bool(multiprocessing and len(multiprocessing.current_process()._identity) > 1)
 
@@ -75,7 +73,7 @@ def is_data_loader() -> bool:
 
 
 def is_importing_main() -> bool:
-    """Whether this is a new worker of multiprocessing, which runs its parent's main file first."""
+    """Whether this is a new multiprocessing worker that is still importing the main module."""
     multiprocessing = sys.modules.get("multiprocessing")
     return bool(multiprocessing and getattr(multiprocessing.current_process(), "_inheriting", 0))
 
