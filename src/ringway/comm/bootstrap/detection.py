@@ -137,9 +137,8 @@ def _is_redundant(info: LaunchInfo, earlier: LaunchInfo) -> bool:
     if info.size == 1:
         return True
     if children.has_chosen_rank(TORCH_ENV.rank):
-        return (
-            earlier.convention is TORCHRUN
-        )  # torchrun's function API also sets its variables in workers
+        # torchrun's function API also sets its variables in workers.
+        return earlier.convention is TORCHRUN
     # What a rank sets in its own environment is for PyTorch's store, or for its children.
     set_by_program = info.identifying() != info.identifying(ancestry.inherited_variables("self"))
     says_more = info.rank is not None and not set_by_program
