@@ -1,4 +1,4 @@
-"""Tables as people and spreadsheets save them: CSV with any delimiter, numbers and dates."""
+"""Reads tables as people and spreadsheets save them: any delimiter, number and date format."""
 
 from ringway.tables.table import LIMIT, Table, parse_table, read_table
 

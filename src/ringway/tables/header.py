@@ -1,4 +1,4 @@
-"""A table's header: which columns it names, and their units."""
+"""Finds a table's header, the columns that it names, and their units."""
 
 import csv
 import itertools
@@ -15,19 +15,21 @@ _UNIT_NAME = (
 )
 _SUFFIX = re.compile(rf"(.+?)[ _/-]*(?:in[ _])?({_UNIT_NAME})", re.IGNORECASE)
 
-Columns = Mapping[str, Sequence[str]]  # each name, with the others that it may have
+Columns = Mapping[str, Sequence[str]]  # each column's name, with its aliases
 
 
 class Header(NamedTuple):
+    """A table's header row."""
+
     line: int
     delimiter: str
     cells: list[str]
-    places: list[tuple[str, int]]  # of the columns that are asked for
-    units: dict[str, str]  # of those columns, where their titles have one
+    positions: list[tuple[str, int]]  # the name and index of each requested column
+    units: dict[str, str]  # by column name, the unit in its title, or ""
 
 
 def find_header(lines: list[str], path: str, columns: Columns, optional: Collection[str]) -> Header:
-    """The first line that names the most columns, at whichever delimiter does that."""
+    """Return the first line that names the most columns, trying each delimiter."""
     required = [name for name in columns if name not in optional]
     best = Header(0, ",", [], [], {})
     for (number, line), delimiter in itertools.product(enumerate(lines, 1), _DELIMITERS):
@@ -35,11 +37,11 @@ def find_header(lines: list[str], path: str, columns: Columns, optional: Collect
             [line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True
         )
         header = match_columns(number, delimiter, [cell.strip() for cell in next(row, [])], columns)
-        if len(header.places) > len(best.places):
+        if len(header.positions) > len(best.positions):
             best = header
     if not any(line.strip() for line in lines):
         raise FileError(path, "the file is empty")
-    if not best.places:
+    if not best.positions:
         first = next(number for number, line in enumerate(lines, 1) if line.strip())
         raise FileError(path, f"there is no header that names {', '.join(required)}", first)
     check_header(best, path, required)
@@ -47,33 +49,35 @@ def find_header(lines: list[str], path: str, columns: Columns, optional: Collect
 
 
 def match_columns(line: int, delimiter: str, cells: list[str], columns: Columns) -> Header:
+    """Match a row of titles to the requested columns."""
     names = {_key(other): name for name, others in columns.items() for other in (name, *others)}
     plain = {names.get(_key(cell)) for cell in cells}
-    places, units = [], {}
-    for place, cell in enumerate(cells):
-        for title, unit in _readings(cell):
+    positions, units = [], {}
+    for position, cell in enumerate(cells):
+        for title, unit in _interpretations(cell):
             name = names.get(_key(title))
-            # Beside a column "timestamp", one called "time_ms" is something else.
+            # If there is a column "timestamp", then "time_ms" is a different column.
             if name and (title == cell or name not in plain):
-                places.append((name, place))
+                positions.append((name, position))
                 units[name] = unit
                 break
-    return Header(line, delimiter, cells, places, units)
+    return Header(line, delimiter, cells, positions, units)
 
 
 def check_header(header: Header, path: str, required: Iterable[str]) -> None:
-    found = dict(header.places)
-    for name, place in header.places:
-        if found[name] != place:
-            both = f"{header.cells[place]!r} and {header.cells[found[name]]!r}"
+    """Raise FileError if a column appears twice, or a required one is missing."""
+    found = dict(header.positions)
+    for name, position in header.positions:
+        if found[name] != position:
+            both = f"{header.cells[position]!r} and {header.cells[found[name]]!r}"
             raise FileError(path, f"the columns {both} both mean {name}", header.line)
     if missing := [name for name in required if name not in found]:
         has = ", ".join(filter(None, header.cells))[:200]
         raise FileError(path, f"there is no column {missing[0]}; the header has {has}", header.line)
 
 
-def _readings(title: str) -> Iterator[tuple[str, str]]:
-    """The name and the unit that a title may hold, as in "Size (MB)", "size" or "start_ms"."""
+def _interpretations(title: str) -> Iterator[tuple[str, str]]:
+    """Yield the ways to split a title into name and unit: "Size (MB)", "start_ms"."""
     if len(title) >= 100:
         return
     if match := _UNIT.fullmatch(title):
@@ -89,7 +93,7 @@ def _key(title: str) -> str:
 
 
 def units_in(row: Mapping[str, str]) -> dict[str, str] | None:
-    """The units by column, if this row below the header has only units, dashes and empty cells."""
+    """Return the units by column if the row holds only units, dashes and empty cells."""
     units = {name: unit for name, cell in row.items() if (unit := cell.strip("()[]- "))}
     only = all(
         re.fullmatch(f"{_UNIT_NAME}|tokens?", unit, re.IGNORECASE) for unit in units.values()

@@ -1,4 +1,4 @@
-"""A column of numbers, with a decimal point or comma, thousands apart, or units."""
+"""Reads a column of numbers, with a decimal point or comma, thousands separators, or units."""
 
 import math
 import re
@@ -27,26 +27,31 @@ _WORDS = {"byte": "B", "bytes": "B", "millis": "ms", "minutes": "min", "hours": 
 
 
 class CellError(ValueError):
+    """A cell that cannot be read. `row` counts from 0."""
+
     def __init__(self, row: int, cause: str) -> None:
         super().__init__(row, cause)
         self.row, self.cause = row, cause
 
 
 class Style(NamedTuple):
-    parse: Callable[[str], float] | None  # for a number with a unit
-    unit: str  # of those that have none
+    """How the numbers of one column are to be read."""
+
+    parse: Callable[[str], float] | None  # parses a number that has a unit
+    unit: str  # the unit of numbers that have none
     whole: bool
-    semicolons: bool  # between cells, which is how places with a decimal comma save tables
+    semicolons: bool  # whether ";" separates cells, as is usual with a decimal comma
     default: float | None
 
 
 def read(cells: list[str], style: Style, least: float) -> NDArray[np.float64]:
+    """Return the cells as finite numbers of `least` or more. Raises CellError."""
     values = None
     if not style.unit and not style.semicolons:
         with suppress(ValueError):
             values = np.array(list(map(float, cells)), np.float64)
     if values is None:
-        values = _read_spelled(cells, style)
+        values = _read_formatted(cells, style)
     faults = {
         "is not a finite number": ~np.isfinite(values),
         f"is below {least:g}": values < least,
@@ -60,7 +65,7 @@ def read(cells: list[str], style: Style, least: float) -> NDArray[np.float64]:
     return values
 
 
-def _read_spelled(cells: list[str], style: Style) -> NDArray[np.float64]:
+def _read_formatted(cells: list[str], style: Style) -> NDArray[np.float64]:
     spellings = dict.fromkeys(cells)
     mark = _decimal_mark(spellings)
     values = {}
@@ -73,9 +78,9 @@ def _read_spelled(cells: list[str], style: Style) -> NDArray[np.float64]:
 
 
 def _decimal_mark(cells: Iterable[str]) -> str | None:
-    """By the first cell that can be read in only one way."""
+    """Return the decimal mark of the first cell that can be read in only one way."""
     for cell in cells:
-        match = None if cell.isdecimal() else _NUMBER.match(_SPACED.sub("", _plain(cell)))
+        match = None if cell.isdecimal() else _NUMBER.match(_SPACED.sub("", _normalized(cell)))
         if match and (marks := [char for char in match[1] if char in _OTHER]):
             if marks.count(marks[-1]) > 1:
                 return _OTHER[marks[-1]]
@@ -91,7 +96,7 @@ def _value(cell: str, mark: str | None, style: Style) -> float:
         if style.default is None:
             raise ValueError("the cell is empty")
         return style.default
-    match = _NUMBER.fullmatch(_SPACED.sub("", _plain(cell)))
+    match = _NUMBER.fullmatch(_SPACED.sub("", _normalized(cell)))
     if match is None or (match[3] and style.parse is None):
         raise ValueError(f"{cell!r:.40} is not a number")
     digits, exponent, unit = match[1], match[2], match[3] or style.unit
@@ -107,13 +112,13 @@ def _value(cell: str, mark: str | None, style: Style) -> float:
     return math.copysign(style.parse(plain.lstrip("+-") + unit), float(plain))
 
 
-def _plain(cell: str) -> str:
-    """With the usual minus, and without the full-width forms of East Asian keyboards."""
+def _normalized(cell: str) -> str:
+    """Replace the Unicode minus, and the full-width forms of East Asian keyboards."""
     return cell.replace("\N{MINUS SIGN}", "-").translate(_NARROW)
 
 
 def _likely_mark(digits: str, counts: bool, semicolons: bool) -> str:
-    """For "1,234" or "1.234", where no other cell settles it."""
+    """Choose the decimal mark for "1,234" or "1.234", where no other cell settles it."""
     if "," not in digits:
         return "," if counts and semicolons else "."
     if not (counts or semicolons):

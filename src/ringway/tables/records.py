@@ -1,4 +1,4 @@
-"""JSON Lines, or an array of objects, read one object at a time."""
+"""Reads JSON Lines, or a JSON array of objects, one object at a time."""
 
 import json
 import re
@@ -11,7 +11,7 @@ _BETWEEN = re.compile(r"\s*,?\s*")
 
 
 def objects(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object, with the line that it starts on. Raises JSONDecodeError."""
+    """Yield each object after the number of its first line. Raises JSONDecodeError."""
     decoder = json.JSONDecoder()
     opening = _OPENING.match(text)
     assert opening is not None

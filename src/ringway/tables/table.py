@@ -1,4 +1,4 @@
-"""Finds a table's rows. Columns are converted whole, which is what makes it fast."""
+"""Reads a table's rows. Each column is then converted as a whole, for speed."""
 
 import csv
 import io
@@ -32,9 +32,9 @@ _TOTAL = re.compile(r"(?:grand )?(?:totals?|sum):?", re.IGNORECASE)
 
 
 class Table:
-    """The columns that were asked for. Rows count from 0, and `lines` has the line of each.
+    """The requested columns of a file. Rows count from 0, and `lines` has each row's line.
 
-    `notes` says in sentences what was assumed in reading them, for the caller to show.
+    `notes` holds sentences on what was assumed while reading, for the caller to show.
     """
 
     def __init__(
@@ -42,9 +42,9 @@ class Table:
     ) -> None:
         self.path = path
         self.lines = lines
-        taken = {place for _, place in header.places}
+        taken = {position for _, position in header.positions}
         self.ignored = [c for at, c in enumerate(header.cells) if c and at not in taken]
-        self.titles = {name: header.cells[place] for name, place in header.places}
+        self.titles = {name: header.cells[position] for name, position in header.positions}
         self.units = header.units
         self.notes: list[str] = []
         self._delimiter = header.delimiter
@@ -57,10 +57,11 @@ class Table:
         return name in self._cells
 
     def error(self, row: int, cause: object) -> FileError:
+        """Return an error that names the row's line."""
         return FileError(self.path, str(cause), self.lines[row])
 
     def texts(self, name: str) -> list[str]:
-        """Without spaces around them. A column that is absent is all empty."""
+        """Return a column's cells, stripped of spaces. An absent column is all empty."""
         return self._cells[name] if name in self else [""] * len(self)
 
     def numbers(
@@ -73,11 +74,16 @@ class Table:
         least: float = 0.0,
         unit: str = "",
     ) -> NDArray[np.float64]:
-        """Finite, and `least` or more. An empty cell is an error unless there is a `default`.
+        """Return a column as finite numbers.
 
-        `parse` reads a number with a unit, which may stand in the header: "size (MB)". Where it
-        does not, `unit` holds. In a column that counts `whole` things, "4,808" is thousands;
-        without `parse`, a fraction is an error.
+        Args:
+            name: The column.
+            parse: Parses a number with a unit, which may also stand in the header: "size (MB)".
+            whole: Whether the column counts whole things. Then "4,808" is thousands, and without
+                `parse` a fraction is an error.
+            default: The value of an empty cell, which otherwise is an error.
+            least: The lowest valid value.
+            unit: The unit of plain numbers, unless the header has one.
         """
         if default is not None and name not in self:
             return np.full(len(self), default, np.float64)
@@ -89,7 +95,7 @@ class Table:
     def moments(
         self, name: str, *, default: float | None = None, unit: str = ""
     ) -> NDArray[np.float64]:
-        """Seconds: numbers and times such as "5ms" as they are, and dates from the earliest.
+        """Return a column as seconds. Dates count from the earliest; "5ms" stays as it is.
 
         `unit` is that of plain numbers, unless the header has one. With neither, numbers of the
         size of Unix times are read as such, with a note.
@@ -108,7 +114,7 @@ class Table:
         return values
 
     def bare_times(self, name: str, *, default: float | None = None) -> NDArray[np.float64] | None:
-        """The numbers as they stand, or None for dates and for times that have a unit."""
+        """Return a column's plain numbers, or None for dates and for times with a unit."""
         cells = self.texts(name)
         if name not in self or not cells or self.units[name] or dates.are_dates(cells):
             return None
@@ -126,11 +132,11 @@ class Table:
 def read_table(
     path: str | os.PathLike[str], columns: Columns, optional: Collection[str] = ()
 ) -> Table:
-    """The `columns` of a file of at most LIMIT bytes. Raises FileError.
+    """Read the `columns` of a file of at most LIMIT bytes. Raises FileError.
 
-    Case, spaces and punctuation in the header do not matter. Whatever is above it, blank rows,
-    comments after # and repeats of the header are skipped. There may be no rows. The file may
-    also hold a JSON object for each row.
+    Case, spaces and punctuation in the header do not matter. Lines above it, blank rows, comments
+    after # and repeats of the header are skipped. There may be no rows. The file may also hold a
+    JSON object for each row.
     """
     text = read_text(path, LIMIT)
     parse = parse_records if records.START.match(text) else parse_table
@@ -138,12 +144,13 @@ def read_table(
 
 
 def parse_table(text: str, path: str, columns: Columns, optional: Collection[str] = ()) -> Table:
+    """Parse delimited text, such as CSV."""
     source = io.StringIO(text if text.endswith("\n") else text + "\n")
     header = find_header(list(itertools.islice(source, _HEADER_WITHIN)), path, columns, optional)
     source.seek(0)
     lines: list[int] = []
-    cells: dict[str, list[str]] = {name: [] for name, _ in header.places}
-    takers = [(cells[name].append, place) for name, place in header.places]
+    cells: dict[str, list[str]] = {name: [] for name, _ in header.positions}
+    appenders = [(cells[name].append, position) for name, position in header.positions]
     width = len(header.cells)
     commented: list[tuple[int, list[str]]] = []
     for line, row in _rows(itertools.islice(source, header.line, None), header, path, commented):
@@ -154,8 +161,8 @@ def parse_table(text: str, path: str, columns: Columns, optional: Collection[str
                 raise FileError(path, f"{cause}; {hint}", line)
             row += [""] * (width - len(row))
         lines.append(line)
-        for take, place in takers:
-            take(row[place].strip())
+        for append, position in appenders:
+            append(row[position].strip())
     everything: list[list[Any]] = [lines, *cells.values()]
     if len(lines) > 1 and _is_total(row, [cells[name] for name in cells if name not in optional]):
         for column in everything:
@@ -174,7 +181,7 @@ def parse_table(text: str, path: str, columns: Columns, optional: Collection[str
 
 
 def _is_total(row: list[str], required: list[list[str]]) -> bool:
-    """Whether the last row sums up the others, and is not one that happens to be named "total"."""
+    """Return whether the last row holds totals, and is not just a row named "total"."""
     if not _TOTAL.fullmatch(label := row[0].strip()):
         return False
     return any(
@@ -183,7 +190,7 @@ def _is_total(row: list[str], required: list[list[str]]) -> bool:
 
 
 def parse_records(text: str, path: str, columns: Columns, optional: Collection[str] = ()) -> Table:
-    """A table from JSON objects, one after another or in one array. The first names the columns."""
+    """Parse JSON objects, in sequence or in one array. The first names the columns."""
     with blaming(path):
         objects = records.objects(text)
         line, first = next(objects, (0, None))
@@ -192,26 +199,31 @@ def parse_records(text: str, path: str, columns: Columns, optional: Collection[s
         header = match_columns(line, ",", list(first), columns)
         check_header(header, path, (name for name in columns if name not in optional))
         lines = []
-        cells: dict[str, list[str]] = {name: [] for name, _ in header.places}
-        takers = [(cells[name].append, header.cells[place]) for name, place in header.places]
+        cells: dict[str, list[str]] = {name: [] for name, _ in header.positions}
+        appenders = [
+            (cells[name].append, header.cells[position]) for name, position in header.positions
+        ]
         for number, record in itertools.chain([(line, first)], objects):
             lines.append(number)
-            for take, key in takers:
-                take("" if (value := record.get(key)) is None else str(value).strip())
+            for append, key in appenders:
+                append("" if (value := record.get(key)) is None else str(value).strip())
     return Table(path, header, lines, cells)
 
 
 def _rows(
     source: Iterator[str], header: Header, path: str, commented: list[tuple[int, list[str]]]
 ) -> Iterator[tuple[int, list[str]]]:
-    """Full rows that start with # go to `commented`. If all rows do, the # is part of an id."""
+    """Yield each data row with its line.
+
+    Full rows that start with # go to `commented`. If all rows do, the # is part of an id.
+    """
     reader = csv.reader(source, delimiter=header.delimiter, skipinitialspace=True)
     line, found = header.line + 1, False
     try:
         for row in reader:
             first = row[0].strip() if row else ""
             if first == header.cells[0] and [c.strip() for c in row] == header.cells:
-                pass  # where two files were joined
+                pass  # the header repeats where two files were joined
             elif not _is_comment(row) if first.startswith("#") else first or "".join(row).strip():
                 if header.line + reader.line_num > line and row[-1].endswith("\n"):
                     raise csv.Error("a quote is never closed")
@@ -229,5 +241,5 @@ def _rows(
 
 
 def _is_comment(row: list[str]) -> bool:
-    """For a row that starts with #, as one does whose first cell is a spreadsheet's error."""
+    """Return whether a row that starts with # is a comment, and not a cell like #DIV/0!."""
     return not (_CELL_ERROR.fullmatch(row[0].strip()) and "".join(row[1:]).strip())
