@@ -46,7 +46,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that the launcher and the command line start without NumPy.
-_HOMES = {
+_MODULES = {
     "Group": "comm.group",
     "Request": "comm.requests",
     "Status": "comm.requests",
@@ -59,6 +59,6 @@ _SUBPACKAGES = ("health", "scheduler", "simulate", "topology", "torch")
 if TYPE_CHECKING:
     __version__: str
 else:
-    __getattr__, __dir__ = lazy.exports(__name__, _HOMES, _SUBPACKAGES)
+    __getattr__, __dir__ = lazy.exports(__name__, _MODULES, _SUBPACKAGES)
 
 _claims.claim_rank()

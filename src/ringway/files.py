@@ -1,4 +1,4 @@
-"""Reading the files that users hand us, and where we keep our own."""
+"""Reads the files that users give us, and finds the folder for ringway's own state."""
 
 import codecs
 import math
@@ -15,7 +15,7 @@ from ringway.units import format_size
 _LONGEST_CAUSE = 500  # characters
 _FENCE = re.compile(r"\s*```[\w-]* *\n")
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
-_MARKS = {  # UTF-32 comes first, since its little-endian mark begins with that of UTF-16
+_BOMS = {  # UTF-32 comes first, since its little-endian mark begins with that of UTF-16
     "UTF-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "UTF-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
     "UTF-8": (codecs.BOM_UTF8,),
@@ -23,7 +23,7 @@ _MARKS = {  # UTF-32 comes first, since its little-endian mark begins with that 
 
 
 class FileError(ValueError):
-    """A file that cannot be used. Reads "path, line N: cause", or "path: cause"."""
+    """A file that cannot be used. Its text is "path, line N: cause", or "path: cause"."""
 
     def __init__(self, path: str | os.PathLike[str], cause: str, line: int | None = None) -> None:
         super().__init__(os.fspath(path), cause, line)
@@ -38,10 +38,13 @@ class FileError(ValueError):
 
 
 def read_text(path: str | os.PathLike[str], limit: int) -> str:
-    """The text of a file of at most `limit` bytes, with "\\n" for line ends. "-" is standard input.
+    """Return the text of a file, with "\\n" for line ends. "-" is standard input.
 
-    It is UTF-8, UTF-16 or UTF-32 with a byte order mark, Windows-1252 or Latin-1. Nothing is
-    unpacked, so the limit holds for what is parsed.
+    The encoding may be UTF-8, UTF-16 or UTF-32 with a byte order mark, Windows-1252 or Latin-1.
+    Nothing is decompressed, so the limit holds for what is parsed.
+
+    Raises:
+        FileError: The file cannot be read, is not text, or has more than `limit` bytes.
     """
     from charset_normalizer import from_bytes
 
@@ -69,18 +72,19 @@ def read_text(path: str | os.PathLike[str], limit: int) -> str:
 
 
 def _refuse_damaged_unicode(path: str | os.PathLike[str], data: bytes) -> None:
-    """Raise if reading it by a code page would garble it, though it is not valid Unicode either.
+    """Raise FileError for damaged Unicode, which a code page would garble.
 
-    That holds if it has a byte order mark, or at least as many UTF-8 letters as faults.
+    Data counts as Unicode if it has a byte order mark, or at least as many valid UTF-8 letters as
+    invalid bytes.
     """
-    marked = next((name for name, marks in _MARKS.items() if data.startswith(marks)), None)
-    encoding = marked or "UTF-8"
+    from_bom = next((name for name, boms in _BOMS.items() if data.startswith(boms)), None)
+    encoding = from_bom or "UTF-8"
     try:
         data.decode(encoding)
     except UnicodeDecodeError as error:
         text = data.decode(encoding, "replace")
         not_ascii = len(text) - len(text.encode("ascii", "ignore"))
-        if marked or ("\0" not in text and 2 * text.count("\ufffd") <= not_ascii):
+        if from_bom or ("\0" not in text and 2 * text.count("\ufffd") <= not_ascii):
             line = _with_newlines(data[: error.start].decode(encoding)).count("\n") + 1
             cause = (
                 f"the byte {data[error.start]:#04x} is not {encoding}, unlike other text in the "
@@ -94,7 +98,7 @@ def _with_newlines(text: str) -> str:
 
 
 def _without_fence(text: str) -> str:
-    """Text that was copied from Markdown with its code fence. The lines keep their numbers."""
+    """Remove a Markdown code fence around the text. The lines keep their numbers."""
     opening = _FENCE.match(text)
     if opening is None or not (body := text[opening.end() :].rstrip()).endswith("\n```"):
         return text
@@ -102,7 +106,7 @@ def _without_fence(text: str) -> str:
 
 
 def _read(path: str | os.PathLike[str], limit: int) -> bytes | None:
-    """None if its size is known to be too large. A stream is read to one byte past the limit."""
+    """Return up to `limit` + 1 bytes, or None if the file's size is known to be above `limit`."""
     if os.fspath(path) != "-":
         with Path(path).open("rb") as file:
             return None if os.fstat(file.fileno()).st_size > limit else file.read(limit + 1)
@@ -113,7 +117,7 @@ def _read(path: str | os.PathLike[str], limit: int) -> bytes | None:
 
 @contextmanager
 def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Put this around the parsing of a file and the checks of its values, to get a FileError."""
+    """Turn errors from parsing a file, or from checking its values, into a FileError."""
     from json import JSONDecodeError
 
     try:
@@ -126,12 +130,12 @@ def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
     except RecursionError:
         raise FileError(path, "the file is nested too deeply") from None
     except (ValueError, OverflowError) as error:
-        # Python's advice on endless numbers is for programmers.
+        # Drop Python's advice on very long integers, which is meant for programmers.
         raise FileError(path, str(error).partition("; use sys.")[0]) from None
 
 
 def state_dir() -> Path:
-    """The folder for what must outlast a process, made for this user alone if it is missing."""
+    """Return the folder for lasting state. A missing one is created for this user alone."""
     import platformdirs
 
     folder = Path(os.environ.get("RINGWAY_STATE_DIR") or platformdirs.user_state_dir("ringway"))

@@ -1,4 +1,4 @@
-"""Packages that load a public name on its first use, so that importing one costs nothing."""
+"""Lets a package load each public name on first use, so that importing the package is fast."""
 
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -6,20 +6,20 @@ from importlib import import_module
 
 
 def exports(
-    package: str, homes: Mapping[str, str], subpackages: Collection[str] = ()
+    package: str, modules: Mapping[str, str], subpackages: Collection[str] = ()
 ) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
-    """The package's `__getattr__` and `__dir__`. `homes` has the module in it of each name.
+    """Return a package's `__getattr__` and `__dir__`. `modules` maps each name to its module.
 
-    Keep them from type checkers, which would take any misspelt name for one of these.
+    Hide the result from type checkers, which would otherwise accept any misspelt name.
     """
     names = vars(sys.modules[package])
 
     def find(name: str) -> object:
         if name in subpackages:
             return import_module(f"{package}.{name}")
-        if name not in homes:
+        if name not in modules:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        names[name] = getattr(import_module(f"{package}.{homes[name]}"), name)
+        names[name] = getattr(import_module(f"{package}.{modules[name]}"), name)
         return names[name]
 
-    return find, lambda: sorted({*names, *homes, *subpackages})
+    return find, lambda: sorted({*names, *modules, *subpackages})

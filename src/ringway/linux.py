@@ -1,4 +1,4 @@
-"""System calls that `os` lacks: always, or in Pythons built for an old C library, like conda's."""
+"""System calls that `os` lacks, always or in a Python built for an old C library (conda's)."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def adopt_orphans() -> None:
-    """Become the parent of every descendant that loses its own."""
+    """Become a subreaper: the parent of every descendant whose own parent exits."""
     _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
@@ -22,6 +22,7 @@ def on_parent_death(signal: int) -> None:
 
 
 def current_cpu() -> int:
+    """Return the CPU on which the calling thread runs."""
     return int(_libc.sched_getcpu())
 
 

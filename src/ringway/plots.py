@@ -1,4 +1,4 @@
-"""What all pictures share. matplotlib is loaded on use."""
+"""Helpers that all plots share. matplotlib is imported on first use."""
 
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Curve(NamedTuple):
+    """One line of a plot of time and bus bandwidth over size."""
+
     label: str
     seconds: Mapping[int, float]  # by size
     bus_factor: float
@@ -21,13 +23,13 @@ class Curve(NamedTuple):
 
 
 def literal(text: str) -> str:
-    """A label that is drawn as it is. matplotlib would take "$...$" for a formula."""
+    """Escape a label so that it is drawn as it is. matplotlib takes "$...$" for a formula."""
     return printable(text).replace("$", r"\$")
 
 
 @contextmanager
 def drawing(path: Path, title: str, width: float, height: float) -> "Iterator[Figure]":
-    """A figure of that many inches, which is saved at the end. Raises OSError."""
+    """Yield a figure of that size in inches, and save it afterwards, which may raise OSError."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(width, height), layout="constrained")
@@ -37,7 +39,7 @@ def drawing(path: Path, title: str, width: float, height: float) -> "Iterator[Fi
 
 
 def draw_by_size(figure: "Figure", curves: Iterable[Curve]) -> None:
-    """Time on the left, and bus bandwidth on the right."""
+    """Draw the time on the left, and the bus bandwidth on the right."""
     from matplotlib.ticker import FuncFormatter, LogLocator
 
     time, bandwidth = figure.subplots(1, 2, sharex=True)

@@ -1,4 +1,4 @@
-"""The one table of settings. An argument of `init` beats `RINGWAY_<NAME>`, then the default."""
+"""The table of settings. An argument of `init` overrides `RINGWAY_<NAME>`, then the default."""
 
 import math
 import operator
@@ -52,7 +52,7 @@ _NOT_SETTINGS = {
 
 
 class Values(NamedTuple):
-    """The values that a setting takes."""
+    """The values that a setting accepts, and how they are parsed and shown."""
 
     allowed: str
     parse: Callable[[Any], Any]
@@ -62,6 +62,8 @@ class Values(NamedTuple):
 
 
 class Address(NamedTuple):
+    """A host and a TCP port."""
+
     host: str
     port: int
 
@@ -133,7 +135,7 @@ def _text(value: Any) -> str:
 
 
 class Setting(Generic[T]):
-    """A row of the table. Ranks must agree on a `shared` setting."""
+    """One setting: a row of the table. All ranks must agree on a `shared` setting."""
 
     def __init__(self, default: T, values: Values, help: str, *, shared: bool = False) -> None:
         self.default = default
@@ -142,11 +144,11 @@ class Setting(Generic[T]):
         self.shared = shared
 
     def __get__(self, settings: object, owner: object = None) -> T:
-        return self.default  # a chosen value is in the instance, and hides this
+        return self.default  # a chosen value is stored in the instance, and hides this
 
 
 class Settings:
-    """A value for each setting. It is no dataclass, which would cost every process 15 ms."""
+    """A value for each setting. A dataclass would add 15 ms to every process's start."""
 
     rank = Setting[int | None](
         None, _integers(0, MAX_RANKS - 1), "This process's rank. The launcher sets it."
@@ -237,7 +239,7 @@ class Settings:
         5.0, _numbers(0.01, 86400, "s"), "Seconds between the health monitor's checks."
     )
     health_deadline = Setting(
-        4.0, _numbers(0.01, 3600, "s"), "Seconds in which the driver must answer for a card."
+        4.0, _numbers(0.01, 3600, "s"), "Seconds in which the driver must answer for a GPU."
     )
     health_failures = Setting(
         3, _integers(1, 1000), "Critical checks in a row after which a device has failed."
@@ -259,7 +261,7 @@ class Settings:
     )
 
     def __init__(self, **chosen: object) -> None:
-        """Values are taken as they are; `load` reads and checks them."""
+        """Store the values unchecked. `load` parses and checks them."""
         if unknown := chosen.keys() - TABLE.keys():
             raise TypeError(f"ringway has no setting {min(unknown)}")
         vars(self).update(chosen)
@@ -276,10 +278,11 @@ class Settings:
         return f"Settings({', '.join(f'{name}={self.show(name)!r}' for name in vars(self))})"
 
     def shared(self) -> dict[str, str]:
-        """The settings on which all ranks must agree, as they are shown."""
+        """Return the settings on which all ranks must agree, as text."""
         return {name: self.show(name) for name, row in TABLE.items() if row.shared}
 
     def show(self, name: str) -> str:
+        """Return a setting's value as text. A secret is hidden."""
         value = getattr(self, name)
         return "unset" if value is None else TABLE[name].values.show(value)
 
@@ -290,7 +293,7 @@ TABLE: dict[str, Setting[Any]] = {
 
 
 def node_timeout(heartbeat_timeout: float) -> float:
-    """The seconds of silence after which a cluster's node counts as lost, from 3 to a day.
+    """Return the seconds of silence after which a node counts as lost, from 3 to a day.
 
     Ranks notice a silence sooner, and decide among themselves who goes on.
     """
@@ -298,12 +301,12 @@ def node_timeout(heartbeat_timeout: float) -> float:
 
 
 def variable(name: str) -> str:
-    """The environment variable of a setting."""
+    """Return the environment variable of a setting."""
     return f"RINGWAY_{name.upper()}"
 
 
 def load(arguments: Mapping[str, object], environ: Mapping[str, str] = os.environ) -> Settings:
-    """The settings in force. A bad value is a ValueError; an unknown name only warns."""
+    """Return the settings in force. A bad value raises ValueError; an unknown name only warns."""
     variables = [variable(name) for name in TABLE]
     for name in environ:
         if name.startswith("RINGWAY_") and name not in variables and name not in _NOT_SETTINGS:

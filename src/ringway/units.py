@@ -1,4 +1,4 @@
-"""Sizes, rates and times as people type and read them."""
+"""Parses and formats sizes, rates and times as people write them."""
 
 import re
 from contextlib import suppress
@@ -8,7 +8,8 @@ KiB = 1 << 10
 MiB = 1 << 20
 GiB = 1 << 30
 
-# Of any size or time in a file. Sums and quotients of such numbers are still finite.
+# The largest size or time that a file may hold. Sums and quotients of such numbers are still
+# finite.
 LARGEST = 1e30
 
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?)\s*"
@@ -28,7 +29,7 @@ _SECONDS = {
 
 
 def parse_size(text: str) -> int:
-    """Bytes in "64MiB", "64M" (both 2**26, as in nccl-tests), "64MB" (decimal) or "1e6"."""
+    """Parse bytes: "64MiB", "64M" (both 2**26, as in nccl-tests), "64MB" (decimal) or "1e6"."""
     match = _SIZE.fullmatch(text.strip().lower().replace("_", ""))
     if match is None:
         raise ValueError(f"{text!r} is not a size; write it like 4096, 64KiB, 16M or 1e6")
@@ -38,7 +39,7 @@ def parse_size(text: str) -> int:
 
 
 def format_size(nbytes: int) -> str:
-    """The shortest exact spelling that `parse_size` reads back: "8 B", "64 MiB", "1000 B"."""
+    """Format bytes exactly, so that `parse_size` reads them back: "64 MiB", "1000 B"."""
     for unit, scale in (("GiB", GiB), ("MiB", MiB), ("KiB", KiB)):
         if nbytes >= scale and nbytes % scale == 0:
             return f"{nbytes // scale} {unit}"
@@ -46,7 +47,7 @@ def format_size(nbytes: int) -> str:
 
 
 def parse_rate(text: str) -> float:
-    """Bytes per second in "25GB/s", "100Gb/s" or "100Gbps" (both bits), "1GiB/s" or "1e9"."""
+    """Parse bytes per second: "25GB/s", "100Gb/s" or "100Gbps" (both bits), or "1e9"."""
     match = _RATE.fullmatch(text.strip().replace("_", ""))
     if match is None:
         raise ValueError(f"{text!r} is not a rate; write it like 25GB/s (bytes) or 100Gb/s (bits)")
@@ -56,12 +57,12 @@ def parse_rate(text: str) -> float:
 
 
 def format_rate(rate: float) -> str:
-    """Bytes per second, to four digits: "370.8 GB/s"."""
+    """Format bytes per second to four digits: "370.8 GB/s"."""
     return _scaled(rate, {"TB/s": 1e12, "GB/s": 1e9, "MB/s": 1e6, "kB/s": 1e3, "B/s": 1}, "B/s")
 
 
 def parse_seconds(text: str) -> float:
-    """Seconds in "5us", "1.5ms", "10min", "2h" or "30"."""
+    """Parse seconds: "5us", "1.5ms", "10min", "2h" or "30"."""
     match = _TIME.fullmatch(text.strip().lower().replace("_", ""))
     if match is None or match[2] not in _SECONDS:
         raise ValueError(f"{text!r} is not a time; write it like 5us, 1.5ms, 30s, 10min or 2h")
@@ -69,7 +70,7 @@ def parse_seconds(text: str) -> float:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in "90", "2h", "1h30m", or as Slurm has them: "90:00", "01:30:00", "2-12:00:00"."""
+    """Parse seconds: "90", "2h", "1h30m", or Slurm's "90:00", "01:30:00", "2-12:00:00"."""
     if clock := _CLOCK.fullmatch(text.strip()):
         days, hours, minutes, seconds = (float(part or 0) for part in clock.groups())
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
@@ -81,12 +82,12 @@ def parse_duration(text: str) -> float:
 
 
 def format_seconds(seconds: float) -> str:
-    """A time, to four digits: "12.35 ms"."""
+    """Format a time to four digits: "12.35 ms"."""
     return _scaled(seconds, {"h": 3600, "min": 60, "s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}, "s")
 
 
 def _scaled(value: float, units: dict[str, float], plain: str) -> str:
-    """`value` in the first of `units` in which it rounds to at least 1."""
+    """Format `value` in the first of `units` in which it rounds to at least 1."""
     for unit, scale in units.items():
         if 1 <= abs(rounded := float(f"{value / scale:.4g}")) < float("inf"):
             return f"{rounded:g} {unit}"

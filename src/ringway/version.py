@@ -1,4 +1,4 @@
-"""Apart, because reading the metadata is slow."""
+"""The package's version, in its own module because reading the metadata is slow."""
 
 from importlib import metadata
 

@@ -15,18 +15,18 @@ from tests.support.cli import call
 from tests.support.fake_nvml import CUBE_MESH, HANG, LOST, Standin, workers
 from tests.support.launcher import RINGWAY, read_until, wait_until
 
-PACE = {"RINGWAY_HEALTH_INTERVAL": "0.05", "RINGWAY_HEALTH_DEADLINE": "30"}
+TIMING = {"RINGWAY_HEALTH_INTERVAL": "0.05", "RINGWAY_HEALTH_DEADLINE": "30"}
 
 
 @pytest.fixture
 def health(monkeypatch, capfd):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr("psutil.sensors_temperatures", dict)
-    monkeypatch.setattr("ringway.cli.health._SECOND_LOOK", 0)
+    monkeypatch.setattr("ringway.cli.health._RECHECK_DELAY", 0)
 
     def run(gpus, *arguments, **variables):
         with monkeypatch.context() as patch:
-            for name, value in (gpus.env | PACE | variables).items():
+            for name, value in (gpus.env | TIMING | variables).items():
                 patch.setenv(name, value)
             return call(capfd, "health", *arguments)
 
@@ -35,7 +35,7 @@ def health(monkeypatch, capfd):
 
 @contextmanager
 def running(gpus, *arguments, **options):
-    environ = os.environ | gpus.env | PACE | {"TERM": "xterm"}
+    environ = os.environ | gpus.env | TIMING | {"TERM": "xterm"}
     environ.pop("CUDA_VISIBLE_DEVICES", None)
     with subprocess.Popen([*RINGWAY, "health", *arguments], env=environ, **options) as process:
         try:
@@ -75,7 +75,7 @@ def test_the_advice_follows_the_links_and_the_readings(tmp_path, health):
         ({"fault.all": LOST}, 1, "lost: the driver cannot reach it"),
     ],
 )
-def test_the_exit_code_tells_a_sick_card_from_a_busy_one(tmp_path, health, fields, code, words):
+def test_the_exit_code_tells_a_sick_gpu_from_a_busy_one(tmp_path, health, fields, code, words):
     gpus = Standin(tmp_path, 2)
     gpus.set(1, **fields)
     result = health(gpus)
@@ -84,7 +84,7 @@ def test_the_exit_code_tells_a_sick_card_from_a_busy_one(tmp_path, health, field
     assert [words in row for row in rows] == [False, True, False]
 
 
-def test_a_hung_card_is_left_out_of_the_ring(tmp_path, health):
+def test_a_hung_gpu_is_left_out_of_the_ring(tmp_path, health):
     gpus = Standin(tmp_path, 3, "switch")
     gpus.fault(1, HANG, "temperature")
     code, out, _ = health(gpus, "--json", RINGWAY_HEALTH_DEADLINE="1")
@@ -136,7 +136,7 @@ def test_serving_needs_a_free_port_and_the_extra(tmp_path, health, monkeypatch):
     assert (code, "ringway[metrics]" in err) == (2, True)
 
 
-def test_metrics_follow_the_cards_and_leave_out_what_is_unknown(tmp_path):
+def test_metrics_follow_the_gpus_and_leave_out_what_is_unknown(tmp_path):
     gpus = Standin(tmp_path, 1, power=None)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -40,7 +40,7 @@ def test_this_machine_shows_its_cpus_and_no_complaint():
     assert done.stderr == ""
 
 
-def test_a_lost_card_is_a_warning_beside_pure_json(tmp_path):
+def test_a_lost_gpu_is_a_warning_beside_pure_json(tmp_path):
     gpus = Standin(tmp_path, 4, {(0, 3): 2})
     gpus.fault(1, LOST, "pcie_width")
     done = run("--json", env=gpus.env)
@@ -53,10 +53,10 @@ def test_a_lost_card_is_a_warning_beside_pure_json(tmp_path):
 def test_standard_input_is_read_and_an_option_replaces_its_assumption(topo, monkeypatch):
     assert "taken to be ampere-rtx" in run("-", input=PAIR).stdout
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(PAIR.encode())))
-    told = topo("-", "--generation", "a100", "--pcie", "4")[1]
-    assert "Slowest link: gpu0 to gpu1 (NV4, 80 GB/s)" in told
-    assert "ampere-rtx" not in told
-    assert "PCIe links are taken" not in told
+    with_options = topo("-", "--generation", "a100", "--pcie", "4")[1]
+    assert "Slowest link: gpu0 to gpu1 (NV4, 80 GB/s)" in with_options
+    assert "ampere-rtx" not in with_options
+    assert "PCIe links are taken" not in with_options
 
 
 def test_the_cube_mesh_is_shown_with_its_ring(topo):

@@ -24,15 +24,15 @@ BENCH = '{"ranks": VALUE, "results": [{"operation": "allreduce", "bytes": 8, "se
 LOG = "# all_reduce_perf -b 1\nVALUE 2 float sum 1.0 0.01 0.01 0"
 
 
-def read_order(path):
-    """An order that cannot be read is no error: it holds its device back."""
+def read_override(path):
+    """Read a file as an override. One that cannot be read fails its device, so raise then."""
     environ = {"RINGWAY_STATE_DIR": "state"}
-    write_override(environ, "card", Override(None))
-    (place,) = Path("state").rglob("card.json")
-    place.unlink()
-    place.symlink_to(Path(path).absolute())
-    if (order := read_overrides(environ)["card"]).state == "failed":
-        raise FileError(path, order.reason)
+    write_override(environ, "gpu", Override(None))
+    (stored,) = Path("state").rglob("gpu.json")
+    stored.unlink()
+    stored.symlink_to(Path(path).absolute())
+    if (override := read_overrides(environ)["gpu"]).state == "failed":
+        raise FileError(path, override.reason)
 
 
 def read_host(path):
@@ -52,7 +52,7 @@ def read_flows(path):
 class Reader(NamedTuple):
     read: object
     limit: int
-    sample: str  # which is fine with 1 or 2 for VALUE
+    sample: str  # a valid file, with 1 or 2 for VALUE
 
 
 READERS = {
@@ -68,7 +68,7 @@ READERS = {
     "bench JSON": Reader(compare_with, 64 * MiB, BENCH),
     "queue case": Reader(read_workload, 256 * MiB, CASE),
     "SWF": Reader(read_workload, 256 * MiB, "1 0 -1 5 VALUE" + " -1" * 13),
-    "health order": Reader(read_order, MiB, '{"state": null, "format": VALUE}'),
+    "health override": Reader(read_override, MiB, '{"state": null, "format": VALUE}'),
 }
 WRONG_VALUES = {
     "a trillion": "1000000000000",

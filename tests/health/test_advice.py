@@ -19,8 +19,8 @@ from ringway.health.ordering import score
 from ringway.units import GiB
 
 
-def cards(*entries):
-    """Each entry has a card's readings, and perhaps its state and reasons."""
+def statuses(*entries):
+    """Build GPU statuses. Each entry has the readings, and perhaps the state and reasons."""
     return [
         Status(
             id=f"GPU-{index}",
@@ -34,7 +34,7 @@ def cards(*entries):
 
 
 def cube_mesh():
-    """A DGX-1 with V100s, in NVLinks. Other pairs have half of one, through PCIe."""
+    """Return the NVLink counts of a DGX-1 with V100s. Other pairs get 0.5, for PCIe."""
     links = np.full((8, 8), 0.5)
     for count, pairs in ((1, "01 02 13 26 37 45 46 57"), (2, "03 04 12 15 23 47 56 67")):
         for one, other in (map(int, pair) for pair in pairs.split()):
@@ -56,15 +56,15 @@ def slowest(links, ring):
     ],
 )
 def test_by_one_reading_with_ties_as_given_and_the_unknown_last(strategy, reading, order):
-    devices = cards(*({reading: value} for value in (None, 70, 40, 0, 40)))
+    devices = statuses(*({reading: value} for value in (None, 70, 40, 0, 40)))
     assert ring_order(devices, strategy).order == order
     assert ring_order(devices, strategy, count=2).order == order[:2]
-    blind = ring_order(cards({}, {}), strategy)
-    assert blind.order == (0, 1)
-    assert "no device tells" in blind.reason
+    unknown = ring_order(statuses({}, {}), strategy)
+    assert unknown.order == (0, 1)
+    assert "no device tells" in unknown.reason
 
 
-MIXED = cards(
+MIXED = statuses(
     {"state": "failed", "reasons": ("drained",), "temperature": 20},
     {"state": "warning", "temperature": 85},
     {"state": "critical", "reasons": ("overheating",), "temperature": 95},
@@ -98,7 +98,7 @@ def test_picking_takes_only_usable_devices(strategy):
 
 def test_the_score_weighs_four_things_equally_and_the_unknown_mid_range():
     known = {"temperature": 40, "memory_free": 3, "memory_total": 4, "power": 20, "power_limit": 80}
-    scores = [score(card) for card in cards(known, {}, {"state": "failed", "temperature": 120})]
+    scores = [score(gpu) for gpu in statuses(known, {}, {"state": "failed", "temperature": 120})]
     assert scores == pytest.approx([(0.6 + 0.75 + 0.75 + 1) / 4, 2.5 / 4, 1 / 4])
 
 
@@ -106,20 +106,20 @@ def test_the_score_weighs_four_things_equally_and_the_unknown_mid_range():
 @pytest.mark.parametrize("seed", range(3))
 def test_the_cube_mesh_gets_double_nvlinks_whatever_the_readings(strategy, seed):
     heat = np.random.default_rng(seed).permutation(range(40, 48))
-    devices = cards(*({"temperature": degrees} for degrees in heat))
+    devices = statuses(*({"temperature": degrees} for degrees in heat))
     advice = ring_order(devices, strategy, bandwidths=cube_mesh())
     assert sorted(advice.order) == list(range(8))
     assert advice.bandwidth == slowest(cube_mesh(), advice.order) == 2
 
 
 def test_balanced_picks_by_score_and_synchronization_by_links():
-    devices = cards(*({"temperature": degrees} for degrees in (70, 40, 70, 70, 70, 70, 30, 70)))
+    devices = statuses(*({"temperature": degrees} for degrees in (70, 40, 70, 70, 70, 70, 30, 70)))
     assert ring_order(devices, bandwidths=cube_mesh(), count=2).order == (6, 1)
     assert ring_order(devices, "synchronization", bandwidths=cube_mesh(), count=2).order == (0, 3)
 
 
 def test_on_equal_links_balanced_orders_by_score():
-    devices = cards(*({"temperature": degrees} for degrees in (60, 40, 70, 50)))
+    devices = statuses(*({"temperature": degrees} for degrees in (60, 40, 70, 50)))
     assert ring_order(devices, bandwidths=np.ones((4, 4))).order == (1, 3, 0, 2)
     assert ring_order(devices).order == (1, 3, 0, 2)
 
@@ -129,7 +129,7 @@ def test_no_other_devices_have_a_faster_ring(seed):
     links = np.random.default_rng(seed).integers(0, 3 + seed, (7, 7))
     links = np.maximum(links, links.T)
     for count in range(2, 7):
-        advice = ring_order(cards(*[{}] * 7), "synchronization", bandwidths=links, count=count)
+        advice = ring_order(statuses(*[{}] * 7), "synchronization", bandwidths=links, count=count)
         assert len(set(advice.order)) == count
         rings = itertools.permutations(range(7), count)
         assert advice.bandwidth == max(slowest(links, ring) for ring in rings)
@@ -138,19 +138,19 @@ def test_no_other_devices_have_a_faster_ring(seed):
 def test_picking_among_many_hosts_finds_the_one_with_room():
     host_of = np.arange(200) // 8
     links = np.where(host_of[:, None] == host_of, 300, 25)
-    taken = [place % 8 == 3 and place // 8 != 17 for place in range(200)]
-    devices = cards(*({"state": "failed"} if out else {} for out in taken))
+    taken = [index % 8 == 3 and index // 8 != 17 for index in range(200)]
+    devices = statuses(*({"state": "failed"} if out else {} for out in taken))
     advice = ring_order(devices, "synchronization", bandwidths=links, count=8)
     assert (advice.order, advice.bandwidth) == (tuple(range(136, 144)), 300)
 
 
 def test_picking_among_many_finds_a_ring_that_dead_ends_hide():
     """The fast links are a ring of 50, with a longer tail on each that leads nowhere."""
-    links, places = np.ones((300, 300)), np.arange(300)
-    links[places[:50], np.roll(places[:50], 1)] = 5
-    links[places[50:], places[:-50]] = 9
+    links, indices = np.ones((300, 300)), np.arange(300)
+    links[indices[:50], np.roll(indices[:50], 1)] = 5
+    links[indices[50:], indices[:-50]] = 9
     links = np.maximum(links, links.T)
-    advice = ring_order(cards(*[{}] * 300), "synchronization", bandwidths=links, count=50)
+    advice = ring_order(statuses(*[{}] * 300), "synchronization", bandwidths=links, count=50)
     assert (sorted(advice.order), advice.bandwidth) == (list(range(50)), 5)
 
 
@@ -183,18 +183,18 @@ def test_wrong_arguments(wrong, text):
     ],
 )
 def test_chunk_size(free, nbytes, size):
-    assert chunk_size(cards(*({"memory_free": some} for some in free)), nbytes).size == size
+    assert chunk_size(statuses(*({"memory_free": some} for some in free)), nbytes).size == size
 
 
 def test_chunk_size_names_what_limits_it():
-    assert "GPU 1" in chunk_size(cards({"memory_free": 9}, {"memory_free": 8}), 100).reason
+    assert "GPU 1" in chunk_size(statuses({"memory_free": 9}, {"memory_free": 8}), 100).reason
     with pytest.raises(ValueError, match="nbytes=-1"):
         chunk_size([], -1)
 
 
 def test_power_advice():
     draws = ((360, 400), (380, 400), (None, 400), (300, None), (300, 0))
-    devices = cards(*({"power": power, "power_limit": limit} for power, limit in draws))
+    devices = statuses(*({"power": power, "power_limit": limit} for power, limit in draws))
     advice = power_advice(devices)
     assert advice.devices == (devices[1],)
     assert advice.reason == "GPU 1 draws 95% of its power limit; reduce the batch size"

@@ -11,13 +11,13 @@ from tests.support.launcher import wait_until
 
 @pytest.fixture
 def gpus(tmp_path, request):
-    """Each card costs each monitor a process."""
+    """Fake GPUs, few by default because each costs each monitor a process."""
     return Standin(tmp_path, getattr(request, "param", 2))
 
 
 @pytest.fixture
 def watch(gpus):
-    """Makes monitors, each with the list of its events about cards."""
+    """A factory of monitors, which returns each with the list of its events about GPUs."""
     monitors = []
 
     def make(variables=None, **settings):
@@ -37,7 +37,7 @@ def states(monitor):
     return [status.state for status in monitor.check() if status.kind == "gpu"]
 
 
-def test_a_card_heats_up_fails_and_recovers_with_one_event_a_change(gpus, watch):
+def test_a_gpu_heats_up_fails_and_recovers_with_one_event_a_change(gpus, watch):
     monitor, events = watch()
     healthy = monitor.status(1)
     for temperature in (85, 86, 93, 93, 93, 93):
@@ -59,7 +59,7 @@ def test_a_card_heats_up_fails_and_recovers_with_one_event_a_change(gpus, watch)
 
 
 @pytest.mark.parametrize("gpus", [4], indirect=True)
-def test_faults_between_checks_fail_only_their_own_card(gpus, watch):
+def test_faults_between_checks_fail_only_their_own_gpu(gpus, watch):
     monitor, events = watch()
     monitor.check()
     gpus.xid(0, 31)
@@ -67,7 +67,7 @@ def test_faults_between_checks_fail_only_their_own_card(gpus, watch):
     gpus.xid(3, 79)
     assert states(monitor) == ["healthy", "failed", "healthy", "failed"]
     assert [event.status.id for event in events] == [gpus.uuids[1], gpus.uuids[3]]
-    assert len(workers(gpus)) == 3  # the lost card is let go
+    assert len(workers(gpus)) == 3  # the lost GPU's worker has been stopped
     gpus.fault(1, None)
     watch()[0].restore(3)  # as `ringway health restore` would
     assert states(monitor) == ["healthy", "failed", "healthy", "healthy"]
@@ -75,7 +75,7 @@ def test_faults_between_checks_fail_only_their_own_card(gpus, watch):
     assert states(monitor)[3] == "failed"
 
 
-def test_a_card_that_crashes_from_the_start_keeps_its_history_once_it_has_a_name(gpus, watch):
+def test_a_gpu_that_crashes_from_the_start_keeps_its_history_once_it_has_a_name(gpus, watch):
     gpus.fault(1, CRASH)
     monitor, events = watch()
     assert [states(monitor)[1] for _ in range(3)] == ["critical", "critical", "failed"]
@@ -87,7 +87,7 @@ def test_a_card_that_crashes_from_the_start_keeps_its_history_once_it_has_a_name
     assert events[-1].status.id == gpus.uuids[1]
 
 
-def test_a_driver_that_hangs_is_a_silent_card_and_one_that_refuses_is_a_warning(gpus, watch):
+def test_a_driver_that_hangs_is_an_unresponsive_gpu_and_one_that_refuses_is_a_warning(gpus, watch):
     monitor, _ = watch(health_deadline=1)
     gpus.fault(DRIVER, HANG, "init")
     assert states(monitor) == ["critical"]
@@ -106,27 +106,27 @@ def test_a_driver_that_is_loaded_later_is_found(gpus, watch):
 
 def test_events_stay_in_order_when_a_subscriber_causes_the_next(gpus, watch):
     monitor, _ = watch()
-    heard = []
+    received = []
     monitor.check()
     monitor.subscribe(lambda event: event.metric == "temperature" and monitor.drain(0))
-    monitor.subscribe(lambda event: event.status.index == 0 and heard.append(event.kind))
+    monitor.subscribe(lambda event: event.status.index == 0 and received.append(event.kind))
     gpus.set(0, temperature=85)
     monitor.check()
-    assert heard == ["warning", "failure"]
+    assert received == ["warning", "failure"]
 
 
 def test_the_thread_outlives_a_subscriber_that_raises(gpus, watch, caplog):
     monitor, _ = watch(health_interval=0.02)
-    heard = []
+    received = []
     monitor.subscribe(lambda event: 1 / 0)
-    unsubscribe = monitor.subscribe(lambda event: heard.append((event.status.index, event.kind)))
+    unsubscribe = monitor.subscribe(lambda event: received.append((event.status.index, event.kind)))
     with monitor:
         gpus.set(0, temperature=95)
-        wait_until(lambda: (0, "failure") in heard)
+        wait_until(lambda: (0, "failure") in received)
         unsubscribe()
         gpus.set(0, temperature=40)
         wait_until(lambda: monitor.status(0).usable)
-    assert (0, "recovery") not in heard
+    assert (0, "recovery") not in received
     assert "ZeroDivisionError" in caplog.text
     assert not workers(gpus)
 

@@ -5,7 +5,7 @@ import pytest
 
 from ringway.health import Readings, State
 from ringway.health.host import read_host
-from ringway.health.rules import Verdict, judge
+from ringway.health.rules import Assessment, evaluate
 from ringway.settings import Settings
 
 FINE, HOT = Readings(temperature=40), Readings(temperature=93)
@@ -13,10 +13,10 @@ FULL = Readings(memory_total=1000, memory_free=0)
 
 
 def states(*history, **settings):
-    verdict, seen = Verdict(), []
+    assessment, seen = Assessment(), []
     for readings in history:
-        verdict = judge(verdict, readings, Settings(**settings))
-        seen.append(verdict.state)
+        assessment = evaluate(assessment, readings, Settings(**settings))
+        seen.append(assessment.state)
     return " ".join(seen)
 
 
@@ -65,7 +65,7 @@ def test_full_memory_never_fails_a_device_nor_hides_its_heat():
     assert states(*[FULL] * 5).split() == ["critical"] * 5
     both = Readings(temperature=93, memory_total=1000, memory_free=0)
     assert states(FULL, FULL, both, both, both).split()[-2:] == ["critical", "failed"]
-    assert judge(Verdict(), both, Settings()).findings[0].reason == "overheating, 93 °C"
+    assert evaluate(Assessment(), both, Settings()).findings[0].reason == "overheating, 93 °C"
 
 
 def test_a_slowdown_must_last():
@@ -78,7 +78,7 @@ def test_thresholds_are_settings():
     assert states(HOT, FINE, health_failures=1, health_recoveries=1) == "failed healthy"
 
 
-def test_the_host_minds_its_processors_and_the_links_in_use(monkeypatch):
+def test_the_host_reports_its_processors_and_the_links_in_use(monkeypatch):
     def show(**links):
         stats = {n: SimpleNamespace(flags=f, isup="running" in f) for n, f in links.items()}
         monkeypatch.setattr(psutil, "net_if_stats", lambda: stats)
@@ -93,4 +93,7 @@ def test_the_host_minds_its_processors_and_the_links_in_use(monkeypatch):
     show(a="", b="up,running")
     second = read_host(first)
     assert second.links == {"a": False, "b": True}
-    assert judge(Verdict(), second, Settings()).findings[-1][:2] == (State.WARNING, "link a down")
+    assert evaluate(Assessment(), second, Settings()).findings[-1][:2] == (
+        State.WARNING,
+        "link a down",
+    )

@@ -17,10 +17,10 @@ DEADLINE = 1.0
 
 def read_once(gpus, deadline=30, **variables):
     with nvml.Reader(gpus.env | variables, deadline) as reader:
-        return {card.id: measures for card, measures in reader.read()}
+        return {gpu.id: measures for gpu, measures in reader.read()}
 
 
-def test_a_card_is_read_in_plain_units(tmp_path):
+def test_a_gpu_is_read_in_plain_units(tmp_path):
     gpus = Standin(tmp_path, 1, temperature=71, power=123.5, utilization=98, clock_reasons=0x4)
     assert read_once(gpus)[gpus.uuids[0]] == {
         "temperature": 71,
@@ -52,9 +52,9 @@ def test_functions_that_a_driver_lacks_are_unknown_fields(tmp_path):
     source = """
     int nvmlInitWithFlags(int flags) { return 0; }
     int nvmlDeviceGetCount_v2(int *count) { *count = 1; return 0; }
-    int nvmlDeviceGetHandleByIndex_v2(int index, long *card) { *card = 1; return 0; }
-    int nvmlDeviceGetUUID(long card, char *out) { __builtin_strcpy(out, "GPU-old"); return 0; }
-    int nvmlDeviceGetTemperature(long card, int sensor, int *out) { *out = 55; return 0; }
+    int nvmlDeviceGetHandleByIndex_v2(int index, long *gpu) { *gpu = 1; return 0; }
+    int nvmlDeviceGetUUID(long gpu, char *out) { __builtin_strcpy(out, "GPU-old"); return 0; }
+    int nvmlDeviceGetTemperature(long gpu, int sensor, int *out) { *out = 55; return 0; }
     """
     compiler = ["cc", "-shared", "-fPIC", "-o", tmp_path / "libnvidia-ml.so.1", "-xc", "-"]
     subprocess.run(compiler, input=source, text=True, check=True)
@@ -65,17 +65,19 @@ def test_functions_that_a_driver_lacks_are_unknown_fields(tmp_path):
 
 def test_a_survey_finds_the_wiring(tmp_path):
     gpus = Standin(tmp_path, 8, "cube-mesh", cpus=[1, 70])
-    cards, problem = nvml.survey(gpus.env, 30)
-    first = cards[0]
-    assert ([card.uuid for card in cards], problem) == (gpus.uuids, None)
+    devices, problem = nvml.survey(gpus.env, 30)
+    first = devices[0]
+    assert ([gpu.uuid for gpu in devices], problem) == (gpus.uuids, None)
     assert (first.bus_id, first.capability, first.memory) == ("0000:1a:00.0", (7, 0), 32 * GiB)
     assert (first.pcie_generation, first.pcie_width, first.cpus) == (3, 16, (1, 70))
-    assert [card.numa_node for card in cards] == [0] * 4 + [1] * 4
-    assert sorted(first.nvlinks) == [(True, 2, cards[i].bus_id, False) for i in (1, 2, 3, 3, 4, 4)]
+    assert [gpu.numa_node for gpu in devices] == [0] * 4 + [1] * 4
+    assert sorted(first.nvlinks) == [
+        (True, 2, devices[i].bus_id, False) for i in (1, 2, 3, 3, 4, 4)
+    ]
     assert list(first.ancestors.values()) == ["PIX", "PHB", "PHB", "SYS", "SYS", "SYS", "SYS"]
 
 
-def test_a_survey_goes_round_a_card_that_hangs(tmp_path):
+def test_a_survey_skips_a_gpu_that_hangs(tmp_path):
     gpus = Standin(tmp_path, 3, "switch")
     gpus.fault(1, HANG)
     first, hung, last = nvml.survey(gpus.env, DEADLINE).gpus
@@ -103,10 +105,10 @@ def test_a_broken_driver_is_reported_and_a_missing_one_is_not(tmp_path, capfd, f
     assert not workers(gpus)
 
 
-def test_sick_cards_hide_no_other_and_share_one_deadline(tmp_path):
+def test_failing_gpus_hide_no_other_and_share_one_deadline(tmp_path):
     gpus = Standin(tmp_path, 8)
-    for card in range(4):
-        gpus.fault(card, HANG, "power" if card else "all")
+    for gpu in range(4):
+        gpus.fault(gpu, HANG, "power" if gpu else "all")
     gpus.fault(4, CRASH, "utilization")
     gpus.fault(5, LOST)
     began = time.monotonic()
@@ -115,7 +117,7 @@ def test_sick_cards_hide_no_other_and_share_one_deadline(tmp_path):
     assert [name for name, _ in found] == gpus.uuids
     silences = [measures.get("silence", "")[:9] for _, measures in found]
     assert silences == ["no answer"] * 4 + ["the call ", "", "", ""]
-    assert ["lost" in measures for _, measures in found] == [card == 5 for card in range(8)]
+    assert ["lost" in measures for _, measures in found] == [gpu == 5 for gpu in range(8)]
     assert found[1][1]["temperature"] == 40  # read before the call that hangs
     assert found[7][1]["power"] == 60
     assert not workers(gpus)
@@ -164,17 +166,17 @@ def test_no_process_outlives_a_parent_that_is_killed(tmp_path):
     wait_until(lambda: not workers(gpus))
 
 
-def test_only_visible_cards_keep_a_process(tmp_path):
+def test_only_visible_gpus_keep_a_process(tmp_path):
     gpus = Standin(tmp_path, 4)
     gpus.fault(0, fake_nvml.NO_PERMISSION, "handle")  # so CUDA does not count it
     with nvml.Reader(gpus.env | {"CUDA_VISIBLE_DEVICES": "2,0"}, 30) as reader:
         for _ in range(2):
-            cards = [(card.index, card.uuid) for card, _ in reader.read()]
-            assert cards == [(0, gpus.uuids[3]), (1, gpus.uuids[1])]
+            devices = [(gpu.index, gpu.uuid) for gpu, _ in reader.read()]
+            assert devices == [(0, gpus.uuids[3]), (1, gpus.uuids[1])]
         assert len(workers(gpus)) == 2
 
 
-def test_a_mig_instance_has_its_own_memory_and_its_cards_heat(tmp_path):
+def test_a_mig_instance_has_its_own_memory_and_the_temperature_of_its_gpu(tmp_path):
     gpus = Standin(tmp_path, 1, temperature=66)
     instances = gpus.partition(0, 2)
     for entry in (instances[1][:12], f"MIG-{gpus.uuids[0]}/1/0"):
@@ -204,12 +206,12 @@ def test_a_mig_instance_has_its_own_memory_and_its_cards_heat(tmp_path):
     ids=lambda value: str(value)[:20],
 )
 def test_cuda_visible_devices_is_read_as_cuda_reads_it(entries, chosen):
-    cards = [Gpu(nvml_index=i, uuid=f"GPU-{name}") for i, name in enumerate(["aa", "ab", "b"])]
-    found = visible(cards, {"CUDA_VISIBLE_DEVICES": entries})
-    assert [card.nvml_index for card in found] == chosen
+    devices = [Gpu(nvml_index=i, uuid=f"GPU-{name}") for i, name in enumerate(["aa", "ab", "b"])]
+    found = visible(devices, {"CUDA_VISIBLE_DEVICES": entries})
+    assert [gpu.nvml_index for gpu in found] == chosen
 
 
-def test_indices_count_the_fastest_card_first_unless_told_otherwise():
+def test_indices_count_the_fastest_gpu_first_unless_told_otherwise():
     slow = Gpu(nvml_index=0, uuid="GPU-a", name="T4", bus_id="0000:01:00.0", speed=1)
     fast = Gpu(nvml_index=1, uuid="GPU-b", name="A100", bus_id="0000:02:00.0", speed=2)
     first = {"CUDA_VISIBLE_DEVICES": "0"}

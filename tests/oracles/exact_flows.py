@@ -1,5 +1,6 @@
-"""Flows in exact fractions, by the documented rules and with nothing clever: at every event, all
-rates are worked out from nothing. It takes the JSON of a flows file, and shares no code with the
+"""A reference solver for flows, in exact fractions, which recomputes all rates at every event.
+
+It takes the JSON of a flows file, follows the documented rules, and shares no code with the
 simulator.
 """
 
@@ -14,10 +15,10 @@ class Flow:
     spec: dict
     start: Fraction
     left: Fraction
-    delay: Fraction  # of its latency, what is still to wait out
+    delay: Fraction  # the part of its latency that is still to wait out
     state: str = "pending"  # then queued, running, finished or cancelled
     preempted: bool = False
-    ticket: int = 0
+    arrival: int = 0
     finish: Fraction | None = None
 
     @property
@@ -26,19 +27,19 @@ class Flow:
 
 
 def fair_rates(flows, links, bandwidth):
-    """Within a priority, all rates rise together until a link of theirs is full."""
+    """Return max-min fair rates: within a priority, all rise until one of their links is full."""
     left, rates = dict(bandwidth), {}
     shared = {name for name, link in links.items() if link.get("shared", True)}
     for priority in sorted({flow.priority for flow in flows}, reverse=True):
         rising = [flow for flow in flows if flow.priority == priority]
         while rising:
             crossings = Counter(name for flow in rising for name in flow.spec["path"])
-            offers = {
+            fair_shares = {
                 n: left[n] / count if n in shared else left[n] for n, count in crossings.items()
             }
-            tightest = min(offers, key=offers.get)
+            tightest = min(fair_shares, key=fair_shares.get)
             for flow in [flow for flow in rising if tightest in flow.spec["path"]]:
-                rates[flow] = offers[tightest]
+                rates[flow] = fair_shares[tightest]
                 rising.remove(flow)
                 for name in filter(shared.__contains__, flow.spec["path"]):
                     left[name] -= rates[flow]
@@ -46,7 +47,7 @@ def fair_rates(flows, links, bandwidth):
 
 
 def script(document, flows):
-    """What the file says happens at given times."""
+    """Return the file's timed events in order."""
     events = []
     for name, link in document["links"].items():
         events += [(at, "rate", name, link["bandwidth"]) for at in link.get("restore", ())]
@@ -73,13 +74,13 @@ def admit(flows, links):
         users = [flow for flow in flows if flow.state == "running" and name in flow.spec["path"]]
         return len(users) < links[name].get("limit", math.inf)
 
-    for flow in sorted(flows, key=lambda flow: (-flow.priority, flow.ticket)):
+    for flow in sorted(flows, key=lambda flow: (-flow.priority, flow.arrival)):
         if flow.state == "queued" and all(map(has_room, flow.spec["path"])):
             flow.state = "running"
 
 
 def solve(document):
-    """Each flow's finish, or None."""
+    """Return each flow's finish time, or None."""
     links = document["links"]
     bandwidth = {name: Fraction(link["bandwidth"]) for name, link in links.items()}
     flows = [
@@ -91,7 +92,7 @@ def solve(document):
         )
         for spec in document["flows"]
     ]
-    events, now, tickets = script(document, flows), Fraction(0), 0
+    events, now, arrivals = script(document, flows), Fraction(0), 0
     while True:
         while events and events[0][0] == now:
             _, verb, subject, value = events.pop(0)
@@ -104,10 +105,10 @@ def solve(document):
                 if subject.preempted and subject.state in ("queued", "running"):
                     subject.state = "pending"
         for flow in flows:
-            led = all(flows[n].state == "finished" for n in flow.spec.get("after", ()))
-            if flow.state == "pending" and led and not flow.preempted and flow.start <= now:
-                tickets += 1
-                flow.state, flow.ticket = "queued", tickets
+            released = all(flows[n].state == "finished" for n in flow.spec.get("after", ()))
+            if flow.state == "pending" and released and not flow.preempted and flow.start <= now:
+                arrivals += 1
+                flow.state, flow.arrival = "queued", arrivals
         admit(flows, links)
 
         running = [flow for flow in flows if flow.state == "running"]

@@ -149,12 +149,12 @@ def test_block_counts_must_fit():
 
 def test_ranks_must_come_to_the_same_segment_size():
     first, second = (build(Collective.ALLREDUCE, "sliced", rank, 2) for rank in range(2))
-    hoarder = plan(2, [Reduce((inputs(0, 1),), scratch(0, 1))], *second.rounds)
+    wide = plan(2, [Reduce((inputs(0, 1),), scratch(0, 1))], *second.rounds)
     with rejects("segments differ: rank 1 has width 2, but rank 0 1"):
-        check(Collective.ALLREDUCE, [first, hoarder])
+        check(Collective.ALLREDUCE, [first, wide])
     with rejects("rank 1 needs a width of 2, but states 1"):
-        check(Collective.ALLREDUCE, [first, replace(hoarder, width=1)])
-    check(Collective.ALLREDUCE, [replace(first, width=2), hoarder])
+        check(Collective.ALLREDUCE, [first, replace(wide, width=1)])
+    check(Collective.ALLREDUCE, [replace(first, width=2), wide])
 
 
 def test_brackets_are_part_of_the_order():

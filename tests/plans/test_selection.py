@@ -10,15 +10,15 @@ from ringway.plans.checker import check
 from ringway.plans.collective import REDUCING
 
 
-def place(size, hosts=1, crowded=False):
-    return Placement(tuple(rank * hosts // size for rank in range(size)), crowded)
+def place(size, hosts=1, oversubscribed=False):
+    return Placement(tuple(rank * hosts // size for rank in range(size)), oversubscribed)
 
 
 PLACEMENTS = [
-    place(size, hosts, crowded)
+    place(size, hosts, oversubscribed)
     for size in (1, 2, 3, 8, 17, 33, 65, 1024)
     for hosts in (1, 2, size)
-    for crowded in (False, True)
+    for oversubscribed in (False, True)
 ]
 
 
@@ -96,8 +96,11 @@ def test_one_shot_ends_sooner_with_more_ranks():
         (place(1), ["one-shot"]),
         (place(selection.DIRECT_RANKS), ["one-shot", "sliced"]),
         (place(selection.DIRECT_RANKS + 1), ["recursive-doubling", "sliced"]),
-        (place(selection.CROWDED_DIRECT_RANKS, crowded=True), ["one-shot", "sliced"]),
-        (place(selection.CROWDED_DIRECT_RANKS + 1, crowded=True), ["binomial-tree", "sliced"]),
+        (place(selection.OVERSUBSCRIBED_DIRECT_RANKS, oversubscribed=True), ["one-shot", "sliced"]),
+        (
+            place(selection.OVERSUBSCRIBED_DIRECT_RANKS + 1, oversubscribed=True),
+            ["binomial-tree", "sliced"],
+        ),
         (place(2, 2), ["one-shot", "sliced"]),
         (place(64, 64), ["recursive-doubling", "recursive-halving", "ring"]),
         (place(65, 65), ["recursive-doubling", "double-tree", "ring"]),
@@ -138,11 +141,16 @@ def test_two_ranks_on_two_hosts_exchange_once_for_longer(reproducible):
         (Collective.BARRIER, "auto", 3, True),
         (Collective.ALLREDUCE, "sliced", 2, False),
         (Collective.ALLREDUCE, "binomial-tree", 3, False),
-        (Collective.SCAN, "one-shot", 3, False),  # rank 1 sends to one rank and hears from another
+        (
+            Collective.SCAN,
+            "one-shot",
+            3,
+            False,
+        ),  # rank 1 sends to one rank and receives from another
         (Collective.REDUCE_SCATTER, "one-shot", 2, False),
     ],
 )
-def test_only_plain_exchanges_take_the_express(collective, algorithm, size, expected):
+def test_only_plain_exchanges_take_the_fast_path(collective, algorithm, size, expected):
     for rank in range(size):
-        planner = Planner(rank, Placement((0,) * size, crowded=False), algorithm, False)
+        planner = Planner(rank, Placement((0,) * size, oversubscribed=False), algorithm, False)
         assert planner(collective, 0)[0].is_exchange == expected

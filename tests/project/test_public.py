@@ -1,4 +1,6 @@
-"""What is public stays as public.txt lists it: names, signatures, settings and commands.
+"""Checks that the public names, signatures, settings and commands are as public.txt lists them.
+
+The listing holds what the user docs show, and the types of the results that they describe.
 
 After an addition, `python -m tests.project.test_public` rewrites that listing. A changed or missing
 line breaks somebody's program. Annotations are left out, as each Python prints them differently.
@@ -30,13 +32,9 @@ MODULES = [
     "ringway",
     "ringway.health",
     "ringway.launch",
-    "ringway.plans",
-    "ringway.plans.checker",
-    "ringway.plans.steps",
     "ringway.scheduler",
     "ringway.simulate",
     "ringway.simulate.collective",
-    "ringway.simulate.queue",
     "ringway.simulate.serving",
     "ringway.topology",
     "ringway.torch",
@@ -52,10 +50,19 @@ PROTOCOLS = {
 }
 # Users never call these constructors.
 MADE_BY_US = (ringway.Group, ringway.Request, simulate.Flow, simulate.Link, simulate.Memory)
+# These members of public classes are for ringway's own use, and no user page shows them.
+INTERNAL = {
+    "Cache.entry_bytes",
+    "Log.hosts_inferred",
+    "Result.memory_held",
+    "State.severity",
+    "Status.sick",
+    "Strategy.follows_links",
+}
 
 
 def show(value):
-    """As `repr`, but the same on every machine and every Python."""
+    """Return a value's `repr`, but in a form that is the same on every machine and every Python."""
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
     if value is None or isinstance(value, int | float | str | bytes):
@@ -91,12 +98,14 @@ def is_ours(kind):
 
 
 def is_record(kind):
-    marks = ("_fields", "__struct_fields__")
-    return dataclasses.is_dataclass(kind) or any(hasattr(kind, mark) for mark in marks)
+    attributes = ("_fields", "__struct_fields__")
+    return dataclasses.is_dataclass(kind) or any(
+        hasattr(kind, attribute) for attribute in attributes
+    )
 
 
 def set_by(constructor):
-    """The attributes that it assigns."""
+    """Return the attributes that a constructor assigns."""
     tree = ast.parse(textwrap.dedent(inspect.getsource(constructor)))
     stores = (node for node in ast.walk(tree) if isinstance(getattr(node, "ctx", None), ast.Store))
     return {node.attr for node in stores if ast.unparse(getattr(node, "value", node)) == "self"}
@@ -116,7 +125,7 @@ def class_lines(name, kind):
         for field in map(plain, inspect.signature(kind).parameters.values()):
             default = "" if field.default is field.empty else f" = {field.default}"
             by_name = ", keyword only" if field.kind is field.KEYWORD_ONLY else ""
-            if not field.name.startswith("_"):
+            if not field.name.startswith("_") and f"{name}.{field.name}" not in INTERNAL:
                 yield f"{name}.{field.name}{default}  # field{by_name}"
             members.discard(field.name)
     elif constructors := [base.__init__ for base in ours if "__init__" in vars(base)]:
@@ -125,7 +134,8 @@ def class_lines(name, kind):
             yield f"{name}{signature(constructors[0])}"
 
     for member in sorted(members):
-        if member in PROTOCOLS or not member.startswith("_"):
+        is_public = member in PROTOCOLS or not member.startswith("_")
+        if is_public and f"{name}.{member}" not in INTERNAL:
             value = getattr(kind, member, None)
             yield f"{name}.{member}{signature(value) if callable(value) else ''}"
 
@@ -151,7 +161,7 @@ def setting_lines():
 
 
 def command_at(words):
-    """A command is loaded only when it is called, so call it, all but the last step."""
+    """Return a command. Commands load only when called, so call it with the last step mocked."""
     with mock.patch.object(typer.Typer, "__call__", autospec=True) as call:
         dispatch(list(words))
     command = typer.main.get_command(call.call_args.args[0])
@@ -192,7 +202,7 @@ SECTIONS |= {"settings": setting_lines, "commands": command_lines}
 
 
 def listed():
-    """The lines under each [heading]."""
+    """Return the listing's lines under each [heading]."""
     sections = (section.splitlines() for section in LISTING.read_text("utf-8").split("\n\n"))
     return {heading.strip("[]"): lines for heading, *lines in sections}
 

@@ -142,7 +142,7 @@ def test_alltoall_stays_on_its_rails():
 )
 def test_joined_flows_give_the_same_time(topology, monkeypatch):
     apart = best("alltoall", topology)
-    monkeypatch.setattr(flows, "MOST_PAIRS", 0)
+    monkeypatch.setattr(flows, "MAX_PAIRS", 0)
     assert best("alltoall", topology).seconds == pytest.approx(apart.seconds)
 
 

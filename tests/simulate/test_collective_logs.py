@@ -102,7 +102,7 @@ def test_a_bad_log_is_refused(saved, text, message):
 def excerpt(*listed, name=None, ranks=16):
     lines = run(name, ranks, factor=2 * (ranks - 1) / ranks).splitlines(keepends=True)
     heads = [
-        f"#  Rank {n} Group 0 Pid 7 on box{n // 8} device {n % 8} [0x1b] Card\n" for n in listed
+        f"#  Rank {n} Group 0 Pid 7 on box{n // 8} device {n % 8} [0x1b] GPU\n" for n in listed
     ]
     return "".join(heads + [line for line in lines if "Rank" not in line])
 
@@ -126,7 +126,7 @@ def test_ranks_that_the_digits_leave_open_are_not_guessed(saved):
 
 
 def test_one_group_of_a_split_run_counts(saved):
-    line = "#  Rank {0} Group {1} Pid 7 on box{2} device {1} [0x1b] Card\n"
+    line = "#  Rank {0} Group {1} Pid 7 on box{2} device {1} [0x1b] GPU\n"
     heads = "".join(line.format(n, n % 2, n // 2) for n in range(8))
     log = read_log(saved(heads + excerpt(ranks=4)))
     assert (log.ranks, log.hosts) == (4, 4)
@@ -164,10 +164,10 @@ def test_a_fit_finds_the_latency_and_bandwidth(saved):
 
 
 @pytest.mark.skipif(not LOGS.is_dir(), reason="the logs are not here")
-@pytest.mark.parametrize("card", ["v100", "a100", "h100"])
-def test_the_presets_agree_with_real_logs(card):
-    log = read_log(LOGS / f"{card}-1x8-all_reduce.txt")
-    comparison = compare(predict(log.operation, f"dgx-{card}", log.seconds), log)
+@pytest.mark.parametrize("gpu", ["v100", "a100", "h100"])
+def test_the_presets_agree_with_real_logs(gpu):
+    log = read_log(LOGS / f"{gpu}-1x8-all_reduce.txt")
+    comparison = compare(predict(log.operation, f"dgx-{gpu}", log.seconds), log)
     assert comparison.mean_error(64 * MiB) <= 0.10
     assert comparison.mean_error(MiB) <= 0.25
 
@@ -196,7 +196,7 @@ def test_a_comparison_takes_the_rest_from_the_log(command, saved, tmp_path):
 
 
 def test_unknown_hardware_can_still_be_fitted(command, saved):
-    code, out, _ = command("--compare", saved(run(gpu="Some card")), "--fit", "--json")
+    code, out, _ = command("--compare", saved(run(gpu="Some GPU")), "--fit", "--json")
     assert (code, json.loads(out)["fit"]["latency"]) == (0, pytest.approx(20e-6, rel=1e-3))
 
 

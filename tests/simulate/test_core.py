@@ -10,7 +10,7 @@ from ringway.simulate import Simulation, State, StuckError
 
 
 def one_link(limit=None, latency=0.0, memory=None, **options):
-    """Of 10 bytes a second."""
+    """Return a simulation, and its only link, of 10 bytes a second."""
     simulation = Simulation(**options)
     if memory:
         simulation.add_memory("gpu", memory)
@@ -77,9 +77,9 @@ def test_a_limited_link_serves_by_priority_then_in_order():
 
 def test_flows_that_come_at_one_instant_queue_in_the_order_of_adding():
     simulation, link = one_link(limit=1)
-    leader = simulation.add_flow(10, [link])
+    dependency = simulation.add_flow(10, [link])
     for _ in range(3):
-        simulation.add_flow(10, [link], after=[leader])
+        simulation.add_flow(10, [link], after=[dependency])
     assert finishes(simulation) == approx([1, 2, 3, 4])
 
 
@@ -132,14 +132,14 @@ def test_memory_that_is_held_can_be_released():
     assert finishes(simulation) == approx([1, 5])
 
 
-def test_cancelling_gives_everything_back_and_takes_the_followers_along():
+def test_cancelling_gives_everything_back_and_cancels_the_dependents():
     simulation, link = one_link(limit=1, memory=100)
-    doomed = simulation.add_flow(100, [link], destination="gpu", hold=math.inf)
-    follower = simulation.add_flow(10, [link], after=[doomed])
+    cancelled = simulation.add_flow(100, [link], destination="gpu", hold=math.inf)
+    dependent = simulation.add_flow(10, [link], after=[cancelled])
     other = simulation.add_flow(10, [link], destination="gpu")
-    doomed.cancel(at=2)
+    cancelled.cancel(at=2)
     simulation.run()
-    assert (doomed.state, follower.state, other.finish) == ("cancelled", "cancelled", 3)
+    assert (cancelled.state, dependent.state, other.finish) == ("cancelled", "cancelled", 3)
     assert simulation.carried() == approx({"a": 30})
 
 
@@ -234,11 +234,11 @@ def test_flows_that_can_never_finish_are_named_with_what_they_wait_for(when_full
     ]
 
 
-def test_a_circle_of_dependencies_is_named_before_its_followers():
+def test_a_cycle_of_dependencies_is_named_before_its_dependents():
     simulation, link = one_link()
     flows = [simulation.add_flow(1, [link]) for _ in range(9)]
-    for follower, leader in zip(flows, [*flows[1:], flows[7]], strict=True):
-        follower.depend_on(leader)
+    for dependent, dependency in zip(flows, [*flows[1:], flows[7]], strict=True):
+        dependent.depend_on(dependency)
     with pytest.raises(StuckError) as raised:
         simulation.run()
     assert str(raised.value).splitlines()[1:3] == [

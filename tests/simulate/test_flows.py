@@ -12,6 +12,7 @@ from ringway import topology
 from ringway.cli import progress
 from ringway.simulate import run_flows
 from ringway.simulate.flows import from_json
+from ringway.simulate.flows.scenario import FlowSpec, LinkSpec
 from tests import ROOT
 from tests.support.cli import call
 from tests.support.launcher import RINGWAY, TIMEOUT
@@ -64,7 +65,9 @@ def test_the_manuals_example_prints_what_it_says(flows):
 
 
 def test_the_manual_has_every_key():
-    keys = {*from_json._TOP, *from_json._LINK, *from_json._FLOW}
+    keys = {
+        key for kind in (from_json._Document, LinkSpec, FlowSpec) for key in kind.__struct_fields__
+    }
     assert {key for key in keys if f"`{key}`" not in MANUAL} == set()
 
 
@@ -150,6 +153,32 @@ def test_bad_files_and_options_are_refused(flows, content, arguments, message):
     code, out, err = flows(content, *arguments)
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert message in err
+
+
+def test_null_is_the_default_and_a_list_of_one_may_be_its_item():
+    link = {"bandwidth": 10, "limit": 1.0, "changes": {"at": 1, "bandwidth": 5}, "fail": None}
+    flow = {"name": 7, "size": 20, "path": "path", "start": None, "priority": None}
+    report = run_flows({"links": {"path": link}, "flows": flow, "retry_delay": None})
+    (result,) = report.flows
+    assert (result.name, result.start, result.finish) == ("7", 0, 3)
+    assert (type(result.size), type(result.start)) == (float, float)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ('"links": {"a": {},\n"b.c": {"latensy": 1}}', "links.b.c.latensy: there is no such key;"),
+        ('"links": {"a": {"changes":\n[{"at": 1}]}}', "links.a.changes[0]: the key 'bandwidth' is"),
+        ('"links": {"a": {"changes": {\n"x": 1}}}', "links.a.changes[0].x: there is no such key"),
+        ('"links": {"a": {\n"shared": "no"}}', "links.a.shared: must be true or false"),
+        ('"memories": {"a": 1,\n"b": "much"}', "memories.b: 'much' is not a size"),
+        ('"memories":\n{"\\ud800": 1}', "memories: half a surrogate pair"),
+    ],
+)
+def test_an_error_names_its_link_or_memory(flows, keys, message):
+    code, _, err = flows(f'{{"flows": [], {keys}}}')
+    assert code == 2
+    assert err.startswith(f"ringway: in, line 2: {message}")
 
 
 def test_a_flow_that_can_never_finish_is_an_error(flows):

@@ -41,7 +41,7 @@ def random_case(seed, features, decades=1.0, most=14):
             link |= {"fail": [fail], "restore": [restore]}
 
     count = rng.randint(1, most)
-    order = rng.sample(range(count), count)  # so that some wait for later ones, but in no circle
+    order = rng.sample(range(count), count)  # so that some wait for later ones, but in no cycle
     flows = []
     for number in range(count):
         path = rng.choices(list(links), k=rng.randint(1, 3))
@@ -77,7 +77,7 @@ def test_all_features_together_agree_with_exact_fractions(decades):
         assert_exact(random_case(seed, FEATURES, decades))
 
 
-def test_crowded_links_agree_with_exact_fractions():
+def test_links_with_many_flows_agree_with_exact_fractions():
     for seed in range(6):
         assert_exact(random_case(seed, ["priorities", "delays"][: seed % 3], most=60))
 
@@ -111,7 +111,7 @@ def test_nothing_is_overdrawn_and_all_is_given_back(seed):
     assert memory.free == memory.capacity
     for link in simulation.links.values():
         assert (link.free_bandwidth, link.running, link.waiting) == (link.bandwidth, [], [])
-    # Looking on changed nothing.
+    # Stopping to inspect the simulation has changed no result.
     finishes = [flow.finish or np.nan for flow in run_flows(case).flows]
     np.testing.assert_allclose(simulation.finishes(), finishes, rtol=1e-9)
 

@@ -63,7 +63,7 @@ def test_the_table_and_a_refusal(command):
     assert (code, err.count("\n")) == (2, 1)
 
 
-def test_running_jobs_keep_their_cards(read):
+def test_running_jobs_keep_their_gpus(read):
     running = [{"worker": 0, "request": {"gpus": 0.6}, "duration": time} for time in (5, 9)]
     case = {"workers": [{"gpus": 2}], "running": running, "jobs": [{"variants": [{"gpus": 0.5}]}]}
     assert replay(read(case)).starts == [[5]]

@@ -10,6 +10,7 @@ from ringway import topology
 from ringway.simulate import Simulation
 from ringway.simulate.serving import Model, Trace, lanes, simulate
 from ringway.simulate.serving.machines import lay_out
+from ringway.topology.presets import PRESETS
 
 NAN = np.nan
 TINY = Model(layers=4, kv_heads=1, head_dim=1, dtype="fp8")  # 8 bytes per token
@@ -191,12 +192,12 @@ def test_merging_like_shards_changes_nothing(name, layered, monkeypatch):
     options = {"topology": networks()[name], "layer_by_layer": layered, "prefill_rate": 1e6}
     trace, model = random_trace(0, 30), Model(layers=10, kv_heads=1024)
     merged = simulate(trace, model, **options)
-    monkeypatch.setattr(lanes, "MOST_ROUTES", 0)
+    monkeypatch.setattr(lanes, "MAX_ROUTES", 0)
     apart = simulate(trace, model, **options)
     assert_allclose(merged.requests.transfer_end, apart.requests.transfer_end, rtol=1e-9)
 
 
-@pytest.mark.parametrize("host", topology.PRESETS)
+@pytest.mark.parametrize("host", PRESETS)
 def test_equal_rails_are_simulated_once(host):
     layout = lay_out(topology.load(host), 4, None, None, None, None, [])
     assert len(lanes.Lanes(layout, Simulation()).between((1, 0))) == 1

@@ -1,6 +1,6 @@
 /* A stand-in for libnvidia-ml.so.1. Each call reads the file $NVML_STANDIN afresh, whose lines are
- * "DEVICE KEY VALUE". Device -1 is the driver, and 100 * (card + 1) + slot a MIG instance.
- * A handle is the device plus one. See standin.py, which writes the file. */
+ * "DEVICE KEY VALUE". Device -1 is the driver, and 100 * (gpu + 1) + slot a MIG instance.
+ * A handle is the device plus one. See fake_nvml.py, which writes the file. */
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,8 +11,8 @@ enum { OK, INVALID = 2, UNSUPPORTED = 3, NOT_FOUND = 6, TIMEOUT = 10, DRIVER = -
 typedef unsigned long long u64;
 typedef long Handle;
 typedef struct { char legacy[16]; unsigned numbers[5]; char bus_id[32]; } Pci;
-typedef struct { Handle card; int seen; } EventSet;
-typedef struct { Handle card; u64 type, data; } Event;
+typedef struct { Handle gpu; int seen; } EventSet;
+typedef struct { Handle gpu; u64 type, data; } Event;
 
 static int lookup(long device, const char *key, int item, char *value) {
   char prefix[TEXT], line[2 * TEXT];
@@ -36,29 +36,29 @@ static int fault(long device, const char *call) {
   return atoi(value);
 }
 
-static int text(Handle card, const char *key, int item, char *value) {
-  int error = fault(card - 1, key);
-  return error ? error : lookup(card - 1, key, item, value) ? OK : UNSUPPORTED;
+static int text(Handle gpu, const char *key, int item, char *value) {
+  int error = fault(gpu - 1, key);
+  return error ? error : lookup(gpu - 1, key, item, value) ? OK : UNSUPPORTED;
 }
 
-static int wide(Handle card, const char *key, int item, u64 *number) {
+static int wide(Handle gpu, const char *key, int item, u64 *number) {
   char value[TEXT];
-  int error = text(card, key, item, value);
+  int error = text(gpu, key, item, value);
   if (!error) *number = strtoull(value, NULL, 10);
   return error;
 }
 
-static int narrow(Handle card, const char *key, int item, unsigned *number) {
+static int narrow(Handle gpu, const char *key, int item, unsigned *number) {
   u64 value = 0;
-  int error = wide(card, key, item, &value);
+  int error = wide(gpu, key, item, &value);
   *number = value;
   return error;
 }
 
 #define FIELD(call, key) \
-  int nvmlDevice##call(Handle card, unsigned *out) { return narrow(card, key, -1, out); }
+  int nvmlDevice##call(Handle gpu, unsigned *out) { return narrow(gpu, key, -1, out); }
 #define LINK_FIELD(call, key) \
-  int nvmlDevice##call(Handle card, int link, unsigned *out) { return narrow(card, key, link, out); }
+  int nvmlDevice##call(Handle gpu, int link, unsigned *out) { return narrow(gpu, key, link, out); }
 
 FIELD(GetPowerUsage, "power")
 FIELD(GetEnforcedPowerLimit, "power_limit")
@@ -76,8 +76,8 @@ int nvmlInitWithFlags(unsigned flags) { return fault(DRIVER, "init"); }
 int nvmlShutdown(void) { return OK; }
 const char *nvmlErrorString(int error) { return "Stand-in Error"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { return narrow(DRIVER + 1, "count", -1, count); }
-int nvmlDeviceGetUUID(Handle card, char *out, unsigned size) { return text(card, "uuid", -1, out); }
-int nvmlDeviceGetName(Handle card, char *out, unsigned size) { return text(card, "name", -1, out); }
+int nvmlDeviceGetUUID(Handle gpu, char *out, unsigned size) { return text(gpu, "uuid", -1, out); }
+int nvmlDeviceGetName(Handle gpu, char *out, unsigned size) { return text(gpu, "name", -1, out); }
 
 static int handle_of(long device, Handle *out) {
   char uuid[TEXT];
@@ -87,8 +87,8 @@ static int handle_of(long device, Handle *out) {
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *out) { return handle_of(index, out); }
 
-int nvmlDeviceGetMigDeviceHandleByIndex(Handle card, unsigned slot, Handle *out) {
-  return handle_of(100 * card + slot, out);
+int nvmlDeviceGetMigDeviceHandleByIndex(Handle gpu, unsigned slot, Handle *out) {
+  return handle_of(100 * gpu + slot, out);
 }
 
 int nvmlDeviceGetHandleByUUID(const char *wanted, Handle *out) {
@@ -98,55 +98,55 @@ int nvmlDeviceGetHandleByUUID(const char *wanted, Handle *out) {
   return NOT_FOUND;
 }
 
-int nvmlDeviceGetTemperatureV(Handle card, unsigned *out) {
-  return fault(card - 1, "new_temperature") ?: narrow(card, "temperature", -1, out + 2);
+int nvmlDeviceGetTemperatureV(Handle gpu, unsigned *out) {
+  return fault(gpu - 1, "new_temperature") ?: narrow(gpu, "temperature", -1, out + 2);
 }
 
-int nvmlDeviceGetTemperature(Handle card, int sensor, unsigned *out) {
-  return narrow(card, "temperature", -1, out);
+int nvmlDeviceGetTemperature(Handle gpu, int sensor, unsigned *out) {
+  return narrow(gpu, "temperature", -1, out);
 }
 
-int nvmlDeviceGetMemoryInfo_v2(Handle card, u64 *out) { /* version, total, reserved, free, used */
-  int error = wide(card, "memory_total", -1, out + 1) ?: wide(card, "memory_free", -1, out + 3);
+int nvmlDeviceGetMemoryInfo_v2(Handle gpu, u64 *out) { /* version, total, reserved, free, used */
+  int error = wide(gpu, "memory_total", -1, out + 1) ?: wide(gpu, "memory_free", -1, out + 3);
   out[4] = out[1] - out[3];
   return error;
 }
 
-int nvmlDeviceGetCurrentClocksEventReasons(Handle card, u64 *out) {
-  return wide(card, "clock_reasons", -1, out);
+int nvmlDeviceGetCurrentClocksEventReasons(Handle gpu, u64 *out) {
+  return wide(gpu, "clock_reasons", -1, out);
 }
 
-int nvmlDeviceGetTotalEccErrors(Handle card, int uncorrected, int lifetime, u64 *out) {
-  return uncorrected && !lifetime ? wide(card, "memory_errors", -1, out) : INVALID;
+int nvmlDeviceGetTotalEccErrors(Handle gpu, int uncorrected, int lifetime, u64 *out) {
+  return uncorrected && !lifetime ? wide(gpu, "memory_errors", -1, out) : INVALID;
 }
 
-int nvmlDeviceGetRemappedRows(Handle card, int *a, int *b, int *pending, unsigned *failed) {
-  return narrow(card, "remap_failed", -1, failed);
+int nvmlDeviceGetRemappedRows(Handle gpu, int *a, int *b, int *pending, unsigned *failed) {
+  return narrow(gpu, "remap_failed", -1, failed);
 }
 
-int nvmlDeviceGetCudaComputeCapability(Handle card, unsigned *major, unsigned *minor) {
-  return narrow(card, "capability", 0, major) ?: narrow(card, "capability", 1, minor);
+int nvmlDeviceGetCudaComputeCapability(Handle gpu, unsigned *major, unsigned *minor) {
+  return narrow(gpu, "capability", 0, major) ?: narrow(gpu, "capability", 1, minor);
 }
 
-int nvmlDeviceGetPciInfo_v3(Handle card, Pci *out) { return text(card, "bus_id", -1, out->bus_id); }
+int nvmlDeviceGetPciInfo_v3(Handle gpu, Pci *out) { return text(gpu, "bus_id", -1, out->bus_id); }
 
-int nvmlDeviceGetNvLinkRemotePciInfo_v2(Handle card, int link, Pci *out) {
-  return text(card, "link_remote", link, out->bus_id);
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(Handle gpu, int link, Pci *out) {
+  return text(gpu, "link_remote", link, out->bus_id);
 }
 
-int nvmlDeviceGetTopologyCommonAncestor(Handle card, Handle other, unsigned *level) {
-  return fault(other - 1, "ancestor") ?: narrow(card, "ancestor", other - 1, level);
+int nvmlDeviceGetTopologyCommonAncestor(Handle gpu, Handle other, unsigned *level) {
+  return fault(other - 1, "ancestor") ?: narrow(gpu, "ancestor", other - 1, level);
 }
 
-int nvmlDeviceGetCpuAffinity(Handle card, unsigned words, u64 *mask) {
-  int error = wide(card, "cpu_mask", 0, mask);
-  for (unsigned word = 1; word < words && !wide(card, "cpu_mask", word, mask + word);) word++;
+int nvmlDeviceGetCpuAffinity(Handle gpu, unsigned words, u64 *mask) {
+  int error = wide(gpu, "cpu_mask", 0, mask);
+  for (unsigned word = 1; word < words && !wide(gpu, "cpu_mask", word, mask + word);) word++;
   return error;
 }
 
-int nvmlDeviceGetMemoryAffinity(Handle card, unsigned words, u64 *mask, int scope) {
+int nvmlDeviceGetMemoryAffinity(Handle gpu, unsigned words, u64 *mask, int scope) {
   unsigned node;
-  int error = narrow(card, "numa_node", -1, &node);
+  int error = narrow(gpu, "numa_node", -1, &node);
   *mask = 1ULL << node;
   return error;
 }
@@ -157,20 +157,20 @@ int nvmlEventSetCreate(EventSet **set) {
 }
 
 /* As with the real driver, a set gets only the events that come after this call. */
-int nvmlDeviceRegisterEvents(Handle card, u64 types, EventSet *set) {
+int nvmlDeviceRegisterEvents(Handle gpu, u64 types, EventSet *set) {
   char xid[TEXT];
-  int error = fault(card - 1, "events");
-  while (lookup(card - 1, "xids", set->seen, xid)) set->seen++;
-  if (!error) set->card = card;
+  int error = fault(gpu - 1, "events");
+  while (lookup(gpu - 1, "xids", set->seen, xid)) set->seen++;
+  if (!error) set->gpu = gpu;
   return error;
 }
 
 int nvmlEventSetWait_v2(EventSet *set, Event *event, unsigned milliseconds) {
   char xid[TEXT];
   int next = set->seen;
-  if (!lookup(set->card - 1, "xids", next, xid) ||
+  if (!lookup(set->gpu - 1, "xids", next, xid) ||
       !__sync_bool_compare_and_swap(&set->seen, next, next + 1))
     return TIMEOUT;
-  *event = (Event){set->card, 0x8, atoi(xid)};
+  *event = (Event){set->gpu, 0x8, atoi(xid)};
   return OK;
 }

@@ -20,9 +20,9 @@ GiB = 1 << 30
 HANG, CRASH = "hang", "crash"
 UNSUPPORTED, NO_PERMISSION, NO_DRIVER, NO_FUNCTION, LOST, MISMATCH = 3, 4, 9, 13, 15, 18
 UNKNOWN = 999
-DRIVER = -1  # in place of a card, for faults of the calls "init" and "count"
+DRIVER = -1  # in place of a GPU, for faults of the calls "init" and "count"
 
-# The DGX-1 with V100s: two cards, and the number of links between them.
+# The DGX-1 with V100s: two GPUs, and the number of links between them.
 CUBE_MESH = {
     **dict.fromkeys([(0, 1), (0, 2), (1, 3), (2, 6), (3, 7), (4, 5), (4, 6), (5, 7)], 1),
     **dict.fromkeys([(0, 3), (0, 4), (1, 2), (1, 5), (2, 3), (4, 7), (5, 6), (6, 7)], 2),
@@ -31,27 +31,30 @@ CUBE_MESH = {
 
 @functools.cache
 def library_folder():
-    """Built once for each version of the source. Parallel builds each rename their own result."""
+    """Build the library, once for each version of the source, and return its folder.
+
+    Parallel builds are safe, since each renames its own result.
+    """
     source = Path(__file__).with_suffix(".c")
     version = hashlib.sha256(source.read_bytes()).hexdigest()[:12]
     library = ROOT / "build" / f"standin-{version}" / "libnvidia-ml.so.1"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
-        draft = library.with_name(f"draft-{os.getpid()}")
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", draft, source], check=True)
-        draft.replace(library)
+        temporary = library.with_name(f"draft-{os.getpid()}")
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", temporary, source], check=True)
+        temporary.replace(library)
     return library.parent
 
 
 class Standin:
-    """`count` healthy cards, in pairs on a PCIe switch, with the second half on NUMA node 1.
+    """`count` healthy fake GPUs, in pairs on a PCIe switch, with half on NUMA node 1.
 
-    `nvlinks` is None, "switch", "cube-mesh", or a dict like CUBE_MESH. `fields` go to every card.
-    `env` holds the variables under which a process sees the cards and keeps its state in `folder`.
+    `nvlinks` is None, "switch", "cube-mesh", or a dict like CUBE_MESH. `fields` go to every GPU.
+    `env` holds the variables under which a process sees the GPUs and keeps its state in `folder`.
     """
 
     def __init__(self, folder, count=4, nvlinks=None, **fields):
-        self.uuids = [f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, str(card))}" for card in range(count)]
+        self.uuids = [f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, str(gpu))}" for gpu in range(count)]
         self._path = Path(folder) / "standin.txt"
         self._devices = {DRIVER: {"count": count}}
         libraries = [str(library_folder()), os.environ.get("LD_LIBRARY_PATH")]
@@ -61,46 +64,46 @@ class Standin:
             "RINGWAY_STATE_DIR": str(Path(folder) / "state"),
         }
         pairs = CUBE_MESH if nvlinks == "cube-mesh" else nvlinks
-        for card in range(count):
-            self._devices[card] = self._healthy(card, count) | _links(card, pairs) | fields
+        for gpu in range(count):
+            self._devices[gpu] = self._healthy(gpu, count) | _links(gpu, pairs) | fields
         self._write()
 
-    def set(self, card, **fields):
+    def set(self, gpu, **fields):
         """Change the fields that `_healthy` lists. None makes one unsupported."""
-        self._devices[card] |= fields
+        self._devices[gpu] |= fields
         self._write()
 
-    def fault(self, card, what, call="all"):
+    def fault(self, gpu, what, call="all"):
         """Make calls HANG, CRASH or return an error; None ends that.
 
         `call` is a field's name, or "handle" or "events".
         """
-        self.set(card, **{f"fault.{call}": what})
+        self.set(gpu, **{f"fault.{call}": what})
 
-    def xid(self, card, number):
-        self.set(card, xids=[*self._devices[card].get("xids", []), number])
+    def xid(self, gpu, number):
+        self.set(gpu, xids=[*self._devices[gpu].get("xids", []), number])
 
-    def partition(self, card, count):
-        """Divide a card into MIG instances of 10 GiB, and return their UUIDs."""
-        names = [f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, f'{card}/{at}')}" for at in range(count)]
+    def partition(self, gpu, count):
+        """Divide a GPU into MIG instances of 10 GiB, and return their UUIDs."""
+        names = [f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, f'{gpu}/{at}')}" for at in range(count)]
         for slot, name in enumerate(names):
             memory = {"memory_total": 10 * GiB, "memory_free": 9 * GiB}
             ids = {"uuid": name, "slot": slot, "compute_slot": 0}
-            self._devices[100 * (card + 1) + slot] = ids | memory
-        self.set(card, instances=count, utilization=None)
+            self._devices[100 * (gpu + 1) + slot] = ids | memory
+        self.set(gpu, instances=count, utilization=None)
         return names
 
-    def _healthy(self, card, count):
-        def node(card):
-            return 2 * card // count
+    def _healthy(self, gpu, count):
+        def node(gpu):
+            return 2 * gpu // count
 
         def ancestor(other):
-            return 50 if node(other) != node(card) else 10 if other // 2 == card // 2 else 30
+            return 50 if node(other) != node(gpu) else 10 if other // 2 == gpu // 2 else 30
 
         return {
-            "uuid": self.uuids[card],
+            "uuid": self.uuids[gpu],
             "name": "Stand-in GPU",
-            "bus_id": _bus_id(card),
+            "bus_id": _bus_id(gpu),
             "capability": (7, 0),
             "temperature": 40,
             "power": 60,  # watts
@@ -114,7 +117,7 @@ class Standin:
             "pcie_generation": 3,
             "pcie_width": 16,
             "cpus": sorted(os.sched_getaffinity(0)),
-            "numa_node": node(card),
+            "numa_node": node(gpu),
             "ancestor": [ancestor(other) for other in range(count)],
         }
 
@@ -125,9 +128,9 @@ class Standin:
             for name, given in fields.items()
             for key, value in _entries(name, given)
         ]
-        draft = self._path.with_suffix(".new")
-        draft.write_text("".join(lines))
-        draft.replace(self._path)
+        temporary = self._path.with_suffix(".new")
+        temporary.write_text("".join(lines))
+        temporary.replace(self._path)
 
 
 def workers(gpus):
@@ -135,15 +138,15 @@ def workers(gpus):
     return processes_with("NVML_STANDIN", gpus.env["NVML_STANDIN"], "worker.py")
 
 
-def _bus_id(card):
-    return f"00000000:{0x1A + card:02X}:00.0"
+def _bus_id(gpu):
+    return f"00000000:{0x1A + gpu:02X}:00.0"
 
 
-def _links(card, pairs):
+def _links(gpu, pairs):
     if pairs == "switch":
         remotes = [_bus_id(0xA0 + link // 2) for link in range(12)]
     else:
-        ours = {sum(pair) - card: count for pair, count in (pairs or {}).items() if card in pair}
+        ours = {sum(pair) - gpu: count for pair, count in (pairs or {}).items() if gpu in pair}
         remotes = [_bus_id(other) for other, count in ours.items() for _ in range(count)]
     return {
         "link_remote": remotes,

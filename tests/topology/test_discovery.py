@@ -136,20 +136,20 @@ def test_links_to_a_switch_are_shared_and_count_only_when_up(machine, tmp_path):
     assert topology.route("gpu0", "gpu1").links[0].target == "nvswitch0"
 
 
-def test_only_visible_cards_are_there_in_cudas_order(machine, tmp_path):
+def test_only_visible_gpus_are_there_in_cudas_order(machine, tmp_path):
     gpus = Standin(tmp_path, 8, "cube-mesh")
     topology = machine.discover(gpus.env | {"CUDA_VISIBLE_DEVICES": "3,0,5"})
-    assert [gpu.uuid for gpu in topology.gpus] == [gpus.uuids[card] for card in (3, 0, 5)]
+    assert [gpu.uuid for gpu in topology.gpus] == [gpus.uuids[index] for index in (3, 0, 5)]
     assert (topology.nvlinks(), topology.label("gpu1", "gpu2")) == ([(0, 1, 2)], "SYS")
 
 
-def test_a_card_in_a_narrow_slot_is_slower(machine, tmp_path):
+def test_a_gpu_in_a_narrow_slot_is_slower(machine, tmp_path):
     gpus = Standin(tmp_path, 2)
     gpus.set(1, pcie_width=4)
     assert machine.discover(gpus.env).route("gpu0", "gpu1").bandwidth == 3e9
 
 
-def test_sick_cards_keep_their_places_and_hide_no_other(machine, tmp_path):
+def test_failing_gpus_keep_their_indices_and_hide_no_other(machine, tmp_path):
     gpus = Standin(tmp_path, 4, {(0, 1): 2, (0, 3): 1})
     gpus.fault(1, HANG, "pcie_generation")
     gpus.fault(2, LOST)

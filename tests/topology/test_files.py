@@ -240,7 +240,7 @@ def test_what_is_hard_to_believe_in_xml_gets_a_warning(read):
     assert "one lane" in read(virtual).warnings[0]
 
 
-def test_the_sm_of_an_amd_card_names_no_generation(read):
+def test_the_sm_of_an_amd_gpu_names_no_generation(read):
     assert "taken to be" in read(XML.replace('sm="80"', 'sm="304" gcn="gfx942"')).assumptions[0]
 
 
@@ -375,7 +375,7 @@ def test_damage_gives_a_topology_or_a_file_error(read, text):
 @pytest.mark.parametrize(
     "text",
     [
-        "GPU0 GPU1\nGPU0 X NV2 the fast card, 0\nGPU1 NV2 X <- slow",
+        "GPU0 GPU1\nGPU0 X NV2 the fast GPU, 0\nGPU1 NV2 X <- slow",
         "GPU0 GPU1 NIC0 CPU Affinity NUMA Affinity\nGPU0 X NV2 PIX 0-3 0 first socket\n"
         "GPU1 NV2 X SYS 4-7 1 # second\nNIC0 PIX SYS X storage, 100G\n",
     ],

@@ -16,8 +16,8 @@ def net(name, megabits=10_000, gdr=0):
     return f'<net name="{name}" speed="{megabits}" gdr="{gdr}"/>'
 
 
-def cards(gpu, count=1, ports=1):
-    """Those of one GPU, which have 160 Gb/s in all."""
+def nics(gpu, count=1, ports=1):
+    """Return the XML of one GPU's NICs, which have 160 Gb/s in all."""
     rate = 160_000 // count // ports
     nets = ("".join(net(f"ib{gpu}{n}{p}", rate, 1) for p in range(ports)) for n in range(count))
     return "".join(f'<pci class="0x020700" {LINK}><nic>{each}</nic></pci>' for each in nets)
@@ -45,7 +45,7 @@ def seconds(topology, operation="allreduce", **options):
 
 @pytest.mark.parametrize(("count", "ports"), [(1, 2), (4, 1), (2, 2)])
 def test_a_gpu_uses_all_of_its_ports(host, count, ports):
-    one, several = host(cards), host(lambda gpu: cards(gpu, count, ports))
+    one, several = host(nics), host(lambda gpu: nics(gpu, count, ports))
     for operation in ("allreduce", "alltoall", "broadcast"):
         assert seconds(several, operation) == pytest.approx(seconds(one, operation), rel=1e-3)
     trace = serving.Trace([0], 10_000, 2)
@@ -54,20 +54,20 @@ def test_a_gpu_uses_all_of_its_ports(host, count, ports):
 
 
 def test_joined_flows_use_all_ports_too(host, monkeypatch):
-    topology = host(lambda gpu: cards(gpu, 2), nodes=3)
+    topology = host(lambda gpu: nics(gpu, 2), nodes=3)
     apart = seconds(topology, "alltoall")
-    monkeypatch.setattr(flows, "MOST_PAIRS", 0)
+    monkeypatch.setattr(flows, "MAX_PAIRS", 0)
     assert seconds(topology, "alltoall") == pytest.approx(apart)
 
 
 def test_a_dead_port_leaves_the_other(host):
-    topology, ring = host(lambda gpu: cards(gpu, 2)), {"algorithms": "ring"}
+    topology, ring = host(lambda gpu: nics(gpu, 2)), {"algorithms": "ring"}
     slower = seconds(topology, dead="host1/nic1", **ring) / seconds(topology, **ring)
     assert slower == pytest.approx(2, rel=0.03)
 
 
 def test_a_slower_or_farther_port_is_not_used(host):
-    topology = host(cards, net("eth0") + net("ib9", 160_000, 1))
+    topology = host(nics, net("eth0") + net("ib9", 160_000, 1))
     assert topology.routes("host0/gpu0", "host1/gpu0") == [
         topology.route("host0/gpu0", "host1/gpu0")
     ]
@@ -92,5 +92,7 @@ def test_virtual_interfaces_are_no_cables(host, names, kept):
 def test_a_real_host_with_two_ports_for_each_gpu():
     topology = load(OCI, nodes=2)
     pairs = [(f"host0/gpu{n}", f"host1/gpu{n}") for n in range(8)]
-    used = {link.source for pair in pairs for way in topology.routes(*pair) for link in way.links}
+    used = {
+        link.source for pair in pairs for route in topology.routes(*pair) for link in route.links
+    }
     assert used >= {nic.name for nic in topology.nics}

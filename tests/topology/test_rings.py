@@ -104,7 +104,7 @@ def test_equal_links_leave_the_preferred_order(count, speed):
         (np.full((8, 8), 240), np.where(np.eye(8), 12, 5)),
         (cube_mesh(), np.where(np.outer(np.arange(8) < 2, np.arange(8) < 2), 12, 5)),
     ],
-    ids=["cube mesh", "sparse hosts", "rails", "two cards near the NIC"],
+    ids=["cube mesh", "sparse hosts", "rails", "two GPUs near the NIC"],
 )
 def test_each_host_of_a_cluster_is_visited_once(host, network):
     speeds = shuffled(cluster(host, 125, network))
@@ -137,7 +137,7 @@ def test_a_ring_that_is_not_proven_best_says_so():
 @pytest.mark.parametrize("preset", ["dgx-v100", "dgx-h100"])
 def test_a_cluster_too_large_to_search_is_toured_as_fast_host_by_host(preset):
     topology = load(preset, nodes=5)
-    ring, speeds = gpu_ring(topology, most_searched=8), topology.bandwidths()
+    ring, speeds = gpu_ring(topology, max_searched=8), topology.bandwidths()
     assert sorted(ring.order) == list(range(40))
     assert sorted(hops(speeds, ring.order)) == sorted(hops(speeds, gpu_ring(topology).order))
     assert (ring.order[0], ring.bandwidth, ring.exact) == (0, speeds[ring.slowest], False)

@@ -6,7 +6,8 @@ from itertools import permutations, product
 
 import pytest
 
-from ringway.topology import PRESETS, Device, DeviceKind, Link, LinkKind, Topology, cluster, load
+from ringway.topology import Device, DeviceKind, Link, LinkKind, Topology, cluster, load
+from ringway.topology.presets import PRESETS
 
 
 def stops(topology, a, b):

@@ -18,7 +18,7 @@ from ringway.health.status import Status
 from ringway.settings import Address, load
 from ringway.units import parse_size
 
-_SECOND_LOOK = 1.0  # seconds until a slowdown is checked again, to see whether it lasts
+_RECHECK_DELAY = 1.0  # seconds until a slowdown is checked again, to see whether it lasts
 
 
 class Action(StrEnum):
@@ -56,7 +56,7 @@ def health(
 
     The exit code is 1 if a device is failed, or critical for more than full memory.
 
-    `drain` holds a device failed until `restore`, also across restarts. ID is a card's UUID or the
+    `drain` holds a device failed until `restore`, also across restarts. ID is a GPU's UUID or the
     start of it, its index, or "host". `ringway settings` lists the thresholds.
 
     \b
@@ -66,10 +66,10 @@ def health(
       ringway health drain 2 --note "fan is noisy"
       ringway health restore GPU-5f3a
     """
-    lasting = watch or serve is not None
+    continuous = watch or serve is not None
     if action and device is None:
-        refuse(f"{action} needs a device: a card's UUID or index, or host")
-    if action and lasting:
+        refuse(f"{action} needs a device: a GPU's UUID or index, or host")
+    if action and continuous:
         refuse(f"{action} does not go with --watch or --serve")
     if note and action is not Action.DRAIN:
         refuse("--note goes with drain")
@@ -90,9 +90,9 @@ def health(
     with ExitStack() as stack:
         stack.callback(monitor.stop)
         if action and device is not None:
-            _act(monitor, action, device, note, json)
-        elif not lasting:
-            devices = _look(monitor)
+            _drain_or_restore(monitor, action, device, note, json)
+        elif not continuous:
+            devices = _check_once(monitor)
             if json:
                 print_json(report(devices).document())
             else:
@@ -112,7 +112,7 @@ def health(
                 pass
 
 
-def _act(monitor: Monitor, action: Action, device: str, note: str, json: bool) -> None:
+def _drain_or_restore(monitor: Monitor, action: Action, device: str, note: str, json: bool) -> None:
     try:
         status = monitor.drain(device, note) if action is Action.DRAIN else monitor.restore(device)
     except ValueError as error:
@@ -126,10 +126,11 @@ def _act(monitor: Monitor, action: Action, device: str, note: str, json: bool) -
         print(printable(f"{status.id} is {status.state}{reasons}"))
 
 
-def _look(monitor: Monitor) -> list[Status]:
+def _check_once(monitor: Monitor) -> list[Status]:
+    """Check the devices, and once more if one is slowed, to see whether that lasts."""
     devices = monitor.check()
     if any(status.readings.slowdown for status in devices):
-        time.sleep(_SECOND_LOOK)
+        time.sleep(_RECHECK_DELAY)
         devices = monitor.check()
     return devices
 
@@ -155,6 +156,7 @@ def _checks(monitor: Monitor, interval: float) -> Iterator[list[Status]]:
 
 
 def _watch(reports: Iterator[Report], json: bool) -> None:
+    """Print each report: as a line of JSON, redrawn on a terminal, or one after another."""
     if json:
         for report in reports:
             print(dumps(report.document()), flush=True)

@@ -1,4 +1,4 @@
-"""What `ringway health` shows of one check: the devices, and the advice."""
+"""Formats one check for `ringway health`: the table of devices, and the advice."""
 
 import dataclasses
 import math
@@ -21,22 +21,22 @@ _STYLES = dict(zip(State, ("green", "yellow", "red", "bold red"), strict=True))
 
 
 class Report:
-    """The advice is about the usable cards or, where there is no card at all, about the host."""
+    """The result of one check. The advice is for the usable GPUs, or the host if it has none."""
 
     def __init__(
         self, devices: list[Status], topology: "Topology | None", strategy: Strategy, nbytes: int
     ) -> None:
         self._devices, self._strategy = devices, strategy
-        self._cards = [status for status in devices if status.kind == "gpu"]
-        self._usable = usable_devices(self._cards or devices)
+        self._gpus = [status for status in devices if status.kind == "gpu"]
+        self._usable = usable_devices(self._gpus or devices)
         self._chunk = chunk_size(self._usable.devices, nbytes)
-        self._power = power_advice(self._cards)
-        self._members = [status for status in self._cards if status.usable]
+        self._power = power_advice(self._gpus)
+        self._members = [status for status in self._gpus if status.usable]
         links = None
         if topology is not None and self._members:
-            gpus = {gpu.uuid: gpu for gpu in topology.gpus}
-            if all(status.id in gpus for status in self._members):
-                links = topology.bandwidths(gpus[status.id] for status in self._members)
+            by_uuid = {gpu.uuid: gpu for gpu in topology.gpus}
+            if all(status.id in by_uuid for status in self._members):
+                links = topology.bandwidths(by_uuid[status.id] for status in self._members)
         self._ring = ring_order(self._members, strategy, bandwidths=links)
 
     def print(self) -> None:
@@ -52,6 +52,7 @@ class Report:
         ]
 
     def document(self) -> dict[str, Any]:
+        """Return the report as `--json` prints it."""
         ring, bandwidth = self._in_ring_order(), self._ring.bandwidth
         advice = {
             "usable": {"ids": [s.id for s in self._usable.devices], "reason": self._usable.reason},
@@ -68,7 +69,7 @@ class Report:
         return {"devices": [entry(status) for status in self._devices], "advice": advice}
 
     def _in_ring_order(self) -> list[Status]:
-        return [self._members[place] for place in self._ring.order]
+        return [self._members[index] for index in self._ring.order]
 
     def _advice(self) -> str:
         lines = {"usable": self._usable.reason}
@@ -79,13 +80,13 @@ class Report:
             lines["ring"] = f"{order} ({self._strategy}: {self._ring.reason})"
         if self._usable.devices:
             lines["chunk"] = f"{format_size(self._chunk.size)} ({self._chunk.reason})"
-        if self._cards:
+        if self._gpus:
             lines["power"] = self._power.reason
         return "".join(f"\n{topic:7} {printable(text)}" for topic, text in lines.items())
 
 
 def entry(status: Status) -> dict[str, Any]:
-    """A device in the JSON."""
+    """Return a device's object in the JSON output."""
     return dataclasses.asdict(status) | {"usable": status.usable}
 
 

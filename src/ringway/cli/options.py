@@ -6,13 +6,14 @@ import typer
 
 from ringway import topology
 from ringway.cli.output import print_stderr, printable, refuse
+from ringway.topology.presets import PRESETS
 
 TopologyOption = Annotated[
     str | None,
     typer.Option(
         "--topology",
         metavar="FILE_OR_PRESET",
-        help=f"A file that `ringway topo` reads, or one of {', '.join(topology.PRESETS)}.",
+        help=f"A file that `ringway topo` reads, or one of {', '.join(PRESETS)}.",
     ),
 ]
 NodesOption = Annotated[

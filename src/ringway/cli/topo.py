@@ -7,8 +7,9 @@ import typer
 from ringway.cli import options, saving
 from ringway.cli import topo_report as report
 from ringway.cli.output import print_json, refuse
-from ringway.topology import PRESETS, cluster, discover, load
+from ringway.topology import cluster, discover, load
 from ringway.topology.plot import save_plot
+from ringway.topology.presets import PRESETS
 from ringway.topology.tour import gpu_ring
 
 

@@ -1,4 +1,4 @@
-"""What `ringway topo` prints."""
+"""Formats a topology for `ringway topo`, as text or JSON."""
 
 import math
 from collections import Counter, defaultdict
@@ -22,6 +22,8 @@ _MEANINGS = {
 
 
 def document(topology: Topology, ring: Ring) -> dict[str, object]:
+    """Return the report as `--json` prints it."""
+
     def entries(devices: Iterable[Device], *fields: str) -> list[dict[str, object]]:
         return [
             {"index": index}
@@ -48,6 +50,7 @@ def document(topology: Topology, ring: Ring) -> dict[str, object]:
 
 
 def show(topology: Topology, ring: Ring) -> None:
+    """Print the first host's devices and matrix, the network, the ring and the assumptions."""
     print(headline(topology))
     first = [device for device in topology.devices if device.host in topology.hosts[:1]]
     if any(device.kind is not DeviceKind.HOST for device in first):
@@ -67,6 +70,7 @@ def show(topology: Topology, ring: Ring) -> None:
 
 
 def headline(topology: Topology) -> str:
+    """Return the topology's name with its numbers of hosts, GPUs and NICs."""
     counts = {
         "host": len(topology.hosts) if topology.hosts[1:] else None,
         "GPU": len(topology.gpus),
@@ -143,7 +147,7 @@ def _show_network(topology: Topology) -> None:
     rows = [
         (f"{members[a]:,} {a}", f"{members[b]:,} {b}", f"{number:,}", kind, format_rate(rate))
         for (a, b, kind, rate), number in cables.items()
-        if a <= b or (b, a, kind, rate) not in cables  # each cable once
+        if a <= b or (b, a, kind, rate) not in cables  # list each cable in one direction only
     ]
     print_table(["from", "to", "links", "kind", "each"], rows, right=["links", "each"])
 
@@ -153,7 +157,7 @@ def _show_ring(topology: Topology, ring: Ring, slowest: tuple[int, int]) -> None
     title = "Best ring" if ring.exact else "Best ring found"
     if topology.hosts[1:]:
         visits = [(host, list(run)) for host, run in groupby(gpus, lambda gpu: gpu.host)]
-        if visits[1:] and visits[0][0] == visits[-1][0]:  # it starts in the middle of a visit
+        if visits[1:] and visits[0][0] == visits[-1][0]:  # the ring starts in the middle of a host
             visits[0][1][:0] = visits.pop()[1]
         print(f"{title}, with {len(visits):,} hops between hosts:")
         for host, run in visits[:4]:
@@ -177,7 +181,7 @@ def _span(rates: Iterable[float]) -> str:
 
 
 def _ranges(cpus: Sequence[int]) -> str | None:
-    """In the kernel's notation: "0-3,8"."""
+    """Format CPUs in the kernel's notation, such as "0-3,8"."""
     runs = groupby(enumerate(sorted(cpus)), lambda pair: pair[1] - pair[0])
     spans = ([cpu for _, cpu in run] for _, run in runs)
     return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in spans) or None

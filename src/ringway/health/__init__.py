@@ -35,8 +35,8 @@ __all__ = [
     "usable_devices",
 ]
 
-# Loaded on first use, so that the monitor does not pay for the advice, nor the other way round.
-_HOMES = {
+# These load on first use, so that the monitor and the advice do not import each other.
+_MODULES = {
     "ChunkAdvice": "advice",
     "DeviceAdvice": "advice",
     "Event": "status",
@@ -53,4 +53,4 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-    __getattr__, __dir__ = lazy.exports(__name__, _HOMES)
+    __getattr__, __dir__ = lazy.exports(__name__, _MODULES)

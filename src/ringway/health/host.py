@@ -1,4 +1,4 @@
-"""The host as a device: its memory, the heat of its processors, and its network links."""
+"""Reads the host as a device: its memory, its processors' temperature and its network links."""
 
 import socket
 from contextlib import suppress
@@ -13,7 +13,10 @@ _PROCESSOR_SENSORS = ("coretemp", "k10temp", "zenpower", "cpu_thermal", "x86_pkg
 
 
 def read_host(before: Readings | None = None) -> Readings:
-    """`before` tells a link that has gone down from one that was never in use."""
+    """Read the host.
+
+    The previous readings, `before`, tell a link that has gone down from one that was never in use.
+    """
     total = free = None
     with suppress(OSError):
         memory = psutil.virtual_memory()
@@ -34,6 +37,7 @@ def _temperature() -> float | None:
 
 
 def _links(known: dict[str, bool]) -> dict[str, bool]:
+    """Return whether each interface in use is up. Those in `known` count as in use."""
     addressed = {
         label.partition(":")[0]  # eth0:1 is an alias of eth0
         for label, entries in psutil.net_if_addrs().items()

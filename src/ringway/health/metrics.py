@@ -1,4 +1,4 @@
-"""A monitor's last check as Prometheus metrics."""
+"""Serves a monitor's last check as Prometheus metrics."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +12,8 @@ from ringway.text import printable
 
 _LABELS = ("id", "kind", "index")
 
-# The name after "ringway_device_", the help, and the value. An unknown value has no sample.
+# Each gauge has its name after "ringway_device_", its help text and its value. An unknown value has
+# no sample.
 _GAUGES: tuple[tuple[str, str, Callable[[Status], float | None]], ...] = (
     ("usable", "Whether new work may go there.", lambda s: s.usable),
     ("forced", "Whether an operator set the state.", lambda s: s.forced),
@@ -29,12 +30,14 @@ _GAUGES: tuple[tuple[str, str, Callable[[Status], float | None]], ...] = (
         "The share of time in which a kernel ran.",
         lambda s: s.readings.utilization and s.readings.utilization / 100,
     ),
-    ("slowdown", "Whether hardware or heat slows the card.", lambda s: s.readings.slowdown),
+    ("slowdown", "Whether hardware or heat slows the GPU.", lambda s: s.readings.slowdown),
     ("memory_errors", "Uncorrectable memory errors.", lambda s: s.readings.memory_errors),
 )
 
 
 class _Devices(Collector):
+    """Turns the devices' statuses into gauges at each scrape."""
+
     def __init__(self, devices: Callable[[], Sequence[Status]]) -> None:
         self._devices = devices
 
@@ -57,7 +60,7 @@ class _Devices(Collector):
 
 
 def _labels(status: Status) -> list[str]:
-    """One name that is not UTF-8 would fail the whole scrape."""
+    """Return the label values, escaped because one that is not UTF-8 would fail the scrape."""
     return [printable(status.id), status.kind, "" if status.index is None else str(status.index)]
 
 
@@ -67,7 +70,7 @@ def _family(name: str, meaning: str, *more_labels: str) -> GaugeMetricFamily:
 
 @contextmanager
 def serving(devices: Callable[[], Sequence[Status]], host: str, port: int) -> Iterator[int]:
-    """Answer scrapes in threads, and give the port. A scrape never calls the driver."""
+    """Answer scrapes in background threads, and yield the port. A scrape never calls NVML."""
     registry = CollectorRegistry()
     registry.register(_Devices(devices))
     server, _ = start_http_server(port, host, registry)

@@ -1,4 +1,4 @@
-"""The monitor: it takes the readings, applies the rules, and tells its subscribers."""
+"""The health monitor: it takes readings, applies the rules, and notifies its subscribers."""
 
 import logging
 import math
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Self
 from ringway import nvml
 from ringway.health.host import read_host
 from ringway.health.overrides import Override, read_overrides, write_override
-from ringway.health.rules import Finding, Verdict, change, judge
+from ringway.health.rules import Assessment, Finding, evaluate, event_between
 from ringway.health.status import Event, Readings, State, Status
 from ringway.settings import Settings, load
 
@@ -29,16 +29,26 @@ _log = logging.getLogger("ringway.health")
 
 @dataclass(frozen=True)
 class _Device:
+    """A device's public status, with what the next check needs to know of it."""
+
     status: Status
-    card: nvml.Gpu | None  # None for the host
-    verdict: Verdict
+    gpu: nvml.Gpu | None  # None for the host
+    assessment: Assessment
 
 
 class Monitor:
     """Watches this host and its visible GPUs. Any thread may call it, subscribers included.
 
-    `environ` gives CUDA_VISIBLE_DEVICES and the settings, which keyword arguments override.
-    A device is named by its id, the start of its UUID, its index, or "host".
+    A method's `device` is an id, the start of a UUID, a GPU's index, or "host". One that matches no
+    device, or several, raises ValueError.
+
+    Args:
+        environ: The source of CUDA_VISIBLE_DEVICES and of the `RINGWAY_*` settings.
+        settings: Settings that are already loaded, to use in place of those in `environ`.
+        **overrides: Single settings, such as `health_interval=1`, which take precedence.
+
+    Raises:
+        ValueError: A setting has a bad value.
     """
 
     def __init__(
@@ -56,16 +66,16 @@ class Monitor:
         self._devices: dict[str, _Device] = {}  # replaced whole, so that queries need no lock
         self._samples: dict[str, tuple[nvml.Gpu | None, Readings]] = {}
         self._sampled_at = self._checked_at = -math.inf
-        self._orders: dict[str, Override] = {}  # those on disk
-        self._own_orders: dict[str, Override] = {}
+        self._stored_overrides: dict[str, Override] = {}  # from disk, for all monitors
+        self._local_overrides: dict[str, Override] = {}
         self._subscribers: list[Callable[[Event], object]] = []
-        self._untold: deque[tuple[Callable[[Event], object], Event]] = deque()
+        self._pending_events: deque[tuple[Callable[[Event], object], Event]] = deque()
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
 
     def start(self) -> None:
-        """Check every `health_interval` seconds, in a thread."""
+        """Start a thread that checks every `health_interval` seconds."""
         with self._lock:
             if self._thread is None:
                 self._stopping = threading.Event()
@@ -75,10 +85,10 @@ class Monitor:
                 self._thread.start()
 
     def stop(self) -> None:
-        """End the checks, after the one in progress, and the processes that read the driver."""
-        self._stopping.set()  # at once, or the thread could take the lock again first
+        """Wait for a check in progress, and stop the thread and the NVML worker processes."""
+        self._stopping.set()  # before locking, or the thread could take the lock again first
         with self._lock:
-            self._stopping.set()  # a `start` in between has made a new one
+            self._stopping.set()  # a `start` in between has made a new event
             self._thread = None  # joining it would deadlock a subscriber that calls this
             self._reader.close()
 
@@ -90,7 +100,14 @@ class Monitor:
         self.stop()
 
     def subscribe(self, subscriber: Callable[[Event], object]) -> Callable[[], None]:
-        """Call `subscriber` at each change, in the thread that checks. Returns what ends that."""
+        """Register a function to call at each change of a device's state.
+
+        Args:
+            subscriber: Gets an `Event`, in the thread that checks. What it raises is logged.
+
+        Returns:
+            A function that unsubscribes it.
+        """
         self._subscribers = [*self._subscribers, subscriber]
 
         def unsubscribe() -> None:
@@ -99,29 +116,31 @@ class Monitor:
         return unsubscribe
 
     def check(self) -> list[Status]:
-        """Check now, and return the cards in CUDA's order and then the host."""
+        """Check now, and return the status of each GPU, in CUDA's order, and then the host's."""
         with self._lock:
             self._checked_at = time.monotonic()
-            self._take_orders()
+            self._load_overrides()
             self._sample()
             now, devices = time.time(), []
-            for name, (card, readings) in self._samples.items():
-                old = self._known(name, card)
+            for name, (gpu, readings) in self._samples.items():
+                old = self._previous(name, gpu)
                 status = replace(
-                    old.status if old else Status(id=name, kind="gpu" if card else "host"),
+                    old.status if old else Status(id=name, kind="gpu" if gpu else "host"),
                     id=name,
-                    index=card.index if card else None,
-                    name=card.name if card else None,
+                    index=gpu.index if gpu else None,
+                    name=gpu.name if gpu else None,
                     readings=readings,
                     last_check=now,
                 )
-                verdict = judge(old.verdict if old else Verdict(), readings, self._settings)
-                devices.append(_Device(status, card, verdict))
+                assessment = evaluate(
+                    old.assessment if old else Assessment(), readings, self._settings
+                )
+                devices.append(_Device(status, gpu, assessment))
             self._publish(devices)
             return self.devices()
 
     def devices(self) -> list[Status]:
-        """As of the last check, which is made now if there has been none."""
+        """Return the statuses of the last check, which is made now if there has been none."""
         if not self._devices:
             with self._lock:
                 if not self._devices:
@@ -129,16 +148,19 @@ class Monitor:
         return [device.status for device in self._devices.values()]
 
     def usable(self) -> list[Status]:
+        """Return the devices that were healthy or had a warning at the last check."""
         return [status for status in self.devices() if status.usable]
 
     def unusable(self) -> list[Status]:
+        """Return the devices that were critical or failed at the last check."""
         return [status for status in self.devices() if not status.usable]
 
     def status(self, device: str | int) -> Status:
+        """Return a device's status as of the last check."""
         return _find(self.devices(), device)
 
     def readings(self, device: str | int) -> Readings:
-        """At most a second old. Taking them changes no state."""
+        """Return readings of a device that are at most a second old. No state changes."""
         with self._lock:
             status = self.status(device)
             if time.monotonic() - self._sampled_at > _CACHE_TIME:
@@ -146,7 +168,7 @@ class Monitor:
             return self._samples.get(status.id, (None, status.readings))[1]
 
     def topology(self) -> "Topology":
-        """This machine as it is now, found without waiting again for a card that is silent."""
+        """Discover this machine's topology, without waiting again for an unresponsive GPU."""
         from ringway.topology.discovery import from_survey
 
         with self._lock:
@@ -155,38 +177,60 @@ class Monitor:
     def force(
         self, device: str | int, state: State | str, note: str = "", *, lasting: bool = False
     ) -> Status:
-        """Hold a device in a state until `restore`: here, or if `lasting` in all monitors."""
+        """Hold a device in a state until `restore`, and return its new status.
+
+        Args:
+            device: The device to hold.
+            state: "healthy", "warning", "critical" or "failed".
+            note: The operator's reason, as one line of at most 200 characters.
+            lasting: Whether to store the state, so that all monitors on this host see it.
+
+        Raises:
+            ValueError: The device, the state or the note is not valid, or the state is lasting and
+                the GPU's UUID cannot be read.
+            OSError: A lasting state cannot be saved.
+        """
         if state not in list(State):
             raise ValueError(f"there is no state {state!r}; there are {', '.join(State)}")
         if len(note) > _LONGEST_NOTE or not note.isprintable():
             raise ValueError(f"a note is one line of at most {_LONGEST_NOTE} characters")
         what = "drained" if state == State.FAILED else f"forced to {state}"
         reason = f"{what} by an operator" + (f": {note}" if note else "")
-        return self._give(device, Override(State(state), reason, time.time()), lasting)
+        return self._apply_override(device, Override(State(state), reason, time.time()), lasting)
 
     def drain(self, device: str | int, note: str = "") -> Status:
-        """Fail a device in all monitors on this host, also after restarts."""
+        """Fail a device in all monitors on this host, also after restarts.
+
+        This is `force` with the state "failed" and `lasting`, and has the same errors.
+        """
         return self.force(device, State.FAILED, note, lasting=True)
 
     def restore(self, device: str | int) -> Status:
-        """Lift a forced state or a past failure, in all monitors, and judge the device afresh."""
-        return self._give(device, Override(None, time=time.time()), lasting=True)
+        """Lift a forced state or a past failure in all monitors, and return the new status.
 
-    def _give(self, device: str | int, order: Override, lasting: bool) -> Status:
+        A fault that is still present fails the device again.
+
+        Raises:
+            ValueError: The device is unknown, or its UUID cannot be read.
+            OSError: The change cannot be saved.
+        """
+        return self._apply_override(device, Override(None, time=time.time()), lasting=True)
+
+    def _apply_override(self, device: str | int, override: Override, lasting: bool) -> Status:
         with self._lock:
             name = self.status(device).id
             if not lasting:
-                self._own_orders[name] = order
-            elif (card := self._devices[name].card) and card.uuid is None:
+                self._local_overrides[name] = override
+            elif (gpu := self._devices[name].gpu) and gpu.uuid is None:
                 raise ValueError(f"{name} does not tell its UUID, so no state can be kept for it")
             else:
-                write_override(self._environ, name, order)
-                self._take_orders()
+                write_override(self._environ, name, override)
+                self._load_overrides()
             devices = dict(self._devices)
-            if order.state is None:
+            if override.state is None:
                 readings = replace(self.readings(name), xids=())
-                fresh = judge(Verdict(), readings, self._settings)
-                devices[name] = replace(devices[name], verdict=fresh)
+                fresh = evaluate(Assessment(), readings, self._settings)
+                devices[name] = replace(devices[name], assessment=fresh)
             self._publish(list(devices.values()))
             return self.status(name)
 
@@ -203,49 +247,53 @@ class Monitor:
 
     def _sample(self) -> None:
         samples: dict[str, tuple[nvml.Gpu | None, Readings]] = {
-            card.id: (card, Readings(**measures)) for card, measures in self._reader.read()
+            gpu.id: (gpu, Readings(**measures)) for gpu, measures in self._reader.read()
         }
         host = read_host(self._samples[self._host][1] if self._samples else None)
         samples[self._host] = None, replace(host, driver_problem=self._reader.problem)
         self._samples, self._sampled_at = samples, time.monotonic()
 
-    def _known(self, name: str, card: nvml.Gpu | None) -> _Device | None:
-        """A card that tells its UUID at last keeps its history."""
-        makeshift = replace(card, uuid=None).id if card else name
-        return self._devices.get(name) or self._devices.get(makeshift)
+    def _previous(self, name: str, gpu: nvml.Gpu | None) -> _Device | None:
+        """Return the device's last record, even from before its UUID could be read."""
+        placeholder = replace(gpu, uuid=None).id if gpu else name
+        return self._devices.get(name) or self._devices.get(placeholder)
 
-    def _take_orders(self) -> None:
-        before, self._orders = self._orders, read_overrides(self._environ)
+    def _load_overrides(self) -> None:
+        """Read the stored overrides. A new restore clears the device's history."""
+        before, self._stored_overrides = self._stored_overrides, read_overrides(self._environ)
         for name, device in self._devices.items():
-            order = self._orders.get(name)
-            if order is not None and order != before.get(name):
-                self._own_orders.pop(name, None)
-                if order.state is None:
-                    self._devices = self._devices | {name: replace(device, verdict=Verdict())}
-                    if device.card:
-                        self._reader.forget_xids(device.card)
+            override = self._stored_overrides.get(name)
+            if override is not None and override != before.get(name):
+                self._local_overrides.pop(name, None)
+                if override.state is None:
+                    self._devices = self._devices | {name: replace(device, assessment=Assessment())}
+                    if device.gpu:
+                        self._reader.forget_xids(device.gpu)
 
     def _findings(self, device: _Device) -> tuple[bool, tuple[Finding, ...]]:
-        """Whether the state is forced, and the findings with the operator's in front."""
-        orders = self._orders | self._own_orders
-        for name in (device.status.id, device.card and device.card.parent):
-            if (order := orders.get(name or "")) and order.state:
-                return True, (Finding(order.state, order.reason), *device.verdict.findings)
-        return False, device.verdict.findings
+        """Return whether the state is forced, and the findings with the override first."""
+        overrides = self._stored_overrides | self._local_overrides
+        for name in (device.status.id, device.gpu and device.gpu.parent):
+            if (override := overrides.get(name or "")) and override.state:
+                return True, (Finding(override.state, override.reason), *device.assessment.findings)
+        return False, device.assessment.findings
 
     def _publish(self, devices: list[_Device]) -> None:
-        settled, events = {}, []
+        """Store the devices' new statuses, and send the changes to the subscribers."""
+        updated, events = {}, []
         for device in devices:
             forced, findings = self._findings(device)
-            old = self._known(device.status.id, device.card)
-            status = _described(device.status, findings, forced, device.verdict.bad_checks)
-            settled[status.id] = replace(device, status=status)
-            events.append(change(old.status if old else None, status, findings))
-        self._devices = settled
-        # A queue keeps the events in order when a subscriber causes the next, as by a drain.
-        self._untold += ((each, event) for event in events if event for each in self._subscribers)
-        while self._untold:
-            subscriber, event = self._untold.popleft()
+            old = self._previous(device.status.id, device.gpu)
+            status = _updated_status(device.status, findings, forced, device.assessment.bad_checks)
+            updated[status.id] = replace(device, status=status)
+            events.append(event_between(old.status if old else None, status, findings))
+        self._devices = updated
+        # The queue keeps events in order when a subscriber causes another event, as by a drain.
+        self._pending_events += (
+            (each, event) for event in events if event for each in self._subscribers
+        )
+        while self._pending_events:
+            subscriber, event = self._pending_events.popleft()
             try:
                 if subscriber in self._subscribers:
                     subscriber(event)
@@ -253,7 +301,9 @@ class Monitor:
                 _log.exception("a subscriber raised on the event %r", str(event))
 
 
-def _described(status: Status, findings: Sequence[Finding], forced: bool, failures: int) -> Status:
+def _updated_status(
+    status: Status, findings: Sequence[Finding], forced: bool, failures: int
+) -> Status:
     state = findings[0].state if findings else State.HEALTHY
     return replace(
         status,

@@ -1,4 +1,4 @@
-"""Which devices form a ring, and in what order, by each strategy."""
+"""Chooses devices for a ring, and orders them by a strategy."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ringway.health.advice import describe, power_share
+from ringway.health.advice import describe, power_fraction
 from ringway.health.status import State, Status
 from ringway.health.strategy import Strategy as Strategy
 from ringway.health.subsets import best_linked
@@ -17,7 +17,9 @@ from ringway.topology.rings import best_ring
 
 @dataclass(frozen=True)
 class RingAdvice:
-    order: tuple[int, ...]  # places in the list of devices; the last sends to the first
+    """A recommended ring, and why."""
+
+    order: tuple[int, ...]  # indices into the devices; the last sends to the first
     bandwidth: float | None  # of the slowest hop, if links were given and there is a hop
     reason: str
 
@@ -29,10 +31,18 @@ def ring_order(
     bandwidths: ArrayLike | None = None,
     count: int | None = None,
 ) -> RingAdvice:
-    """Order `devices` as a ring. `bandwidths[i][j]` is from device i to device j.
+    """Order devices as a ring.
 
-    With `count`, it picks that many of the usable devices, and raises ValueError if there are
-    too few. Without, all are in the ring, unless the strategy is "availability".
+    Args:
+        devices: The candidates, as statuses from a `Monitor`.
+        strategy: The name of a `Strategy`.
+        bandwidths: A square matrix in which `[i][j]` is the bandwidth from device i to device j.
+        count: How many of the usable devices to pick. By default all devices are in the ring,
+            except that "availability" leaves out the unusable ones.
+
+    Raises:
+        ValueError: The strategy is unknown, `bandwidths` has the wrong shape or a negative entry,
+            or `count` is negative or more than there are usable devices.
     """
     strategy = Strategy(strategy)
     links = None if bandwidths is None else _checked(bandwidths, len(devices))
@@ -42,11 +52,11 @@ def ring_order(
         notes.append("no device tells that, so the order is as given")
     if count is not None or strategy is Strategy.AVAILABILITY:
         notes += [f"left out, {describe(device)}" for device in devices if not device.usable]
-        order = [place for place in order if devices[place].usable]
+        order = [index for index in order if devices[index].usable]
     if count is not None and _is_fewer(count, len(order), devices):
         if strategy is Strategy.SYNCHRONIZATION and links is not None and count:
             picked = set(best_linked(links, count, order))
-            order = [place for place in order if place in picked]
+            order = [index for index in order if index in picked]
         order = order[:count]
 
     if strategy.follows_links and links is None:
@@ -54,19 +64,19 @@ def ring_order(
     if links is None or len(order) < 2:
         return RingAdvice(tuple(order), None, "; ".join(notes))
     if strategy.follows_links:
-        order = [order[place] for place in best_ring(links[np.ix_(order, order)]).order]
+        order = [order[index] for index in best_ring(links[np.ix_(order, order)]).order]
     return RingAdvice(tuple(order), float(links[order, np.roll(order, -1)].min()), "; ".join(notes))
 
 
 def by_merit(devices: Sequence[Status], strategy: Strategy) -> list[int]:
-    """The places of the devices, best first, with links left aside. Unknown comes last."""
+    """Return the devices' indices, best first, ignoring links. An unknown reading comes last."""
     costs = [_RULES[strategy][0](device) for device in devices]
-    return sorted(range(len(devices)), key=lambda place: (costs[place] is None, costs[place] or 0))
+    return sorted(range(len(devices)), key=lambda index: (costs[index] is None, costs[index] or 0))
 
 
 def score(device: Status) -> float:
-    """From 0 to 1: the mean of coolness, free memory, spare power and health."""
-    readings, power = device.readings, power_share(device)
+    """Return the mean of coolness, free memory, spare power and health, each from 0 to 1."""
+    readings, power = device.readings, power_fraction(device)
     free, total = readings.memory_free, readings.memory_total
     parts = (
         None if readings.temperature is None else 1 - readings.temperature / 100,
@@ -82,7 +92,7 @@ def _lack_of_memory(device: Status) -> int | None:
     return None if free is None else -free
 
 
-# What counts against a device, and the rule in words.
+# Each strategy's cost of a device, where lower is better, and its rule in words.
 _RULES: dict[Strategy, tuple[Callable[[Status], float | None], str]] = {
     Strategy.THERMAL: (lambda device: device.readings.temperature, "the coolest first"),
     Strategy.LOAD: (lambda device: device.readings.utilization, "the least busy first"),
@@ -102,6 +112,7 @@ _RULES: dict[Strategy, tuple[Callable[[Status], float | None], str]] = {
 
 
 def _is_fewer(count: int, usable: int, devices: Sequence[Status]) -> bool:
+    """Return whether `count` is below the number of usable devices. Raise if it is invalid."""
     if operator.index(count) < 0:
         raise ValueError(f"count={count} is not valid; it takes a number of 0 or more")
     if count > usable:

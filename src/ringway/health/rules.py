@@ -1,4 +1,4 @@
-"""How readings change the state of a device, and why. There is no clock here, and no I/O."""
+"""The rules by which readings change a device's state. They use no clock and no I/O."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,43 +7,46 @@ from typing import Literal, NamedTuple
 from ringway.health.status import Event, Readings, State, Status
 from ringway.settings import Settings
 
-# Our choice among those that call for a reset. Others, such as 13, 31 and 43, are an application's.
+# These are chosen from the Xids that call for a reset. Others, such as 13, 31 and 43, are an
+# application's errors.
 FATAL_XIDS = {
-    46: "the card stopped processing",
+    46: "the GPU stopped processing",
     48: "a double-bit memory error",
     62: "a micro-controller halted",
     64: "bad memory could not be replaced",
     74: "an NVLink error",
-    79: "the card fell off the bus",
+    79: "the GPU fell off the bus",
     95: "an uncontained memory error",
-    119: "the card's firmware does not answer",
-    120: "an error in the card's firmware",
+    119: "the GPU's firmware does not answer",
+    120: "an error in the GPU's firmware",
     140: "an unrecovered memory error",
-    143: "the card could not start",
+    143: "the GPU could not start",
 }
-LASTING = 2  # checks in a row, from which a slowdown is more than a blip
+SLOWDOWN_CHECKS = 2  # a slowdown is reported once it has lasted this many checks
 
 
 class Finding(NamedTuple):
+    """One thing that is wrong with a device, and the state that it calls for."""
+
     state: State
-    reason: str  # reads well after the device's name
+    reason: str  # a phrase that can follow the device's name
     metric: str | None = None
     value: float | None = None
 
     @property
     def sick(self) -> bool:
-        """Whether it counts towards failure. Frameworks fill memory on purpose."""
+        """Whether it counts towards failure. Full memory does not: frameworks fill it."""
         return not self.state.usable and self.metric != "memory_free"
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """The findings of a check, worst first, and what the next check must remember."""
+class Assessment:
+    """The findings of a check, worst first, and the counters that the next check needs."""
 
     findings: tuple[Finding, ...] = ()
-    failure: Finding | None = None  # why it failed, for as long as that holds
-    fatal: bool = False  # good checks do not lift that failure
-    bad_checks: int = 0  # each of these counts checks in a row
+    failure: Finding | None = None  # why the device has failed, until it recovers
+    fatal: bool = False  # whether the failure outlasts good checks
+    bad_checks: int = 0  # these three count consecutive checks
     good_checks: int = 0
     slow_checks: int = 0
 
@@ -52,9 +55,10 @@ class Verdict:
         return self.findings[0].state if self.findings else State.HEALTHY
 
 
-def judge(before: Verdict, readings: Readings, settings: Settings) -> Verdict:
+def evaluate(before: Assessment, readings: Readings, settings: Settings) -> Assessment:
+    """Return a device's assessment, given the previous one and new readings."""
     slow = before.slow_checks + 1 if readings.slowdown else 0
-    findings = [*_faults(readings), *_strains(readings, slow, settings)]
+    findings = [*_fault_findings(readings), *_limit_findings(readings, slow, settings)]
     findings.sort(key=lambda finding: (finding.state.severity, finding.sick), reverse=True)
     cause = next((finding for finding in findings if finding.sick), None)
     bad, good = (before.bad_checks + 1, 0) if cause else (0, before.good_checks + 1)
@@ -70,11 +74,13 @@ def judge(before: Verdict, readings: Readings, settings: Settings) -> Verdict:
         if good and not fatal:
             progress = f"recovering, {good} of {settings.health_recoveries} good checks"
             findings.append(Finding(State.WARNING, progress))
-    return Verdict(tuple(findings), failure, fatal, bad, good, slow)
+    return Assessment(tuple(findings), failure, fatal, bad, good, slow)
 
 
-def change(before: Status | None, after: Status, findings: tuple[Finding, ...]) -> Event | None:
-    """The event between two statuses of a device, if any. A new device was healthy before."""
+def event_between(
+    before: Status | None, after: Status, findings: tuple[Finding, ...]
+) -> Event | None:
+    """Return the event between two statuses, if any. A new device was healthy before."""
     before = before or Status(id=after.id)
     old, new = ((status.state.severity, status.sick) for status in (before, after))
     if old == new:
@@ -85,7 +91,8 @@ def change(before: Status | None, after: Status, findings: tuple[Finding, ...]) 
     return Event(kind, after, before.state, reason, metric, value)
 
 
-def _faults(readings: Readings) -> Iterator[Finding]:
+def _fault_findings(readings: Readings) -> Iterator[Finding]:
+    """Yield the findings for errors that the driver reports, and for its silence."""
     for xid in readings.xids:
         if xid in FATAL_XIDS:
             yield Finding(State.FAILED, f"reported Xid {xid}: {FATAL_XIDS[xid]}", "xids", xid)
@@ -100,19 +107,22 @@ def _faults(readings: Readings) -> Iterator[Finding]:
         yield Finding(State.CRITICAL, f"unresponsive, {readings.silence}", "silence")
 
 
-def _strains(readings: Readings, slow_checks: int, settings: Settings) -> Iterator[Finding]:
+def _limit_findings(readings: Readings, slow_checks: int, settings: Settings) -> Iterator[Finding]:
+    """Yield the findings for temperature, memory, slowdowns and the host's links."""
     if (heat := readings.temperature) is not None:
         if heat >= settings.critical_temperature:
             yield Finding(State.CRITICAL, f"overheating, {heat:g} °C", "temperature", heat)
         elif heat > settings.warning_temperature:
             yield Finding(State.WARNING, f"running hot, {heat:g} °C", "temperature", heat)
     if (free := readings.memory_free) is not None and (total := readings.memory_total):
-        share = f"{1000 * free // total / 10:g}% free"  # rounded down, to stay under the threshold
+        percent = (
+            f"{1000 * free // total / 10:g}% free"  # rounded down, to stay under the threshold
+        )
         if 100 * free < settings.critical_free_memory * total:
-            yield Finding(State.CRITICAL, f"memory full, {share}", "memory_free", free)
+            yield Finding(State.CRITICAL, f"memory full, {percent}", "memory_free", free)
         elif 100 * free < settings.warning_free_memory * total:
-            yield Finding(State.WARNING, f"low on memory, {share}", "memory_free", free)
-    if slow_checks >= LASTING:
+            yield Finding(State.WARNING, f"low on memory, {percent}", "memory_free", free)
+    if slow_checks >= SLOWDOWN_CHECKS:
         yield Finding(State.WARNING, "in a lasting hardware slowdown", "slowdown", slow_checks)
     for name, up in (readings.links or {}).items():
         if not up:

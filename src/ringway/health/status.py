@@ -1,4 +1,4 @@
-"""What is known of a device, and what the monitor says when that changes."""
+"""A device's state, readings and status, and the event that reports a change."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -6,7 +6,7 @@ from typing import Literal
 
 
 class State(StrEnum):
-    """From best to worst."""
+    """A device's health, from best to worst."""
 
     HEALTHY = "healthy"
     WARNING = "warning"
@@ -15,17 +15,18 @@ class State(StrEnum):
 
     @property
     def severity(self) -> int:
-        """0 for healthy to 3 for failed. The states themselves compare as text."""
+        """A number from 0 for healthy to 3 for failed. The states compare as text."""
         return list(State).index(self)
 
     @property
     def usable(self) -> bool:
+        """Whether a device in this state may get new work."""
         return self in (State.HEALTHY, State.WARNING)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Readings:
-    """One look at a device. What could not be read is None."""
+    """One set of measurements of a device. What could not be read is None."""
 
     temperature: float | None = None  # °C
     power: float | None = None  # watts
@@ -35,21 +36,21 @@ class Readings:
     utilization: float | None = None  # percent
     slowdown: bool | None = None  # by the hardware or by heat; a power cap does not count
     memory_errors: int | None = None  # uncorrectable ones, since the driver was loaded
-    remap_failed: bool | None = None  # bad memory that the card could not replace
+    remap_failed: bool | None = None  # bad memory that the GPU could not replace
     xids: tuple[int, ...] = ()  # the driver's error reports since the monitor started
     links: dict[str, bool] | None = None  # whether each of a host's network links is up
     silence: str | None = None  # why the driver did not answer, if it did not
-    lost: str | None = None  # why the card is out of reach, if it is
+    lost: str | None = None  # why the driver cannot reach the GPU, if it cannot
     driver_problem: str | None = None  # why a host's GPU driver cannot be read, if it has one
 
 
 @dataclass(frozen=True, kw_only=True)
 class Status:
-    """A device after a check. Times are seconds since the epoch."""
+    """A device's status after a check. Times are seconds since the epoch."""
 
-    id: str  # a card's UUID, or the host's name
+    id: str  # a GPU's UUID, or the host's name
     kind: Literal["gpu", "host"] = "gpu"
-    index: int | None = None  # a card's place among the visible ones, as in "cuda:0"
+    index: int | None = None  # a GPU's index among the visible ones, as in "cuda:0"
     name: str | None = None
     state: State = State.HEALTHY
     reasons: tuple[str, ...] = ()  # the worst first
@@ -62,18 +63,18 @@ class Status:
 
     @property
     def usable(self) -> bool:
-        """Whether new work may go there."""
+        """Whether the device may get new work."""
         return self.state.usable
 
     @property
     def sick(self) -> bool:
-        """Failed, or critical for more than full memory."""
+        """Whether the device is failed, or critical for another reason than full memory."""
         return not self.usable and not self.only_full
 
 
 @dataclass(frozen=True)
 class Event:
-    """A change of state. As text it is one line, such as "GPU-… overheating, 93 °C"."""
+    """A change of a device's state. `str` gives one line: "GPU-… overheating, 93 °C"."""
 
     kind: Literal["warning", "failure", "recovery"]
     status: Status

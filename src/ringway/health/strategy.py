@@ -1,9 +1,11 @@
-"""The ways to order a ring. Apart, so that the launcher can check a name without NumPy."""
+"""The ring strategies, in their own module so that the launcher can check one without NumPy."""
 
 from enum import StrEnum
 
 
 class Strategy(StrEnum):
+    """A way to pick devices and order them as a ring."""
+
     BALANCED = "balanced"
     THERMAL = "thermal"
     LOAD = "load"
@@ -19,4 +21,5 @@ class Strategy(StrEnum):
 
     @property
     def follows_links(self) -> bool:
+        """Whether the order depends on the bandwidths between the devices."""
         return self in (Strategy.BALANCED, Strategy.SYNCHRONIZATION)

@@ -1,4 +1,4 @@
-"""Which few of many devices are linked best.
+"""Finds the subset of devices that forms the fastest ring.
 
 Some k devices have a ring of bandwidth b if the links of at least b hold a cycle of length k. So
 this bisects over the bandwidths that occur, with a depth-first search for such a cycle at each.
@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 _EXACT_UP_TO = 16
-_EFFORT = 300_000  # links that one search among more devices may try in vain
-_CLOSE_ENOUGH = 1.001  # among more devices, a ring that is only so much faster is not looked for
+_EFFORT = 300_000  # beyond that many devices, the most links that one search may try in vain
+_CLOSE_ENOUGH = 1.001  # beyond that many devices, a gain below this factor is not searched for
 
 
 def best_linked(bandwidths: NDArray[np.float64], count: int, prefer: Sequence[int]) -> list[int]:
-    """`count` of the devices in `prefer`, as the ring whose slowest link is fastest.
+    """Pick `count` of the devices in `prefer` whose ring has the fastest slowest link.
 
-    A link counts with its slower direction. Among equals, faster other links win as far as a
-    greedy walk finds them, and then the devices that come early in `prefer`.
+    A link counts with its slower direction. Ties go to faster other links, as far as a greedy walk
+    finds them, and then to the devices that come early in `prefer`.
     """
     best = list(range(count))
     if count > 1:
@@ -43,16 +43,17 @@ def best_linked(bandwidths: NDArray[np.float64], count: int, prefer: Sequence[in
 def _find_cycle(
     linked: NDArray[np.bool_], fastest_first: NDArray[np.intp], length: int
 ) -> list[int] | None:
+    """Return a cycle of `length` devices, or None if there is none or the effort runs out."""
     degrees = linked.sum(axis=1).tolist()
-    straight = min(length**2, sum(degrees))  # what a walk that never turns back may try
-    effort = np.inf if len(linked) <= _EXACT_UP_TO else _EFFORT + straight
+    one_pass = min(length**2, sum(degrees))  # the links that a walk without backtracking tries
+    effort = np.inf if len(linked) <= _EXACT_UP_TO else _EFFORT + one_pass
 
     @cache
     def neighbours(device: int) -> list[int]:
         return fastest_first[device, : degrees[device]].tolist()  # type: ignore[no-any-return]
 
-    # A device that has been the start is in no cycle that is still to be found.
-    left = _core(linked, min(length - 1, 2))
+    # Once a device has been tried as the start, no cycle through it remains to be found.
+    left = _k_core(linked, min(length - 1, 2))
     starts = np.flatnonzero(left).tolist()
     for start in starts[: max(len(starts) - length + 1, 0)]:
         region = _reachable(linked, start, left)
@@ -62,7 +63,8 @@ def _find_cycle(
         free = region.tolist()
         free[start] = False
         path, visited, choices = [start], 1 << start, [iter(neighbours(start))]
-        tried: set[tuple[int, int]] = set()  # the order within a path matters to no later step
+        # Pairs of visited set and last device; order is irrelevant.
+        tried: set[tuple[int, int]] = set()
         while path and effort > 0:
             for device in choices[-1]:
                 effort -= 1
@@ -85,8 +87,8 @@ def _find_cycle(
     return None
 
 
-def _core(linked: NDArray[np.bool_], degree: int) -> NDArray[np.bool_]:
-    """The devices that keep `degree` neighbours once all with fewer are gone."""
+def _k_core(linked: NDArray[np.bool_], degree: int) -> NDArray[np.bool_]:
+    """Return the mask of devices that keep `degree` neighbours once all with fewer are removed."""
     left, degrees = np.ones(len(linked), bool), linked.sum(axis=1)
     while (weak := left & (degrees < degree)).any():
         left &= ~weak

@@ -1,4 +1,4 @@
-"""One look at a host, with all that a choice among its GPUs needs."""
+"""One snapshot of a host, with all that is needed to choose among its GPUs."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from ringway.settings import Settings
 
 
 class Survey(NamedTuple):
+    """The health of a host and its GPUs, and how the GPUs are linked."""
+
     host: Status
     gpus: list[Status]  # in CUDA's order
     bandwidths: NDArray[np.float64]  # between the GPUs; 0 where no link is known
@@ -20,6 +22,7 @@ class Survey(NamedTuple):
 
 
 def survey(environ: Mapping[str, str], settings: Settings) -> Survey:
+    """Check the host once, with a temporary monitor."""
     monitor = Monitor(environ, settings)
     try:
         return survey_with(monitor, environ)
@@ -28,15 +31,15 @@ def survey(environ: Mapping[str, str], settings: Settings) -> Survey:
 
 
 def survey_with(monitor: Monitor, environ: Mapping[str, str]) -> Survey:
-    """For one who goes on watching: the monitor keeps its readers and what it has found."""
+    """Check the host with the caller's monitor, which keeps its processes and history."""
     *gpus, host = monitor.check()
     topology = monitor.topology() if gpus else None
 
-    # By UUID, since a card may have come or gone between the two looks.
-    wired = {gpu.uuid: gpu for gpu in topology.gpus} if topology else {}
-    known = [place for place, gpu in enumerate(gpus) if gpu.id in wired]
+    # Match by UUID, since a GPU may have come or gone between the check and the discovery.
+    by_uuid = {gpu.uuid: gpu for gpu in topology.gpus} if topology else {}
+    known = [index for index, gpu in enumerate(gpus) if gpu.id in by_uuid]
     bandwidths = np.zeros((len(gpus), len(gpus)))
     if topology and known:
-        bandwidths[np.ix_(known, known)] = topology.bandwidths(wired[gpus[k].id] for k in known)
-    cpus = [wired[gpu.id].cpus if gpu.id in wired else () for gpu in gpus]
+        bandwidths[np.ix_(known, known)] = topology.bandwidths(by_uuid[gpus[k].id] for k in known)
+    cpus = [by_uuid[gpu.id].cpus if gpu.id in by_uuid else () for gpu in gpus]
     return Survey(host, gpus, bandwidths, cpus, environ.get("CUDA_VISIBLE_DEVICES"))

@@ -1,6 +1,6 @@
-"""What NVIDIA's driver knows, read by processes that can hang or crash in our place.
+"""Reads NVIDIA's driver through worker processes, so that a hang or a crash cannot reach us.
 
-`survey` describes the cards once, and a `Reader` measures them again and again.
+`survey` describes the GPUs once, and a `Reader` measures them repeatedly.
 """
 
 from ringway.nvml.gpus import Gpu, NvLink

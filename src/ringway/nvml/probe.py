@@ -1,4 +1,4 @@
-"""A worker process as its parent sees it: asked, waited for, and replaced when it is stuck."""
+"""The parent's side of a worker process: requests, deadlines, and replacing a stuck worker."""
 
 import json
 import os
@@ -16,19 +16,22 @@ from typing import Any
 
 from ringway.control.process import start
 
-Step = tuple[Any, ...]  # a public method of the worker's Driver, and its arguments
+Step = tuple[Any, ...]  # a public method of the worker's Nvml class, and its arguments
 
-_START_TIME = 30.0  # seconds for Python to start. A busy host is not the card's fault
+_START_TIME = 30.0  # seconds for Python to start, since a busy host is not the GPU's fault
 _EXIT_TIME = 0.5  # a process that outlasts SIGKILL by this much is stuck in the kernel
 
 
 class Probe:
-    """Holds at most one process, so that those stuck in the driver cannot pile up."""
+    """The handle of one worker process, which is started on demand.
+
+    A probe holds at most one process, so that processes stuck in the NVIDIA driver cannot pile up.
+    """
 
     def __init__(self, environ: Mapping[str, str], deadline: float) -> None:
-        self.answer: dict[str, Any] = {}  # the findings since the last request
-        self.xids: dict[int, None] = {}  # all so far, each once, in order
-        self.due: float | None = None  # by when the answer must be whole; None once it is settled
+        self.answer: dict[str, Any] = {}  # the values received since the last request
+        self.xids: dict[int, None] = {}  # an ordered set of all Xids received so far
+        self.due: float | None = None  # the answer's deadline; None if no answer is awaited
         self._environ = environ
         self._deadline = deadline
         self._process: subprocess.Popen[bytes] | None = None
@@ -49,8 +52,8 @@ class Probe:
         try:
             if self._process is None:
                 self._start()
-        except OSError as error:  # the host is short of memory or processes: the card is not sick
-            self.answer["unasked"] = f"cannot start a process to read its GPUs: {error.strerror}"
+        except OSError as error:  # the host lacks memory or processes; the GPU is not at fault
+            self.answer["host_error"] = f"cannot start a process to read its GPUs: {error.strerror}"
             return
         with suppress(ConnectionError):  # `receive` will find it dead
             self._socket.sendall(json.dumps(steps).encode() + b"\n", socket.MSG_NOSIGNAL)
@@ -58,7 +61,7 @@ class Probe:
         self.due = time.monotonic() + _START_TIME
 
     def receive(self) -> None:
-        """Take in what has come, without waiting."""
+        """Read what the worker has sent, without waiting."""
         while self._process is not None and self._killed_at is None:
             try:
                 data = self._socket.recv(1 << 16)
@@ -67,14 +70,17 @@ class Probe:
             except ConnectionResetError:  # it died with a request unread
                 data = b""
             if not data:
-                self._died(self._process)
+                self._handle_death(self._process)
                 return
             *lines, self._unread = (self._unread + data).split(b"\n")
             for line in lines:
-                self._note(*json.loads(line))
+                self._record(*json.loads(line))
 
-    def give_up(self) -> None:
-        """The process stays until the next request, since it still passes on Xids."""
+    def time_out(self) -> None:
+        """Stop waiting for the answer.
+
+        The process stays until the next request, because it still forwards Xids.
+        """
         self.answer["silence"] = f"no answer from the driver in {self._deadline:g} s"
         self.due = None
 
@@ -85,7 +91,7 @@ class Probe:
         self._busy, self.due, self._unread = False, None, b""
 
     def reap(self) -> bool:
-        """Collect a killed process. False if it does not end."""
+        """Reap the process if it was killed. Return False if it does not exit."""
         if self._process is not None and self._killed_at is not None:
             try:
                 self._process.wait(max(0, self._killed_at + _EXIT_TIME - time.monotonic()))
@@ -102,11 +108,11 @@ class Probe:
         bindings = Path(getattr(find_spec("pynvml"), "origin", None) or __file__).parent
         script = Path(__file__).with_name("worker.py")
         command = [sys.executable, "-S", "-P", str(script), str(os.getpid()), str(bindings)]
-        # The library prints warnings of its own.
+        # Standard error is dropped, because NVML prints warnings of its own.
         self._process, self._socket = start(command, env=self._environ, stderr=subprocess.DEVNULL)
         self._socket.setblocking(False)
 
-    def _note(self, name: str, value: Any) -> None:
+    def _record(self, name: str, value: Any) -> None:
         if name == "xid":
             self.xids[value] = None
         elif name == "done":
@@ -116,7 +122,7 @@ class Probe:
         elif value is not None:
             self.answer[name] = value
 
-    def _died(self, process: subprocess.Popen[bytes]) -> None:
+    def _handle_death(self, process: subprocess.Popen[bytes]) -> None:
         self.kill()
         self.reap()
         code = process.returncode or 0
@@ -125,7 +131,7 @@ class Probe:
 
 
 def wait(probes: Sequence[Probe]) -> None:
-    """Collect the answers side by side, so that all the silent cards share one deadline."""
+    """Wait for all answers at once, so that unresponsive GPUs cost one deadline in total."""
     while waiting := {probe: probe.due for probe in probes if probe.due is not None}:
         poll = select.poll()
         for probe in waiting:
@@ -135,10 +141,11 @@ def wait(probes: Sequence[Probe]) -> None:
             now = time.monotonic()
             probe.receive()
             if probe.due is not None and probe.due <= now:
-                probe.give_up()
+                probe.time_out()
 
 
-def end(probes: Sequence[Probe]) -> None:
+def stop(probes: Sequence[Probe]) -> None:
+    """Kill and reap the processes of the probes."""
     for probe in probes:
         probe.kill()
     for probe in probes:

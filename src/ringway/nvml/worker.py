@@ -1,8 +1,8 @@
-"""The only code that calls NVML. It runs as a script, one process a card, and loads no ringway.
+"""The only code that calls NVML. It runs as a script, once per GPU, and imports no ringway.
 
-Its standard input is a socket to its parent. A request is a line of JSON. Each finding goes back at
-once as a line `[name, value]`, so that a call that hangs or crashes loses none of those before it.
-"done" ends an answer. Loading `control.framing` would make each card's start half as long again.
+Standard input is a socket to the parent. A request is a line of JSON. Each value goes back at once
+as a line `[name, value]`, so that a call that hangs or crashes loses no earlier value. "done" ends
+an answer. Importing `control.framing` would make each start 50% slower.
 """
 
 import ctypes
@@ -26,48 +26,49 @@ ANCESTORS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 MASK_WORDS = 64  # enough for 4096 CPUs
 EVENT_PAUSE = 0.25  # seconds
 
-Say = Callable[[str, Any], None]
+Send = Callable[[str, Any], None]
 
 
 class Lost(Exception):
-    pass
+    """The driver can no longer reach the GPU."""
 
 
-class Driver:
-    """Its public methods are the requests."""
+class Nvml:
+    """The NVML calls for one GPU. Each public method is a request that the parent can send."""
 
-    def __init__(self, say: Say) -> None:
+    def __init__(self, send: Send) -> None:
         self._nvml: Any = import_module("pynvml")
-        self._say = say
-        self._card: Any = None
+        self._send = send
+        self._gpu: Any = None
         self._instances: dict[str, Any] = {}
         self._events: Any = None
 
     def count(self) -> None:
         try:
             self._nvml.nvmlInit()
-            self._say("count", self._nvml.nvmlDeviceGetCount())
+            self._send("count", self._nvml.nvmlDeviceGetCount())
         except self._nvml.NVMLError as error:
-            if error.value != NO_DRIVER:  # that is no fault, and no count: it may yet be loaded
-                self._say("unasked", f"cannot read its GPUs: {error}")
+            # A missing driver is no error. No count is sent, since it may be loaded later.
+            if error.value != NO_DRIVER:
+                self._send("host_error", f"cannot read its GPUs: {error}")
 
     def attach(self, index: int, uuid: str | None) -> None:
-        """Find the card, and start to listen for its Xids."""
-        if self._card is not None:
+        """Find the GPU, and start to listen for its Xids."""
+        if self._gpu is not None:
             return
         try:
             self._nvml.nvmlInit()
         except self._nvml.NVMLError as error:
-            self._say("silence", f"NVML does not start: {error}")
+            self._send("silence", f"NVML does not start: {error}")
             return
         try:
-            self._card = self._find(index, uuid)
+            self._gpu = self._find(index, uuid)
         except self._nvml.NVMLError as error:
             if error.value == NO_PERMISSION and uuid is None:
-                self._say("foreign", True)  # a cgroup keeps it from us, and so from CUDA
+                self._send("forbidden", True)  # a cgroup hides it from us, and so from CUDA
                 return
             raise Lost(LOST.get(error.value, f"lost: the driver says {str(error)!r}")) from None
-        self._say("uuid", self._get("GetUUID"))
+        self._send("uuid", self._get("GetUUID"))
         self._events = self._try("nvmlEventSetCreate")
         if self._events is not None:
             self._get("RegisterEvents", self._nvml.nvmlEventTypeXidCriticalError, self._events)
@@ -75,53 +76,59 @@ class Driver:
         self._identify()
 
     def measure(self) -> None:
-        if self._card is None:
+        """Send the GPU's current readings."""
+        if self._gpu is None:
             return
-        nvml, get, say = self._nvml, self._get, self._say
-        self._pass_on_xids()
+        nvml, get, send = self._nvml, self._get, self._send
+        self._forward_xids()
         sensor = nvml.NVML_TEMPERATURE_GPU
-        say("temperature", self._newest(("GetTemperatureV", sensor), ("GetTemperature", sensor)))
+        send(
+            "temperature",
+            self._get_preferring(("GetTemperatureV", sensor), ("GetTemperature", sensor)),
+        )
         for name, call in (("power", "GetPowerUsage"), ("power_limit", "GetEnforcedPowerLimit")):
             if (milliwatts := get(call)) is not None:
-                say(name, milliwatts / 1000)
+                send(name, milliwatts / 1000)
         self._memory()
-        say("utilization", getattr(get("GetUtilizationRates"), "gpu", None))
-        why = self._newest(("GetCurrentClocksEventReasons",), ("GetCurrentClocksThrottleReasons",))
+        send("utilization", getattr(get("GetUtilizationRates"), "gpu", None))
+        why = self._get_preferring(
+            ("GetCurrentClocksEventReasons",), ("GetCurrentClocksThrottleReasons",)
+        )
         if why is not None:
-            say("slowdown", bool(why & SLOWDOWN))
+            send("slowdown", bool(why & SLOWDOWN))
         counter = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
-        say("memory_errors", get("GetTotalEccErrors", *counter))
+        send("memory_errors", get("GetTotalEccErrors", *counter))
         if (rows := get("GetRemappedRows")) is not None:
-            say("remap_failed", bool(rows[3]))
+            send("remap_failed", bool(rows[3]))
 
     def locate(self) -> None:
-        """Where the card sits, and what it is wired to."""
-        if self._card is None:
+        """Send the GPU's PCIe link, its nearest CPUs and its NVLinks."""
+        if self._gpu is None:
             return
-        get, say = self._get, self._say
+        get, send = self._get, self._send
         self._memory()
-        say("pcie_generation", get("GetMaxPcieLinkGeneration"))
-        say("pcie_width", get("GetMaxPcieLinkWidth"))
-        say("cpus", _bits(get("GetCpuAffinity", MASK_WORDS)))
+        send("pcie_generation", get("GetMaxPcieLinkGeneration"))
+        send("pcie_width", get("GetMaxPcieLinkWidth"))
+        send("cpus", _bits(get("GetCpuAffinity", MASK_WORDS)))
         nodes = _bits(get("GetMemoryAffinity", MASK_WORDS, self._nvml.NVML_AFFINITY_SCOPE_NODE))
-        say("numa_node", nodes[0] if len(nodes) == 1 else None)
+        send("numa_node", nodes[0] if len(nodes) == 1 else None)
         links = map(self._nvlink, range(self._nvml.NVML_NVLINK_MAX_LINKS))
-        say("nvlinks", [link for link in links if link is not None])
+        send("nvlinks", [link for link in links if link is not None])
 
     def relate(self, others: list[int]) -> None:
-        """The nearest point of the PCI tree that the card shares with each of the `others`."""
+        """Send the GPU's closest common ancestor in the PCI tree with each of `others`."""
         ancestors = []
         for index in others:
             try:
                 other = self._nvml.nvmlDeviceGetHandleByIndex(index)
-                level = self._nvml.nvmlDeviceGetTopologyCommonAncestor(self._card, other)
+                level = self._nvml.nvmlDeviceGetTopologyCommonAncestor(self._gpu, other)
             except self._nvml.NVMLError:
                 continue
             ancestors.append((index, ANCESTORS.get(level, "SYS")))
-        self._say("ancestors", ancestors)
+        self._send("ancestors", ancestors)
 
     def _find(self, index: int, uuid: str | None) -> Any:
-        if uuid is not None:  # the indices shift when a card drops out
+        if uuid is not None:  # the indices shift when a GPU drops out
             try:
                 return self._nvml.nvmlDeviceGetHandleByUUID(uuid)
             except self._nvml.NVMLError as error:
@@ -130,12 +137,12 @@ class Driver:
         return self._nvml.nvmlDeviceGetHandleByIndex(index)
 
     def _identify(self) -> None:
-        get, say = self._get, self._say
-        say("bus_id", _bus_id(get("GetPciInfo")))
-        say("name", get("GetName"))
-        say("capability", get("GetCudaComputeCapability"))
+        get, send = self._get, self._send
+        send("bus_id", _bus_id(get("GetPciInfo")))
+        send("name", get("GetName"))
+        send("capability", get("GetCudaComputeCapability"))
         cores, clock = get("GetNumGpuCores"), get("GetMaxClockInfo", self._nvml.NVML_CLOCK_SM)
-        say("speed", cores * clock if cores and clock else None)
+        send("speed", cores * clock if cores and clock else None)
         names = {}
         for slot in range(get("GetMaxMigDeviceCount") or 0):
             instance = get("GetMigDeviceHandleByIndex", slot)
@@ -143,7 +150,7 @@ class Driver:
                 self._instances[uuid] = instance
                 ids = get("GetGpuInstanceId", of=instance), get("GetComputeInstanceId", of=instance)
                 names[uuid] = names[f"MIG-{get('GetUUID')}/{ids[0]}/{ids[1]}"] = uuid
-        say("instances", names)
+        send("instances", names)
 
     def _memory(self) -> None:
         def of(device: Any) -> dict[str, int]:
@@ -152,9 +159,9 @@ class Driver:
             known = found is not None and found.total > 0
             return {"memory_total": found.total, "memory_free": found.free} if known else {}
 
-        for name, value in of(self._card).items():
-            self._say(name, value)
-        self._say("instance_memory", {uuid: of(each) for uuid, each in self._instances.items()})
+        for name, value in of(self._gpu).items():
+            self._send(name, value)
+        self._send("instance_memory", {uuid: of(each) for uuid, each in self._instances.items()})
 
     def _nvlink(self, link: int) -> tuple[bool, int | None, str | None, bool | None] | None:
         if (up := self._get("GetNvLinkState", link)) is None:
@@ -168,22 +175,22 @@ class Driver:
         )
 
     def _listen(self) -> None:
-        """An Xid must also get out while another call hangs, before this process is killed."""
+        """Forward Xids from a thread, so that they are sent even while another call hangs."""
         while True:
             time.sleep(EVENT_PAUSE)
-            self._pass_on_xids()
+            self._forward_xids()
 
-    def _pass_on_xids(self) -> None:
+    def _forward_xids(self) -> None:
         for _ in range(0 if self._events is None else 256):  # a flood must not stall the answer
             try:
                 event = self._nvml.nvmlEventSetWait_v2(self._events, 0)
             except self._nvml.NVMLError:  # "timeout" means that there is none
                 return
             if event.eventType == self._nvml.nvmlEventTypeXidCriticalError:
-                self._say("xid", event.eventData)
+                self._send("xid", event.eventData)
 
-    def _newest(self, new: tuple[Any, ...], old: tuple[Any, ...]) -> Any:
-        """Use the deprecated call only where the driver, or the binding, lacks the new one."""
+    def _get_preferring(self, new: tuple[Any, ...], old: tuple[Any, ...]) -> Any:
+        """Make the `new` call, or the deprecated `old` if the driver or binding lacks it."""
         if hasattr(self._nvml, f"nvmlDevice{new[0]}"):
             missing = object()
             if (value := self._get(*new, if_missing=missing)) is not missing:
@@ -191,11 +198,14 @@ class Driver:
         return self._get(*old)
 
     def _get(self, call: str, *arguments: Any, of: Any = None, if_missing: Any = None) -> Any:
-        device = self._card if of is None else of
+        device = self._gpu if of is None else of
         return self._try(f"nvmlDevice{call}", device, *arguments, if_missing=if_missing)
 
     def _try(self, call: str, *arguments: Any, if_missing: Any = None) -> Any:
-        """None for what cannot be read: working cards refuse single fields in several ways."""
+        """Make a call, and return None if it fails, unless the GPU is lost.
+
+        Working GPUs refuse single fields with several different errors.
+        """
         try:
             return getattr(self._nvml, call)(*arguments)
         except UnicodeDecodeError:  # some drivers under WSL garble the name
@@ -219,8 +229,8 @@ def _bus_id(pci: Any) -> str | None:
         return None
 
 
-def _take_requests(requests: "queue.SimpleQueue[bytes]", parent: int) -> None:
-    """End the process when the parent goes, even if the driver holds the main thread."""
+def _read_requests(requests: "queue.SimpleQueue[bytes]", parent: int) -> None:
+    """Queue the requests, and exit with the parent even if the main thread hangs in NVML."""
     with suppress(ConnectionError):
         while os.getppid() == parent:  # a fork of the parent would keep the socket open
             if select.select([0], [], [], 1)[0]:
@@ -232,30 +242,30 @@ def _take_requests(requests: "queue.SimpleQueue[bytes]", parent: int) -> None:
 
 def main(parent: int, bindings: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    speaking = threading.Lock()
+    send_lock = threading.Lock()
 
-    def say(name: str, value: Any) -> None:
-        with speaking:
+    def send(name: str, value: Any) -> None:
+        with send_lock:
             os.write(0, json.dumps([name, value]).encode() + b"\n")
 
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_take_requests, args=(requests, parent), daemon=True).start()
+    threading.Thread(target=_read_requests, args=(requests, parent), daemon=True).start()
     try:
         ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:  # most hosts have no driver, and need not pay for importing the binding
-        say("count", 0)
+        send("count", 0)
         return
     sys.path.append(bindings)
-    driver = Driver(say)
+    nvml = Nvml(send)
     while True:
         steps = json.loads(requests.get())
-        say("begun", True)
+        send("begun", True)
         try:
             for step, *arguments in steps:
-                getattr(driver, step)(*arguments)
+                getattr(nvml, step)(*arguments)
         except Lost as error:
-            say("lost", str(error))
-        say("done", True)
+            send("lost", str(error))
+        send("done", True)
 
 
 if __name__ == "__main__":

@@ -52,10 +52,10 @@ _CATALOG: dict[Collective, _Algorithms] = {
 }
 
 # These need to know the hosts, of which there are at least two. Each is named after what runs
-# between them. Small data goes through one team, because frames then cost more than sums.
+# between them. Small data goes through one leader group, as frames then cost more than sums.
 _HIERARCHICAL_ALLREDUCE: _Algorithms = {
     "hierarchical-doubling": partial(
-        hierarchical.allreduce, recursive.doubling_allreduce, one_team=True
+        hierarchical.allreduce, recursive.doubling_allreduce, one_group=True
     ),
     "hierarchical-halving": partial(hierarchical.allreduce, recursive.halving_allreduce),
     "hierarchical-double-tree": partial(hierarchical.allreduce, trees.double_tree_allreduce),
@@ -67,7 +67,7 @@ HIERARCHICAL: dict[Collective, _Algorithms] = {
     Collective.BARRIER: _HIERARCHICAL_ALLREDUCE,
     Collective.ALLREDUCE: _HIERARCHICAL_ALLREDUCE,
     Collective.REDUCE: {
-        "hierarchical-tree": partial(hierarchical.reduce, trees.binomial_reduce, one_team=True),
+        "hierarchical-tree": partial(hierarchical.reduce, trees.binomial_reduce, one_group=True),
         "hierarchical-pipeline": partial(hierarchical.reduce, pipeline.reduce),
     },
     Collective.BROADCAST: {
@@ -123,7 +123,7 @@ def build_on_hosts(
     root = root if collective in ROOTED else 0
     _check_member("rank", rank, len(hosts))
     _check_member("root", root, len(hosts))
-    return write(hierarchical.Site.of(rank, hosts, root))
+    return write(hierarchical.HostLayout.of(rank, hosts, root))
 
 
 def _check_member(name: str, rank: int, size: int) -> None:

@@ -16,8 +16,6 @@ from ringway.plans.proof.run import Run, check_results
 from ringway.plans.proof.task import Task
 from ringway.plans.steps import Plan
 
-__all__ = ["PlanError", "Proof", "check"]
-
 
 @dataclass(frozen=True)
 class Proof:

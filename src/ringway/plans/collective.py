@@ -4,7 +4,7 @@ from enum import IntEnum
 
 
 class Collective(IntEnum):
-    """The engine knows these by their numbers."""
+    """A collective operation. The engine knows these by their numbers."""
 
     BARRIER = 0
     ALLREDUCE = 1

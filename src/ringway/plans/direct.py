@@ -35,12 +35,12 @@ def reduce(rank: int, size: int, root: int) -> Plan:
 
 
 def sliced_allreduce(rank: int, size: int) -> Plan:
-    """Each rank owns one slice. It deals its other slices to their owners, sums its own and
+    """Each rank owns one slice. It sends its other slices to their owners, sums its own and
     forwards the sum to everyone in the same pass, and collects the other owners' sums.
     """
     return plan(
         size,
-        _deal(rank, size),
+        _send_to_owners(rank, size),
         [Reduce(_raw_inputs(rank, rank, size), outputs(rank), forward=_others(rank, size))],
         _collect(rank, size),
     )
@@ -51,14 +51,20 @@ def sliced_reduce(rank: int, size: int, root: int) -> Plan:
     sources = _raw_inputs(rank, rank, size)
     if rank != root:
         return plan(
-            size, _deal(rank, size), [Reduce(sources, outputs(rank), forward=(root,), keep=False)]
+            size,
+            _send_to_owners(rank, size),
+            [Reduce(sources, outputs(rank), forward=(root,), keep=False)],
         )
-    return plan(size, [*_deal(rank, size), Reduce(sources, outputs(rank))], _collect(rank, size))
+    return plan(
+        size, [*_send_to_owners(rank, size), Reduce(sources, outputs(rank))], _collect(rank, size)
+    )
 
 
 def reduce_scatter(rank: int, size: int) -> Plan:
-    """Every rank deals its blocks to their owners, and sums the one that it owns."""
-    return plan(size, [*_deal(rank, size), Reduce(_raw_inputs(rank, rank, size), outputs(rank))])
+    """Every rank sends its blocks to their owners, and sums the one that it owns."""
+    return plan(
+        size, [*_send_to_owners(rank, size), Reduce(_raw_inputs(rank, rank, size), outputs(rank))]
+    )
 
 
 def scan(rank: int, size: int) -> Plan:
@@ -96,15 +102,15 @@ def gather(rank: int, size: int, root: int) -> Plan:
 
 
 def scatter(rank: int, size: int, root: int) -> Plan:
-    """The root deals its blocks to their owners."""
+    """The root sends its blocks to their owners."""
     if rank != root:
         return plan(size, [Receive(root, outputs(rank))])
-    return plan(size, [*_deal(rank, size), _copy_own(rank)])
+    return plan(size, [*_send_to_owners(rank, size), _copy_own(rank)])
 
 
 def alltoall(rank: int, size: int) -> Plan:
-    """Every rank deals a block to each of the others, and collects one from each."""
-    return plan(size, [*_deal(rank, size), _copy_own(rank), *_collect(rank, size)])
+    """Every rank sends a block to each of the others, and collects one from each."""
+    return plan(size, [*_send_to_owners(rank, size), _copy_own(rank), *_collect(rank, size)])
 
 
 def _others(rank: int, size: int) -> tuple[int, ...]:
@@ -112,12 +118,12 @@ def _others(rank: int, size: int) -> tuple[int, ...]:
     return (*range(rank + 1, size), *range(rank))
 
 
-def _deal(rank: int, size: int) -> list[Send]:
+def _send_to_owners(rank: int, size: int) -> list[Send]:
     return [Send(inputs(peer), (peer,)) for peer in _others(rank, size)]
 
 
 def _collect(rank: int, size: int) -> list[Receive]:
-    # The rank just below deals to this one first, so its frame is likely to be here first.
+    # The rank just below sends to this one first, so its frame is likely to be here first.
     return [Receive(peer, outputs(peer)) for peer in reversed(_others(rank, size))]
 
 

@@ -1,13 +1,13 @@
 """Hierarchical plans: an ordinary algorithm runs between the hosts, as if each were one rank.
 
-A host takes its steps through *delegates*. Where the algorithm first reads the host's input, the
-host's ranks *feed* their inputs to the delegate, which sums them in the same pass. Where it comes
-to a result, the delegate *hands* that to the ranks of the host that want it. So only what the
-algorithm itself sends goes between hosts, and all else goes through shared memory.
+A host takes its steps through *leaders*. Where the algorithm first reads the host's input, the
+host's ranks reduce their inputs to the leader, which sums them in the same pass. Where it comes to
+a result, the leader delivers that to the ranks of the host that want it. So only what the algorithm
+itself sends goes between hosts, and all else goes through shared memory.
 
-To spread the work, several *teams* run the algorithm side by side, each on its *share* of every
-block. A team has a delegate on each host and no rank is in two teams, so there can be as many teams
-as the smallest host has ranks.
+To spread the work, several *leader groups* run the algorithm side by side, each on its *part* of
+every block. A group has a leader on each host and no rank is in two groups, so there can be as many
+groups as the smallest host has ranks.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -36,15 +36,15 @@ from ringway.plans.steps import (
 Algorithm = Callable[..., Plan]
 
 
-class Site(Struct, frozen=True):
-    """A rank among the hosts. The root is the first rank of the first host."""
+class HostLayout(Struct, frozen=True):
+    """The ranks of each host, as one rank sees them. The root comes first on the first host."""
 
     rank: int
     host: int
     hosts: tuple[tuple[int, ...], ...]  # the ranks of each host
 
     @classmethod
-    def of(cls, rank: int, host_numbers: Sequence[int], root: int) -> "Site":
+    def of(cls, rank: int, host_numbers: Sequence[int], root: int) -> "HostLayout":
         hosts = _ranks_by_host(tuple(host_numbers), root)
         return cls(rank, next(host for host, ranks in enumerate(hosts) if rank in ranks), hosts)
 
@@ -53,7 +53,7 @@ class Site(Struct, frozen=True):
         return self.hosts[self.host]
 
     @property
-    def neighbors(self) -> tuple[int, ...]:
+    def local_peers(self) -> tuple[int, ...]:
         return tuple(rank for rank in self.local if rank != self.rank)
 
     @property
@@ -65,7 +65,7 @@ class Site(Struct, frozen=True):
         return sum(map(len, self.hosts))
 
     @property
-    def most_teams(self) -> int:
+    def max_groups(self) -> int:
         return min(map(len, self.hosts))
 
 
@@ -77,99 +77,107 @@ def _ranks_by_host(host_numbers: tuple[int, ...], root: int) -> tuple[tuple[int,
     return tuple(map(tuple, hosts.values()))
 
 
-def allreduce(algorithm: Algorithm, site: Site, *, one_team: bool = False) -> Plan:
-    """Delegates hand each finished share to all the ranks of their host."""
-    teams = _Teams.by_slice(site, algorithm(site.host, len(site.hosts)), one_team)
-    return teams.plan(teams.sum(_hand_to_all))
+def allreduce(algorithm: Algorithm, layout: HostLayout, *, one_group: bool = False) -> Plan:
+    """Leaders deliver each finished part to all the ranks of their host."""
+    groups = _LeaderGroups.by_slice(layout, algorithm(layout.host, len(layout.hosts)), one_group)
+    return groups.plan(groups.sum(_deliver_to_all))
 
 
-def reduce(algorithm: Algorithm, site: Site, *, one_team: bool = False) -> Plan:
-    """The delegates on the root's host hand their finished shares to the root."""
-    teams = _Teams.by_slice(site, algorithm(site.host, len(site.hosts), 0), one_team)
-    return teams.plan(teams.sum(_hand_to_root))
+def reduce(algorithm: Algorithm, layout: HostLayout, *, one_group: bool = False) -> Plan:
+    """The leaders on the root's host deliver their finished parts to the root."""
+    groups = _LeaderGroups.by_slice(layout, algorithm(layout.host, len(layout.hosts), 0), one_group)
+    return groups.plan(groups.sum(_deliver_to_root))
 
 
-def reduce_scatter(algorithm: Algorithm, site: Site) -> Plan:
-    """A host's block is the blocks of its ranks, and delegates hand each to its owner."""
-    teams = _Teams.by_owner(site, algorithm(site.host, len(site.hosts)))
-    return teams.plan(teams.sum(_hand_to_owners))
+def reduce_scatter(algorithm: Algorithm, layout: HostLayout) -> Plan:
+    """A host's block is the blocks of its ranks, and leaders deliver each to its owner."""
+    groups = _LeaderGroups.by_owner(layout, algorithm(layout.host, len(layout.hosts)))
+    return groups.plan(groups.sum(_deliver_to_owners))
 
 
-def broadcast(algorithm: Algorithm, site: Site) -> Plan:
+def broadcast(algorithm: Algorithm, layout: HostLayout) -> Plan:
     """The data enters each host once, and the root serves its own host last."""
-    teams = _Teams.by_slice(site, algorithm(site.host, len(site.hosts), 0), one_team=True)
-    at_home = _exchange(site, {site.root: outputs(0)}) if site.host == 0 else ()
-    return teams.plan(teams.spread(), at_home)
+    groups = _LeaderGroups.by_slice(
+        layout, algorithm(layout.host, len(layout.hosts), 0), one_group=True
+    )
+    within_host = _exchange(layout, {layout.root: outputs(0)}) if layout.host == 0 else ()
+    return groups.plan(groups.spread(), within_host)
 
 
-def allgather(algorithm: Algorithm, site: Site) -> Plan:
+def allgather(algorithm: Algorithm, layout: HostLayout) -> Plan:
     """The ranks of a host exchange their blocks, which together are then the host's block."""
-    return _gather_after([Copy(inputs(site.rank), outputs(site.rank))], algorithm, site)
+    return _gather_after([Copy(inputs(layout.rank), outputs(layout.rank))], algorithm, layout)
 
 
-def sliced_allreduce(algorithm: Algorithm, site: Site) -> Plan:
+def sliced_allreduce(algorithm: Algorithm, layout: HostLayout) -> Plan:
     """Each rank sums one slice of the raw inputs in rank order, and an allgather follows."""
-    return _gather_after(_steps(direct.reduce_scatter(site.rank, site.size)), algorithm, site)
+    return _gather_after(_steps(direct.reduce_scatter(layout.rank, layout.size)), algorithm, layout)
 
 
-def _gather_after(start: Iterable[Step], algorithm: Algorithm, site: Site) -> Plan:
+def _gather_after(start: Iterable[Step], algorithm: Algorithm, layout: HostLayout) -> Plan:
     """An allgather of the blocks that `start` leaves in OUTPUT."""
-    teams = _Teams.by_owner(site, algorithm(site.host, len(site.hosts)))
-    at_home = _exchange(site, {rank: outputs(rank) for rank in site.local})
-    return teams.plan(start, at_home, teams.spread())
+    groups = _LeaderGroups.by_owner(layout, algorithm(layout.host, len(layout.hosts)))
+    within_host = _exchange(layout, {rank: outputs(rank) for rank in layout.local})
+    return groups.plan(start, within_host, groups.spread())
 
 
 # Between the hosts.
 
-_Shares = dict[int, Blocks]  # by the rank on this host that has them
+_Parts = dict[int, Blocks]  # by the rank on this host that has them
 
-# Given this rank's step, if it is a delegate, and the shares that the delegates' steps finish.
-_Hand = Callable[[Site, Step | None, _Shares], Iterator[Step]]
+# Given this rank's step, if it is a leader, and the parts that the leaders' steps finish.
+_Deliver = Callable[[HostLayout, Step | None, _Parts], Iterator[Step]]
 
 
-class _Teams(Struct, frozen=True):
+class _LeaderGroups(Struct, frozen=True):
     """Turns a host's plan into the steps of one of its ranks."""
 
-    site: Site
+    layout: HostLayout
     host_plan: Plan
-    shares: list[list[tuple[int, ...]]]  # for each team and block of the host's plan, our blocks
+    parts: list[list[tuple[int, ...]]]  # for each group and block of the host's plan, our blocks
 
     @classmethod
-    def by_slice(cls, site: Site, host_plan: Plan, one_team: bool) -> "_Teams":
-        """Every block is cut into a slice for each team."""
-        count = 1 if one_team else site.most_teams
+    def by_slice(cls, layout: HostLayout, host_plan: Plan, one_group: bool) -> "_LeaderGroups":
+        """Every block is cut into a slice for each group."""
+        count = 1 if one_group else layout.max_groups
         blocks = range(host_plan.blocks)
         return cls(
-            site, host_plan, [[(b * count + team,) for b in blocks] for team in range(count)]
+            layout, host_plan, [[(b * count + group,) for b in blocks] for group in range(count)]
         )
 
     @classmethod
-    def by_owner(cls, site: Site, host_plan: Plan) -> "_Teams":
-        """The blocks of a host's ranks are dealt to the teams."""
-        count = site.most_teams
-        return cls(site, host_plan, [[r[team::count] for r in site.hosts] for team in range(count)])
+    def by_owner(cls, layout: HostLayout, host_plan: Plan) -> "_LeaderGroups":
+        """The blocks of a host's ranks go to the groups in turn."""
+        count = layout.max_groups
+        return cls(
+            layout, host_plan, [[r[group::count] for r in layout.hosts] for group in range(count)]
+        )
 
     def plan(self, *stages: Iterable[Step]) -> Plan:
         """The stages one after another, with a width that does not depend on the rank."""
-        lengths = [len(share) for shares in self.shares for share in shares]
-        width = min(self.host_plan.width * max(lengths), sum(map(len, self.shares[0])))
+        lengths = [len(part) for parts in self.parts for part in parts]
+        width = min(self.host_plan.width * max(lengths), sum(map(len, self.parts[0])))
         rounds = _pack(step for stage in stages for step in stage)
         return replace(plan(sum(lengths), *rounds), width=width)
 
-    def sum(self, hand: _Hand) -> Iterator[Step]:
+    def sum(self, deliver: _Deliver) -> Iterator[Step]:
         """Run a plan that sums. A host's input that it reads twice is kept in SCRATCH."""
         steps = _steps(self.host_plan)
         last_read = {_input_of(step): index for index, step in enumerate(steps)}
-        fed = set()
+        read = set()
         for index, step in enumerate(steps):
             blocks = _input_of(step)
-            feeds = blocks is not None and blocks not in fed
-            if blocks and feeds:
-                fed.add(blocks)
-                yield from _feed(self.site, self._shares(blocks))
-            own = self._summing(step, feeds, last_read[blocks] > index) if self._delegate else None
+            first_read = blocks is not None and blocks not in read
+            if blocks and first_read:
+                read.add(blocks)
+                yield from _send_to_leaders(self.layout, self._parts(blocks))
+            own = (
+                self._summing(step, first_read, last_read[blocks] > index)
+                if self._is_leader
+                else None
+            )
             if finished := _result_of(step):
-                yield from hand(self.site, own, self._shares(finished))
+                yield from deliver(self.layout, own, self._parts(finished))
             elif own:
                 yield own
 
@@ -177,63 +185,71 @@ class _Teams(Struct, frozen=True):
         """Run a plan that only moves data, of which the host's own is in OUTPUT already."""
         for step in _steps(self.host_plan):
             match step:
-                case Send(blocks, to) if self._delegate:
-                    yield Send(self._share(outputs(*blocks.numbers)), self._mates(to))
+                case Send(blocks, to) if self._is_leader:
+                    yield Send(self._part(outputs(*blocks.numbers)), self._leaders_on(to))
                 case Receive(host, into):
-                    own = Receive(self._mate(host), self._share(into)) if self._delegate else None
-                    yield from _hand_to_all(self.site, own, self._shares(into))
+                    own = (
+                        Receive(self._leader_on(host), self._part(into))
+                        if self._is_leader
+                        else None
+                    )
+                    yield from _deliver_to_all(self.layout, own, self._parts(into))
 
-    def _summing(self, step: Step, feeds: bool, read_again: bool) -> Step:
-        """A step of the host, as its delegate takes it."""
+    def _summing(self, step: Step, first_read: bool, read_again: bool) -> Step:
+        """Translate a step of the host's plan into its leader's step."""
         match step:
-            case Send(Blocks(Buffer.INPUT, numbers) as blocks, to) if self.site.neighbors:
-                into = self._share(scratch(*numbers))
-                return Reduce(self._terms(blocks, feeds), into, self._mates(to), keep=read_again)
+            case Send(Blocks(Buffer.INPUT, numbers) as blocks, to) if self.layout.local_peers:
+                into = self._part(scratch(*numbers))
+                return Reduce(
+                    self._terms(blocks, first_read), into, self._leaders_on(to), keep=read_again
+                )
             case Send(blocks, to):
-                return Send(self._share(blocks), self._mates(to))
+                return Send(self._part(blocks), self._leaders_on(to))
             case Receive(host, into):
-                return Receive(self._mate(host), self._share(into))
+                return Receive(self._leader_on(host), self._part(into))
             case Reduce(sources, into, forward, keep):
-                terms = tuple(term for source in sources for term in self._terms(source, feeds))
-                return Reduce(terms, self._share(into), self._mates(forward), keep)
+                terms = tuple(
+                    term for source in sources for term in self._terms(source, first_read)
+                )
+                return Reduce(terms, self._part(into), self._leaders_on(forward), keep)
             case Copy():
                 raise ValueError("a sum between hosts cannot copy its input")
 
-    def _terms(self, source: Blocks | Peer, feeds: bool) -> tuple[Blocks | Peer, ...]:
-        """What stands for a source. The input of a host of several ranks is a partial sum."""
-        site = self.site
+    def _terms(self, source: Blocks | Peer, first_read: bool) -> tuple[Blocks | Peer, ...]:
+        """Translate a source. The input of a host of several ranks is a partial sum."""
+        layout = self.layout
         if isinstance(source, Peer):
-            partial = source.partial or len(site.hosts[source.rank]) > 1
-            return (Peer(self._mate(source.rank), partial),)
-        share = self._share(source)
-        if source.buffer != Buffer.INPUT or not site.neighbors:
-            return (share,)
-        if feeds:
-            return tuple(share if rank == site.rank else Peer(rank) for rank in site.local)
-        return (scratch(*share.numbers),)
+            partial = source.partial or len(layout.hosts[source.rank]) > 1
+            return (Peer(self._leader_on(source.rank), partial),)
+        part = self._part(source)
+        if source.buffer != Buffer.INPUT or not layout.local_peers:
+            return (part,)
+        if first_read:
+            return tuple(part if rank == layout.rank else Peer(rank) for rank in layout.local)
+        return (scratch(*part.numbers),)
 
     @property
-    def _team(self) -> int:
-        return self.site.local.index(self.site.rank)
+    def _group(self) -> int:
+        return self.layout.local.index(self.layout.rank)
 
     @property
-    def _delegate(self) -> bool:
-        return self._team < len(self.shares)
+    def _is_leader(self) -> bool:
+        return self._group < len(self.parts)
 
-    def _mate(self, host: int) -> int:
-        """The delegate of this rank's team on another host."""
-        return self.site.hosts[host][self._team]
+    def _leader_on(self, host: int) -> int:
+        """The leader of this rank's group on another host."""
+        return self.layout.hosts[host][self._group]
 
-    def _mates(self, hosts: Iterable[int]) -> tuple[int, ...]:
-        return tuple(map(self._mate, hosts))
+    def _leaders_on(self, hosts: Iterable[int]) -> tuple[int, ...]:
+        return tuple(map(self._leader_on, hosts))
 
-    def _share(self, blocks: Blocks) -> Blocks:
-        return self._shares(blocks)[self.site.rank]
+    def _part(self, blocks: Blocks) -> Blocks:
+        return self._parts(blocks)[self.layout.rank]
 
-    def _shares(self, blocks: Blocks) -> _Shares:
+    def _parts(self, blocks: Blocks) -> _Parts:
         return {
-            delegate: Blocks(blocks.buffer, tuple(n for b in blocks.numbers for n in shares[b]))
-            for delegate, shares in zip(self.site.local, self.shares, strict=False)
+            leader: Blocks(blocks.buffer, tuple(n for b in blocks.numbers for n in parts[b]))
+            for leader, parts in zip(self.layout.local, self.parts, strict=False)
         }
 
 
@@ -252,46 +268,46 @@ def _result_of(step: Step) -> Blocks | None:
 # Within a host.
 
 
-def _feed(site: Site, shares: _Shares) -> Iterator[Step]:
-    return (Send(share, (delegate,)) for delegate, share in shares.items() if delegate != site.rank)
+def _send_to_leaders(layout: HostLayout, parts: _Parts) -> Iterator[Step]:
+    return (Send(part, (leader,)) for leader, part in parts.items() if leader != layout.rank)
 
 
-def _exchange(site: Site, shares: _Shares) -> Iterator[Step]:
-    """Each rank that has a share writes it once, for all its neighbors to read."""
-    if site.rank in shares and site.neighbors:
-        yield Send(shares[site.rank], site.neighbors)
-    yield from (Receive(rank, share) for rank, share in shares.items() if rank != site.rank)
+def _exchange(layout: HostLayout, parts: _Parts) -> Iterator[Step]:
+    """Each rank that has a part writes it once, for all its local peers to read."""
+    if layout.rank in parts and layout.local_peers:
+        yield Send(parts[layout.rank], layout.local_peers)
+    yield from (Receive(rank, part) for rank, part in parts.items() if rank != layout.rank)
 
 
-def _hand_to_all(site: Site, own: Step | None, shares: _Shares) -> Iterator[Step]:
+def _deliver_to_all(layout: HostLayout, own: Step | None, parts: _Parts) -> Iterator[Step]:
     if own:
         yield own
-    yield from _exchange(site, shares)
+    yield from _exchange(layout, parts)
 
 
-def _hand_to_root(site: Site, own: Step | None, shares: _Shares) -> Iterator[Step]:
+def _deliver_to_root(layout: HostLayout, own: Step | None, parts: _Parts) -> Iterator[Step]:
     if not isinstance(own, Reduce):
         return
-    if site.rank == site.root:
+    if layout.rank == layout.root:
         yield own
-        yield from (Receive(rank, share) for rank, share in shares.items() if rank != site.rank)
+        yield from (Receive(rank, part) for rank, part in parts.items() if rank != layout.rank)
     else:
-        yield replace(own, forward=(site.root,), keep=False)
+        yield replace(own, forward=(layout.root,), keep=False)
 
 
-def _hand_to_owners(site: Site, own: Step | None, shares: _Shares) -> Iterator[Step]:
-    """A share of several blocks stays partial, and each owner rounds its block itself."""
-    result = outputs(site.rank)
+def _deliver_to_owners(layout: HostLayout, own: Step | None, parts: _Parts) -> Iterator[Step]:
+    """A part of several blocks stays partial, and each owner rounds its block itself."""
+    result = outputs(layout.rank)
     if not isinstance(own, Reduce):
-        [delegate] = (rank for rank, share in shares.items() if site.rank in share.numbers)
-        yield Reduce((Peer(delegate, partial=True),), result)
+        [leader] = (rank for rank, part in parts.items() if layout.rank in part.numbers)
+        yield Reduce((Peer(leader, partial=True),), result)
     elif own.into == result:
         yield own
     else:
         owners = own.into.numbers
         yield replace(own, into=scratch(*owners))
-        yield from (Send(scratch(owner), (owner,)) for owner in owners if owner != site.rank)
-        yield Reduce((scratch(site.rank),), result)
+        yield from (Send(scratch(owner), (owner,)) for owner in owners if owner != layout.rank)
+        yield Reduce((scratch(layout.rank),), result)
 
 
 # From steps to rounds.

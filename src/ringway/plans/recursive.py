@@ -27,31 +27,31 @@ def doubling_allreduce(rank: int, size: int) -> Plan:
     """Partners swap their sums and both add them, the lower rank's first, so they get the same
     bits. The distance between partners doubles every round, and so does what a sum covers.
 
-    That needs a power of two of *players*. Each rank beyond them is the *guest* of a player, which
-    takes the guest's input first and gives it the result last.
+    That needs a *core* of ranks whose number is a power of two. Each *extra* rank beyond it is
+    paired with a core rank, which takes its input first and gives it the result last.
     """
     if size == 2:
         return direct.allreduce(rank, size)
-    players = 1 << (size.bit_length() - 1)
-    if rank >= players:
-        return plan(1, [Send(inputs(0), (rank - players,))], [Receive(rank - players, outputs(0))])
+    core = 1 << (size.bit_length() - 1)
+    if rank >= core:
+        return plan(1, [Send(inputs(0), (rank - core,))], [Receive(rank - core, outputs(0))])
 
-    def guest_of(player: int) -> tuple[int, ...]:
-        return (player + players,) if player + players < size else ()
+    def extra_of(member: int) -> tuple[int, ...]:
+        return (member + core,) if member + core < size else ()
 
-    partners = [rank ^ (1 << bit) for bit in range(players.bit_length() - 1)]
+    partners = [rank ^ (1 << bit) for bit in range(core.bit_length() - 1)]
     rounds: list[list[Step]]
-    if guest := guest_of(rank):
-        rounds = [[Reduce((inputs(0), Peer(guest[0])), scratch(0), forward=(partners[0],))]]
+    if extra := extra_of(rank):
+        rounds = [[Reduce((inputs(0), Peer(extra[0])), scratch(0), forward=(partners[0],))]]
     else:
         rounds = [[Send(inputs(0), (partners[0],))]]
 
     for turn, partner in enumerate(partners):
-        mine = scratch(0) if turn > 0 or guest else inputs(0)
-        theirs = Peer(partner, partial=turn > 0 or bool(guest_of(partner)))
+        mine = scratch(0) if turn > 0 or extra else inputs(0)
+        theirs = Peer(partner, partial=turn > 0 or bool(extra_of(partner)))
         sources = (mine, theirs) if rank < partner else (theirs, mine)
         if partner == partners[-1]:
-            rounds.append([Reduce(sources, outputs(0), forward=guest)])
+            rounds.append([Reduce(sources, outputs(0), forward=extra)])
         else:
             rounds.append([Reduce(sources, scratch(0), forward=(partners[turn + 1],))])
     return plan(1, *rounds)

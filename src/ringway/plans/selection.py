@@ -14,8 +14,9 @@ ONE_SHOT_BYTES = 32 * KiB  # the most that a rank reads from all its peers, if i
 ONE_SHOT_REDUCE_RANKS = 2  # up to here, slicing a reduce only gives the root more to do
 DIRECT_RANKS = 16  # above this, a frame for every peer costs more than log2(size) rounds
 FEW_FRAMES_BYTES = 8 * KiB  # what counts as small data for that many ranks
-CROWDED_DIRECT_RANKS = 32  # the same two when ranks outnumber cores, and rounds cost more
-CROWDED_FEW_FRAMES_BYTES = 256 * KiB
+# These replace the two above when ranks outnumber cores, so that rounds cost more.
+OVERSUBSCRIBED_DIRECT_RANKS = 32
+OVERSUBSCRIBED_FEW_FRAMES_BYTES = 256 * KiB
 
 # Across hosts. In a hierarchical plan, a host counts as one rank.
 NETWORK_SMALL_BYTES = 16 * KiB  # up to here, latency outweighs bandwidth
@@ -38,7 +39,7 @@ class Placement(Struct, frozen=True):
     """Where the ranks of a group run."""
 
     hosts: tuple[int, ...]  # the number of each rank's host
-    crowded: bool  # ranks outnumber cores
+    oversubscribed: bool  # ranks outnumber cores
 
     @property
     def size(self) -> int:
@@ -120,12 +121,12 @@ def _on_one_host(collective: Collective, placement: Placement) -> Table:
 
 
 def _few_frames(collective: Collective, placement: Placement) -> Choice | None:
-    """What sums small data, if there are too many ranks for a frame from each."""
-    if placement.crowded:
-        if placement.size <= CROWDED_DIRECT_RANKS:
+    """Choose the algorithm for small sums, if there are too many ranks for a frame from each."""
+    if placement.oversubscribed:
+        if placement.size <= OVERSUBSCRIBED_DIRECT_RANKS:
             return None
         reason = "many ranks share few cores, and a tree sends the fewest frames"
-        return Choice(CROWDED_FEW_FRAMES_BYTES, "binomial-tree", reason)
+        return Choice(OVERSUBSCRIBED_FEW_FRAMES_BYTES, "binomial-tree", reason)
     if placement.size <= DIRECT_RANKS:
         return None
     algorithm = "recursive-doubling" if collective == Collective.ALLREDUCE else "binomial-tree"

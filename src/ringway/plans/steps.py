@@ -25,21 +25,6 @@ from enum import IntEnum
 
 from msgspec import Struct
 
-__all__ = [
-    "Blocks",
-    "Buffer",
-    "Copy",
-    "Peer",
-    "Plan",
-    "Receive",
-    "Reduce",
-    "Send",
-    "inputs",
-    "outputs",
-    "plan",
-    "scratch",
-]
-
 FRAMES_IN_FLIGHT = 2
 
 

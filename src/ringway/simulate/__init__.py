@@ -1,4 +1,4 @@
-"""What traffic costs on hardware that need not exist: flows and collectives in virtual time."""
+"""Predicts what traffic costs on hardware that need not exist, in virtual time."""
 
 from typing import TYPE_CHECKING
 
@@ -22,7 +22,7 @@ __all__ = [
     "run_flows",
 ]
 
-_HOMES = {
+_MODULES = {
     "Flow": "parts",
     "FlowsReport": "flows.running",
     "Link": "parts",
@@ -35,4 +35,4 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-    __getattr__, __dir__ = lazy.exports(__name__, _HOMES)
+    __getattr__, __dir__ = lazy.exports(__name__, _MODULES)

@@ -10,15 +10,17 @@ from numpy.typing import ArrayLike, NDArray
 _PRIORITIES = 2**31
 
 
-def amount(value: Any, name: str, *, endless: bool = False) -> float:
-    """A size, a time or a rate."""
+def amount(value: Any, name: str, *, allow_inf: bool = False) -> float:
+    """Return a size, time or rate as a float. It must be a real number of 0 or more."""
     if type(value) is not float and (
         isinstance(value, bool) or not isinstance(value, numbers.Real)
     ):
         raise TypeError(f"{name} must be a number, not {value!r}")
     number = float(value)
-    if not (number >= 0 and (endless or number < math.inf)):
-        raise ValueError(f"{name} must be {'' if endless else 'finite and '}0 or more, not {value}")
+    if not (number >= 0 and (allow_inf or number < math.inf)):
+        raise ValueError(
+            f"{name} must be {'' if allow_inf else 'finite and '}0 or more, not {value}"
+        )
     return number
 
 
@@ -29,6 +31,7 @@ def positive(value: Any, name: str) -> float:
 
 
 def amounts(values: ArrayLike, name: str, count: int) -> NDArray[np.float64]:
+    """Return `count` finite amounts, given that many or one for all."""
     column = _column(np.asarray(values, np.float64), name, count)
     if (wrong := np.flatnonzero(~((column >= 0) & (column < math.inf)))).size:
         amount(float(column[wrong[0]]), f"{name}[{wrong[0]}]")
@@ -36,6 +39,7 @@ def amounts(values: ArrayLike, name: str, count: int) -> NDArray[np.float64]:
 
 
 def whole(value: Any, name: str, low: int = -_PRIORITIES, high: int = _PRIORITIES - 1) -> int:
+    """Return an integer from `low` to `high`, by default in the range of priorities."""
     if type(value) is not int and (
         isinstance(value, bool) or not isinstance(value, numbers.Integral)
     ):
@@ -48,6 +52,7 @@ def whole(value: Any, name: str, low: int = -_PRIORITIES, high: int = _PRIORITIE
 def wholes(
     values: ArrayLike, name: str, count: int, low: int = -_PRIORITIES, high: int = _PRIORITIES - 1
 ) -> NDArray[np.int32]:
+    """Return `count` integers in that range, given that many or one for all."""
     column = _column(np.asarray(values), name, count)
     if count:
         whole(column.min().item(), name, low, high)

@@ -1,47 +1,66 @@
-"""The links, memories and flows of a simulation, as its user sees them. Bytes and seconds.
+"""The links, memories and flows of a simulation, as its user sees them.
 
-A method with `at` acts at that virtual time, and without it at once.
+Sizes are bytes, and times are seconds. A method with `at` acts at that virtual time, or at once if
+it is None. A time that has passed raises ValueError.
 """
 
 import math
 from collections.abc import Callable
 from enum import StrEnum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from ringway._engine import Timeline
 from ringway.simulate import checks
 
-if TYPE_CHECKING:
-    from ringway.simulate.simulation import Simulation
-
-# Of the engine's timeline:
+# A flow's stages in the native timeline. At the gate, it waits for admission.
 PENDING, AT_GATE, LATENT, MOVING, FINISHED, CANCELLED = range(6)
 
 
 class State(StrEnum):
-    PENDING = "pending"  # for its start, or for other flows
+    """What a flow is doing, or how it has ended."""
+
+    PENDING = "pending"  # waiting for its start, or for other flows
     WAITING_FOR_MEMORY = "waiting-for-memory"
     WAITING_FOR_LINK = "waiting-for-link"
-    RUNNING = "running"  # its latency included
+    RUNNING = "running"  # this includes waiting out its latency
     PREEMPTED = "preempted"
     FINISHED = "finished"
     CANCELLED = "cancelled"  # also when a flow that it depends on did not finish
     OUT_OF_MEMORY = "out-of-memory"
 
 
+class Context(NamedTuple):
+    """What links and flows need from the simulation that they belong to."""
+
+    timeline: Timeline
+    flow: Callable[[int], "Flow"]  # returns the flow with a number
+    do: Callable[[Callable[[], None], float | None], None]  # runs an action at a time, or now
+    waiting_at: Callable[["Link"], list["Flow"]]
+    preempt: Callable[["Flow"], None]
+    resume: Callable[["Flow"], None]
+    release: Callable[["Flow"], None]
+
+    def number_of(self, flow: "Flow") -> int:
+        """Return a flow's number. Raises ValueError if it is another simulation's."""
+        if not isinstance(flow, Flow) or flow._context is not self:
+            raise ValueError(f"{flow!r} is not a flow of this simulation")
+        return flow.number
+
+
 class Link:
-    """One way of a connection. `Simulation.add_link` makes one."""
+    """One direction of a connection. `Simulation.add_link` makes one."""
 
     def __init__(
         self,
-        simulation: "Simulation",
+        context: Context,
         name: str,
         bandwidth: float,
         latency: float,
         limit: int | None,
         shared: bool,
     ) -> None:
-        self._simulation = simulation
-        self._number = simulation._timeline.add_link(bandwidth, shared)
+        self._context = context
+        self._number = context.timeline.add_link(bandwidth, shared)
         self._bandwidth = self._nominal = bandwidth
         self.name = name
         self.latency = latency
@@ -53,60 +72,74 @@ class Link:
 
     @property
     def bandwidth(self) -> float:
-        """As it is now: 0 while the link has failed."""
+        """The current bandwidth, which is 0 while the link has failed."""
         return self._bandwidth
 
     @property
     def free_bandwidth(self) -> float:
-        timeline = self._simulation._timeline
+        """The bandwidth that no flow uses now."""
+        timeline = self._context.timeline
         free = self._bandwidth - timeline.load(self._number)
-        return free if free >= 1e-9 * self._bandwidth else 0.0  # the rest is rounding
+        return free if free >= 1e-9 * self._bandwidth else 0.0  # less than that is rounding error
 
     @property
     def waiting(self) -> list["Flow"]:
-        """The flows that wait for their turn on it, the next first."""
-        return self._simulation._gate.waiting_at(self)
+        """The flows that wait for their turn on this link, the next one first."""
+        return self._context.waiting_at(self)
 
     @property
     def running(self) -> list["Flow"]:
+        """The flows that have begun on this link and are still running."""
         return self._flows_in(LATENT, MOVING)
 
     @property
     def finished(self) -> list["Flow"]:
+        """The flows that have crossed this link and finished."""
         return self._flows_in(FINISHED)
 
     def set_bandwidth(self, bandwidth: float, *, at: float | None = None) -> None:
-        bandwidth = checks.amount(bandwidth, "bandwidth", endless=not self.shared)
+        """Change the link's bandwidth.
+
+        Args:
+            bandwidth: Bytes per second. Only a link that is not shared may have an infinite one.
+            at: The virtual time of the change, by default now.
+
+        Raises:
+            ValueError: The bandwidth is negative, or the time has passed.
+        """
+        bandwidth = checks.amount(bandwidth, "bandwidth", allow_inf=not self.shared)
 
         def change() -> None:
             self._bandwidth = bandwidth
-            self._simulation._timeline.set_bandwidth(self._number, bandwidth)
+            self._context.timeline.set_bandwidth(self._number, bandwidth)
 
-        self._simulation._do(change, at)
+        self._context.do(change, at)
 
     def fail(self, *, at: float | None = None) -> None:
-        """Its flows stand still until it returns."""
+        """Set the bandwidth to 0, at `at` or now. The link's flows stall until it is restored."""
         self.set_bandwidth(0, at=at)
 
     def restore(self, *, at: float | None = None) -> None:
-        """Back to the bandwidth that it was made with."""
+        """Return to the bandwidth that the link was made with, at `at` or now."""
         self.set_bandwidth(self._nominal, at=at)
 
     def _flows_in(self, *stages: int) -> list["Flow"]:
-        timeline = self._simulation._timeline
+        timeline = self._context.timeline
         numbers = timeline.crossing(self._number)
-        return [self._simulation.flow(n) for n in numbers if timeline.stage(n) in stages]
+        return [self._context.flow(n) for n in numbers if timeline.stage(n) in stages]
 
 
 class Path(NamedTuple):
+    """A sequence of links, which all flows that take it share."""
+
     links: tuple[Link, ...]
-    number: int  # in the timeline
+    number: int  # the route's number in the timeline
     latency: float
-    limited: tuple[Link, ...]  # those with a limit
+    limited: tuple[Link, ...]  # the links that limit their number of flows
 
 
 class Memory:
-    """What a destination has for its flows. `Simulation.add_memory` makes one."""
+    """The memory that flows take at a destination. `Simulation.add_memory` makes one."""
 
     def __init__(self, name: str, capacity: int) -> None:
         self.name = name
@@ -118,32 +151,32 @@ class Memory:
 
 
 class Flow:
-    """`Simulation.add_flow` makes one."""
+    """A transfer of bytes along a path. `Simulation.add_flow` makes one."""
 
     __slots__ = (
+        "_context",
+        "_gate_state",
         "_hold",
         "_memory",
+        "_memory_bytes",
         "_name",
-        "_need",
         "_on_end",
         "_path",
         "_preempted",
-        "_simulation",
-        "_wait",
         "number",
         "priority",
     )
 
-    def __init__(self, simulation: "Simulation", number: int, path: Path, priority: int) -> None:
-        self._simulation = simulation
+    def __init__(self, context: Context, number: int, path: Path, priority: int) -> None:
+        self._context = context
         self._path = path
         self._name: str | None = None
         self._on_end: Callable[[Flow], object] | None = None
         self._memory: Memory | None = None
-        self._need = 0
+        self._memory_bytes = 0
         self._hold = 0.0
         self._preempted = False
-        self._wait: State | None = None  # at the gate
+        self._gate_state: State | None = None  # why the gate holds or has failed the flow
         self.number = number  # in the order of adding, from 0
         self.priority = priority
 
@@ -160,54 +193,68 @@ class Flow:
 
     @property
     def size(self) -> float:
-        return self._simulation._timeline.size(self.number)
+        return self._context.timeline.size(self.number)
 
     @property
     def remaining(self) -> float:
-        return self._simulation._timeline.remaining(self.number)
+        """The bytes that are still to move."""
+        return self._context.timeline.remaining(self.number)
 
     @property
     def rate(self) -> float:
-        return self._simulation._timeline.rate(self.number)
+        """The bytes per second at which the flow moves now."""
+        return self._context.timeline.rate(self.number)
 
     @property
     def began(self) -> float | None:
-        """When it had all that it waited for, and its latency began."""
-        began = self._simulation._timeline.began(self.number)
+        """The time at which the flow was admitted and its latency began, or None."""
+        began = self._context.timeline.began(self.number)
         return began if began < math.inf else None
 
     @property
     def finish(self) -> float | None:
-        """When its last byte arrived, if it has."""
-        timeline = self._simulation._timeline
+        """The time at which the last byte arrived, or None."""
+        timeline = self._context.timeline
         return timeline.ended(self.number) if timeline.stage(self.number) == FINISHED else None
 
     @property
     def state(self) -> State:
-        stage = self._simulation._timeline.stage(self.number)
+        stage = self._context.timeline.stage(self.number)
         if stage == FINISHED:
             return State.FINISHED
         if stage == CANCELLED:
-            return State.OUT_OF_MEMORY if self._wait is State.OUT_OF_MEMORY else State.CANCELLED
+            return (
+                State.OUT_OF_MEMORY if self._gate_state is State.OUT_OF_MEMORY else State.CANCELLED
+            )
         if self._preempted:
             return State.PREEMPTED
-        return State.RUNNING if stage in (LATENT, MOVING) else self._wait or State.PENDING
+        return State.RUNNING if stage in (LATENT, MOVING) else self._gate_state or State.PENDING
 
     def depend_on(self, other: "Flow") -> None:
-        """Like `after`, for a flow that was added later. Only before the simulation goes on."""
-        self._simulation._timeline.add_dependency(self.number, self._simulation._own(other))
+        """Make this flow wait for `other` to finish, even if that was added later.
+
+        This is like `after` in `add_flow`. Call it before the simulation runs on.
+
+        Raises:
+            ValueError: `other` belongs to another simulation.
+        """
+        self._context.timeline.add_dependency(self.number, self._context.number_of(other))
 
     def cancel(self, *, at: float | None = None) -> None:
-        """End it, and the flows that depend on it. One that has ended stays as it is."""
-        self._simulation._do(lambda: self._simulation._timeline.cancel(self.number), at)
+        """End the flow and its dependents, at `at` or now. An ended flow stays as it is."""
+        self._context.do(lambda: self._context.timeline.cancel(self.number), at)
 
     def preempt(self, *, at: float | None = None) -> None:
-        """Take it off its links. It keeps its progress, and its memory."""
-        self._simulation._do(lambda: self._simulation._gate.preempt(self), at)
+        """Take the flow off its links, at `at` or now. It keeps its progress and its memory."""
+        self._context.do(lambda: self._context.preempt(self), at)
 
     def resume(self, *, at: float | None = None) -> None:
-        self._simulation._do(lambda: self._simulation._gate.resume(self), at)
+        """Let a preempted flow go on, at `at` or now, from the back of any queue."""
+        self._context.do(lambda: self._context.resume(self), at)
 
     def release(self, *, at: float | None = None) -> None:
-        """Give its memory back before its `hold` is over. A flow that runs does so at its end."""
-        self._simulation._do(lambda: self._simulation._gate.release(self), at)
+        """Free the flow's memory before its `hold` is over, at `at` or now.
+
+        A flow that is still running frees it when it ends.
+        """
+        self._context.do(lambda: self._context.release(self), at)

@@ -1,4 +1,4 @@
-"""A deterministic simulation of flows that share links, in virtual time. Bytes and seconds."""
+"""A deterministic simulation of flows that share links, in virtual time."""
 
 import heapq
 import itertools
@@ -14,19 +14,29 @@ from numpy.typing import ArrayLike, NDArray
 from ringway._engine import Timeline
 from ringway.simulate import checks
 from ringway.simulate.admission import Gate, WhenFull
-from ringway.simulate.parts import AT_GATE, FINISHED, Flow, Link, Memory, Path
-from ringway.simulate.stuck import stuck
+from ringway.simulate.parts import AT_GATE, FINISHED, Context, Flow, Link, Memory, Path
+from ringway.simulate.stuck import stuck_error
 from ringway.topology import LinkKind, Topology
 
-# Between two looks at signals and progress.
+# The native timeline advances by at most this many instants between checks for signals and
+# progress.
 _INSTANTS = 64
 
 
 class Simulation:
-    """Links, memories and flows. With a `topology`, it starts with that one's links and memories.
+    """Links, memories and the flows that use them. Sizes are bytes, and times are seconds.
 
-    A flow for which its destination has no memory will, by `when_full`, "wait" until there is,
-    "retry" every `retry_delay`, or "fail".
+    A method raises TypeError for an argument that is no number, and ValueError for one out of
+    range.
+
+    Args:
+        topology: Supplies the first links and memories, and the routes between devices.
+        when_full: What a flow does if its destination lacks memory: "wait" until there is enough,
+            "retry" after a delay, or "fail".
+        retry_delay: The seconds between two tries.
+
+    Raises:
+        ValueError: `when_full` is unknown, or `retry_delay` is not above 0.
     """
 
     def __init__(
@@ -38,6 +48,15 @@ class Simulation:
         self.topology = topology
         self._timeline = Timeline()
         self._gate = Gate(self._timeline, WhenFull(when_full), retry_delay, self.call_at)
+        self._context = Context(
+            self._timeline,
+            self.flow,
+            self._do,
+            self._gate.waiting_at,
+            self._gate.preempt,
+            self._gate.resume,
+            self._gate.release,
+        )
         self._links: dict[str, Link] = {}
         self._memories: dict[str, Memory] = {}
         self._paths: dict[tuple[Link | str, ...], Path] = {}
@@ -49,7 +68,7 @@ class Simulation:
         self._priority_of = array("i")
         self._timers: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()
-        self._ended: deque[Flow] = deque()  # whose callbacks are due
+        self._ended: deque[Flow] = deque()  # flows whose `on_end` is still to be called
         self._running = False
         for link in topology.links if topology else ():
             shared = link.kind is not LinkKind.DELAY
@@ -60,6 +79,7 @@ class Simulation:
 
     @property
     def now(self) -> float:
+        """The current virtual time."""
         return self._timeline.now
 
     @property
@@ -75,10 +95,11 @@ class Simulation:
         return len(self._timeline)
 
     def flow(self, number: int) -> Flow:
+        """Return the flow with this number, counting from 0. Raises ValueError if none."""
         if number not in self._flows:
             checks.whole(number, "a flow's number", 0, self.flow_count - 1)
             path = self._numbered_paths[self._path_of[number]]
-            self._flows[number] = Flow(self, number, path, self._priority_of[number])
+            self._flows[number] = Flow(self._context, number, path, self._priority_of[number])
         return self._flows[number]
 
     # Building
@@ -92,10 +113,17 @@ class Simulation:
         limit: int | None = None,
         shared: bool = True,
     ) -> Link:
-        """`limit` is the most flows that it carries at once.
+        """Add a one-way link.
 
-        A link that is not `shared`, or has no bandwidth given, is a pure delay: every flow gets
-        its whole bandwidth.
+        Args:
+            name: A name that no other link has.
+            bandwidth: Bytes per second. By default there is no limit, and the link is a pure delay.
+            latency: The seconds that each flow waits before it moves.
+            limit: The most flows that the link carries at once.
+            shared: If false, every flow gets the whole bandwidth.
+
+        Raises:
+            ValueError: The name is taken, or a number is out of range.
         """
         if name in self._links:
             raise ValueError(f"there is a link {name!r} already")
@@ -104,21 +132,30 @@ class Simulation:
     def _set_link(
         self, name: str, bandwidth: float, latency: float, limit: int | None, shared: bool
     ) -> Link:
-        """It may take the place of a link that no flow has used yet."""
-        bandwidth = checks.amount(bandwidth, "bandwidth", endless=True)
+        """Add a link, or replace one that no flow has used yet."""
+        bandwidth = checks.amount(bandwidth, "bandwidth", allow_inf=True)
         latency = checks.amount(latency, "latency")
         limit = None if limit is None else checks.whole(limit, "limit", 1)
-        link = Link(self, name, bandwidth, latency, limit, shared and bandwidth < math.inf)
+        link = Link(self._context, name, bandwidth, latency, limit, shared and bandwidth < math.inf)
         self._links[name] = link
         return link
 
     def add_memory(self, name: str, capacity: float) -> Memory:
-        """For the flows that are added from now on with that `destination`."""
+        """Give a destination memory, for the flows that are added from now on.
+
+        Args:
+            name: The `destination` of the flows that use it.
+            capacity: Its size in bytes.
+        """
         self._memories[name] = Memory(name, math.floor(checks.amount(capacity, "capacity")))
         return self._memories[name]
 
     def route(self, source: str, destination: str) -> tuple[Link, ...]:
-        """The links between two devices of the topology."""
+        """Return the links between two devices of the topology.
+
+        Raises:
+            ValueError: There is no topology, no such device, or no route.
+        """
         return self._route(source, destination).links
 
     def add_flow(
@@ -137,42 +174,55 @@ class Simulation:
         name: str | None = None,
         on_end: Callable[[Flow], object] | None = None,
     ) -> Flow:
-        """A flow along `path`, or by the topology's route from `source` to `destination`.
+        """Add a flow, before or during a run.
 
-        It is due at `start`, or now if that has passed, once the flows in `after` have finished.
-        It waits out its path's latency and its own, and then shares bandwidth with the flows of
-        its `priority`; a higher one goes first. It takes `memory` at its destination, by default
-        its size, until `hold` seconds after its finish. `on_end` is called however it ends.
+        Args:
+            size: The bytes to move.
+            path: The links to cross, or their names. By default, the topology's route.
+            source: The device at which the route starts.
+            destination: The device at which the route ends, and whose memory the flow takes.
+            start: The earliest time to begin. A time that has passed means now.
+            after: The flows that must finish first.
+            priority: A flow with a higher priority takes all the bandwidth that it can use first.
+            latency: Seconds to wait on top of the path's latency.
+            memory: The bytes to take at the destination, by default `size`.
+            hold: The seconds for which the flow keeps that memory after its finish.
+            name: The name in reports, by default the flow's number.
+            on_end: Called with the flow, however that ends.
+
+        Raises:
+            ValueError: There is neither a path nor a route, a link or a flow is not of this
+                simulation, or a number is out of range.
         """
         if path is not None:
-            way = self._path(path)
+            route = self._path(path)
         elif source is not None and destination is not None:
-            way = self._route(source, destination)
+            route = self._route(source, destination)
         else:
             raise ValueError("a flow needs a path, or a source and a destination")
         size = checks.amount(size, "size")
         start = checks.amount(start, "start")
         priority = checks.whole(priority, "priority")
-        latency = checks.amount(latency, "latency") + way.latency
+        latency = checks.amount(latency, "latency") + route.latency
         need = math.ceil(size if memory is None else checks.amount(memory, "memory"))
-        hold = checks.amount(hold, "hold", endless=True)
-        leaders = [self._own(leader) for leader in after]
+        hold = checks.amount(hold, "hold", allow_inf=True)
+        dependencies = [self._context.number_of(dependency) for dependency in after]
         if on_end is not None and not callable(on_end):
             raise TypeError(f"on_end must be a function of the flow, not {on_end!r}")
 
-        number = self._timeline.add(size, way.number, priority, start, latency)
-        self._path_of.append(way.number)
+        number = self._timeline.add(size, route.number, priority, start, latency)
+        self._path_of.append(route.number)
         self._priority_of.append(priority)
-        flow = self._flows[number] = Flow(self, number, way, priority)
+        flow = self._flows[number] = Flow(self._context, number, route, priority)
         flow._name, flow._on_end = name, on_end
         if need and destination in self._memories:
-            flow._memory, flow._need, flow._hold = self._memories[destination], need, hold
-        if flow._memory or way.limited:
-            self._send_by_gate(number)
+            flow._memory, flow._memory_bytes, flow._hold = self._memories[destination], need, hold
+        if flow._memory or route.limited:
+            self._stop_at_gate(number)
         elif on_end:
             self._timeline.watch(number)
-        for leader in leaders:
-            self._timeline.add_dependency(number, leader)
+        for dependency in dependencies:
+            self._timeline.add_dependency(number, dependency)
         return flow
 
     def add_flows(
@@ -186,38 +236,55 @@ class Simulation:
         latency: ArrayLike = 0.0,
         after: tuple[ArrayLike, ArrayLike] = ((), ()),
     ) -> range:
-        """Many flows at once, which take no memory. It returns their numbers.
+        """Add many flows at once, without an object for each. They take no memory.
 
-        Each has one of `paths`, or the one with its index in `path_of`. The other arguments have
-        an entry for each, or one for all. `after` is two arrays of indices into these flows:
-        each in the first waits for the one beside it in the second.
+        `sizes`, `start`, `priority` and `latency` are as in `add_flow`, with an entry for each flow
+        or one for all.
+
+        Args:
+            paths: A path for each flow or, with `path_of`, the paths to choose from.
+            path_of: Each flow's index into `paths`.
+            after: Two arrays of indices into these flows. Each flow in the first waits for the one
+                beside it in the second.
+
+        Returns:
+            The numbers of the new flows.
+
+        Raises:
+            ValueError: A link is unknown, or an array has the wrong length or a value out of range.
         """
-        ways = [self._path(path) for path in paths]
-        path_of = np.arange(len(ways)) if path_of is None else path_of
+        known_paths = [self._path(path) for path in paths]
+        path_of = np.arange(len(known_paths)) if path_of is None else path_of
         count = np.size(path_of)
-        choice = checks.wholes(path_of, "path_of", count, 0, len(ways) - 1)
-        routes = np.array([way.number for way in ways], np.int32)[choice]
-        delays = np.array([way.latency for way in ways])[choice]
+        choice = checks.wholes(path_of, "path_of", count, 0, len(known_paths) - 1)
+        routes = np.array([route.number for route in known_paths], np.int32)[choice]
+        delays = np.array([route.latency for route in known_paths])[choice]
         delays += checks.amounts(latency, "latency", count)
         priorities = checks.wholes(priority, "priority", count)
         first = self.flow_count
-        followers, leaders = (
+        dependents, dependencies = (
             checks.wholes(side, "after", np.size(after[0]), 0, count - 1) + np.int32(first)
             for side in after
         )
         sizes, start = checks.amounts(sizes, "sizes", count), checks.amounts(start, "start", count)
 
         self._timeline.add_many(sizes, routes, priorities, start, delays)
-        self._timeline.add_dependencies(followers, leaders)
+        self._timeline.add_dependencies(dependents, dependencies)
         self._path_of.frombytes(routes.tobytes())
         self._priority_of.frombytes(priorities.tobytes())
-        limited = np.array([bool(way.limited) for way in ways], bool)[choice]
+        limited = np.array([bool(route.limited) for route in known_paths], bool)[choice]
         for number in (np.flatnonzero(limited) + first).tolist():
-            self._send_by_gate(number)
+            self._stop_at_gate(number)
         return range(first, first + count)
 
     def call_at(self, time: float, callback: Callable[[], object]) -> None:
-        """It is called after the flows that end at that time, and in the order of asking."""
+        """Call `callback`, with no arguments, at a virtual time.
+
+        Callbacks run after the flows that end at that time, and in the order of registering.
+
+        Raises:
+            ValueError: The time has passed.
+        """
         if checks.amount(time, "time") < self.now:
             raise ValueError(f"the time {time:g} s has passed; it is {self.now:g} s")
         heapq.heappush(self._timers, (time, next(self._order), callback))
@@ -227,12 +294,17 @@ class Simulation:
     def run(
         self, until: float = math.inf, progress: Callable[[int, int], object] | None = None
     ) -> None:
-        """Go on to the time `until`, or else until all flows have ended.
+        """Advance virtual time.
 
-        Raises StuckError if some never can. Now and then `progress` gets the number of flows that
-        have ended, and of all.
+        Args:
+            until: The time at which to stop. By default, run until all flows have ended.
+            progress: Called now and then with the number of flows that have ended, and of all.
+
+        Raises:
+            StuckError: Without `until`, some flows can never end.
+            RuntimeError: The caller is a callback of this simulation.
         """
-        until = checks.amount(until, "until", endless=True)
+        until = checks.amount(until, "until", allow_inf=True)
         if self._running:
             raise RuntimeError("a callback cannot run the simulation that has called it")
         self._running = True
@@ -243,10 +315,13 @@ class Simulation:
         finally:
             self._running = False
         if until == math.inf and self._timeline.ended_count < self.flow_count:
-            raise stuck(self)
+            raise stuck_error(self._context, self._gate)
 
     def _step(self, until: float) -> bool:
-        """Queues move last, so that all that comes at one instant is put in order first."""
+        """Handle the next event, and return False if none is left before `until`.
+
+        Queues move last, so that all flows that arrive at one instant are put in order first.
+        """
         timeline = self._timeline
         due = self._timers[0][0] if self._timers else math.inf
         if self._ended:
@@ -259,10 +334,10 @@ class Simulation:
             heapq.heappop(self._timers)[2]()
         elif not self._gate.dispatch() and timeline.run(min(due, until), _INSTANTS):
             return due <= until and due < math.inf
-        self._take_notices()
+        self._handle_notices()
         return True
 
-    def _take_notices(self) -> None:
+    def _handle_notices(self) -> None:
         # Flows that come at one instant join their queues in the order of adding.
         for number in sorted(self._timeline.take_notices()):
             flow, stage = self.flow(number), self._timeline.stage(number)
@@ -276,35 +351,31 @@ class Simulation:
     # Results
 
     def beginnings(self) -> NDArray[np.float64]:
-        """Every flow's `began`, with NaN for None."""
+        """Return every flow's `began`, with NaN for None."""
         times = self._timeline.beginnings()
         return np.where(times < math.inf, times, math.nan)
 
     def finishes(self) -> NDArray[np.float64]:
-        """Every flow's `finish`, with NaN for None."""
+        """Return every flow's `finish`, with NaN for None."""
         return np.where(self._timeline.stages() == FINISHED, self._timeline.endings(), math.nan)
 
     def carried(self) -> dict[str, float]:
-        """The bytes that have crossed each link."""
+        """Return the bytes that have crossed each link, by its name."""
         carried = self._timeline.carried().tolist()
         return {name: carried[link._number] for name, link in self._links.items()}
 
-    # For the parts
+    # Internals
 
     def _do(self, action: Callable[[], None], at: float | None) -> None:
+        """Run an action at the time `at`, or now if that is None."""
         if at is None:
-            self._take_notices()
+            self._handle_notices()
             action()
-            self._take_notices()
+            self._handle_notices()
         else:
             self.call_at(at, action)
 
-    def _own(self, flow: Flow) -> int:
-        if not isinstance(flow, Flow) or flow._simulation is not self:
-            raise ValueError(f"{flow!r} is not a flow of this simulation")
-        return flow.number
-
-    def _send_by_gate(self, number: int) -> None:
+    def _stop_at_gate(self, number: int) -> None:
         self._timeline.hold(number)
         self._timeline.watch(number)
 
@@ -322,7 +393,7 @@ class Simulation:
 
     def _link(self, given: Link | str) -> Link:
         link = given if isinstance(given, Link) else self._links.get(given)
-        if link is None or link._simulation is not self:
+        if link is None or link._context is not self._context:
             raise ValueError(f"there is no link {given!r}")
         return link
 

@@ -1,4 +1,4 @@
-"""Timelines for ui.perfetto.dev, in Chrome's Trace Event Format."""
+"""Writes timelines for ui.perfetto.dev, in Chrome's Trace Event Format."""
 
 import heapq
 import itertools
@@ -11,6 +11,8 @@ import msgspec
 
 
 class Span(NamedTuple):
+    """An interval on a track."""
+
     track: str  # spans of one track may overlap
     name: str
     start: float  # seconds
@@ -30,7 +32,7 @@ class Sample(NamedTuple):
 def write_trace(
     path: str | os.PathLike[str], spans: Iterable[Span], samples: Iterable[Sample] = ()
 ) -> None:
-    """Tracks are shown in the order in which they first appear. Raises OSError."""
+    """Write a trace, with tracks in the order of their first appearance. Raises OSError."""
     with Path(path).open("wb") as file:
         file.write(b'{"displayTimeUnit": "ns", "traceEvents": [')
         for number, event in enumerate(_events(spans, samples)):
@@ -39,7 +41,10 @@ def write_trace(
 
 
 def _events(spans: Iterable[Span], samples: Iterable[Sample]) -> Iterator[dict[str, object]]:
-    """A track is a process. Perfetto drops slices that overlap on a thread, so each has lanes."""
+    """Yield the events, with a process for each track.
+
+    Perfetto drops slices that overlap on a thread, so a track has a thread for each lane.
+    """
     tracks: dict[str, list[Span]] = {}
     for span in spans:
         tracks.setdefault(span.track, []).append(span)
@@ -57,6 +62,7 @@ def _events(spans: Iterable[Span], samples: Iterable[Sample]) -> Iterator[dict[s
 
 
 def _lanes(spans: list[Span], pid: int, tids: Iterator[int]) -> Iterator[dict[str, object]]:
+    """Yield a track's spans, each in the first lane that is free."""
     busy: list[tuple[int, int]] = []  # until when, and which lane
     free: list[int] = []
     for span in sorted(spans, key=lambda span: span.start):
@@ -77,5 +83,5 @@ def _lanes(spans: list[Span], pid: int, tids: Iterator[int]) -> Iterator[dict[st
 
 
 def _nanoseconds(seconds: float) -> int:
-    """Perfetto's clock. Rounding here keeps slices that touch from overlapping there."""
+    """Round to Perfetto's clock, so that slices that touch do not overlap there."""
     return round(float(seconds) * 1e9)

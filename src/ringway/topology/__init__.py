@@ -1,4 +1,4 @@
-"""What hardware there is: devices joined by links, found on this machine or read from a file."""
+"""The hardware as devices joined by links, found on this machine or read from a file."""
 
 from typing import TYPE_CHECKING
 
@@ -10,11 +10,9 @@ if TYPE_CHECKING:
     from ringway.topology.graph import Topology
     from ringway.topology.loading import load
     from ringway.topology.model import Device, DeviceKind, Link, LinkKind, Route, SwitchKind
-    from ringway.topology.presets import PRESETS
     from ringway.topology.rings import Ring, best_ring
 
 __all__ = [
-    "PRESETS",
     "Device",
     "DeviceKind",
     "Link",
@@ -29,9 +27,8 @@ __all__ = [
     "load",
 ]
 
-# Loaded on first use: the launcher imports this package for `cpus` alone.
-_HOMES = {
-    "PRESETS": "presets",
+# These load on first use, because the launcher imports this package only for `cpus`.
+_MODULES = {
     "Device": "model",
     "DeviceKind": "model",
     "Link": "model",
@@ -47,4 +44,4 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-    __getattr__, __dir__ = lazy.exports(__name__, _HOMES)
+    __getattr__, __dir__ = lazy.exports(__name__, _MODULES)

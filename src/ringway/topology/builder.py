@@ -1,4 +1,4 @@
-"""Putting one host together, for the readers."""
+"""Builds the topology of one host, for discovery and the readers of files."""
 
 from collections import Counter
 from itertools import combinations
@@ -13,11 +13,14 @@ _SWITCH_NAMES = {SwitchKind.HOST_BRIDGE: "bridge", SwitchKind.PCIE: "pcie"}
 def both_ways(
     a: str, b: str, kind: LinkKind, bandwidth: float, count: int = 1, latency: float | None = None
 ) -> tuple[Link, Link]:
+    """Return a link in each direction, by default with the usual latency of its kind."""
     latency = LATENCIES[kind] if latency is None else latency
     return Link(a, b, kind, bandwidth, latency, count), Link(b, a, kind, bandwidth, latency, count)
 
 
 class HostBuilder:
+    """Collects the devices, links, assumptions and warnings of one host."""
+
     def __init__(self, host: str = "host0") -> None:
         self.host = host
         self.devices: list[Device] = []
@@ -40,6 +43,7 @@ class HostBuilder:
         self.links += both_ways(a, b, kind, bandwidth, count)
 
     def join_sockets(self, pcie: int) -> None:
+        """Link each pair of CPUs, at the rate usual for that PCIe generation."""
         cpus = [device.name for device in self.devices if device.kind is DeviceKind.CPU]
         for a, b in combinations(cpus, 2):
             self.join(a, b, LinkKind.SHARED_MEMORY, SOCKET_RATES[pcie])
@@ -58,7 +62,7 @@ class HostBuilder:
             )
 
     def add_nvswitch(self, counts: dict[str, int], generation: Generation) -> None:
-        """A switch with `counts[name]` links to each GPU, which all of that GPU's peers share."""
+        """Add a switch with `counts[name]` links to each GPU, shared by its peers."""
         number = self._switches[SwitchKind.NVLINK]
         self._switches[SwitchKind.NVLINK] += 1
         name, kind = f"nvswitch{number}", SwitchKind.NVLINK

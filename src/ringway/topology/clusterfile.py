@@ -1,4 +1,4 @@
-"""Reading the TOML file that describes a cluster."""
+"""Reads the TOML file that describes a cluster."""
 
 import difflib
 import re
@@ -14,7 +14,7 @@ from ringway.topology.graph import Topology
 from ringway.units import parse_rate, parse_seconds
 
 # A real file has a dozen keys, and tomllib's memory grows with the square of a dotted key's length.
-_LONGEST = 5000
+_MAX_CHARS = 5000
 
 
 class _Network(msgspec.Struct):
@@ -27,6 +27,8 @@ class _Network(msgspec.Struct):
 
 
 class ClusterFile(msgspec.Struct):
+    """The keys of a cluster file."""
+
     nodes: int | None = None
     host: str | None = None
     generation: str | None = None
@@ -37,9 +39,10 @@ class ClusterFile(msgspec.Struct):
 
 
 def parse_cluster(text: str, path: str) -> ClusterFile:
+    """Parse a cluster file, and check its keys and their types. Raises FileError."""
     lines = (line.strip() for line in text.split("\n"))
-    if sum(len(line) for line in lines if not line.startswith("#")) > _LONGEST:
-        cause = f"a cluster file has at most {_LONGEST:,} characters besides its lines of comment"
+    if sum(len(line) for line in lines if not line.startswith("#")) > _MAX_CHARS:
+        cause = f"a cluster file has at most {_MAX_CHARS:,} characters besides its lines of comment"
         raise FileError(path, cause)
     with blaming(path):
         try:
@@ -64,6 +67,8 @@ def parse_cluster(text: str, path: str) -> ClusterFile:
 
 
 def build_cluster(file: ClusterFile, host: Topology | None, text: str, path: str) -> Topology:
+    """Build the cluster that a parsed file describes, from copies of `host`."""
+
     def quantity(key: str, parse: Callable[[str], float]) -> float | None:
         value: str | float | None = getattr(file.network, key)
         try:
@@ -94,12 +99,12 @@ def build_cluster(file: ClusterFile, host: Topology | None, text: str, path: str
             nics=file.nics,
             name=path,
         )
-    except ValueError as error:  # each starts with the name of its argument
+    except ValueError as error:  # each message starts with the name of its argument
         raise key_error(text, path, str(error).split()[0], str(error)) from None
 
 
 def key_error(text: str, path: str, key: str, cause: str) -> FileError:
-    """An error at the line that sets `key`."""
+    """Return an error that names the line that sets `key`."""
     pattern = re.compile(rf"""(?<![\w-]){re.escape(key)}["']?\s*[=\].]""")
     lines = enumerate((line.partition("#")[0] for line in text.split("\n")), 1)
     return FileError(path, cause, next((at for at, line in lines if pattern.search(line)), None))

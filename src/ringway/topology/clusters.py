@@ -1,4 +1,4 @@
-"""Like hosts on a network: one switch, a fat tree, or a fat tree with a leaf for each rail."""
+"""Builds a cluster of equal hosts on one switch, a fat tree, or a rail-optimised fat tree."""
 
 import math
 from collections import defaultdict
@@ -13,11 +13,11 @@ from ringway.topology.model import Device, DeviceKind, Link, LinkKind, SwitchKin
 SHAPES = ("switch", "fat-tree", "rail-optimised")
 _KINDS = (LinkKind.ETHERNET, LinkKind.INFINIBAND, LinkKind.GPU_DIRECT, LinkKind.DELAY)
 _LEAF_PORTS = 32  # half of a 64-port switch faces the hosts
-_PLAIN_RATE = 12.5e9
-_MOST_DEVICES = 200_000
-_MOST_LINKS = 1_000_000  # inside the hosts
-_LONGEST = 1_000_000  # seconds
-_HIGHEST_RATIO = 1_000_000
+_DEFAULT_RATE = 12.5e9
+_MAX_DEVICES = 200_000
+_MAX_LINKS = 1_000_000  # inside the hosts
+_MAX_LATENCY = 1_000_000  # seconds
+_MAX_RATIO = 1_000_000
 
 
 def cluster(
@@ -33,12 +33,24 @@ def cluster(
     nics: int | None = None,
     name: str = "",
 ) -> Topology:
-    """`nodes` copies of `host` on a network, with devices named like "host3/gpu0".
+    """Put copies of a host on a network. Devices get names like "host3/gpu0".
 
-    With no `host`, each is one device, "host3". `link`, `bandwidth` and `latency` describe each
-    cable. A leaf switch serves `hosts_per_switch` hosts, and has `oversubscription` times as much
-    bandwidth down as up. `nics` gives NICs to a host that lists none. What is None follows from the
-    host, and any guess goes into `assumptions`.
+    An argument that is None follows from the host, and each guess goes into `assumptions`.
+
+    Args:
+        host: One machine. With None, each host is a single device, such as "host3".
+        nodes: The number of hosts.
+        shape: "switch", "fat-tree" or "rail-optimised".
+        link: The kind of cable: "ethernet", "infiniband", "gpu-direct" or "delay".
+        bandwidth: Each cable's bytes per second.
+        latency: Each cable's latency in seconds.
+        oversubscription: A leaf switch's bandwidth down, divided by its bandwidth up.
+        hosts_per_switch: The number of hosts on one leaf switch.
+        nics: The number of NICs to give a host that lists none.
+        name: The name of the result.
+
+    Raises:
+        ValueError: An argument is out of range, or does not fit the host or the shape.
     """
     _check(host, nodes, oversubscription, hosts_per_switch, nics)
     assumptions = list(host.assumptions) if host else []
@@ -57,8 +69,8 @@ def cluster(
         raise ValueError("shape is one switch, which takes no oversubscription or hosts_per_switch")
     kind = _kind(host, link, assumptions)
     rates = _rates(host, ports, bandwidth, assumptions)
-    if latency is not None and not 0 <= latency <= _LONGEST:
-        raise ValueError(f"latency must be from 0 to {_LONGEST:,} s, not {latency}")
+    if latency is not None and not 0 <= latency <= _MAX_LATENCY:
+        raise ValueError(f"latency must be from 0 to {_MAX_LATENCY:,} s, not {latency}")
 
     rails = shape == "rail-optimised"
     usual = nodes if shape == "switch" else _LEAF_PORTS // (1 if rails else len(ports))
@@ -108,19 +120,19 @@ def _check(
         raise ValueError("nics is only for a host with GPUs or CPUs that lists no NICs")
     if nics is not None and not 1 <= nics <= _LEAF_PORTS:
         raise ValueError(f"nics must be from 1 to {_LEAF_PORTS}, not {nics}")
-    most = _MOST_DEVICES // (len(host.devices) + (nics or 1) if host else 2)
+    most = _MAX_DEVICES // (len(host.devices) + (nics or 1) if host else 2)
     if host and host.links:
-        most = min(most, _MOST_LINKS // len(host.links))
+        most = min(most, _MAX_LINKS // len(host.links))
     if not 1 <= nodes <= most:
         raise ValueError(f"nodes must be from 1 to {most}, not {nodes}")
-    if not 1 <= ratio <= _HIGHEST_RATIO:
-        raise ValueError(f"oversubscription must be from 1 to {_HIGHEST_RATIO:,}, not {ratio}")
+    if not 1 <= ratio <= _MAX_RATIO:
+        raise ValueError(f"oversubscription must be from 1 to {_MAX_RATIO:,}, not {ratio}")
     if per_switch is not None and per_switch < 1:
         raise ValueError(f"hosts_per_switch must be 1 or more, not {per_switch}")
 
 
 def _with_nics(host: Topology, count: int | None, assumptions: list[str]) -> Topology:
-    """`host`, with NICs on its NUMA nodes in turn if it has none."""
+    """Return the host. If it has no NICs, add some to its NUMA nodes in turn."""
     if host.nics:
         return host
     cpus = [each for each in host.devices if each.kind in (DeviceKind.CPU, DeviceKind.HOST)]
@@ -157,17 +169,18 @@ def _rates(
             raise ValueError(f"bandwidth must be above 0, not {given}")
         return [given] * len(ports)
     generation = host.gpus[0].generation if host and host.gpus else None
-    usual = hardware.generation_named(generation).nic if generation else _PLAIN_RATE
+    usual = hardware.generation_named(generation).nic if generation else _DEFAULT_RATE
     if not all(port.rate for port in ports):
         assumptions.append(f"A NIC of unknown speed is taken to carry {usual * 8e-9:g} Gb/s.")
     return [port.rate or usual for port in ports]
 
 
 def _copy(host: Topology | None, name: str, devices: list[Device], links: list[Link]) -> None:
+    """Append a copy of the host's devices and links, with `name` as their prefix."""
     if host is None:
         devices.append(Device(name, DeviceKind.HOST, name))
         return
-    # A UUID names one card, so a copy cannot have it.
+    # A UUID names one GPU, so a copy cannot have it.
     devices += (
         replace(each, name=f"{name}/{each.name}", host=name, uuid=None) for each in host.devices
     )

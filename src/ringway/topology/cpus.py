@@ -20,7 +20,7 @@ class Core(NamedTuple):
 
 
 def usable_cores(allowed: Iterable[int] | None = None, root: Path = _ROOT) -> list[Core]:
-    """The cores that hold the `allowed` CPUs, which by default are the affinity mask.
+    """Return the cores that hold the `allowed` CPUs, by default the affinity mask.
 
     Where sysfs is hidden, each CPU counts as a core on node 0.
     """
@@ -42,7 +42,7 @@ def usable_cores(allowed: Iterable[int] | None = None, root: Path = _ROOT) -> li
 
 
 def parse_cpu_list(text: str) -> list[int]:
-    """The CPUs in the kernel's notation, such as "0-3,8"."""
+    """Parse a list of CPUs in the kernel's notation, such as "0-3,8"."""
     return [
         cpu
         for first, last in re.findall(r"(\d+)(?:-(\d+))?", text)
@@ -51,13 +51,13 @@ def parse_cpu_list(text: str) -> list[int]:
 
 
 def cpu_quota(root: Path = _ROOT) -> float | None:
-    """How many cores' worth of time our cgroup and its ancestors allow. None if unlimited."""
+    """Return how many cores' worth of time our cgroups allow, or None if there is no limit."""
     quotas = (_quota_of(folder) for folder in _cgroup_folders(root, "cpu"))
     return min((quota for quota in quotas if quota is not None), default=None)
 
 
 def memory_limit(root: Path = _ROOT) -> int | None:
-    """How many bytes our cgroup and its ancestors allow. None if unlimited."""
+    """Return how many bytes our cgroups allow, or None if there is no limit."""
     limits = (
         _read(folder / name).strip()
         for folder in _cgroup_folders(root, "memory")
@@ -67,7 +67,7 @@ def memory_limit(root: Path = _ROOT) -> int | None:
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of our cgroup and its visible ancestors, under version 1 and version 2."""
+    """Yield the folders of our cgroup and its visible ancestors, in versions 1 and 2."""
     ours = {}
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

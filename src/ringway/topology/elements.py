@@ -1,4 +1,4 @@
-"""XML as elements that know their line, for errors. No entity is ever expanded."""
+"""Parses XML into elements that know their line, for errors. No entity is ever expanded."""
 
 import re
 from collections.abc import Iterator
@@ -7,12 +7,14 @@ from xml.parsers import expat
 
 from ringway.files import FileError
 
-_DEEPEST = 32
+_MAX_DEPTH = 32
 _COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)
 
 
 @dataclass(eq=False)
 class Element:
+    """An XML element, with its file and line."""
+
     tag: str
     attributes: dict[str, str]
     path: str
@@ -20,10 +22,11 @@ class Element:
     children: list["Element"] = field(default_factory=list)
 
     def all(self, tag: str) -> list["Element"]:
+        """Return the direct children with this tag."""
         return [child for child in self.children if child.tag == tag]
 
     def below(self, tag: str) -> Iterator["Element"]:
-        """The elements with this tag at any depth."""
+        """Yield the descendants with this tag, at any depth."""
         for child in self.children:
             if child.tag == tag:
                 yield child
@@ -33,7 +36,7 @@ class Element:
         return self.attributes.get(name, "").strip()
 
     def number(self, name: str) -> int | None:
-        """A whole number, or None if the attribute is missing or empty."""
+        """Return an attribute as an integer, or None if it is missing or empty."""
         text = self.get(name)
         if text and not re.fullmatch(r"-?\d{1,9}", text):
             raise self.error(f"{name}={text[:40]!r} is not a whole number")
@@ -44,7 +47,7 @@ class Element:
 
 
 def parse(text: str, path: str, root: str) -> Element:
-    """The element `root`. What is pasted around it, such as a prompt or a fence, is skipped."""
+    """Return the element named `root`. Text around it, such as a shell prompt, is skipped."""
     # NCCL's own parser allows "--" in a comment, and so do files written for it.
     text = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text)
     if (at := text.find("<!DOCTYPE")) >= 0:
@@ -59,8 +62,8 @@ def parse(text: str, path: str, root: str) -> Element:
 
     def enter(tag: str, attributes: dict[str, str]) -> None:
         element = Element(tag, attributes, path, parser.CurrentLineNumber)
-        if len(stack) > _DEEPEST:
-            raise element.error(f"elements are nested more than {_DEEPEST} deep")
+        if len(stack) > _MAX_DEPTH:
+            raise element.error(f"elements are nested more than {_MAX_DEPTH} deep")
         stack[-1].children.append(element)
         stack.append(element)
 

@@ -1,4 +1,4 @@
-"""A topology, and the questions that it answers."""
+"""The `Topology` class: a graph of devices, with queries for routes and bandwidths."""
 
 import math
 from collections import defaultdict
@@ -14,10 +14,20 @@ from ringway.topology.routing import Router
 
 
 class Topology:
-    """Devices joined by one-way links. It does not change once made.
+    """An immutable graph of devices joined by one-way links.
 
-    `assumptions` says in sentences what its source left open, and `warnings` what was odd there.
-    Wherever a method takes a device, its name will do.
+    A method takes a `Device` or its name, and raises ValueError for an unknown one.
+
+    Args:
+        devices: The devices, each with a name of its own.
+        links: The links. A cable is two links, one in each direction.
+        name: A name for reports.
+        assumptions: Sentences on what the source left open.
+        warnings: Sentences on what was odd in the source.
+
+    Raises:
+        ValueError: Two devices share a name, or a link has an unknown end, no bandwidth or an
+            invalid latency.
     """
 
     def __init__(
@@ -55,6 +65,7 @@ class Topology:
         return f"<Topology {self.name!r} {counts}>"
 
     def device(self, name: str | Device) -> Device:
+        """Return the device with this name."""
         try:
             return self._named[name if isinstance(name, str) else name.name]
         except KeyError:
@@ -62,7 +73,11 @@ class Topology:
             raise ValueError(f"there is no device {name!r}; names look like {some}") from None
 
     def route(self, source: str | Device, target: str | Device) -> Route:
-        """The links that traffic from `source` to `target` crosses. Always the same ones."""
+        """Return the links that traffic from `source` to `target` always crosses.
+
+        Raises:
+            ValueError: There is no route.
+        """
         source, target = self.device(source), self.device(target)
         path = self._router.path(source, target)
         if path is None:
@@ -70,27 +85,37 @@ class Topology:
         return Route(path)
 
     def routes(self, source: str | Device, target: str | Device) -> list[Route]:
-        """Routes for equal parts of the traffic: `route`, and more if a GPU has several NICs."""
+        """Return routes for equal parts of the traffic, which use all NICs of both ends.
+
+        The first is that of `route`.
+
+        Raises:
+            ValueError: There is no route.
+        """
         paths = self._router.paths(self.device(source), self.device(target))
         return [Route(path) for path in paths] or [self.route(source, target)]
 
     def bandwidths(self, devices: Iterable[str | Device] | None = None) -> NDArray[np.float64]:
-        """The bandwidth of the route from each of `devices`, by default the GPUs, to each.
+        """Return the matrix of route bandwidths between `devices`, by default the GPUs.
 
-        It is infinite from a device to itself, and 0 where there is no route.
+        An entry is infinite from a device to itself, and 0 where there is no route.
         """
         chosen = self.gpus if devices is None else [self.device(each) for each in devices]
         return self._router.bandwidths(chosen)
 
     def label(self, a: str | Device, b: str | Device) -> str:
-        """The word of `nvidia-smi topo -m` for a pair, such as NV12 or PIX. NET between hosts."""
+        """Return a pair's label in `nvidia-smi topo -m`, such as NV12, or NET between hosts.
+
+        Raises:
+            ValueError: The devices are on one host, and there is no route.
+        """
         a, b = self.device(a), self.device(b)
         if a is b:
             return "X"
         return self._router.label(self.route(a, b).links) if a.host == b.host else "NET"
 
     def nvlinks(self) -> list[tuple[int, int, int]]:
-        """Each pair of GPUs that NVLink joins in a host: two indices into `gpus`, and the count."""
+        """Return `(i, j, count)` for each pair that NVLink joins. i and j index `gpus`."""
         linked = {link.source for link in self.links if link.kind is LinkKind.NVLINK}
         by_host = defaultdict(list)
         for index, gpu in enumerate(self.gpus):

@@ -1,6 +1,6 @@
-"""What links carry, by generation of hardware. Rates are bytes per second in one direction.
+"""Link rates and latencies by generation of hardware. Rates are bytes per second, one way.
 
-NVLink, PCIe and socket rates are those of NCCL's model: what payload reaches, not the line rate.
+NVLink, PCIe and socket rates are those of NCCL's model: the payload's rate, not the line rate.
 """
 
 from typing import NamedTuple
@@ -9,14 +9,16 @@ from ringway.topology.model import LinkKind
 
 
 class Generation(NamedTuple):
+    """A generation of NVIDIA GPUs, and the hosts that they are usually in."""
+
     name: str
     sm: int  # its lowest compute capability, times ten
     nvlink: float  # the rate of one NVLink
     nvlinks: int  # the most that one GPU has
     pcie: int  # the PCIe generation of its usual hosts
     nic: float  # the rate of their usual NIC
-    reduces: bool  # whether its NVSwitch can add
-    cards: tuple[str, ...]
+    reduces: bool  # whether its NVSwitch can do reductions
+    models: tuple[str, ...]
 
 
 GENERATIONS = {
@@ -33,11 +35,11 @@ GENERATIONS = {
     )
 }
 
-# By PCIe generation: sixteen lanes, and the interconnect between sockets of the same age.
+# By PCIe generation: the rate of sixteen lanes, and the rate between sockets of the same age.
 PCIE_RATES = {1: 3e9, 2: 6e9, 3: 12e9, 4: 24e9, 5: 48e9, 6: 96e9}
 SOCKET_RATES = {1: 6e9, 2: 6e9, 3: 10e9, 4: 16e9, 5: 22e9, 6: 40e9}
 PCIE_BY_GIGATRANSFERS = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}
-MOST_LANES = 32  # a width that cannot be read shows as 0, or as all ones
+MAX_LANES = 32  # a width that cannot be read shows as 0, or as all ones
 MEMORY_RATE = 100e9  # between a NUMA node and one of its host bridges: seldom the limit
 
 # Round figures for one link of each kind.
@@ -53,15 +55,15 @@ LATENCIES = {
 
 
 def generation_named(name: str) -> Generation:
-    """The generation called `name`, or that of the card called so: "hopper", "H100"."""
+    """Return the generation with this name or GPU model, such as "hopper" or "H100"."""
     for generation in GENERATIONS.values():
-        if name.strip().lower() in (generation.name, *generation.cards):
+        if name.strip().lower() in (generation.name, *generation.models):
             return generation
     raise ValueError(f"{name!r} is not a GPU generation; use one of {', '.join(GENERATIONS)}")
 
 
 def generation_of(sm: int) -> Generation:
-    """The generation of compute capability `sm`, such as 90 for 9.0. Older cards get the oldest."""
+    """Return the generation of a compute capability (90 for 9.0), or the oldest known."""
     oldest = GENERATIONS["pascal"]
     return next((each for each in reversed(GENERATIONS.values()) if each.sm <= sm), oldest)
 

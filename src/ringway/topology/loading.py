@@ -1,4 +1,4 @@
-"""A topology from a preset or from a file, whose format is told from what is in it."""
+"""Loads a topology from a preset or a file, whose format is detected from its content."""
 
 import os
 import re
@@ -33,11 +33,19 @@ def load(
     pcie: int | None = None,
     nvswitch: bool | None = None,
 ) -> Topology:
-    """A preset, or a file: `nvidia-smi topo -m` text, NCCL's XML or a cluster's TOML.
+    """Load a preset or a file. The options supply what a file does not say.
 
-    The options supply what a file does not say: the GPUs' `generation` ("hopper" or "h100"), the
-    `pcie` generation, and whether NVLinks go to an `nvswitch`. `nodes` repeats a host on the
-    network that suits it, or resizes a cluster. "-" is standard input. Raises `ValueError`.
+    Args:
+        source: One of `PRESETS`, a path, or "-" for standard input. A file holds the text of
+            `nvidia-smi topo -m`, NCCL's XML or a cluster's TOML.
+        generation: The GPUs' generation or model, such as "hopper" or "h100". It overrides the
+            file.
+        nodes: The number of hosts. It repeats a host on a suitable network, or resizes a cluster.
+        pcie: The generation of the PCIe links for which the file gives none.
+        nvswitch: Whether the NVLinks go to a switch.
+
+    Raises:
+        ValueError: An option is invalid, or the file cannot be read or contradicts itself.
     """
     options = _Options(generation=generation, pcie=pcie, nvswitch=nvswitch)
     _check(generation, pcie)

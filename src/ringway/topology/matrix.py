@@ -1,7 +1,7 @@
-"""One host from what `nvidia-smi topo -m` tells: a word for each pair of GPUs and NICs.
+"""Builds a host from the matrix of `nvidia-smi topo -m`: a label for each pair of devices.
 
-The words say how far apart two devices are in the PCI tree, so the tree is found by grouping: into
-NUMA nodes, those into host bridges, and those into switches.
+The labels say how far apart two devices are in the PCI tree. The tree is rebuilt by grouping the
+devices into NUMA nodes, those into host bridges, and those into switches.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -34,7 +34,7 @@ def from_matrix(
     assumptions: Sequence[str] = (),
     warnings: Sequence[str] = (),
 ) -> Topology:
-    """A host with these GPUs and NICs, which keep their names, order and fields.
+    """Build a host from these GPUs and NICs, which keep their names, order and fields.
 
     `labels` has NV#, PIX, PXB, PHB, NODE or SYS for pairs of names, in either order; a pair may be
     missing. `pci_labels` adds where pairs with NVLink are in the PCI tree. `nvswitch` says whether
@@ -85,7 +85,7 @@ def _pair(a: Device, b: Device) -> frozenset[str]:
 
 
 def _groups(devices: Sequence[Device], joined: Callable[[frozenset[str]], bool]) -> list[_Group]:
-    """The devices in groups that chains of `joined` pairs connect, all in the given order."""
+    """Return the connected components of the `joined` pairs, all in the given order."""
     graph: rustworkx.PyGraph[Device, None] = rustworkx.PyGraph()
     pairs = combinations(graph.add_nodes_from(devices), 2)
     graph.add_edges_from_no_data([(a, b) for a, b in pairs if joined(_pair(graph[a], graph[b]))])
@@ -94,13 +94,14 @@ def _groups(devices: Sequence[Device], joined: Callable[[frozenset[str]], bool])
 
 
 def _counts(island: _Group, nvlinks: _Pairs) -> list[list[int]]:
-    """For each GPU, its link count to each of the others."""
+    """Return each GPU's number of NVLinks to each other GPU of its NVLink island."""
     return [[nvlinks.get(_pair(a, b), 0) for b in island if b is not a] for a in island]
 
 
 def _is_switched(counts: list[list[int]], most: int) -> bool:
-    """A switch and a mesh print the same labels, but a mesh needs links apart for every peer.
+    """Guess whether an island has an NVSwitch, given a GPU's `most` links.
 
+    A switch and a mesh print the same labels, but a mesh needs separate links for every peer.
     Meshes have been built of up to four GPUs, with up to six links for a pair.
     """
     if len(counts) < 3 or not all(map(all, counts)):
@@ -109,7 +110,7 @@ def _is_switched(counts: list[list[int]], most: int) -> bool:
 
 
 def _guess_generation(islands: list[_Group], nvlinks: _Pairs, nvswitch: bool | None) -> Generation:
-    """The commonest GPU that is wired like this."""
+    """Return the most common generation that is wired like this."""
     if not islands:
         return GENERATIONS["ampere"]
     counts = _counts(max(islands, key=len), nvlinks)
@@ -117,7 +118,7 @@ def _guess_generation(islands: list[_Group], nvlinks: _Pairs, nvswitch: bool | N
     if nvswitch is None:
         nvswitch = _is_switched(counts, GENERATIONS["hopper"].nvlinks)
     total = widest if nvswitch else max(map(sum, counts))
-    if widest == 4 and size <= 4:  # a bridge between workstation cards, or a board of four A100s
+    if widest == 4 and size <= 4:  # a bridge between workstation GPUs, or a board of four A100s
         return GENERATIONS["ampere-rtx" if size == 2 else "ampere"]
     if widest == 8 or (widest == 6 and size in (3, 4) and not nvswitch):  # H800s, or four H100s
         return GENERATIONS["hopper"]
@@ -153,17 +154,19 @@ def _add_nvlinks(
 
 
 def _numa_nodes(devices: Sequence[Device], distances: _Pairs) -> list[_Group]:
-    """The devices by NUMA node. Affinities outrank labels, which some hosts print all alike."""
-    homes: dict[str, object] = {each.name: each.numa for each in devices if each.numa is not None}
-    if not homes and len({each.cpus for each in devices if each.cpus}) > 1:
-        homes = {each.name: each.cpus for each in devices if each.cpus}
+    """Group devices by NUMA node. Affinities override labels, which may be all alike."""
+    affinity: dict[str, object] = {
+        each.name: each.numa for each in devices if each.numa is not None
+    }
+    if not affinity and len({each.cpus for each in devices if each.cpus}) > 1:
+        affinity = {each.name: each.cpus for each in devices if each.cpus}
     nodes = [
-        [each for each in devices if homes.get(each.name) == home]
-        for home in dict.fromkeys(homes.values())
+        [each for each in devices if affinity.get(each.name) == value]
+        for value in dict.fromkeys(affinity.values())
     ]
-    homeless = [each for each in devices if each.name not in homes]
-    for group in _groups(homeless, lambda pair: distances.get(pair, SYS) < SYS):
-        # It joins the node that it is nearest to, or failing that one that no label rules out.
+    unplaced = [each for each in devices if each.name not in affinity]
+    for group in _groups(unplaced, lambda pair: distances.get(pair, SYS) < SYS):
+        # The group joins the nearest node, or failing that a node that no label rules out.
         nearest = [
             min((distances[pair] for pair in pairs if pair in distances), default=NODE + 0.5)
             for pairs in ([_pair(a, b) for a in group for b in node] for node in nodes)
@@ -178,6 +181,7 @@ def _numa_nodes(devices: Sequence[Device], distances: _Pairs) -> list[_Group]:
 def _add_tree(
     host: HostBuilder, devices: Sequence[Device], distances: _Pairs, pcie: int, family: Generation
 ) -> None:
+    """Add the CPUs, host bridges and PCIe switches that the distances imply."""
     rate = hardware.pcie_rate(pcie)
 
     def within(group: _Group, distance: int) -> list[_Group]:
@@ -189,12 +193,12 @@ def _add_tree(
         return switch
 
     def add_branch(parent: str, branch: _Group) -> None:
-        twigs = within(branch, PIX)
+        subgroups = within(branch, PIX)
         if len(branch) > 1:
             parent = switch_under(parent)
-        for twig in twigs:
-            above = switch_under(parent) if len(twigs) > 1 else parent
-            for device in twig:
+        for subgroup in subgroups:
+            above = switch_under(parent) if len(subgroups) > 1 else parent
+            for device in subgroup:
                 host.join(above, device.name, LinkKind.PCIE, rate)
 
     placed = {}
@@ -221,7 +225,7 @@ def _add_tree(
 
 
 def _report_differences(host: HostBuilder, distances: _Pairs) -> None:
-    """Warn if the tree does not give back the labels that it came from."""
+    """Warn if the tree does not reproduce the labels that it was built from."""
     tree = host.build()
     for pair, distance in distances.items():
         a, b = (tree.device(name) for name in sorted(pair))

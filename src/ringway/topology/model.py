@@ -1,4 +1,4 @@
-"""Devices joined by one-way links. Bandwidths are in bytes per second, latencies in seconds."""
+"""The parts of a topology. Bandwidths are in bytes per second, and latencies in seconds."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from enum import StrEnum
 
 
 class DeviceKind(StrEnum):
+    """What a device is."""
+
     HOST = "host"  # a machine as a whole, where its inside is not modelled
     CPU = "cpu"  # the cores and the memory of one NUMA node
     GPU = "gpu"
@@ -14,6 +16,8 @@ class DeviceKind(StrEnum):
 
 
 class SwitchKind(StrEnum):
+    """What a switch connects."""
+
     HOST_BRIDGE = "host-bridge"
     PCIE = "pcie"
     NVLINK = "nvlink"  # all the NVSwitch chips of a host, as one
@@ -21,6 +25,8 @@ class SwitchKind(StrEnum):
 
 
 class LinkKind(StrEnum):
+    """A link's technology."""
+
     SHARED_MEMORY = "shared-memory"  # also between sockets, and a GPU's coherent link to one
     PCIE = "pcie"
     NVLINK = "nvlink"
@@ -32,6 +38,8 @@ class LinkKind(StrEnum):
 
 @dataclass(frozen=True)
 class Device:
+    """A node of a topology. Fields that are unknown, or do not apply to its kind, are None."""
+
     name: str  # unique in its topology: "gpu0", or "host3/gpu0" in a cluster
     kind: DeviceKind
     host: str = ""  # empty for the switches between hosts
@@ -43,18 +51,20 @@ class Device:
     generation: str | None = None  # of a GPU: "hopper"
     memory: int | None = None  # bytes
     rate: float | None = None  # of a NIC's port
-    network: LinkKind | None = None  # what a NIC speaks
-    gpu_direct: bool = True  # whether a NIC reaches GPU memory without a stop in the CPU's
+    network: LinkKind | None = None  # the kind of network that a NIC is on
+    gpu_direct: bool = True  # whether a NIC reaches GPU memory without a copy in host memory
     switch: SwitchKind | None = None
-    reduces: bool = False  # whether a switch can add up what passes through it
+    reduces: bool = False  # whether a switch can reduce the data that passes through it
 
 
 @dataclass(frozen=True)
 class Link:
+    """A one-way link between two devices, which `source` and `target` name."""
+
     source: str
     target: str
     kind: LinkKind
-    bandwidth: float  # of all `count` together
+    bandwidth: float  # the total of all `count` physical links
     latency: float = 0.0
     count: int = 1  # how many physical links are bonded in this one
 
@@ -71,9 +81,10 @@ class Route:
 
     @property
     def bandwidth(self) -> float:
-        """That of the slowest link."""
+        """The bandwidth of the slowest link."""
         return min([link.bandwidth for link in self.links], default=math.inf)
 
     @property
     def latency(self) -> float:
+        """The sum of the links' latencies."""
         return sum([link.latency for link in self.links], 0.0)

@@ -1,4 +1,4 @@
-"""Reading NCCL's topology XML: a dump (NCCL_TOPO_DUMP_FILE) or a cloud vendor's file of hints."""
+"""Reads NCCL's topology XML: a dump (NCCL_TOPO_DUMP_FILE) or a cloud vendor's file of hints."""
 
 import re
 from collections import Counter
@@ -17,13 +17,13 @@ _USUAL_GPU_BY_PCIE = {4: "ampere", 5: "hopper", 6: "blackwell"}
 _GPU_BY_DEVICE_ID = {"0x1d": "volta", "0x20": "ampere", "0x23": "hopper", "0x29": "blackwell"}
 _GPU_VENDORS = ("", "0x10de", "0x1002")  # others of the display class are a server's console
 _NVLINK_TO_CPU = "0x068001"
-_MOST_ELEMENTS = 256  # of one kind
-# How Linux names an interface that has a cable, or a bond of such.
+_MAX_ELEMENTS = 256  # of one kind
+# This matches Linux's names for physical interfaces, and for bonds of them.
 _CABLED = re.compile(r"(?:eth|em|ib|hsn|bond|team)\d+|(?:en|ib)[opsxPX]\w+|p\d+p\d+")
 
 
-class _Card(NamedTuple):
-    """A GPU or a NIC that waits for its name, which depends on all the others."""
+class _Endpoint(NamedTuple):
+    """A GPU or a NIC that has no name yet, since its number depends on all the others."""
 
     element: Element  # its <gpu> or <net>, which a file of hints does not have
     device: Device
@@ -40,21 +40,24 @@ def read_nccl(
     pcie: int | None = None,
     nvswitch: bool | None = None,
 ) -> Topology:
+    """Read the first host of an NCCL topology file. Raises FileError."""
     return _Reader(parse(text, path, "system"), generation, pcie).read(nvswitch).build(path)
 
 
 class _Reader:
+    """Walks the XML tree, and adds what it finds to a `HostBuilder`."""
+
     def __init__(self, system: Element, generation: str | None, pcie: int | None) -> None:
         self.host = HostBuilder()
         self.system = system
-        self.gpus: list[_Card] = []
-        self.nics: list[_Card] = []
+        self.gpus: list[_Endpoint] = []
+        self.nics: list[_Endpoint] = []
         self.bus_lines: dict[str, int] = {}
         for tag in ("cpu", "pci", "net"):
-            for extra in list(system.below(tag))[_MOST_ELEMENTS:]:
-                raise extra.error(f"there are more than {_MOST_ELEMENTS} <{tag}> elements")
+            for extra in list(system.below(tag))[_MAX_ELEMENTS:]:
+                raise extra.error(f"there are more than {_MAX_ELEMENTS} <{tag}> elements")
         stated = max(filter(None, map(_pcie_generation, system.below("pci"))), default=None)
-        self.portless = self._portless()
+        self.ignored_nets = self._ignored_nets()
         self.family = self._generation(generation, stated or pcie)
         self.pcie = pcie or stated or self.family.pcie  # for the links that state none
         self.pcie_given = pcie is not None
@@ -71,25 +74,28 @@ class _Reader:
             numa = socket.number("numaid")
             numa = numa if numa is not None and numa >= 0 else None
             if numa not in cpus:
-                number = _MOST_ELEMENTS if numa is None and len(ours) > 1 else numa or 0
+                number = _MAX_ELEMENTS if numa is None and len(ours) > 1 else numa or 0
                 self.host.add_cpu(number, numa, _cores(socket))
                 cpus[numa] = self.host.devices[-1]
             self._add_children(socket, cpus[numa].name, cpus[numa])
         self.host.join_sockets(self.pcie)
 
         gpus = _named(self.gpus, "gpu")
-        for card in (*gpus, *_named(self.nics, "nic")):
-            self.host.devices.append(card.device)
-            coherent = self._coherent_rate(card.element)
+        for endpoint in (*gpus, *_named(self.nics, "nic")):
+            self.host.devices.append(endpoint.device)
+            coherent = self._coherent_rate(endpoint.element)
             if coherent:
-                self.host.join(card.cpu, card.device.name, LinkKind.SHARED_MEMORY, coherent)
-            if not coherent or card.parent != card.cpu:
-                self.host.join(card.parent, card.device.name, LinkKind.PCIE, card.rate)
+                self.host.join(endpoint.cpu, endpoint.device.name, LinkKind.SHARED_MEMORY, coherent)
+            if not coherent or endpoint.parent != endpoint.cpu:
+                self.host.join(endpoint.parent, endpoint.device.name, LinkKind.PCIE, endpoint.rate)
         self._add_nvlinks(gpus, nvswitch)
         return self.host
 
-    def _portless(self) -> set[Element]:
-        """The <net> elements that are no port of their own. If all are such, the first counts."""
+    def _ignored_nets(self) -> set[Element]:
+        """Return the <net> elements of virtual or merged interfaces, which are no NICs.
+
+        If all interfaces are virtual, the first one is kept.
+        """
         nets = list(self.system.below("net"))
         names = {net.get("name") for net in nets}
         on_bus = {net for pci in self.system.below("pci") for net in pci.below("net")}
@@ -101,12 +107,12 @@ class _Reader:
             self.host.assumptions.append(
                 f"These interfaces are taken to be virtual, and left out: {printable(listed):.200}."
             )
-        # NCCL may list a card's ports one by one, and again merged, as in "mlx5_0+mlx5_1".
+        # NCCL may list a NIC's ports one by one, and again merged, as in "mlx5_0+mlx5_1".
         merged = (net for net in nets if "+" in net.get("name"))
         return {*virtual, *(net for net in merged if names >= set(net.get("name").split("+")))}
 
     def _generation(self, given: str | None, pcie: int | None) -> Generation:
-        # On AMD's cards, which have `gcn`, `sm` is no compute capability.
+        # On AMD's GPUs, which have `gcn`, `sm` is no compute capability.
         nvidia = (gpu for gpu in self.system.below("gpu") if not gpu.get("gcn"))
         sms = [sm for gpu in nvidia if (sm := gpu.number("sm"))]
         stated = hardware.generation_of(min(sms)) if sms else None
@@ -119,13 +125,13 @@ class _Reader:
             return family
         if stated:
             return stated
-        cards = [pci for pci in self.system.below("pci") if _is_gpu(pci)]
-        for card in cards:
-            if name := _GPU_BY_DEVICE_ID.get(card.get("device").lower()[:4]):
+        gpus = [pci for pci in self.system.below("pci") if _is_gpu(pci)]
+        for gpu in gpus:
+            if name := _GPU_BY_DEVICE_ID.get(gpu.get("device").lower()[:4]):
                 break
         else:
             name = _USUAL_GPU_BY_PCIE.get(pcie or 4, "volta")
-        if cards:
+        if gpus:
             self.host.assumptions.append(f"The GPUs are taken to be {name}.")
         return GENERATIONS[name]
 
@@ -136,7 +142,7 @@ class _Reader:
             elif child.tag == "nic":  # a virtual one, with no place on the bus
                 self._add_nic(child, parent, cpu, None, hardware.MEMORY_RATE)
             elif child.tag == "gpu":
-                raise child.error("a <gpu> belongs inside the <pci> of its card")
+                raise child.error("a <gpu> belongs inside the <pci> of that GPU")
 
     def _add_pci(self, pci: Element, parent: str, cpu: Device) -> None:
         bus_id = _bus_id(pci.get("busid"))
@@ -145,10 +151,10 @@ class _Reader:
         if bus_id:
             self.bus_lines[bus_id] = pci.line
         if _is_gpu(pci):
-            # Several <gpu> elements are ranks or partitions on one card.
+            # Several <gpu> elements are ranks or partitions on one GPU.
             element = next(iter(pci.all("gpu")), pci)
-            gpu = replace(_near(cpu, DeviceKind.GPU, bus_id), generation=self.family.name)
-            self.gpus.append(_Card(element, gpu, cpu.name, parent, self._rate(pci)))
+            gpu = replace(_device_under(cpu, DeviceKind.GPU, bus_id), generation=self.family.name)
+            self.gpus.append(_Endpoint(element, gpu, cpu.name, parent, self._rate(pci)))
         elif pci.all("pci"):
             switch = self.host.add_switch(SwitchKind.PCIE)
             self.host.join(parent, switch, LinkKind.PCIE, self._rate(pci))
@@ -164,30 +170,30 @@ class _Reader:
             self.host.warnings.append("PCI devices that state no class are left out.")
 
     def _add_nic(
-        self, card: Element, parent: str, cpu: Device, bus_id: str | None, rate: float
+        self, element: Element, parent: str, cpu: Device, bus_id: str | None, rate: float
     ) -> None:
-        nets = list({net.get("name") or net.line: net for net in card.below("net")}.values())
-        ports = [net for net in nets if net not in self.portless]
+        nets = list({net.get("name") or net.line: net for net in element.below("net")}.values())
+        ports = [net for net in nets if net not in self.ignored_nets]
         if nets and not ports:
             return
-        if len(ports) > 1:  # they share the card's link
+        if len(ports) > 1:  # they share the NIC's PCIe link
             above, parent = parent, self.host.add_switch(SwitchKind.PCIE)
             self.host.join(above, parent, LinkKind.PCIE, rate)
         kinds = {"0x0207": LinkKind.INFINIBAND, "0x0c06": LinkKind.INFINIBAND}
-        for port in ports or [card]:
+        for port in ports or [element]:
             megabits = max(port.number("speed") or 0, 0)
             nic = replace(
-                _near(cpu, DeviceKind.NIC, bus_id),
+                _device_under(cpu, DeviceKind.NIC, bus_id),
                 model="".join(filter(str.isprintable, port.get("name"))) or None,
                 rate=megabits * 1e6 / 8 or None,
-                network=kinds.get(card.get("class")[:6], LinkKind.ETHERNET),
+                network=kinds.get(element.get("class")[:6], LinkKind.ETHERNET),
                 gpu_direct=port.get("gdr") != "0",
             )
-            self.nics.append(_Card(port, nic, cpu.name, parent, rate))
+            self.nics.append(_Endpoint(port, nic, cpu.name, parent, rate))
 
     def _rate(self, pci: Element) -> float:
         generation, lanes = _pcie_generation(pci), pci.number("link_width") or 0
-        if not 0 < lanes <= hardware.MOST_LANES:
+        if not 0 < lanes <= hardware.MAX_LANES:
             lanes = 0
         if not lanes or not (generation or self.pcie_given):
             self.host.assumptions.append(
@@ -197,22 +203,22 @@ class _Reader:
         return hardware.pcie_rate(generation or self.pcie, lanes or 16)
 
     def _coherent_rate(self, gpu: Element) -> float:
-        """The rate straight to the CPU: C2C on Grace, NVLink on POWER."""
+        """Return the rate of a GPU's direct link to the CPU: Grace's C2C, POWER's NVLink."""
         c2c = sum((each.number("bw") or 0) * 1e6 * _count(each) for each in gpu.all("c2c"))
         links = (each for each in gpu.all("nvlink") if each.get("tclass") == _NVLINK_TO_CPU)
         return max(c2c, 0) + sum(map(_count, links)) * self.family.nvlink
 
-    def _add_nvlinks(self, gpus: list[_Card], nvswitch: bool | None) -> None:
+    def _add_nvlinks(self, gpus: list[_Endpoint], nvswitch: bool | None) -> None:
         warn = self.host.warnings.append
-        names = {card.device.bus_id: card.device.name for card in gpus if card.device.bus_id}
+        names = {gpu.device.bus_id: gpu.device.name for gpu in gpus if gpu.device.bus_id}
         switched: Counter[str] = Counter()
         direct: Counter[tuple[str, str]] = Counter()
         elements = {}
-        for card in gpus:
-            name = card.device.name
-            if card.element.all("xgmi"):
+        for gpu in gpus:
+            name = gpu.device.name
+            if gpu.element.all("xgmi"):
                 warn("AMD's XGMI links are not modelled, and are left out.")
-            for link in card.element.all("nvlink"):
+            for link in gpu.element.all("nvlink"):
                 target, kind = _bus_id(link.get("target")), link.get("tclass")
                 if target is None:
                     raise link.error("<nvlink> has no target")
@@ -243,11 +249,11 @@ class _Reader:
         self.host.check_nvlinks(max(totals.values(), default=0), self.family)
         if len(gpus) > 1 and not switched and not direct:
             if nvswitch:
-                switched.update({card.device.name: self.family.nvlinks for card in gpus})
+                switched.update({gpu.device.name: self.family.nvlinks for gpu in gpus})
                 self.host.assumptions.append(
                     f"Each GPU is taken to have {self.family.nvlinks} NVLinks to the switch."
                 )
-            elif not any(card.element.tag == "gpu" for card in gpus):
+            elif not any(gpu.element.tag == "gpu" for gpu in gpus):
                 self.host.assumptions.append(
                     "The file holds only the PCI tree, so the GPUs are taken to have no NVLinks."
                 )
@@ -257,25 +263,27 @@ class _Reader:
                 warn("Only some of the GPUs have links to the NVSwitch.")
 
 
-def _named(cards: list[_Card], prefix: str) -> list[_Card]:
-    """The cards in order and named: by their `dev` if all have one, or else by bus id."""
-    numbers = [card.element.number("dev") for card in cards]
-    numbered: dict[int, _Card] = {}
-    for number, card in zip(numbers, cards, strict=True):
+def _named(endpoints: list[_Endpoint], prefix: str) -> list[_Endpoint]:
+    """Sort and name the endpoints: by their `dev` if all have one, or else by bus id."""
+    numbers = [endpoint.element.number("dev") for endpoint in endpoints]
+    numbered: dict[int, _Endpoint] = {}
+    for number, endpoint in zip(numbers, endpoints, strict=True):
         if number is not None and number >= 0:
             if number in numbered and prefix == "gpu":
                 line = numbered[number].element.line
-                raise card.element.error(f"GPU {number} is also on line {line}")
-            numbered[number] = card
-    if len(numbered) < len(cards):
-        numbered = dict(enumerate(sorted(cards, key=lambda card: card.device.bus_id or "~")))
+                raise endpoint.element.error(f"GPU {number} is also on line {line}")
+            numbered[number] = endpoint
+    if len(numbered) < len(endpoints):
+        numbered = dict(
+            enumerate(sorted(endpoints, key=lambda endpoint: endpoint.device.bus_id or "~"))
+        )
     return [
-        card._replace(device=replace(card.device, name=f"{prefix}{number}"))
-        for number, card in sorted(numbered.items())
+        endpoint._replace(device=replace(endpoint.device, name=f"{prefix}{number}"))
+        for number, endpoint in sorted(numbered.items())
     ]
 
 
-def _near(cpu: Device, kind: DeviceKind, bus_id: str | None) -> Device:
+def _device_under(cpu: Device, kind: DeviceKind, bus_id: str | None) -> Device:
     return Device("", kind, cpu.host, cpu.numa, cpu.cpus, bus_id=bus_id)
 
 
@@ -285,13 +293,13 @@ def _is_gpu(pci: Element) -> bool:
 
 
 def _is_virtual(net: Element) -> bool:
-    """For an interface with no place on the bus: a bridge, a tunnel, a VLAN or a container's."""
+    """Return whether an interface off the bus is a bridge, tunnel, VLAN or container's."""
     rdma = net.get("gdr") == "1" or bool(net.number("port"))
     return bool(net.get("name")) and not rdma and not _CABLED.fullmatch(net.get("name"))
 
 
 def _bus_id(text: str) -> str | None:
-    """In the kernel's spelling. NVML writes capitals, and eight digits for the domain."""
+    """Return a bus id as the kernel writes it. NVML uses capitals and an eight-digit domain."""
     text = "".join(filter(str.isprintable, text.lower()))
     return re.sub(r"^0000(?=[0-9a-f]{4}:)", "", text) or None
 

@@ -12,12 +12,15 @@ Path = tuple[Link, ...]
 
 
 def _cost(link: Link) -> float:
-    """NVLink beats any way round by PCIe. Whole numbers, so that equal costs compare equal."""
+    """Return a link's cost, such that NVLink beats any detour over PCIe.
+
+    Costs are whole numbers, so that equal sums compare equal.
+    """
     return 1.0 if link.kind is LinkKind.NVLINK else 16.0
 
 
 class Paths:
-    """Finds paths over `links` that pass through no device in `ends`. Works on demand."""
+    """Finds shortest paths on demand. No path passes through a device in `ends`."""
 
     def __init__(self, links: Iterable[Link], ends: Container[str]) -> None:
         self.leaving: dict[str, list[Link]] = defaultdict(list)
@@ -31,11 +34,11 @@ class Paths:
             self.leaving[link.source].append(link)
             self.entering[link.target].append(link)
             source, target = self._node(link.source), self._node(link.target)
-            if link.source not in ends:  # an end can only be first, which `_next` sees to
+            if link.source not in ends:  # an end can only start a path, which `_next` handles
                 self._backwards.add_edge(target, source, _cost(link))
 
     def find(self, source: str, target: str, pick: int = 0) -> Path | None:
-        """A shortest path, if there is one. As `pick` counts up, equal ones take turns."""
+        """Return a shortest path, or None. Successive values of `pick` rotate among equal paths."""
         path = []
         while source != target:
             choices = self._next(source, target)
@@ -47,7 +50,7 @@ class Paths:
         return tuple(path)
 
     def _next(self, source: str, target: str) -> list[Link]:
-        """The links with which a shortest path can start."""
+        """Return the links with which a shortest path can start."""
         if (choices := self._choices.get((source, target))) is None:
             distances = self._distances_to(target)
             links = [link for link in self.leaving[source] if link.target in distances]

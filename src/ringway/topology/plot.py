@@ -1,4 +1,4 @@
-"""A topology as a picture: a host's PCI tree, its GPUs' ring, and the network between hosts."""
+"""Draws a topology: a host's PCI tree, its GPUs' ring, and the network between hosts."""
 
 import math
 from collections import defaultdict
@@ -17,7 +17,7 @@ from ringway.units import format_rate
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_Places = dict[str, tuple[float, float]]
+_Positions = dict[str, tuple[float, float]]
 
 _FILLS = {
     DeviceKind.HOST: "#fdf0c2",
@@ -36,11 +36,11 @@ _LINES = {
     LinkKind.DELAY: "#222222",
 }
 _RING = "#e0541b"
-_MOST_NAMES = 24  # in a row of the network or on a ring; more become dots
+_MAX_NAMES = 24  # in a row of the network or on a ring; more become dots
 
 
 def save_plot(topology: Topology, ring: Ring, path: Path, title: str) -> None:
-    """`ring` is over `topology.gpus`. The first host of a cluster stands for all."""
+    """Save the picture. `ring` indexes `topology.gpus`. A cluster shows its first host."""
     host = next(iter(topology.hosts), "")
     inside = [device for device in topology.devices if device.host == host]
     gpus = [device for device in inside if device.kind is DeviceKind.GPU]
@@ -76,7 +76,7 @@ def _draw_tree(axes: "Axes", topology: Topology, inside: Sequence[Device]) -> No
         and (link.kind is not LinkKind.NVLINK or link.source in cpus)
     ]
     neighbours = _neighbours((link.source, link.target) for link in links)
-    places: _Places = {}
+    positions: _Positions = {}
     seen, columns = set(cpus), count()
 
     def place(name: str, depth: int) -> float:
@@ -84,65 +84,67 @@ def _draw_tree(axes: "Axes", topology: Topology, inside: Sequence[Device]) -> No
         below = [other for other in neighbours[name] if other not in seen]
         seen.update(below)
         x = fmean([place(other, depth + 1) for other in below] or [next(columns)])
-        places[name] = x, -depth
+        positions[name] = x, -depth
         return x
 
     for name in (*cpus, *(device.name for device in devices)):
-        if name not in places:
+        if name not in positions:
             place(name, 0)
-    floor = min((y for _, y in places.values()), default=0)
+    floor = min((y for _, y in positions.values()), default=0)
     for device in devices:
         if device.kind in (DeviceKind.GPU, DeviceKind.NIC):
-            places[device.name] = places[device.name][0], floor
-    _draw_links(axes, links, places)
+            positions[device.name] = positions[device.name][0], floor
+    _draw_links(axes, links, positions)
     for device in devices:
-        _draw_device(axes, _caption(device), device.kind, places[device.name])
+        _draw_device(axes, _caption(device), device.kind, positions[device.name])
 
 
 def _draw_ring(axes: "Axes", topology: Topology, inside: Sequence[Device], ring: Ring) -> None:
     members = {device.name for device in inside}
     gpus = [topology.gpus[index] for index in ring.order if topology.gpus[index].name in members]
     switches = [device for device in inside if device.switch is SwitchKind.NVLINK]
-    places = _circle(gpus, 1.0) | _circle(switches, 0.4 if len(switches) > 1 else 0)
+    positions = _circle(gpus, 1.0) | _circle(switches, 0.4 if len(switches) > 1 else 0)
     nvlinks = [
         link
         for link in topology.links
-        if link.kind is LinkKind.NVLINK and link.source in places and link.target in places
+        if link.kind is LinkKind.NVLINK and link.source in positions and link.target in positions
     ]
-    _draw_links(axes, nvlinks, places)
+    _draw_links(axes, nvlinks, positions)
     order = [topology.gpus[index].name for index in ring.order]
     style = {"arrowstyle": "-|>", "color": _RING, "shrinkA": 16, "shrinkB": 16, "linewidth": 1.5}
     for source, target in zip(order, [*order[1:], order[0]], strict=True):
         # A hop to or from another host points out of the circle.
-        if source in places or target in places:
-            x, y = places.get(source) or places[target]
-            start, end = (places.get(name, (1.5 * x, 1.5 * y)) for name in (source, target))
+        if source in positions or target in positions:
+            x, y = positions.get(source) or positions[target]
+            start, end = (positions.get(name, (1.5 * x, 1.5 * y)) for name in (source, target))
             bend = {"connectionstyle": "arc3,rad=-0.15"}
             axes.annotate("", end, start, arrowprops=style | bend, annotation_clip=False)
     for kind, group in ((DeviceKind.GPU, gpus), (DeviceKind.SWITCH, switches)):
-        _draw_group(axes, {_short(device): places[device.name] for device in group}, kind)
+        _draw_group(axes, {_short(device): positions[device.name] for device in group}, kind)
     axes.plot([], [], color=_RING, label=f"ring, {format_rate(ring.bandwidth)} at its slowest")
     _legend(axes)
     axes.set(title="Best ring", aspect="equal", xlim=(-1.4, 1.4), ylim=(-1.4, 1.4))
 
 
 def _draw_network(axes: "Axes", topology: Topology) -> None:
-    """Hosts in the bottom row, and each switch as many rows up as it is links away from them."""
-    owners = {device.name: device.host or device.name for device in topology.devices}
-    links = [link for link in topology.links if owners[link.source] != owners[link.target]]
-    neighbours = _neighbours((owners[link.source], owners[link.target]) for link in links)
-    places: _Places = {}
+    """Draw the hosts in the bottom row, and each switch one row up per link from them."""
+    node_of = {device.name: device.host or device.name for device in topology.devices}
+    links = [link for link in topology.links if node_of[link.source] != node_of[link.target]]
+    neighbours = _neighbours((node_of[link.source], node_of[link.target]) for link in links)
+    positions: _Positions = {}
     row, kind = list(topology.hosts), DeviceKind.HOST
     for height in count():
-        level: _Places = {name: ((at + 0.5) / len(row), height) for at, name in enumerate(row)}
+        level: _Positions = {name: ((at + 0.5) / len(row), height) for at, name in enumerate(row)}
         _draw_group(axes, level, kind)
-        places |= level
-        left = [name for name in dict.fromkeys(owners.values()) if name not in places]
+        positions |= level
+        left = [name for name in dict.fromkeys(node_of.values()) if name not in positions]
         if not left:
             break
-        row = [name for name in left if any(other in places for other in neighbours[name])] or left
+        row = [
+            name for name in left if any(other in positions for other in neighbours[name])
+        ] or left
         kind = DeviceKind.SWITCH
-    _draw_links(axes, links, {name: places[owner] for name, owner in owners.items()})
+    _draw_links(axes, links, {name: positions[node] for name, node in node_of.items()})
     axes.margins(x=0.02)
     axes.set_title(f"The network of {len(topology.hosts):,} hosts")
 
@@ -154,18 +156,18 @@ def _neighbours(pairs: Iterable[tuple[str, str]]) -> Mapping[str, dict[str, None
     return neighbours
 
 
-def _circle(devices: Sequence[Device], radius: float) -> _Places:
+def _circle(devices: Sequence[Device], radius: float) -> _Positions:
     angles = {each.name: math.tau * at / len(devices) for at, each in enumerate(devices)}
     return {name: (radius * math.sin(to), radius * math.cos(to)) for name, to in angles.items()}
 
 
-def _draw_links(axes: "Axes", links: Iterable[Link], places: _Places) -> None:
-    """One line for both directions. Of one kind, the faster links are the thicker."""
+def _draw_links(axes: "Axes", links: Iterable[Link], positions: _Positions) -> None:
+    """Draw one line for both directions. Within a kind, faster links are thicker."""
     from matplotlib.collections import LineCollection
 
     groups: dict[tuple[LinkKind, float, int], set[tuple[tuple[float, float], ...]]] = {}
     for link in links:
-        ends = tuple(sorted((places[link.source], places[link.target])))
+        ends = tuple(sorted((positions[link.source], positions[link.target])))
         groups.setdefault((link.kind, link.bandwidth, link.count), set()).add(ends)
     for (kind, bandwidth, bonded), lines in sorted(groups.items()):
         slower = sum(other == kind and rate < bandwidth for other, rate, _ in groups)
@@ -182,12 +184,12 @@ def _legend(axes: "Axes") -> None:
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0), ncols=2, frameon=False, fontsize=9)
 
 
-def _draw_group(axes: "Axes", places: _Places, kind: DeviceKind) -> None:
-    if len(places) > _MOST_NAMES:
-        dots = zip(*places.values(), strict=True)
+def _draw_group(axes: "Axes", positions: _Positions, kind: DeviceKind) -> None:
+    if len(positions) > _MAX_NAMES:
+        dots = zip(*positions.values(), strict=True)
         axes.plot(*dots, "o", color=_FILLS[kind], markeredgecolor="#555555", markersize=5)
     else:
-        for name, at in places.items():
+        for name, at in positions.items():
             _draw_device(axes, literal(name), kind, at)
 
 

@@ -1,4 +1,4 @@
-"""NVIDIA's machines of eight GPUs, with the NICs that carry a job's traffic."""
+"""The presets: NVIDIA's machines of eight GPUs, with the NICs that carry a job's traffic."""
 
 from dataclasses import replace
 from itertools import combinations
@@ -14,14 +14,16 @@ _GPUS = 8
 
 
 class _Machine(NamedTuple):
-    card: str
+    """The parts and the wiring of a preset."""
+
+    model: str
     generation: str
     memory: int
     cores: int  # in each of the two sockets
     nics: int
     branches: int  # PCIe switches, among which the GPUs and NICs are shared out
-    in_branch: str
-    in_socket: str
+    in_branch: str  # the label of two devices under one PCIe switch
+    in_socket: str  # the label of other pairs on one socket
     nvswitch: bool
 
 
@@ -37,14 +39,16 @@ _CUBE_MESH = {"NV2": (0, 3, 2, 1, 5, 6, 7, 4), "NV1": (0, 1, 3, 7, 5, 4, 6, 2)}
 
 
 def preset(name: str, *, generation: str | None = None, pcie: int | None = None) -> Topology:
-    """The machine `name`. `generation` and `pcie` put other parts into the same wiring."""
+    """Build the preset `name`. `generation` and `pcie` put other parts into the same wiring."""
     machine = _MACHINES[name]
     family = GENERATIONS[machine.generation]
     gpus, nics = [], []
     branch = {}
     for index in range(_GPUS):
         gpu = _device(machine, DeviceKind.GPU, index, _GPUS)
-        gpus.append(replace(gpu, model=None if generation else machine.card, memory=machine.memory))
+        gpus.append(
+            replace(gpu, model=None if generation else machine.model, memory=machine.memory)
+        )
         branch[gpu.name] = index * machine.branches // _GPUS
     for index in range(machine.nics):
         nic = _device(machine, DeviceKind.NIC, index, machine.nics)

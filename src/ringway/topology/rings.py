@@ -1,10 +1,10 @@
-"""The order of devices in which a ring is fastest.
+"""Finds the order of devices in which a ring is fastest.
 
-Every byte of a ring collective crosses every hop, so the slowest hop sets the pace. Finding the
-ring whose slowest hop is fastest is the bottleneck travelling salesman problem. Few devices get
-Held and Karp's dynamic programme over subsets. More get a greedy walk, whose slow hops are then
-exchanged for faster ones. The search counts its steps and reads no clock, so that all ranks of a
-job find the same ring.
+Every byte of a ring collective crosses every hop, so the slowest hop sets the speed. Finding the
+ring whose slowest hop is fastest is the bottleneck travelling salesman problem. Up to 16 devices,
+Held and Karp's dynamic program over subsets solves it exactly. Beyond that, a greedy walk gives a
+first ring, whose slow hops are then exchanged for faster ones. The search counts its steps and
+reads no clock, so that all ranks of a job find the same ring.
 """
 
 import math
@@ -23,11 +23,13 @@ Order = NDArray[np.intp]
 _UNIT = 2.0**24  # costs are whole numbers, so that equal sums compare equal
 _BRANCHES = 8  # how many of a device's links one step of a search tries
 _REPAIR_STEPS = 3000
-_POLISH_STEPS = 300
+_IMPROVE_STEPS = 300
 
 
 @dataclass(frozen=True)
 class Ring:
+    """An order of devices, and its slowest hop."""
+
     order: tuple[int, ...]  # the last sends to the first
     bandwidth: float  # of the slowest hop: 0 if it has no path, infinite if there is no hop
     slowest: tuple[int, int] | None  # that hop's sender and receiver
@@ -35,11 +37,19 @@ class Ring:
 
 
 def best_ring(bandwidths: ArrayLike, *, prefer: Sequence[int] | None = None) -> Ring:
-    """The ring whose slowest hop is fastest. `bandwidths[i, j]` is from i to j, or 0 for no path.
+    """Find the ring whose slowest hop is fastest. The result is exact up to 16 devices.
 
-    Of equal rings it takes those with the fewest hops that slow, then with the least time per
-    byte over all hops, then the one that comes first if devices are ranked as in `prefer`. The
-    ring starts with the first of `prefer`, which by default is 0, 1, 2 and so on.
+    Ties go to the fewest hops that slow, then to the least time per byte over all hops, then to the
+    order in `prefer`.
+
+    Args:
+        bandwidths: A square matrix in which `[i, j]` is from device i to j, or 0 for no path.
+        prefer: All devices, the most preferred first; by default 0, 1, 2 and so on. The ring starts
+            with the first.
+
+    Raises:
+        ValueError: The matrix is not square or has a negative entry, or `prefer` does not name each
+            device once.
     """
     speeds = _checked(bandwidths)
     count = len(speeds)
@@ -55,10 +65,10 @@ def best_ring(bandwidths: ArrayLike, *, prefer: Sequence[int] | None = None) -> 
         ring = _cheapest_ring(_costs(speeds, limit))
     else:
         limit = _upper_bound(speeds)
-        ring = _polish(speeds, _speed_up(speeds, _first_ring(speeds, limit), limit))
+        ring = _improve(speeds, _speed_up(speeds, _first_ring(speeds, limit), limit))
         ring = np.roll(ring, -ring.argmin())
     hops = _hops(speeds, ring)
-    order = tuple(devices[place] for place in ring)
+    order = tuple(devices[index] for index in ring)
     worst = int(hops.argmin())
     slowest = order[worst], order[(worst + 1) % count]
     return Ring(order, float(hops[worst]), slowest, exact=bool(hops[worst] >= limit))
@@ -82,7 +92,10 @@ def _hops(matrix: Matrix, ring: Order) -> Matrix:
 
 
 def _costs(speeds: Matrix, floor: float) -> Matrix:
-    """Time per byte. A hop at `floor` outweighs all faster ones, and one below it is ruled out."""
+    """Return each hop's time per byte.
+
+    A hop at `floor` outweighs all faster ones together, and a slower hop is ruled out.
+    """
     costs = np.where(speeds < floor, np.inf, _UNIT * len(speeds))
     faster = speeds > floor
     finite = faster & np.isfinite(speeds)
@@ -92,9 +105,10 @@ def _costs(speeds: Matrix, floor: float) -> Matrix:
 
 
 def _cheapest_endings(costs: Matrix, combine: np.ufunc) -> Matrix:
-    """`[subset, i]` is the least cost of going from i through all of the subset, and then to 0.
+    """Return the Held-Karp table.
 
-    Bit k of a subset stands for device k + 1.
+    `[subset, i]` is the least cost of going from i through all of the subset, and then to 0. Bit k
+    of a subset stands for device k + 1.
     """
     count = len(costs)
     subsets = np.arange(1 << (count - 1))
@@ -126,33 +140,33 @@ def _cheapest_ring(costs: Matrix) -> Order:
 
 
 def _upper_bound(speeds: Matrix) -> float:
-    """In a ring, each device has two neighbours, and reaches all others."""
+    """Bound the slowest hop: each device needs two neighbours, and must reach all others."""
     second_best = np.partition(np.maximum(speeds, speeds.T), -2)[:, -2]
     return min(float(second_best.min()), _reach(speeds), _reach(speeds.T))
 
 
 def _reach(speeds: Matrix) -> float:
-    """The highest bandwidth at which device 0 reaches every other, by Prim's algorithm."""
-    offers = np.full(len(speeds), -1.0)
+    """Return the highest bandwidth at which device 0 reaches all others, by Prim's algorithm."""
+    best_link = np.full(len(speeds), -1.0)
     outside = np.ones(len(speeds), dtype=bool)
     newest, least = 0, math.inf
     for _ in range(len(speeds) - 1):
         outside[newest] = False
-        offers = np.where(outside, np.maximum(offers, speeds[newest]), -1)
-        newest = int(offers.argmax())
-        least = min(least, float(offers[newest]))
+        best_link = np.where(outside, np.maximum(best_link, speeds[newest]), -1)
+        newest = int(best_link.argmax())
+        least = min(least, float(best_link[newest]))
     return least
 
 
 def _first_ring(speeds: Matrix, limit: float) -> Order:
-    """The best of the given order and two greedy walks."""
+    """Return the best of the given order and two greedy walks."""
     grades = (speeds >= limit).astype(np.float64) + (speeds > limit)
-    rings = np.arange(len(speeds)), _fastest_walk(speeds), _careful_walk(grades)
+    rings = np.arange(len(speeds)), _fastest_walk(speeds), _warnsdorff_walk(grades)
     return max(rings, key=lambda ring: sorted(_hops(speeds, ring)))
 
 
 def _fastest_walk(speeds: Matrix) -> Order:
-    """Always on to the fastest device not yet visited."""
+    """Walk greedily, always over the fastest link to an unvisited device."""
     walk = [0]
     unvisited = np.ones(len(speeds), dtype=bool)
     while len(walk) < len(speeds):
@@ -161,10 +175,10 @@ def _fastest_walk(speeds: Matrix) -> Order:
     return np.array(walk)
 
 
-def _careful_walk(grades: Matrix) -> Order:
-    """Warnsdorff's rule: of the best graded devices, on to the one with the fewest ways left.
+def _warnsdorff_walk(grades: Matrix) -> Order:
+    """Walk to the best graded device with the fewest links left (Warnsdorff's rule).
 
-    That strands few devices, and keeps those near a NIC for leaving their host.
+    This strands few devices, and saves those near a NIC for leaving their host.
     """
     ways = grades.sum(axis=1)
     walk = [int(ways.argmax())]
@@ -200,8 +214,8 @@ def _close(
 ) -> Order | None:
     """Rearrange a path until its end links to its start, adding no hop below `target`.
 
-    The search is breadth first, from each end in turn, briefly and then at length. One that fails
-    leaves the path with the end that has the most `usable` links, for the next to aim at.
+    The search is breadth first, from each end in turn, briefly and then at length. A search that
+    fails leaves the path with the end that has the most `usable` links, as the next one's goal.
     """
     longest = len(path) // 4 + 50
     for turn, length in enumerate((4, 4, longest, longest)):
@@ -234,26 +248,26 @@ def _exchange(path: Order, cut: int, rest: int | None) -> Order:
 def _exchanges(
     speeds: Matrix, path: Order, target: float, tried: NDArray[np.bool_]
 ) -> Iterator[tuple[int, int | None, int]]:
-    """The exchanges whose new hops reach `target`, each with the end that it gives the path."""
+    """Yield the exchanges whose new hops reach `target`, each with the path's new end."""
     onward = speeds[path[-1]][path[:-1]]
-    places = np.flatnonzero(onward >= target)[::-1]
-    places = places[np.argsort(-onward[places], kind="stable")[:_BRANCHES]]
-    harmed = speeds[path[1:], path[:-1]] < np.minimum(speeds[path[:-1], path[1:]], target)
-    reversible_after = np.flatnonzero(harmed).max(initial=-1)
-    for place in places.tolist():
-        if place >= reversible_after and not tried[path[place + 1]]:
-            yield place + 1, None, path[place + 1]
-        if place:
-            fits = (speeds[path[place - 1]][path[place + 1 :]] >= target) & ~tried[path[place:-1]]
-            for last in (place + np.flatnonzero(fits)[:_BRANCHES]).tolist():
-                yield place, last + 1, path[last]
+    indices = np.flatnonzero(onward >= target)[::-1]
+    indices = indices[np.argsort(-onward[indices], kind="stable")[:_BRANCHES]]
+    slowed = speeds[path[1:], path[:-1]] < np.minimum(speeds[path[:-1], path[1:]], target)
+    reversible_after = np.flatnonzero(slowed).max(initial=-1)
+    for index in indices.tolist():
+        if index >= reversible_after and not tried[path[index + 1]]:
+            yield index + 1, None, path[index + 1]
+        if index:
+            fits = (speeds[path[index - 1]][path[index + 1 :]] >= target) & ~tried[path[index:-1]]
+            for last in (index + np.flatnonzero(fits)[:_BRANCHES]).tolist():
+                yield index, last + 1, path[last]
 
 
-def _polish(speeds: Matrix, ring: Order) -> Order:
-    """Make the slow hops fewer, which joins up the pieces of a host that is visited twice."""
+def _improve(speeds: Matrix, ring: Order) -> Order:
+    """Reduce the number of slow hops, which joins the parts of a host that is visited twice."""
     costs = _costs(speeds, _hops(speeds, ring).min())
     settled = np.zeros(len(ring), dtype=bool)
-    for _ in range(_POLISH_STEPS):
+    for _ in range(_IMPROVE_STEPS):
         hops = np.where(settled[ring], -1, _hops(costs, ring))
         if hops.max() < 0:
             break
@@ -265,14 +279,14 @@ def _polish(speeds: Matrix, ring: Order) -> Order:
 
 
 def _shortcuts(costs: Matrix, path: Order) -> Iterator[Order]:
-    """For the cheaper hops that the path's end could take, the best exchanges that do so."""
+    """Yield the best exchanges that give the path's end a cheaper hop."""
     onward = costs[path[-1]][path[:-1]]
-    places = np.flatnonzero(onward < onward[0])
-    if not len(places):
+    indices = np.flatnonzero(onward < onward[0])
+    if not len(indices):
         return
     hops, closing = costs[path[:-1], path[1:]], costs[path[:-1], path[0]]
-    # Best are those that also do away with a costly hop.
-    for place in places[np.argsort(onward[places] - hops[places - 1], kind="stable")[:2]]:
-        change = costs[path[place - 1]][path[place + 1 :]] + closing[place:] - hops[place:]
-        yield _exchange(path, place, place + 1 + change.argmin())
-    yield _exchange(path, places[(onward[places] - hops[places]).argmin()] + 1, None)
+    # The best exchanges also remove a costly hop.
+    for index in indices[np.argsort(onward[indices] - hops[indices - 1], kind="stable")[:2]]:
+        change = costs[path[index - 1]][path[index + 1 :]] + closing[index:] - hops[index:]
+        yield _exchange(path, index, index + 1 + change.argmin())
+    yield _exchange(path, indices[(onward[indices] - hops[indices]).argmin()] + 1, None)

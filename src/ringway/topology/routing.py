@@ -1,9 +1,9 @@
-"""The way that traffic takes between two devices.
+"""Computes the route that traffic takes between two devices.
 
-Inside a host it takes NVLink if it can, and otherwise PCIe; no GPU relays. Between hosts a route
-has three parts: from the source through its NIC to the first switch, on to the last switch, and
-through the target's NIC to the target. The outer parts depend on one device each and the middle on
-a switch and a NIC, so a million pairs need only some thousands of searches.
+Inside a host, traffic takes NVLink if it can, and otherwise PCIe; no GPU relays. Between hosts a
+route has three parts: from the source through its NIC to the first switch, on to the last switch,
+and through the target's NIC to the target. The outer parts depend on one device each and the middle
+on a switch and a NIC, so a million pairs need only some thousands of searches.
 """
 
 import math
@@ -24,14 +24,16 @@ PIX, PXB, PHB, NODE, SYS = range(len(PCI_LABELS))
 class _Access(NamedTuple):
     """How a device is joined to the network."""
 
-    first: str  # where its outgoing traffic first has a choice
+    first: str  # the first device at which its outgoing traffic has a choice
     out: Path  # from the device to `first`
-    last: str
+    last: str  # the last such device on the way in
     back: Path  # from `last` to the device
-    port: int  # which of the links down from `last` it hangs on
+    port: int  # the index of its link among those that leave `last`
 
 
 class Router:
+    """Finds and caches the routes of one topology."""
+
     def __init__(self, devices: Mapping[str, Device], links: Iterable[Link]) -> None:
         self._devices = devices
         self._gpus = {name for name, device in devices.items() if device.kind is DeviceKind.GPU}
@@ -50,7 +52,7 @@ class Router:
         }
         self._insides: dict[str, Paths] = {}
         self._accesses: dict[str, _Access | None] = {}
-        self._spares: dict[str, list[_Access]] = {}  # of GPUs that have more than one NIC
+        self._spares: dict[str, list[_Access]] = {}  # for GPUs with more than one NIC
         self._onwards: dict[tuple[str, str, int], Path | None] = {}
 
     def path(self, source: Device, target: Device) -> Path | None:
@@ -63,7 +65,7 @@ class Router:
         return None if access is None or onward is None else access.out + onward
 
     def paths(self, source: Device, target: Device) -> list[Path]:
-        """Paths for equal parts of the traffic, so that all NICs of both ends share it evenly."""
+        """Return paths for equal parts of the traffic, spread over all NICs of both ends."""
         first = self.path(source, target)
         if first is None or source.host == target.host:
             return [] if first is None else [first]
@@ -78,21 +80,21 @@ class Router:
     def bandwidths(self, devices: Sequence[Device]) -> NDArray[np.float64]:
         matrix = np.zeros((len(devices), len(devices)))
         rows: dict[str, NDArray[np.float64]] = {}
-        neighbours = defaultdict(list)
+        by_host = defaultdict(list)
         for index, device in enumerate(devices):
-            neighbours[device.host].append(index)
+            by_host[device.host].append(index)
         for index, source in enumerate(devices):
-            if len(neighbours) > 1 and (access := self._access(source)):
+            if len(by_host) > 1 and (access := self._access(source)):
                 if access.first not in rows:
                     onwards = (self._onward(access.first, target) for target in devices)
                     rows[access.first] = np.array([_bandwidth(path) for path in onwards])
                 matrix[index] = np.minimum(rows[access.first], _bandwidth(access.out))
-            for other in neighbours[source.host]:
+            for other in by_host[source.host]:
                 matrix[index, other] = _bandwidth(self.path(source, devices[other]))
         return matrix
 
     def label(self, path: Path) -> str:
-        """What `nvidia-smi topo -m` calls a path inside a host."""
+        """Return the label that `nvidia-smi topo -m` gives a path inside a host."""
         if all(link.kind is LinkKind.NVLINK for link in path):
             return f"NV{min(link.count for link in path)}"
         return PCI_LABELS[self._distance(path)]
@@ -111,7 +113,10 @@ class Router:
         return self._insides[host]
 
     def _onward(self, first: str, target: Device, nic: int = 0) -> Path | None:
-        """From a switch to `target`. The target's port picks the uplink, as in a real fat tree."""
+        """Return the path from a switch to `target`.
+
+        The target's port picks the uplink, as in a real fat tree.
+        """
         key = first, target.name, nic
         if key not in self._onwards:
             access = self._spares[target.name][nic - 1] if nic else self._access(target)
@@ -124,7 +129,7 @@ class Router:
             if self._on_network(device):
                 self._accesses[device.name] = self._own_access(device)
             else:
-                self._accesses[device.name] = self._borrow_access(device)
+                self._accesses[device.name] = self._access_through_nic(device)
         return self._accesses[device.name]
 
     def _all_accesses(self, device: Device) -> list[_Access]:
@@ -135,6 +140,7 @@ class Router:
         return bool(self._network.leaving[device.name] or self._network.entering[device.name])
 
     def _own_access(self, device: Device) -> _Access:
+        """Return the access of a device that is itself on the network."""
         network, name = self._network, device.name
         out, back = network.leaving[name], network.entering[name]
         if len(out) == len(back) == 1 and device.host and not self._devices[out[0].target].host:
@@ -142,48 +148,53 @@ class Router:
             return _Access(out[0].target, (out[0],), back[0].source, (back[0],), port)
         return _Access(name, (), name, (), list(self._members).index(device.host))
 
-    def _borrow_access(self, device: Device) -> _Access | None:
-        """Through the fastest and nearest NIC. Devices of a kind share equal NICs out in turn."""
+    def _access_through_nic(self, device: Device) -> _Access | None:
+        """Return a device's access through the fastest and nearest NIC.
+
+        This assigns NICs to all of the host's devices of that kind, which take equal NICs in turn.
+        """
         members = self._members[device.host]
         nics = [each for each in members if self._on_network(each) and each.name not in self._gpus]
         peers = (each for each in members if each.kind is device.kind)
-        offers = {
-            peer.name: self._offers(peer, nics) for peer in peers if not self._on_network(peer)
+        candidates = {
+            peer.name: self._nic_candidates(peer, nics)
+            for peer in peers
+            if not self._on_network(peer)
         }
         users: Counter[str] = Counter()
-        for peer, offered in offers.items():
+        for peer, options in candidates.items():
             self._accesses[peer] = None
-            if offered:
-                nic = min(offered, key=users.__getitem__)
-                self._accesses[peer] = offered[nic]
+            if options:
+                nic = min(options, key=users.__getitem__)
+                self._accesses[peer] = options[nic]
                 users[nic] += 1
         # As in NCCL, GPUs also use the NICs that are left over and as good as their own.
         for spare in nics if device.kind is DeviceKind.GPU else ():
-            takers = [peer for peer, offered in offers.items() if spare.name in offered]
-            if takers and not users[spare.name]:
-                peer = min(takers, key=lambda name: len(self._spares.get(name, ())))
-                self._spares.setdefault(peer, []).append(offers[peer][spare.name])
+            eligible = [peer for peer, options in candidates.items() if spare.name in options]
+            if eligible and not users[spare.name]:
+                peer = min(eligible, key=lambda name: len(self._spares.get(name, ())))
+                self._spares.setdefault(peer, []).append(candidates[peer][spare.name])
         return self._accesses[device.name]
 
-    def _offers(self, device: Device, nics: list[Device]) -> dict[str, _Access]:
-        """The access through each of the fastest NICs that are nearest, by the NIC's name."""
+    def _nic_candidates(self, device: Device, nics: list[Device]) -> dict[str, _Access]:
+        """Return the access through each of the fastest and nearest NICs, by name."""
         ranked: dict[tuple[float, int], list[tuple[Device, Path, _Access]]] = defaultdict(list)
         for nic in nics:
             if out := self._between(device, nic, nic):
                 own = self._own_access(nic)
                 ranked[-_bandwidth(out + own.out), self._distance(out)].append((nic, out, own))
         for merit in sorted(ranked):
-            offers = {
+            candidates = {
                 nic.name: own._replace(out=out + own.out, back=own.back + back)
                 for nic, out, own in ranked[merit]
                 if (back := self._between(nic, device, nic))
             }
-            if offers:
-                return offers
+            if candidates:
+                return candidates
         return {}
 
     def _between(self, source: Device, target: Device, nic: Device) -> Path | None:
-        """The path to or from `nic`. Without GPUDirect, a GPU's data stops in the CPU's memory."""
+        """Return the path to or from `nic`. Without GPUDirect it leads through the CPU."""
         find = self._inside(nic.host).find
         other = target if source is nic else source
         if not nic.gpu_direct and other.kind is DeviceKind.GPU:

@@ -1,4 +1,4 @@
-"""Reading the text of `nvidia-smi topo -m`, as people paste it."""
+"""Reads the text of `nvidia-smi topo -m`, as people paste it."""
 
 import re
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from ringway.topology.graph import Topology
 from ringway.topology.matrix import from_matrix
 from ringway.topology.model import Device, DeviceKind
 
-# Terminal styles, also those whose ESC was dropped or spelt out, and the marks of Markdown.
+# This matches terminal styles, even if their ESC was dropped or spelt out, and Markdown's markup.
 _DECORATION = re.compile(r"(?:\x1b|\^\[|\\e|\\033|\\x1b|[\ufffd\u241b])?\[[\d;]{0,12}[mK]|[|*`]")
 _LABEL = re.compile(r"X|NV[1-9]\d?|PIX|PXB|PHB|NODE|SYS|SOC")
 _GLUED_NAME = re.compile(rf"^(\S*\d)({_LABEL.pattern})(?= |$)")
@@ -19,8 +19,8 @@ _GPU = re.compile(r"GPU\d+")
 _NEXT_NAME = re.compile(r"mlx\d_(?:bond_)?\d+|\D+\d*")
 _AFFINITY_COLUMN = re.compile(r"CPU ?Aff|NUMA ?Aff|GPU ?NUMA", re.IGNORECASE)
 _NUMBERS = re.compile(r"\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*")
-_PEER_ACCESS = {"OK", "NS", "CNS", "GNS", "TNS", "DR", "U"}  # the words of `topo -p2p`
-_MOST_DEVICES = 256
+_PEER_ACCESS = {"OK", "NS", "CNS", "GNS", "TNS", "DR", "U"}  # the labels of `topo -p2p`
+_MAX_DEVICES = 256
 
 
 class _Line(NamedTuple):
@@ -29,6 +29,8 @@ class _Line(NamedTuple):
 
 
 class _Row(NamedTuple):
+    """A device's row in the matrix. `rest` holds the cells after its labels."""
+
     number: int
     name: str
     labels: list[str]
@@ -47,6 +49,7 @@ def read_smi(
     pcie: int | None = None,
     nvswitch: bool | None = None,
 ) -> Topology:
+    """Read the first table in the text. Raises FileError."""
     lines = list(_lines(text))
     starts = [at for at in range(len(lines)) if _is_header(lines[at : at + 2])]
     if not starts:
@@ -89,7 +92,7 @@ def read_smi(
 
 
 def _lines(text: str) -> Iterator[_Line]:
-    """The lines that hold more than decoration, in words."""
+    """Yield the lines that hold more than decoration, split into words."""
     lines = [
         " ".join(_DECORATION.sub(" ", line).split()).lstrip("># ") for line in text.split("\n")
     ]
@@ -99,7 +102,7 @@ def _lines(text: str) -> Iterator[_Line]:
             title, _, rest = line.partition(" GPU0")
             line, prefix = f"GPU0{rest}", len(title.split())
             if "".join(lines[number : number + 1]).split()[prefix : prefix + 1] != ["GPU0"]:
-                prefix = 0  # only the header has it
+                prefix = 0  # only the header has the prefix
         elif prefix:
             line = " ".join(line.split()[prefix:])
         if line.strip("-:=+ "):
@@ -116,7 +119,10 @@ def _is_header(lines: list[_Line]) -> bool:
 
 
 def _rows(lines: list[_Line], names: str, path: str) -> list[_Row]:
-    """The rows below the header `lines[0]`. They say where its run-together `names` divide."""
+    """Return the rows below the header `lines[0]`.
+
+    `names` is the header's device names without spaces. The rows show where each name ends.
+    """
     rows: list[_Row] = []
     for number, (name, *cells) in lines[1:]:
         size = next((at for at, cell in enumerate(cells) if not _is_word(cell)), len(cells))
@@ -132,8 +138,8 @@ def _rows(lines: list[_Line], names: str, path: str) -> list[_Row]:
                 f"the row for {_next_name(names)} is missing; this line starts with {name[:40]!r}"
             )
             raise FileError(path, cause, number)
-        if len(rows) == _MOST_DEVICES:
-            raise FileError(path, f"a host can have at most {_MOST_DEVICES} devices", number)
+        if len(rows) == _MAX_DEVICES:
+            raise FileError(path, f"a host can have at most {_MAX_DEVICES} devices", number)
         names = names.removeprefix(name)
         rows.append(_Row(number, name, cells[:size], cells[size:]))
     if names:
@@ -143,7 +149,7 @@ def _rows(lines: list[_Line], names: str, path: str) -> list[_Row]:
 
 
 def _without_remark(row: _Row, count: int, columns: int) -> _Row:
-    """Drops what someone wrote after the row's `count` labels and its `columns` of affinity."""
+    """Drop any text after the row's `count` labels and its `columns` of affinity."""
     extra = row.labels[count:]
     has_affinity = columns and _GPU.fullmatch(row.name)
     if extra and not has_affinity and not _LABEL.fullmatch(extra[0]):
@@ -185,7 +191,10 @@ def _check_labels(rows: list[_Row], path: str) -> None:
 
 
 def _check_last_row(rows: list[_Row], path: str, *, ended: bool) -> None:
-    """Affinity cells may be empty, so a short row with a line end is not proof enough."""
+    """Raise FileError if the last row is cut off.
+
+    Affinity cells may be empty, so a short row that has a line end does not prove that.
+    """
     *others, last = rows
     if not others or not _GPU.fullmatch(last.name):
         return

@@ -1,4 +1,4 @@
-"""What Linux tells of the NUMA nodes, the NICs and the PCI tree.
+"""Reads the NUMA nodes, the NICs and the PCI tree from sysfs.
 
 `root` stands for "/", so that another machine's files can be read from a copy.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ringway.topology.cpus import parse_cpu_list
-from ringway.topology.hardware import MOST_LANES, PCIE_BY_GIGATRANSFERS
+from ringway.topology.hardware import MAX_LANES, PCIE_BY_GIGATRANSFERS
 from ringway.topology.model import LinkKind
 
 _PCI_PART = re.compile(r"pci[0-9a-f]+:[0-9a-f]{2}|[0-9a-f]+:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -20,18 +20,22 @@ _OTHER_BRIDGE = "0x0680"  # the PCI class of an NVSwitch
 
 
 class Node(NamedTuple):
+    """A NUMA node."""
+
     cpus: tuple[int, ...]
     memory: int | None  # bytes
 
 
 class Slot(NamedTuple):
-    """A place in the PCI tree."""
+    """A position in the PCI tree."""
 
     path: tuple[str, ...] = ()  # the host bridge, the bridges below it, and the device
     numa: int | None = None
 
 
 class Nic(NamedTuple):
+    """A network interface, or one port of an RDMA adapter."""
+
     name: str
     network: LinkKind
     rdma: bool
@@ -42,7 +46,7 @@ class Nic(NamedTuple):
 
 
 def numa_nodes(root: Path) -> dict[int, Node]:
-    """The nodes that have CPUs. A kernel without NUMA, or a hidden sysfs, gives one."""
+    """Return the nodes that have CPUs. A kernel without NUMA, or a hidden sysfs, gives one."""
     system = root / "sys/devices/system"
     nodes = {
         int(folder.name.removeprefix("node")): Node(tuple(cpus), _memory(folder / "meminfo"))
@@ -54,18 +58,21 @@ def numa_nodes(root: Path) -> dict[int, Node]:
 
 
 def nics(root: Path) -> list[Nic]:
-    """RDMA ports, then other cards. Virtual interfaces count only where there is nothing else."""
+    """Return the RDMA ports, then other NICs. Virtual ones count only if there is no other."""
     adapters = _entries(root / "sys/class/infiniband")
     interfaces = [
         folder for folder in _entries(root / "sys/class/net") if _read(folder / "type") != _LOOPBACK
     ]
     taken = {(adapter / "device").resolve() for adapter in adapters}
-    cards = [
+    physical = [
         folder
         for folder in interfaces
         if (folder / "device").exists() and (folder / "device").resolve() not in taken
     ]
-    found = [*(port for adapter in adapters for port in _ports(adapter)), *map(_interface, cards)]
+    found = [
+        *(port for adapter in adapters for port in _ports(adapter)),
+        *map(_interface, physical),
+    ]
     return found or [nic for nic in map(_interface, interfaces) if nic.up]
 
 
@@ -78,7 +85,7 @@ def is_nvswitch(bus_id: str, root: Path) -> bool:
 
 
 def label(a: Slot, b: Slot) -> str | None:
-    """The word of `nvidia-smi topo -m` for two slots, if they tell."""
+    """Return the label of `nvidia-smi topo -m` for two slots, or None if it is unknown."""
     if a.path and a.path[0] in b.path:
         pairs = enumerate(zip(a.path[:-1], b.path[:-1], strict=False))
         shared = max(depth + 1 for depth, (one, other) in pairs if one == other)
@@ -121,7 +128,7 @@ def _interface(folder: Path) -> Nic:
 
 
 def _function(device: Path) -> Path:
-    """The PCI function that holds a device: a virtio card, for one, lies a level below it."""
+    """Return the PCI function that holds a device. A virtio NIC lies a level below it."""
     folder = device.resolve()
     return next((up for up in (folder, *folder.parents) if _PCI_PART.fullmatch(up.name)), folder)
 
@@ -137,7 +144,7 @@ def _pcie(device: Path) -> tuple[int, int] | None:
     function = _function(device)
     generation = PCIE_BY_GIGATRANSFERS.get(_number(function / "current_link_speed") or 0)
     lanes = int(_number(function / "current_link_width") or 0)
-    return (generation, lanes) if generation and 0 < lanes <= MOST_LANES else None
+    return (generation, lanes) if generation and 0 < lanes <= MAX_LANES else None
 
 
 def _memory(meminfo: Path) -> int | None:
@@ -146,7 +153,7 @@ def _memory(meminfo: Path) -> int | None:
 
 
 def _entries(folder: Path) -> list[Path]:
-    """The folders in it, with mlx5_2 before mlx5_10."""
+    """Return the subfolders in natural order, with mlx5_2 before mlx5_10."""
     with suppress(OSError):
         found = filter(Path.is_dir, folder.iterdir())
         return sorted(found, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(9), path.name))
@@ -154,7 +161,7 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _number(path: Path) -> float | None:
-    """What the file starts with. None also for -1, the kernel's word for unknown."""
+    """Return the number that the file starts with, or None. The kernel's -1 means unknown."""
     number = re.match(r"\d+(\.\d+)?", _read(path))
     return float(number[0]) if number else None
 

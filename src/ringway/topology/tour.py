@@ -1,4 +1,4 @@
-"""The ring through all the GPUs of a topology, however many."""
+"""Finds a ring through all the GPUs of a topology of any size."""
 
 from collections import defaultdict
 from functools import cache
@@ -6,12 +6,15 @@ from functools import cache
 from ringway.topology.graph import Topology
 from ringway.topology.rings import Ring, best_ring
 
-MOST_SEARCHED = 2048  # GPUs. The search needs several matrices of all pairs
+MAX_SEARCHED = 2048  # GPUs, because the search needs several matrices of all pairs
 
 
-def gpu_ring(topology: Topology, most_searched: int = MOST_SEARCHED) -> Ring:
-    """The best ring over `topology.gpus`, or for very many a good one, host after host."""
-    if len(topology.gpus) <= most_searched or len(topology.hosts) < 2:
+def gpu_ring(topology: Topology, max_searched: int = MAX_SEARCHED) -> Ring:
+    """Return the best ring over `topology.gpus`, or for very many GPUs a good one.
+
+    The latter joins each host's best ring, in host order.
+    """
+    if len(topology.gpus) <= max_searched or len(topology.hosts) < 2:
         return best_ring(topology.bandwidths())
     hosts = defaultdict(list)
     for index, gpu in enumerate(topology.gpus):
@@ -26,15 +29,15 @@ def gpu_ring(topology: Topology, most_searched: int = MOST_SEARCHED) -> Ring:
     paths = []
     for members in hosts.values():
         bandwidths = topology.bandwidths(topology.gpus[index] for index in members)
-        paths.append([members[place] for place in own_order(tuple(map(tuple, bandwidths)))])
-    # With every other host taken backwards, the hops between hosts keep to their rails.
+        paths.append([members[at] for at in own_order(tuple(map(tuple, bandwidths)))])
+    # If every other host is reversed, the hops between hosts stay on their rails.
     plain = [index for path in paths for index in path]
-    winding = [index for at, path in enumerate(paths) for index in path[:: -1 if at % 2 else 1]]
-    rings = (_measured(topology, order) for order in (plain, winding))
+    alternating = [index for at, path in enumerate(paths) for index in path[:: -1 if at % 2 else 1]]
+    rings = (_ring_of(topology, order) for order in (plain, alternating))
     return max(rings, key=lambda ring: ring.bandwidth)
 
 
-def _measured(topology: Topology, order: list[int]) -> Ring:
+def _ring_of(topology: Topology, order: list[int]) -> Ring:
     def bandwidth(hop: tuple[int, int]) -> float:
         try:
             return topology.route(topology.gpus[hop[0]], topology.gpus[hop[1]]).bandwidth

@@ -17,7 +17,7 @@ from ringway.simulate.collective.plot import save_plot
 from ringway.topology import Topology, discover
 from ringway.units import KiB, format_size, parse_rate, parse_size
 
-_USUAL_SIZES = [KiB * 4**power for power in range(11)]
+_DEFAULT_SIZES = [KiB * 4**power for power in range(11)]
 _PRESETS = {"V100.SXM": "dgx-v100", "A100.SXM": "dgx-a100", r"H100.*HBM|\bH200(?! NVL)": "dgx-h100"}
 
 
@@ -118,7 +118,7 @@ def collective(
             prediction = model.predict(
                 operation,
                 hardware,
-                sizes or _USUAL_SIZES,
+                sizes or _DEFAULT_SIZES,
                 ranks=ranks,
                 algorithms=_listed(algorithm),
                 root=root,
@@ -165,7 +165,7 @@ def _read(path: str, operation: str | None, ranks: int | None, sizes: list[int])
 
 
 def _hosts(log: Log, hardware: Topology, nodes: int | None, notes: list[str]) -> int:
-    """How many hosts the log ran on. `--nodes` holds unless the log lists every rank."""
+    """Return how many hosts the log ran on. `--nodes` holds unless the log lists every rank."""
     own = len(hardware.hosts)
     if log.hosts and not log.hosts_inferred:
         if nodes is not None and log.hosts != own:
@@ -197,7 +197,7 @@ def _slow_link(text: str) -> tuple[str, float]:
     if not equals:
         raise ValueError(f"{text!r} gives no rate; write it like gpu0:gpu3=10GB/s or gpu0=50%")
     if not (percent := re.fullmatch(r"\s*(\d+(?:\.\d*)?)\s*%\s*", rate)):
-        if 0 < (speed := parse_rate(rate)) <= 1:  # `predict` would take it for a part
+        if 0 < (speed := parse_rate(rate)) <= 1:  # `predict` would take it for a fraction
             raise ValueError(f"{rate!r} is too slow for a rate; write a part like 50%")
         return link, speed
     if float(percent[1]) > 100:

@@ -1,4 +1,4 @@
-"""What `ringway simulate collective` prints."""
+"""Formats a prediction for `ringway simulate collective`, as text or JSON."""
 
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -49,7 +49,7 @@ def show(
 
 
 def show_fit(log: Log, fitted: Fit, json: bool) -> None:
-    """For hardware of which there is no topology."""
+    """Print only the fit, for hardware of which there is no topology."""
     if json:
         print_json({"operation": log.operation, "ranks": log.ranks, "fit": asdict(fitted)})
     else:

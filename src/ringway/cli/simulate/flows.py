@@ -16,7 +16,7 @@ from ringway.simulate.flows.plot import save_plot
 from ringway.simulate.flows.running import FlowResult
 from ringway.units import format_rate, format_seconds, parse_seconds
 
-_FLOWS = 40  # in the table
+_FLOWS = 40  # the most flows that the table shows
 _LINKS = 10
 
 
@@ -72,7 +72,7 @@ def flows(
     if not json:
         _show(report)
     elif sys.stdout is not None:
-        # Many times faster than the standard library, which matters for a million flows.
+        # Msgspec is many times faster than `json`, which matters for a million flows.
         sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
     if plot:
         with saving.writing(plot):
@@ -115,5 +115,5 @@ def _row(flow: FlowResult) -> list[object]:
 
 
 def _bytes(count: float) -> str:
-    """To four digits, in the decimal units of the rates beside it."""
+    """Format bytes to four digits, in the decimal units of the rates beside them."""
     return format_rate(count).removesuffix("/s")

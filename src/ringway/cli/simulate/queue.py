@@ -15,7 +15,7 @@ from ringway.cli.progress import progress
 from ringway.simulate.queue import Outcome, Workload, read_workload, replay
 from ringway.units import format_seconds, parse_seconds
 
-_JOBS = 20  # up to so many get a row each
+_JOBS = 20  # with at most this many jobs, each gets a row
 _WARNINGS = 5
 _WAITS = {"mean": "mean", "median": "median", "p95": "95th percentile", "max": "longest"}
 _RUNS = ("filling gaps", "without")
@@ -51,7 +51,7 @@ def queue(
     if not 1e-3 <= rate_scale < math.inf:
         refuse(f"--rate-scale must be 0.001 or more, not {rate_scale:g}")
     try:
-        worth = None if ageing == "off" else parse_seconds(ageing)
+        ageing_time = None if ageing == "off" else parse_seconds(ageing)
     except ValueError as error:
         refuse(f"--ageing: {error}")
     try:
@@ -59,10 +59,10 @@ def queue(
         jobs = [replace(job, submit=job.submit / rate_scale) for job in workload.jobs]
         workload = replace(workload, jobs=jobs)
         with progress("starts") as report:
-            filled = replay(workload, ageing=worth, progress=lambda n, of: report(n, 2 * of))
+            filled = replay(workload, ageing=ageing_time, progress=lambda n, of: report(n, 2 * of))
             strict = replay(
                 workload,
-                ageing=worth,
+                ageing=ageing_time,
                 fill_gaps=False,
                 progress=lambda n, of: report(of + n, 2 * of),
             )

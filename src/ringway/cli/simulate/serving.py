@@ -12,7 +12,7 @@ from ringway.cli.output import print_json, refuse
 from ringway.cli.progress import progress
 from ringway.cli.simulate import serving_report as report
 from ringway.simulate.serving import Model, read_model, read_trace, simulate
-from ringway.simulate.serving.machines import USUAL_HOST
+from ringway.simulate.serving.machines import DEFAULT_HOST
 from ringway.simulate.serving.plot import save_plot
 from ringway.simulate.serving.timeline import save_timeline
 from ringway.units import parse_rate, parse_seconds, parse_size
@@ -89,8 +89,8 @@ def serving(
     if nodes is not None and nodes < 2:
         refuse(f"--nodes must be 2 or more, for one to prefill and one to decode, not {nodes}")
     if bandwidth is None and (topology, generation, pcie, nvswitch) != (None,) * 4:
-        network = options.load_topology(topology or USUAL_HOST, nodes, generation, pcie, nvswitch)
-        notes = [] if topology else [f"Each machine is taken to be wired as a {USUAL_HOST}."]
+        network = options.load_topology(topology or DEFAULT_HOST, nodes, generation, pcie, nvswitch)
+        notes = [] if topology else [f"Each machine is taken to be wired as a {DEFAULT_HOST}."]
     shape = {
         "layers": layers,
         "kv_heads": kv_heads,

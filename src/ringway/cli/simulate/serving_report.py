@@ -1,4 +1,4 @@
-"""What `ringway simulate serving` prints."""
+"""Formats a result for `ringway simulate serving`, as text or JSON."""
 
 import math
 from collections.abc import Iterable
@@ -10,8 +10,8 @@ from ringway.simulate.serving import Cache, Model
 from ringway.simulate.serving.results import LABELS, STATISTICS, LinkUse, Result, distinct
 from ringway.units import format_rate, format_seconds
 
-_LINKS = 5  # in the table
-_PARTS = 4  # of a cache that are spelt out
+_LINKS = 5  # the most links that the table shows
+_PARTS = 4  # the most parts of a cache that are spelt out
 
 
 def document(result: Result) -> dict[str, object]:

@@ -56,7 +56,7 @@ class Run:
                 raise queue[0].sender.error(f"rank {receiver} never takes this frame")
 
     def error(self, key: _Key, problem: str) -> PlanError:
-        """About a block, at the step that wrote it last."""
+        """Return an error about a block, at the step that wrote it last."""
         rank, buffer, block = key
         place = self.last_writer[key].place if key in self.last_writer else f"rank {rank}"
         return PlanError(f"{place}: {buffer.name} block {block} {problem}")

@@ -1,4 +1,4 @@
-"""What can be seen without running anything."""
+"""The checks that need no run: of each step, each round and the plans' widths."""
 
 from collections.abc import Iterator, Sequence
 

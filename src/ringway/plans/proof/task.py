@@ -1,4 +1,4 @@
-"""What plans must achieve."""
+"""The specification of each collective: which blocks a rank holds, and whose inputs they sum."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,7 @@
-"""What a collective costs on a topology, by size and algorithm, and how that compares with a log.
+"""Predicts a collective's time on a topology, and compares that with a measured log.
 
 schedule    all ranks' plans, as traffic between pairs and a critical path
-fabric      where the ranks are, and the way between two of them
+fabric      where the ranks are, and the path between two of them
 rings       the rings that run side by side
 flows       traffic as flows of a `Simulation`
 protocols   what the software adds to the links' own times

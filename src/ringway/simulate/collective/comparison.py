@@ -1,4 +1,4 @@
-"""A prediction beside a log, and the latency and bandwidth that explain a log best."""
+"""Compares a prediction with a log, and fits a latency and a bandwidth to a log."""
 
 import statistics
 from dataclasses import dataclass
@@ -12,29 +12,33 @@ from ringway.simulate.collective.prediction import Prediction
 
 
 class Row(NamedTuple):
+    """The measured and the predicted seconds at one size."""
+
     bytes: int
     measured: float
     predicted: float
 
     @property
     def error(self) -> float:
-        """As a part of the measured time. It is negative where the prediction is too fast."""
+        """The error relative to the measured time, negative if the prediction is too fast."""
         return self.predicted / self.measured - 1
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """A prediction beside a log, with a row for each size."""
+
     rows: tuple[Row, ...]
 
     def mean_error(self, smallest: int = 0) -> float | None:
-        """The mean of the errors' sizes from `smallest` bytes up, if there are any."""
+        """Return the mean absolute error from `smallest` bytes up, or None if no row is."""
         errors = [abs(row.error) for row in self.rows if row.bytes >= smallest]
         return statistics.fmean(errors) if errors else None
 
 
 @dataclass(frozen=True)
 class Fit:
-    """A call takes `latency + bytes / algorithm_bandwidth`."""
+    """The line that fits a log best: a call takes `latency + bytes / algorithm_bandwidth`."""
 
     latency: float
     algorithm_bandwidth: float
@@ -43,7 +47,15 @@ class Fit:
 
 
 def compare(prediction: Prediction, log: Log) -> Comparison:
-    """At the sizes that both have."""
+    """Compare a prediction with a log, at the sizes that both have.
+
+    Args:
+        prediction: The result of `predict`.
+        log: The result of `read_log`.
+
+    Raises:
+        ValueError: They differ in the operation or the number of ranks, or share no size.
+    """
     if prediction.operation != log.operation or log.ranks not in (None, prediction.ranks):
         raise ValueError(
             f"the log is of {log.operation} on {log.ranks or 'some'} ranks,"
@@ -60,7 +72,16 @@ def compare(prediction: Prediction, log: Log) -> Comparison:
 
 
 def fit(log: Log) -> Fit:
-    """Least squares of the relative errors, so that every size counts the same."""
+    """Fit a latency and a bandwidth to a log.
+
+    The fit minimizes the squared relative errors, so that every size counts the same.
+
+    Args:
+        log: The result of `read_log`.
+
+    Raises:
+        ValueError: The log has fewer than two sizes, or its times do not grow with the size.
+    """
     if len(log.seconds) < 2:
         raise ValueError("a fit needs at least two sizes")
     sizes, seconds = np.array(list(log.seconds.items()), np.float64).T

@@ -1,6 +1,6 @@
-"""Where the ranks are, and the way that data takes between two of them.
+"""Places ranks on a topology, and finds the path that data takes between two of them.
 
-That is the topology's route, except where NCCL lets a GPU relay: between two GPUs that have no
+The path is the topology's route, except where NCCL lets a GPU relay: between two GPUs that have no
 NVLink but a common neighbour, and to the NIC on the receiver's rail.
 """
 
@@ -18,7 +18,7 @@ from ringway.topology import Device, DeviceKind, Link, LinkKind, Topology
 Path = tuple[Link, ...]
 
 NVLINK, INSIDE, NETWORK = range(3)  # the kinds of hop, as in `Protocol.hops`
-MOST_RANKS = 16_384
+MAX_RANKS = 16_384
 _IN_HOST = (LinkKind.NVLINK, LinkKind.PCIE, LinkKind.SHARED_MEMORY)
 
 
@@ -30,13 +30,15 @@ class Exit(NamedTuple):
 
 
 class Hops(NamedTuple):
+    """The kind, latency and rate of the hop between each of several pairs of ranks."""
+
     kinds: Ranks
     latencies: Floats
     rates: Floats
 
 
 def place(topology: Topology, ranks: int | None, *, gpus: bool) -> list[Device]:
-    """The device of each rank. Hosts get equal shares, and use their first GPUs."""
+    """Return the device of each rank. Hosts get equal numbers of ranks, on their first GPUs."""
     kinds = (DeviceKind.GPU,) if gpus else (DeviceKind.CPU, DeviceKind.HOST)
     by_host: dict[str, list[Device]] = defaultdict(list)
     for device in topology.devices:
@@ -48,8 +50,8 @@ def place(topology: Topology, ranks: int | None, *, gpus: bool) -> list[Device]:
     if ranks is None:
         cores = sum(len(device.cpus) for device in hosts[0])
         ranks = len(topology.gpus) if gpus else len(hosts) if len(hosts) > 1 else max(cores, 2)
-    if not 2 <= ranks <= MOST_RANKS:
-        raise ValueError(f"a collective needs from 2 to {MOST_RANKS:,} ranks, not {ranks}")
+    if not 2 <= ranks <= MAX_RANKS:
+        raise ValueError(f"a collective needs from 2 to {MAX_RANKS:,} ranks, not {ranks}")
     if gpus and ranks > len(topology.gpus):
         raise ValueError(f"{ranks} ranks need as many GPUs, and there are {len(topology.gpus)}")
     if gpus:
@@ -64,7 +66,7 @@ def place(topology: Topology, ranks: int | None, *, gpus: bool) -> list[Device]:
 
 
 class Fabric:
-    """Ranks on a topology. Routes follow its rates, and times follow `rates`, by link name."""
+    """Ranks on a topology. Routes follow the topology, and times follow `rates`, by link name."""
 
     def __init__(
         self, topology: Topology, devices: Sequence[Device], rates: Mapping[str, float]
@@ -82,8 +84,8 @@ class Fabric:
         self._insides: dict[tuple[int, int], Path] = {}
         self._hops: dict[int, tuple[int, float, float]] = {}
 
-    def joined_by(self, device: Device) -> "Fabric":
-        """With `device` as one more rank."""
+    def with_rank(self, device: Device) -> "Fabric":
+        """Return a fabric that has `device` as one more rank."""
         return Fabric(self.topology, (*self.devices, device), self._rates)
 
     def rate(self, link: Link) -> float:
@@ -93,7 +95,7 @@ class Fabric:
         return self.paths(source, target)[0]
 
     def paths(self, source: int, target: int) -> list[Path]:
-        """The ways of equal parts of the data. There are several where a GPU has several NICs."""
+        """Return paths for equal parts of the data: several if a GPU has several NICs."""
         if self.hosts[source] == self.hosts[target]:
             return [self._inside(source, target)]
         relay = int(self.relays[source, self.rails[target]])
@@ -104,14 +106,14 @@ class Fabric:
         return self.routes(source, target)[0]
 
     def routes(self, source: int, target: int) -> list[Path]:
-        """The topology's own."""
+        """Return the topology's own routes between two ranks, without relays."""
         if (source, target) not in self._routes:
             ends = self.devices[source], self.devices[target]
             self._routes[source, target] = [each.links for each in self.topology.routes(*ends)]
         return self._routes[source, target]
 
     def nvlink(self, source: int, target: int) -> Path:
-        """The route between two ranks of a host if it is all NVLink, and otherwise nothing."""
+        """Return the route between two ranks of a host if it is all NVLink, or else ()."""
         try:
             path = self.route(source, target)
         except ValueError:
@@ -129,11 +131,11 @@ class Fabric:
         return self._insides[source, target]
 
     def _relayed(self, source: int, target: int) -> Path:
-        """The widest way over NVLink through one other GPU."""
+        """Return the fastest path over NVLink through one other GPU, or ()."""
         others = (each for each in self.members[self.hosts[source]] if each not in (source, target))
         legs = ((self.nvlink(source, each), self.nvlink(each, target)) for each in others)
-        ways = (first + second for first, second in legs if first and second)
-        return max(ways, key=lambda way: min(link.bandwidth for link in way), default=())
+        paths = (first + second for first, second in legs if first and second)
+        return max(paths, key=lambda path: min(link.bandwidth for link in path), default=())
 
     # Between hosts
 
@@ -147,12 +149,12 @@ class Fabric:
         return exits
 
     def to_switch(self, route: Path) -> Path:
-        """A route between hosts up to its first switch, or nothing if it meets none."""
+        """Return a route between hosts up to its first switch, or () if it meets none."""
         path = self._leaving(route)
         return () if self.topology.device(path[-1].target).host else path
 
     def _leaving(self, route: Path) -> Path:
-        """A route up to the link on which it leaves its host."""
+        """Return a route up to the link on which it leaves its host."""
         device = self.topology.device
         host = device(route[0].source).host
         out = next(at for at, link in enumerate(route) if device(link.target).host != host)
@@ -165,7 +167,7 @@ class Fabric:
 
     @cached_property
     def entrances(self) -> Ranks:
-        """For each rank, the first that enters the network at the same switches."""
+        """For each rank, the first rank that enters the network at the same switches."""
         firsts: dict[tuple[str, ...] | int, int] = {}
         switches = (
             tuple(path[-1].target for path in each.paths) or at
@@ -186,12 +188,12 @@ class Fabric:
         return relays
 
     def hops(self, sources: Ranks, targets: Ranks) -> Hops:
-        """What a frame meets between each pair. Those from one switch to one host are alike."""
+        """Return the hop between each pair. Pairs from one switch to one host share theirs."""
         size, hosts = len(self.hosts), np.array(self.hosts)
         keys = sources * size + targets
-        if (apart := hosts[sources] != hosts[targets]).any():
+        if (remote := hosts[sources] != hosts[targets]).any():
             entrances = self.entrances[self.relays[sources, self.rails[targets]]]
-            keys = np.where(apart, (size + entrances) * size + hosts[targets], keys)
+            keys = np.where(remote, (size + entrances) * size + hosts[targets], keys)
         distinct, firsts, which = np.unique(keys, return_index=True, return_inverse=True)
         for key, first in zip(distinct.tolist(), firsts.tolist(), strict=True):
             if key not in self._hops:
@@ -201,8 +203,8 @@ class Fabric:
 
     def _hop(self, source: int, target: int) -> tuple[int, float, float]:
         path, *others = paths = self.paths(source, target)
-        apart = self.hosts[source] != self.hosts[target]
-        kind = NETWORK if apart else NVLINK if _all_nvlink(path) else INSIDE
+        remote = self.hosts[source] != self.hosts[target]
+        kind = NETWORK if remote else NVLINK if _all_nvlink(path) else INSIDE
         # NCCL's figures for a hop include the links inside a host.
         timed = (link for link in path if not self.gpus or link.kind not in _IN_HOST)
         rate = min(map(self.rate, path))

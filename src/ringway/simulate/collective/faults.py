@@ -1,4 +1,4 @@
-"""What-ifs: links that are slow or dead."""
+"""Applies hypothetical faults to a topology: slow links and dead links."""
 
 import math
 import re
@@ -8,6 +8,7 @@ from ringway.topology import Link, Topology
 
 
 def without(topology: Topology, dead: Iterable[str]) -> Topology:
+    """Return the topology without the `dead` links."""
     gone = {link.name for name in dead for link in links_named(topology, name)}
     if not gone:
         return topology
@@ -18,23 +19,24 @@ def without(topology: Topology, dead: Iterable[str]) -> Topology:
 def slowed(
     topology: Topology, slow: Mapping[str, float], gain: Mapping[str, float]
 ) -> dict[str, float]:
-    """Every link's rate. One in `slow` has that rate, or up to 1, that part of its own.
+    """Return every link's rate, given each kind's `gain` over the topology's figure.
 
-    Of several entries that name one link, the slowest holds.
+    A value in `slow` is a rate or, up to 1, a fraction of the link's own. Of several entries that
+    name one link, the slowest holds.
     """
-    usual = {link.name: link.bandwidth * gain.get(link.kind, 1.0) for link in topology.links}
+    normal = {link.name: link.bandwidth * gain.get(link.kind, 1.0) for link in topology.links}
     rates: dict[str, float] = {}
     for name, rate in slow.items():
         if not 0 < rate < math.inf:
             raise ValueError(f"the rate of {name!r} must be above 0; a link with none is dead")
         for link in links_named(topology, name):
-            asked = usual[link.name] * rate if rate <= 1 else rate
+            asked = normal[link.name] * rate if rate <= 1 else rate
             rates[link.name] = min(asked, rates.get(link.name, math.inf))
-    return usual | rates
+    return normal | rates
 
 
 def links_named(topology: Topology, name: str) -> list[Link]:
-    """One way for "a->b", both ways for "a:b" or "a-b", and all the links of a device for "a"."""
+    """Return one direction for "a->b", both for "a:b" or "a-b", and all of a's links for "a"."""
     known = {device.name for device in topology.devices}
     text = name.strip()
     ends = [text] if text in known else re.split(r"\s*(?:<?->|[:,-])\s*", text, maxsplit=1)

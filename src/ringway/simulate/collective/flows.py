@@ -1,4 +1,4 @@
-"""A schedule's traffic as flows of a `Simulation`.
+"""Simulates a schedule's traffic as flows.
 
 Segments are pipelined through all the rounds, so all the frames between two ranks are one flow,
 and all flows run at once. Times then grow in proportion to the size, and one run serves all sizes.
@@ -15,11 +15,11 @@ from ringway.simulate.simulation import Simulation
 from ringway.topology import LinkKind
 from ringway.units import GiB
 
-MOST_PAIRS = 30_000  # beyond this, pairs share flows
+MAX_PAIRS = 30_000  # beyond this, pairs share flows
 
 
 class Outcome(NamedTuple):
-    """Times are in seconds per byte of the collective's size."""
+    """The flows and when they finish, in seconds per byte of the collective's size."""
 
     paths: list[Path]
     shares: Floats
@@ -30,11 +30,11 @@ class Outcome(NamedTuple):
 def simulate(fabric: Fabric, traffic: Traffic) -> Outcome:
     # Flows that each get a delay link's whole rate cannot be joined.
     joinable = all(link.kind is not LinkKind.DELAY for link in fabric.topology.links)
-    many = len(traffic.shares) > MOST_PAIRS and len(fabric.members) > 1
-    flows = list(_legs(fabric, traffic) if many and joinable else _whole(fabric, traffic))
+    many = len(traffic.shares) > MAX_PAIRS and len(fabric.members) > 1
+    flows = list(_legs(fabric, traffic) if many and joinable else _end_to_end(fabric, traffic))
     paths, shares = [path for path, _ in flows], np.array([share for _, share in flows])
 
-    # By identity, because a link is on many paths, and is slow to hash and to name.
+    # Links are keyed by identity, because a link is on many paths, and is slow to hash and to name.
     links = {id(link): link for path in paths for link in path}
     name_of = {key: link.name for key, link in links.items()}
     names = [[name_of[id(link)] for link in path] for path in paths]
@@ -55,25 +55,26 @@ def simulate(fabric: Fabric, traffic: Traffic) -> Outcome:
     return Outcome(paths, shares, finishes, bottleneck)
 
 
-def _whole(fabric: Fabric, traffic: Traffic) -> Iterator[tuple[Path, float]]:
+def _end_to_end(fabric: Fabric, traffic: Traffic) -> Iterator[tuple[Path, float]]:
+    """Yield a flow for each path of each pair."""
     for source, target, share in _summed(*traffic):
         yield from _divided(fabric.paths(source, target), share)
 
 
 def _legs(fabric: Fabric, traffic: Traffic) -> Iterator[tuple[Path, float]]:
-    """Fewer flows that load every link just as much.
+    """Yield fewer flows than `_end_to_end`, which load every link just as much.
 
-    A way between hosts has three legs: to the relay, up to the first switch, and on to the target.
+    A path between hosts has three legs: to the relay, up to the first switch, and on to the target.
     All pairs that have a leg in common share its flow.
     """
     hosts = np.array(fabric.hosts)
-    apart = hosts[traffic.sources] != hosts[traffic.targets]
-    sources, targets, shares = (column[apart] for column in traffic)
+    remote = hosts[traffic.sources] != hosts[traffic.targets]
+    sources, targets, shares = (column[remote] for column in traffic)
     relays = fabric.relays[sources, fabric.rails[targets]]
     ends = traffic.targets.copy()
-    ends[apart] = relays
+    ends[remote] = relays
     inside = traffic.sources != ends
-    yield from _whole(
+    yield from _end_to_end(
         fabric, Traffic(traffic.sources[inside], ends[inside], traffic.shares[inside])
     )
 
@@ -93,7 +94,7 @@ def _divided(paths: Sequence[Path], share: float) -> Iterator[tuple[Path, float]
 
 
 def _summed(sources: Ranks, targets: Ranks, shares: Floats) -> Iterator[tuple[int, int, float]]:
-    """Each pair once, though several rings may use it."""
+    """Yield each pair once with its total, since several rings may use it."""
     width = int(targets.max(initial=0)) + 1
     pairs, which = np.unique(sources * width + targets, return_inverse=True)
     totals = np.bincount(which, shares)

@@ -1,4 +1,4 @@
-"""Reading measured times: the output of nccl-tests, and of `ringway bench --json`."""
+"""Reads measured times: the output of nccl-tests, and of `ringway bench --json`."""
 
 import os
 import re
@@ -13,13 +13,13 @@ import msgspec
 
 from ringway.files import FileError, read_text
 from ringway.simulate.collective.operations import collective_named, name_of, spelled
-from ringway.simulate.collective.runs import Place, Run
+from ringway.simulate.collective.runs import RankLocation, Run
 from ringway.units import MiB
 
 _LIMIT = 64 * MiB
 _LONGEST_LINE = 1000
 
-# What a terminal, mpirun, srun or NCCL_DEBUG puts into the output. The last comes even in mid-row.
+# These match what a terminal, mpirun, srun or NCCL_DEBUG adds. Debug messages come even in mid-row.
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _LABEL = re.compile(r"\[[\d,]+\](?:<std\w+>:)?|^\s*\d+:(?=\s|$)")
 _DEBUG = re.compile(
@@ -48,19 +48,31 @@ _ANY_FIGURE = re.compile(r"\d[.,]\d")
 
 @dataclass(frozen=True)
 class Log:
+    """The measured times of one operation on one set of ranks."""
+
     operation: str
     ranks: int | None  # None where the log does not say
     hosts: int | None
     gpu: str | None  # the model
     engine: bool  # whether it is from `ringway bench`
     seconds: dict[int, float]  # by ascending size: out of place, and the median of repeats
-    hosts_inferred: bool = False  # whether it lists only some of its ranks
+    hosts_inferred: bool = False  # whether `hosts` comes from only some of the ranks
 
 
 def read_log(
     path: str | os.PathLike[str], operation: str | None = None, ranks: int | None = None
 ) -> Log:
-    """The runs in a file. `operation` and `ranks` choose among several. Raises ValueError."""
+    """Read the times in a log. Of repeated runs, the median counts.
+
+    Args:
+        path: The output of nccl-tests or of `ringway bench --json`, or "-" for standard input.
+        operation: The collective to read, if the log has several or does not name its own.
+        ranks: The number of ranks to read, if the log has several or does not tell.
+
+    Raises:
+        ValueError: The file cannot be read, has a damaged row, or has no such run or several
+            different ones.
+    """
     wanted = name_of(collective_named(operation)) if operation else None
     text = read_text(path, _LIMIT)
     engine = text.lstrip().startswith("{")
@@ -80,17 +92,17 @@ def read_log(
         runs = [run for run in runs if run.name]
 
     for run in runs:
-        run.settle(wanted)
+        run.infer_counts(wanted)
     counts = " and ".join(map(str, sorted({run.ranks for run in runs if run.ranks})))
     runs = [run for run in runs if ranks is None or run.ranks in (None, ranks)]
     if not runs:
         raise FileError(path, f"it has no run on {ranks} ranks, only on {counts}")
-    told = {(run.ranks, run.hosts): run for run in runs if run.ranks}
-    if len({count for count, _ in told}) > 1:
+    stated = {(run.ranks, run.hosts): run for run in runs if run.ranks}
+    if len({count for count, _ in stated}) > 1:
         raise FileError(path, f"it has runs on {counts} ranks; say which number to compare")
-    if len(told) > 1:
-        told = {key: run for key, run in told.items() if run.hosts}
-    if len(told) > 1:
+    if len(stated) > 1:
+        stated = {key: run for key, run in stated.items() if run.hosts}
+    if len(stated) > 1:
         raise FileError(path, "its runs are on different numbers of hosts; give each its own file")
 
     repeats = defaultdict(list)
@@ -98,7 +110,7 @@ def read_log(
         for size, seconds in run.times:
             repeats[size].append(seconds)
     seconds_by_size = {size: statistics.median(repeats[size]) for size in sorted(repeats)}
-    about = next(iter(told.values()), runs[0])
+    about = next(iter(stated.values()), runs[0])
     ranks = about.ranks or ranks
     return Log(wanted, ranks, about.hosts, about.gpu, engine, seconds_by_size, about.inferred)
 
@@ -117,14 +129,16 @@ def _nccl_runs(text: str, path: str | os.PathLike[str]) -> Iterator[Run]:
         if name:
             run.name = spelled(name[1] or name[2])
         elif rank:
-            run.places[int(rank["rank"])] = Place(rank["host"], int(rank["device"]), rank["group"])
+            run.locations[int(rank["rank"])] = RankLocation(
+                rank["host"], int(rank["device"]), rank["group"]
+            )
             run.gpu = rank["gpu"].strip() or None
     if run.times:
         yield run
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
-    """Numbered lines, with the rows that a debug message has cut in two joined again."""
+    """Yield numbered lines, rejoining the rows that a debug message has cut in two."""
     start = ""
     for number, raw in enumerate(text.split("\n"), 1):
         line = _LABEL.sub(" ", _COLOUR.sub("", raw[:_LONGEST_LINE]))
@@ -146,7 +160,7 @@ def _add_row(run: Run, row: re.Match[str], path: str | os.PathLike[str], number:
         raise FileError(path, "this row lacks its time, algbw and busbw, such as 12.34", number)
     if not (size := int(row["size"])):
         return
-    figures = next((each for each in readings if _add_up(size, each)), None)
+    figures = next((each for each in readings if _is_consistent(size, each)), None)
     if figures is None:
         time, algbw = readings[0]["time"], readings[0]["algbw"]
         cause = f"{size} bytes in {time} us do not make this row's {algbw} GB/s"
@@ -156,14 +170,14 @@ def _add_row(run: Run, row: re.Match[str], path: str | os.PathLike[str], number:
     run.add_bandwidths(_bounds(figures["algbw"]), _bounds(figures["busbw"]))
 
 
-def _add_up(size: int, figures: re.Match[str]) -> bool:
-    """Whether the size over the time is the row's algbw."""
+def _is_consistent(size: int, figures: re.Match[str]) -> bool:
+    """Return whether the size divided by the time is the row's algbw."""
     time, (low, high) = float(figures["time"]), _bounds(figures["algbw"])
     return time > 0 and 0.9 * low - 0.015 <= size / time / 1e3 <= 1.1 * high + 0.015
 
 
 def _bounds(figure: str) -> tuple[float, float]:
-    """The least and the most that are rounded to this figure."""
+    """Return the least and the greatest value that round to this figure."""
     half = 10.0 ** int(Decimal(figure).as_tuple().exponent) / 2
     return float(figure) - half, float(figure) + half
 

@@ -12,7 +12,7 @@ def name_of(collective: Collective) -> str:
 
 
 def spelled(text: str) -> str:
-    """Our name for "all_gather_perf" or "ReduceScatter". What is no collective keeps its own."""
+    """Return our name for "all_gather_perf" or "ReduceScatter". Other tests keep their own."""
     letters = re.sub(r"perf(mpi)?$", "", re.sub(r"[-_ ]", "", text.lower()))
     return name_of(_BY_LETTERS[letters]) if letters in _BY_LETTERS else letters
 
@@ -26,7 +26,7 @@ def collective_named(text: str) -> Collective:
 
 
 def bus_factor(collective: Collective, ranks: int) -> float:
-    """Turns size per time into the rate of a rank's link, as nccl-tests does."""
+    """Return the ratio of bus bandwidth to algorithm bandwidth, as nccl-tests defines it."""
     match collective:
         case Collective.ALLREDUCE:
             return 2 * (ranks - 1) / ranks

@@ -1,4 +1,4 @@
-"""Every algorithm's prediction, and what was measured, as a picture."""
+"""Draws every algorithm's prediction, and what was measured."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Which algorithms to price for a collective, on which ranks, and which of them is best."""
+"""Chooses the algorithms to price for a collective, and finds the best at each size."""
 
 import gc
 import os
@@ -22,14 +22,16 @@ from ringway.topology import Device, LinkKind, Topology, load
 _ON_RINGS = ("ring", "pipeline")
 _DIRECT = ("one-shot", "sliced", "hierarchical-sliced")
 _DIRECT_RANKS = 128  # above this, they are priced only on request
-_MOST_DIRECT_RANKS = 4096
-_SCANS = (Collective.SCAN, Collective.EXSCAN)  # whose ranks cannot change places
+_MAX_DIRECT_RANKS = 4096
+_SCANS = (Collective.SCAN, Collective.EXSCAN)  # these depend on the order of ranks
 _ALIASES = {"nvls": switch.IN_SWITCH, "tree": "double-tree"}
 _LARGEST = 1 << 60
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """A collective's predicted times, by size and algorithm."""
+
     operation: str
     ranks: int
     hosts: int
@@ -40,7 +42,11 @@ class Prediction:
     _prices: dict[str, Price] = field(repr=False, compare=False)
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
-        """A timeline for Perfetto, of the best algorithm at the largest size."""
+        """Write a timeline for Perfetto, of the best algorithm at the largest size.
+
+        Raises:
+            OSError: The file cannot be written.
+        """
         largest = max(self.results, key=lambda result: result.bytes)
         write_trace(path, self._prices[largest.algorithm].spans(largest.bytes))
 
@@ -60,20 +66,32 @@ def predict(
     cpus: bool = False,
     progress: Callable[[int, int], object] | None = None,
 ) -> Prediction:
-    """Time `operation` at `sizes`, which count bytes as nccl-tests does. Raises ValueError.
+    """Predict a collective's time at each size, for every algorithm that can run.
 
-    Ranks are the GPUs, or `ranks` of them; with `cpus`, or if there are none, they run our engine
-    on the hosts. `order` is the one ring to use, and `rings` the most to use. `slow` gives links a
-    rate, or a part of their own up to 1, and changes no route. `dead` links are routed round.
-    `progress` gets the number of algorithms priced, and of all.
+    Args:
+        operation: The collective, such as "allreduce". The names of nccl-tests work too.
+        topology: The hardware, or a preset or file for `topology.load`.
+        sizes: Numbers of bytes, counted as nccl-tests counts them.
+        ranks: The number of ranks, spread over the hosts. By default there is one for each GPU.
+        algorithms: The only algorithms to price.
+        root: The root, for a collective that has one.
+        order: The ranks of the only ring to use, or those of one host to repeat on each.
+        rings: The most rings to use side by side.
+        slow: By link, a rate or, up to 1, a fraction of its own. No route changes.
+        dead: Links that routes must avoid, such as "gpu0:gpu3" or "host1/nic0".
+        cpus: Whether to price ringway's engine on the CPUs, which is the default without GPUs.
+        progress: Called with the number of algorithms priced, and of all.
+
+    Raises:
+        ValueError: An argument is unknown or out of range, or two ranks have no route.
     """
     collective = collective_named(operation)
     sizes = _sizes(sizes, collective)
-    whole = topology if isinstance(topology, Topology) else load(topology)
-    devices = place(whole, ranks, gpus=bool(whole.gpus) and not cpus)
+    intact = topology if isinstance(topology, Topology) else load(topology)
+    devices = place(intact, ranks, gpus=bool(intact.gpus) and not cpus)
     gain = {LinkKind.NVLINK.value: protocols.tuning_of(devices[0].generation).nvlink_gain}
-    rates = faults.slowed(whole, slow or {}, gain)
-    fabric = Fabric(faults.without(whole, _names(dead)), devices, rates)
+    rates = faults.slowed(intact, slow or {}, gain)
+    fabric = Fabric(faults.without(intact, _names(dead)), devices, rates)
     if not 0 <= root < len(devices):
         raise ValueError(f"root must be a rank from 0 to {len(devices) - 1}, not {root}")
     if rings is not None and rings < 1:
@@ -90,21 +108,24 @@ def predict(
     for name in chosen:
         if progress is not None:
             progress(len(prices), len(chosen))
-        with _no_collection():
+        with _gc_paused():
             prices[name] = _price(collective, name, fabric, orders, root)
 
     factor = bus_factor(collective, len(devices))
     table = {
         name: tuple(price.at(size, factor) for size in sizes) for name, price in prices.items()
     }
-    best = tuple(min(row, key=_merit) for row in zip(*table.values(), strict=True))
+    best = tuple(min(row, key=_sort_key) for row in zip(*table.values(), strict=True))
     counts = len(devices), len(fabric.members)
     return Prediction(name_of(collective), *counts, best, table, left_out, tuple(orders), prices)
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Plans are many small objects with no cycles. Searching them took a third of a large run."""
+def _gc_paused() -> Iterator[None]:
+    """Pause the garbage collector, which took a third of a large run.
+
+    Plans are many small objects with no cycles, so it has nothing to find.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -114,8 +135,8 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _merit(result: Result) -> tuple[float, bool]:
-    """A ring wins a tie, as it would in NCCL."""
+def _sort_key(result: Result) -> tuple[float, bool]:
+    """Order results by time. A ring wins a tie, as it would in NCCL."""
     return float(f"{result.seconds:.9e}"), result.algorithm not in _ON_RINGS
 
 
@@ -142,7 +163,7 @@ def _runs_on_rings(collective: Collective, algorithm: str) -> bool:
 def _choose(
     collective: Collective, fabric: Fabric, asked: list[str] | None, *, ordered: bool
 ) -> tuple[list[str], dict[str, str]]:
-    """The algorithms to price, and the reason for each that could run here and is left out."""
+    """Return the algorithms to price, and the reason for each possible one that is left out."""
     size = len(fabric.hosts)
     possible = list(plans.algorithms(collective))
     if 1 < len(fabric.members) < size:
@@ -170,13 +191,16 @@ def _choose(
     if ordered and not any(_runs_on_rings(collective, name) for name in chosen):
         raise ValueError(f"an order needs a ring, and this {name_of(collective)} runs on none")
     few_pairs = collective in (Collective.GATHER, Collective.SCATTER)
-    if size > _MOST_DIRECT_RANKS and not few_pairs and set(chosen) & set(_DIRECT):
-        raise ValueError(f"frames between all pairs are priced up to {_MOST_DIRECT_RANKS:,} ranks")
+    if size > _MAX_DIRECT_RANKS and not few_pairs and set(chosen) & set(_DIRECT):
+        raise ValueError(f"frames between all pairs are priced up to {_MAX_DIRECT_RANKS:,} ranks")
     return chosen, left_out
 
 
 def _reducing_switch(fabric: Fabric) -> Device | None:
-    """The switch that joins all ranks, if it can add. NCCL uses it from three GPUs up."""
+    """Return the switch that joins all ranks, if it can reduce.
+
+    NCCL uses it from three GPUs up.
+    """
     size = len(fabric.hosts)
     if len(fabric.members) > 1 or size < 3:
         return None
@@ -189,7 +213,7 @@ def _reducing_switch(fabric: Fabric) -> Device | None:
 
 
 def _checked_order(order: Sequence[int], fabric: Fabric) -> Ring:
-    """All ranks in a ring. An order of one host's ranks is repeated on every host."""
+    """Return the ring of all ranks. An order of one host's ranks repeats on every host."""
     size, counts = len(fabric.hosts), {len(members) for members in fabric.members}
     if sorted(order) == list(range(size)):
         return tuple(order)
@@ -203,11 +227,11 @@ def _price(
 ) -> Price:
     size = len(fabric.hosts)
     tuning = protocols.tuning_of(fabric.devices[0].generation)
-    if algorithm == switch.IN_SWITCH and (adder := _reducing_switch(fabric)):
+    if algorithm == switch.IN_SWITCH and (reducer := _reducing_switch(fabric)):
         schedule = Schedule([switch.allreduce(rank, size) for rank in range(size + 1)], size + 1)
         everyone = [tuple(range(size + 1))]
         protocol = protocols.nvls(tuning, size)
-        return Price(algorithm, schedule, fabric.joined_by(adder), everyone, [protocol])
+        return Price(algorithm, schedule, fabric.with_rank(reducer), everyone, [protocol])
 
     if not _runs_on_rings(collective, algorithm):
         rings = [tuple(range(size))]

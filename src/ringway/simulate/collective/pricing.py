@@ -1,4 +1,4 @@
-"""One algorithm's time on a fabric, at any size."""
+"""Computes one algorithm's time on a fabric, at any size."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,8 @@ from ringway.simulate.trace import Span
 
 @dataclass(frozen=True)
 class Result:
+    """The predicted time of one algorithm at one size."""
+
     bytes: int  # as nccl-tests counts its size column
     seconds: float
     algorithm: str
@@ -35,7 +37,10 @@ class _Time(NamedTuple):
 
 
 class Price:
-    """`schedule` runs once on each of the `rings`, which give the rank at each of its places."""
+    """One algorithm's cost model on a fabric.
+
+    `schedule` runs once on each of the `rings`, which map the schedule's ranks to the fabric's.
+    """
 
     def __init__(
         self,
@@ -60,12 +65,13 @@ class Price:
         self._per_byte = float(self._outcome.finishes.max())
         self._most_sent = float(np.bincount(traffic.sources, traffic.shares).max())
 
-        # A lane for each protocol's latency, and one for the time per byte if nothing is pipelined.
+        # There is a metric for each protocol's latency, and one for the time per byte without
+        # pipelining.
         def costs(sources: Ranks, targets: Ranks) -> tuple[Floats, Floats]:
             hops = fabric.hops(orders[0, sources], orders[0, targets])
             fixed, per_share = np.zeros((2, len(protocols) + 1, len(sources)))
-            for lane, protocol in enumerate(protocols):
-                fixed[lane] = np.array(protocol.hops)[hops.kinds] + hops.latencies
+            for metric, protocol in enumerate(protocols):
+                fixed[metric] = np.array(protocol.hops)[hops.kinds] + hops.latencies
             per_share[-1] = 1 / hops.rates / len(rings)
             return fixed, per_share
 
@@ -88,7 +94,7 @@ class Price:
         )
 
     def spans(self, size: int) -> Iterator[Span]:
-        """The latency, and then every flow, under the device that it starts from."""
+        """Yield the latency, and then every flow on the track of its first device."""
         seconds, latency, protocol = self._time(size)
         yield Span("collective", f"{self.algorithm} ({protocol})", 0.0, seconds, {"bytes": size})
         yield Span("collective", "latency", 0.0, latency)
@@ -99,7 +105,7 @@ class Price:
             yield Span(path[0].source, f"to {path[-1].target}", latency, end, details)
 
     def _time(self, size: int) -> _Time:
-        """With the protocol that is fastest."""
+        """Return the time with the fastest protocol."""
         times = []
         for protocol, path in zip(self._protocols, self._latencies, strict=True):
             steady = max(self._per_byte / protocol.efficiency, self._most_sent / protocol.cap)

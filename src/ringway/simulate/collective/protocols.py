@@ -1,7 +1,7 @@
-"""What the software adds to the links' own times: NCCL between GPUs, our engine between CPUs.
+"""The software's costs on top of the links': NCCL's between GPUs, our engine's between CPUs.
 
-The protocols' figures are those of NCCL's own cost model. The generations' were chosen with real
-logs, which docs/simulating-collectives.md lists.
+The protocols' figures are those of NCCL's own cost model. The generations' figures were fitted to
+real logs, which docs/simulating-collectives.md lists.
 """
 
 import math
@@ -10,12 +10,14 @@ from typing import NamedTuple
 from ringway.units import KiB
 
 US = 1e-6
-COPY_RATE = 10e9  # at which one CPU rank reads its peers' shared memory
+COPY_RATE = 10e9  # the rate at which one CPU rank reads its peers' shared memory
 
 
 class Protocol(NamedTuple):
+    """The costs of one protocol, in seconds and bytes."""
+
     name: str
-    start: float  # once in a call
+    start: float  # the latency that a call pays once
     hops: tuple[float, float, float]  # for a frame over NVLink, inside a host, and between hosts
     gap: float  # between two frames that a rank sends in one round
     frame: int  # the most bytes in a frame; more are pipelined
@@ -25,7 +27,7 @@ class Protocol(NamedTuple):
 
 
 class Tuning(NamedTuple):
-    """One generation of GPUs.
+    """The fitted figures of one generation of GPUs.
 
     A transfer that would take T at full rate takes sqrt(ramp * T) longer. That is the price of a
     pipeline whose pieces grow with the data, and why bus bandwidth still climbs at a gigabyte.
@@ -34,7 +36,7 @@ class Tuning(NamedTuple):
     launch: float  # added to each protocol's start for each GPU of a host, as they start in turn
     ramp: float
     ll_cap: float
-    nvlink_gain: float = 1.0  # what NVLink reaches, over the topology's figure
+    nvlink_gain: float = 1.0  # NVLink's real rate, divided by the topology's figure
     switch_efficiency: float = 0.85
 
 
@@ -58,7 +60,7 @@ def tuning_of(generation: str | None) -> Tuning:
 
 
 def nccl(tuning: Tuning, gpus: int, *, nvlink: bool, one_host: bool) -> list[Protocol]:
-    """The protocols that NCCL chooses from, with that many `gpus` on a host. LL128 needs NVLink."""
+    """Return the protocols that NCCL chooses from, with `gpus` on a host. LL128 needs NVLink."""
     cap = tuning.ll_cap if one_host else min(tuning.ll_cap, _LL_CAP_BETWEEN_HOSTS)
     protocols = [
         Protocol("LL", 6.6 * US, (0.6 * US, 1.0 * US, 2.7 * US), 0.6 * US, 32 * KiB, 0.5, cap),
@@ -73,6 +75,6 @@ def nccl(tuning: Tuning, gpus: int, *, nvlink: bool, one_host: bool) -> list[Pro
 
 
 def nvls(tuning: Tuning, gpus: int) -> Protocol:
-    """Reduction in the switch, for which NCCL gives one latency in all."""
+    """Return the protocol for reduction in the switch, for which NCCL gives one total latency."""
     start, efficiency = 25 * US + gpus * tuning.launch, tuning.switch_efficiency
     return Protocol("NVLS", start, (0.0, 0.0, 0.0), 0.0, 512 * KiB, efficiency, ramp=tuning.ramp)

@@ -1,4 +1,4 @@
-"""The rings that run side by side, each with an equal part of the data.
+"""Finds the rings that run side by side, each with an equal part of the data.
 
 On one host there are as many as fit the NVLinks. Across hosts there is one for each NIC, which
 enters every host at that NIC and goes once round it. The NICs of one GPU share a ring.
@@ -17,8 +17,8 @@ from ringway.topology import best_ring
 Ring = tuple[int, ...]
 Matrix = tuple[tuple[float, ...], ...]
 
-_MOST_GPUS = 16  # that a search for several rings takes on
-_MOST_CYCLES = 6000
+_MAX_GPUS = 16  # the most GPUs among which several rings are searched for
+_MAX_CYCLES = 6000
 _SEARCH_STEPS = 1500
 
 
@@ -33,25 +33,28 @@ def rings_of(fabric: Fabric) -> list[Ring]:
     common = sorted(set(owned[0]).intersection(*owned))
     count = len(common) or min(map(len, owned))
     passes = [
-        _passes(own_cycles, common or own[:count], rails)
+        _host_passes(own_cycles, common or own[:count], rails)
         for own_cycles, own in zip(cycles, owned, strict=True)
     ]
     return [tuple(rank for host in passes for rank in host[ring]) for ring in range(count)]
 
 
-def _passes(cycles: list[Ring], entries: list[int], rails: list[int]) -> list[Ring]:
-    """A way through one host from each rail: on a ring of its own, and back to that rail."""
+def _host_passes(cycles: list[Ring], entries: list[int], rails: list[int]) -> list[Ring]:
+    """Return an order through one host for each entry rail.
+
+    Where possible, each uses a cycle of its own, and ends on the rail at which it entered.
+    """
     uses: Counter[int] = Counter()
     passes = []
     for rail in entries:
-        *_, number, way = min(
+        *_, number, order = min(
             (uses[number], rails[cycle[at - 1]] != rail, number, cycle[at:] + cycle[:at])
             for number, cycle in enumerate(cycles)
             for at, rank in enumerate(cycle)
             if rails[rank] == rail
         )
         uses[number] += 1
-        passes.append(way)
+        passes.append(order)
     return passes
 
 
@@ -75,12 +78,13 @@ def _widest(rates: Matrix) -> Ring:
 
 @lru_cache(maxsize=64)
 def _pack(links: Matrix) -> tuple[Ring, ...]:
-    """The most rings that use no NVLink twice, given the links from each GPU to each.
+    """Return the most rings that use no NVLink twice, given the links from each GPU to each.
 
-    The search is depth first, tries the roomiest rings first, and has a budget of steps.
+    The search is depth first, tries the rings with the most free links first, and has a budget of
+    steps.
     """
     size = len(links)
-    cycles = list(islice(_cycles(links, (0,)), _MOST_CYCLES)) if 1 < size <= _MOST_GPUS else []
+    cycles = list(islice(_cycles(links, (0,)), _MAX_CYCLES)) if 1 < size <= _MAX_GPUS else []
     if not cycles:
         return ()
     order = np.array(cycles)

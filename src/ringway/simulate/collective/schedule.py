@@ -19,7 +19,7 @@ Ranks = NDArray[np.intp]
 Floats = NDArray[np.float64]
 
 # For arrays of senders and receivers, what a frame costs: once, and per share of the data. Both
-# have a row for each *lane*, a way of counting, such as one protocol's latencies.
+# have a row for each *metric*, such as one protocol's latencies.
 Costs = Callable[[Ranks, Ranks], tuple[Floats, Floats]]
 
 _SAME_ON_EVERY_RANK = ("ring", "recursive-halving", "one-shot", "sliced")
@@ -34,21 +34,23 @@ _ALL_ALIKE = (
 
 
 class Traffic(NamedTuple):
-    """One entry for each pair of ranks."""
+    """The data that ranks exchange, with one entry for each pair."""
 
     sources: Ranks
     targets: Ranks
-    shares: Floats  # the bytes sent, over the collective's size
+    shares: Floats  # the bytes sent, as a fraction of the collective's size
 
 
 class _Step(NamedTuple):
+    """A step of a plan, reduced to the peers that it takes from and sends to."""
+
     takes: tuple[int, ...]
     sends: tuple[int, ...]
     share: float
 
 
 def period_of(collective: Collective, algorithm: str, hosts: Sequence[int]) -> int:
-    """After how many ranks the plans repeat, but for the numbers of their peers and blocks."""
+    """Return after how many ranks the plans repeat, apart from their peers and blocks."""
     size = len(hosts)
     if collective not in _ALL_ALIKE:
         return size
@@ -65,6 +67,8 @@ def period_of(collective: Collective, algorithm: str, hosts: Sequence[int]) -> i
 
 
 class Schedule:
+    """The plans of `size` ranks, given those of the first `period`."""
+
     def __init__(self, plans: Sequence[Plan], size: int) -> None:
         self.size = size
         self.period = len(plans)
@@ -82,7 +86,7 @@ class Schedule:
     def of(
         cls, collective: Collective, algorithm: str, hosts: tuple[int, ...], root: int = 0
     ) -> "Schedule":
-        """The engine's own plans, given the number of each rank's host."""
+        """Build the schedule of the engine's own plans, given the number of each rank's host."""
         ranks = range(period_of(collective, algorithm, hosts))
         plans = [build_on_hosts(collective, algorithm, rank, hosts, root) for rank in ranks]
         return cls(plans, len(hosts))
@@ -94,7 +98,7 @@ class Schedule:
         return Traffic(sources, targets, shares)
 
     def critical_path(self, costs: Costs, gaps: Floats) -> Floats:
-        """When the last rank is done, in each lane, if frames never compete for a link.
+        """Return when the last rank is done, by metric, if frames never share a link.
 
         A rank's frames of one round leave `gaps` apart.
         """
@@ -105,10 +109,11 @@ class Schedule:
         size, period, copies = self.size, self.period, np.arange(len(self._offsets))
         gap = gaps[:, None]
         clocks = [np.zeros((len(gaps), len(copies)))] * period
-        # Arrival times by lane and receiving copy, under the receiver and the sender as it sees it.
+        # These are arrival times by metric and receiving copy. The key is the receiver, and the
+        # sender as that sees it.
         frames: dict[tuple[int, int], deque[Floats]] = defaultdict(deque)
         ready = deque(range(period))
-        waiting: dict[int, int] = {}  # for whose frame
+        waiting: dict[int, int] = {}  # by rank, the peer whose frame it waits for
 
         def send(rank: int, peer: int, share: float, now: Floats) -> None:
             row = rows[rank, peer]
@@ -121,7 +126,7 @@ class Schedule:
                 ready.append(receiver)
 
         def run(rank: int) -> Iterator[int]:
-            """Yields a peer whenever it must wait for one."""
+            """Run one rank's rounds, and yield a peer whenever it must wait for one."""
             for steps in self._rounds[rank]:
                 start = end = free = clocks[rank]
                 for step in steps:
@@ -147,7 +152,7 @@ class Schedule:
 
 
 def _digest(steps: Round, blocks: int) -> list[_Step]:
-    """What crosses between ranks, with the steps that send before those that only wait."""
+    """Return a round's steps between ranks, with those that send before those that only wait."""
     digest = []
     for step in steps:
         match step:

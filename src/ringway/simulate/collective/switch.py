@@ -22,7 +22,7 @@ IN_SWITCH = "in-switch"
 
 
 def allreduce(rank: int, gpus: int) -> Plan:
-    """The plan of one of the `gpus`, or with that number as its rank, of the switch."""
+    """Return the plan of one of the `gpus`, or of the switch if `rank` equals `gpus`."""
     blocks = everyone = tuple(range(gpus))
     rounds: list[list[Step]] = []
     if rank < gpus:

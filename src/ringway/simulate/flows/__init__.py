@@ -1,1 +1,1 @@
-"""Users' own flows: from a JSON or CSV file to a scenario, a simulation and its report."""
+"""Simulates users' own flows: from a JSON or CSV file to a scenario, and on to a report."""

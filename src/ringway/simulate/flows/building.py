@@ -1,4 +1,4 @@
-"""A simulation from a scenario. Its flows are numbered as in the file."""
+"""Builds a simulation from a scenario. Its flows are numbered as in the file."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,9 @@ from ringway.simulate.simulation import Simulation
 from ringway.topology import DeviceKind, Topology
 
 
-class _Fault(ValueError):
+class _BadValue(ValueError):
+    """A flow's `key` has a value that cannot be used."""
+
     def __init__(self, key: str, cause: object) -> None:
         super().__init__(cause)
         self.key = key
@@ -21,7 +23,7 @@ def build(
     topology: Topology | None,
     progress: Callable[[int, int], object] | None = None,
 ) -> Simulation:
-    """Also puts each device's own name in the place of what the file calls it."""
+    """Build the simulation. In the scenario, this replaces devices' aliases by their names."""
     simulation = Simulation(
         topology, when_full=scenario.when_full, retry_delay=scenario.retry_delay
     )
@@ -40,9 +42,9 @@ def build(
             progress(0, len(scenario.flows))  # finding many routes takes a while
         try:
             _schedule_flow(_add_flow(simulation, spec, devices), spec)
-        except ValueError as fault:
-            key = (fault.key,) if isinstance(fault, _Fault) else ()
-            raise scenario.error(("flows", number, *key), str(fault)) from None
+        except ValueError as error:
+            key = (error.key,) if isinstance(error, _BadValue) else ()
+            raise scenario.error(("flows", number, *key), str(error)) from None
     _add_dependencies(simulation, scenario)
     destinations = {spec.destination for spec in scenario.flows}
     for device, name in memories.items():
@@ -71,13 +73,13 @@ class _Devices:
 
     def name(self, key: str, given: str | None) -> str:
         if not given:
-            raise _Fault(key, "a flow needs a path, or a source and a destination")
+            raise _BadValue(key, "a flow needs a path, or a source and a destination")
         if self._topology is None:
-            raise _Fault(key, "a route between devices needs a topology; give --topology")
+            raise _BadValue(key, "a route between devices needs a topology; give --topology")
         try:
             return self._topology.device(self.name_or_same(given)).name
         except ValueError as error:
-            raise _Fault(key, error) from None
+            raise _BadValue(key, error) from None
 
 
 def _add_link(simulation: Simulation, name: str, spec: LinkSpec) -> Link:
@@ -109,9 +111,9 @@ def _add_flow(simulation: Simulation, spec: FlowSpec, devices: _Devices) -> Flow
         spec.destination = devices.name_or_same(spec.destination)
     for link in spec.path or ():
         if link not in simulation._links:
-            raise _Fault("path", f"there is no link {link!r}{nearest(link, simulation.links)}")
+            raise _BadValue("path", f"there is no link {link!r}{nearest(link, simulation.links)}")
     if (spec.memory or spec.hold) and spec.destination not in simulation.memories:
-        raise _Fault("memory" if spec.memory else "hold", "its destination is not in `memories`")
+        raise _BadValue("memory" if spec.memory else "hold", "its destination is not in `memories`")
     return simulation.add_flow(
         spec.size,
         spec.path,
@@ -136,27 +138,27 @@ def _schedule_flow(flow: Flow, spec: FlowSpec) -> None:
 
 
 def _add_dependencies(simulation: Simulation, scenario: Scenario) -> None:
-    """After all flows, since one may wait for a later one."""
+    """Add the dependencies once all flows exist, since one may wait for a later one."""
     named: dict[str, list[int]] = {}
     for number, spec in enumerate(scenario.flows):
         if spec.name is not None:
             named.setdefault(spec.name, []).append(number)
     for number, spec in enumerate(scenario.flows):
-        for leader in spec.after:
+        for dependency in spec.after:
             try:
-                other = _number_of(leader, named, len(scenario.flows))
-            except ValueError as fault:
-                raise scenario.error(("flows", number, "after"), str(fault)) from None
+                other = _number_of(dependency, named, len(scenario.flows))
+            except ValueError as error:
+                raise scenario.error(("flows", number, "after"), str(error)) from None
             simulation.flow(number).depend_on(simulation.flow(other))
 
 
-def _number_of(leader: str | int, named: dict[str, list[int]], count: int) -> int:
-    if isinstance(leader, int):
-        if not 0 <= leader < count:
-            raise ValueError(f"there is no flow {leader}; they count from 0 to {count - 1}")
-        return leader
-    if leader not in named:
-        raise ValueError(f"no flow is called {leader!r}{nearest(leader, named)}")
-    if len(named[leader]) > 1:
-        raise ValueError(f"{len(named[leader])} flows are called {leader!r}")
-    return named[leader][0]
+def _number_of(dependency: str | int, named: dict[str, list[int]], count: int) -> int:
+    if isinstance(dependency, int):
+        if not 0 <= dependency < count:
+            raise ValueError(f"there is no flow {dependency}; they count from 0 to {count - 1}")
+        return dependency
+    if dependency not in named:
+        raise ValueError(f"no flow is called {dependency!r}{nearest(dependency, named)}")
+    if len(named[dependency]) > 1:
+        raise ValueError(f"{len(named[dependency])} flows are called {dependency!r}")
+    return named[dependency][0]

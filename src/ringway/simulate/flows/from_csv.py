@@ -1,10 +1,10 @@
-"""A scenario from CSV."""
+"""Reads a scenario from CSV."""
 
 import re
 import warnings
 
 from ringway.files import FileError
-from ringway.simulate.flows.scenario import FlowSpec, Place, Scenario
+from ringway.simulate.flows.scenario import FlowSpec, Location, Priority, Scenario
 from ringway.tables import Table, parse_table
 from ringway.units import parse_size
 
@@ -20,6 +20,7 @@ _COLUMNS = {
 
 
 def parse_csv(text: str, path: str) -> Scenario:
+    """Parse a table of flows. Raises FileError, and warns of what it assumes or ignores."""
     table = parse_table(text, path, _COLUMNS, optional=("start", "name", "after", "priority"))
     if table.ignored:
         warnings.warn(f"these columns are not used: {table.ignored!a:.200}", stacklevel=4)
@@ -32,8 +33,8 @@ def parse_csv(text: str, path: str) -> Scenario:
     if "name" in table or "after" in table or "priority" in table:
         _add_details(flows, table)
 
-    def error(place: Place, cause: str) -> FileError:
-        return table.error(int(place[1]), f"{place[2]}: {cause}" if place[2:] else cause)
+    def error(where: Location, cause: str) -> FileError:
+        return table.error(int(where[1]), f"{where[2]}: {cause}" if where[2:] else cause)
 
     return Scenario(error, flows)
 
@@ -45,10 +46,11 @@ def _add_details(flows: list[FlowSpec], table: Table) -> None:
     for flow, name, after, priority in zip(
         flows, names, table.texts("after"), priorities, strict=True
     ):
-        flow.name, flow.priority = name or None, int(priority)
+        flow.name, flow.priority = name or None, Priority(priority)
         if after:
-            leaders = [after] if after in known else re.findall(r"[^\s,;]+", after)
-            # Where flows have names, a number that is none of them is a mistake.
+            dependencies = [after] if after in known else re.findall(r"[^\s,;]+", after)
+            # If the flows have names, a number that names none of them is a mistake, and no index.
             flow.after = [
-                int(one[:20]) if one.isdecimal() and "name" not in table else one for one in leaders
+                int(one[:20]) if one.isdecimal() and "name" not in table else one
+                for one in dependencies
             ]

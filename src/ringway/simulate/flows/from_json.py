@@ -1,4 +1,8 @@
-"""A scenario from JSON."""
+"""Reads a scenario from JSON.
+
+`_normalize` expands the file's shorthands, msgspec checks the structure, and `_read_quantity`
+parses the numbers and their units.
+"""
 
 import difflib
 import json
@@ -6,75 +10,186 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from ringway.files import FileError, blaming
 from ringway.simulate import checks
 from ringway.simulate.admission import WhenFull
-from ringway.simulate.flows.scenario import Change, FlowSpec, LinkSpec, Place, Scenario
+from ringway.simulate.flows.scenario import (
+    Change,
+    FlowSpec,
+    Hold,
+    Limit,
+    LinkSpec,
+    Location,
+    Priority,
+    Rate,
+    Scenario,
+    Size,
+    Time,
+)
 from ringway.units import LARGEST, parse_rate, parse_seconds, parse_size
 
-Reader = Callable[[Any], Any]
+_T = TypeVar("_T")
+_MakeError = Callable[[Location, str], ValueError]
+
+_LIST_KEYS = {"flows", "changes", "fail", "restore", "path", "after", "preempt", "resume"}
+_NAME_KEYS = {"name", "source", "destination", "path"}
+_BY_NAME = (("links",), ("memories",))  # the objects whose keys are the user's own names
+_TYPE_WORDS = {"object": "an object", "bool": "true or false", "str": "a name", "int": "a name"}
 _BETWEEN = re.compile(r"[\s,:]*")
+# Each quantity's parser, its name in errors, and its least and greatest value other than 0.
+_QUANTITIES: dict[type, tuple[Callable[[str], float], str, float, float]] = {
+    Size: (parse_size, "a size", 0, LARGEST),
+    Time: (parse_seconds, "a time", 0, LARGEST),
+    Hold: (parse_seconds, "a time", 0, LARGEST),
+    Rate: (parse_rate, "a bandwidth", 1 / LARGEST, math.inf),
+}
 
 
-class _Misfit(Exception):
-    def __init__(self, place: Place, cause: str) -> None:
-        self.place, self.cause = place, cause
+class _Document(msgspec.Struct, forbid_unknown_fields=True):
+    """The top level. Links and memories are converted singly, as msgspec's errors omit names."""
+
+    flows: list[FlowSpec]
+    links: dict[str, Any] = {}
+    memories: dict[str, Any] = {}
+    when_full: WhenFull = WhenFull.WAIT
+    retry_delay: Time = Time(1)
 
 
 class _Repeated(dict[str, Any]):
-    """An object with a key twice, of which JSON would silently keep one."""
+    """An object that has `key` twice. The JSON parser would silently keep only one value."""
 
     key: str
 
 
 def parse_json(text: str, path: str) -> Scenario:
+    """Parse the text of a flows file. Raises FileError, with the line."""
     with blaming(path):
         return from_document(
             json.loads(text, object_pairs_hook=_note_repeats),
-            lambda place, cause: FileError(path, _say(place, cause), _line(text, place)),
+            lambda where, cause: FileError(path, _message(where, cause), _line(text, where)),
         )
 
 
 def from_document(
-    document: object,
-    error: Callable[[Place, str], ValueError] = lambda *fault: ValueError(_say(*fault)),
+    document: object, error: _MakeError = lambda *fault: ValueError(_message(*fault))
 ) -> Scenario:
-    try:
-        scenario: Scenario = _object(partial(Scenario, error), _TOP, "flows")(document)
-    except _Misfit as misfit:
-        raise error(misfit.place, misfit.cause) from None
-    except TypeError as fault:
-        raise error(
-            (), f'the file {fault}; it begins like {{"links": ..., "flows": ...}}'
-        ) from None
-    return scenario
+    """Build a scenario from parsed JSON. Raises what `error` returns for a location and a cause."""
+
+    def convert(value: object, kind: type[_T], *where: str) -> _T:
+        try:
+            return msgspec.convert(value, kind, dec_hook=_read_quantity)
+        except msgspec.ValidationError as invalid:
+            raise error(*_explain(str(invalid), where)) from None
+
+    if not isinstance(document, Mapping):
+        raise error((), 'the file must be an object; it begins like {"links": ..., "flows": ...}')
+    top = convert(_normalize(document, (), error), _Document)
+    if top.retry_delay < 1 / LARGEST:
+        raise error(("retry_delay",), "must be more than 0")
+    return Scenario(
+        error,
+        top.flows,
+        {name: convert(link, LinkSpec, "links", name) for name, link in top.links.items()},
+        {name: convert(size, Size, "memories", name) for name, size in top.memories.items()},
+        top.when_full,
+        top.retry_delay,
+    )
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
+    """Return "; did you mean ...?" with the closest known word, or "" if none is close."""
     matches = difflib.get_close_matches(word[:100], list(known), 1)
     return f"; did you mean {matches[0]!r}?" if matches else ""
 
 
-# Where
+def _note_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(entries := dict(pairs)) < len(pairs):
+        entries = _Repeated(entries)
+        entries.key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+    return entries
 
 
-def _say(place: Place, cause: str) -> str:
-    steps = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place)
+def _normalize(value: Any, where: Location, error: _MakeError, *, is_name: bool = False) -> Any:
+    """Drop null fields, put single items into lists, and turn numbers that are names into text."""
+    if type(value) in (str, int, float):
+        if isinstance(value, str) and not value.isascii() and re.search("[\ud800-\udfff]", value):
+            raise error(where, "half a surrogate pair is not valid text")
+        return str(value) if is_name and type(value) is int else value
+    if isinstance(value, list | tuple):
+        return [_normalize(v, (*where, i), error, is_name=is_name) for i, v in enumerate(value)]
+    if isinstance(value, _Repeated):
+        raise error((*where, value.key), "this key is there twice")
+    if not isinstance(value, Mapping):
+        return value
+    fields = {}
+    for key, given in value.items():
+        if where in _BY_NAME:
+            name = _normalize(key, where, error, is_name=True)
+            fields[name] = _normalize(given, (*where, name), error)
+        elif given is not None:
+            item = _normalize(given, (*where, key), error, is_name=key in _NAME_KEYS)
+            fields[key] = [item] if key in _LIST_KEYS and not isinstance(item, list) else item
+    return fields
+
+
+def _read_quantity(kind: type, value: Any) -> object:
+    """Convert a JSON value to one of the scenario's numeric types, as msgspec's `dec_hook`."""
+    if kind in (Limit, Priority):
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
+        return kind(
+            checks.whole(value, "a limit", 1)
+            if kind is Limit
+            else checks.whole(value, "a priority")
+        )
+    if kind is Hold and value == "forever":
+        return Hold(math.inf)
+    parse, what, least, most = _QUANTITIES[kind]
+    try:
+        amount = checks.amount(parse(value) if isinstance(value, str) else value, what)
+    except OverflowError:
+        raise ValueError(f"the number is too large for {what}") from None
+    if amount and not least <= amount <= most:
+        raise ValueError(f"{amount:g} is too {'small' if amount < least else 'large'} for {what}")
+    return kind(amount)
+
+
+def _explain(message: str, where: Location) -> tuple[Location, str]:
+    """Split an error of msgspec's into its location below `where`, and a cause in our words."""
+    if path := re.search(r" - at `\$([\w.\[\]]+)`\Z", message):
+        where += tuple(int(s) if s.isdecimal() else s for s in re.findall(r"\w+", path[1]))
+        message = message[: path.start()]
+    if found := re.fullmatch(r"Object contains unknown field `(.*)`", message, re.DOTALL):
+        in_link = LinkSpec if len(where) == 2 else Change
+        keys = (in_link if "links" in where else FlowSpec if where else _Document).__struct_fields__
+        hint = nearest(found[1], keys) or f"; the keys are {', '.join(keys)}"
+        return (*where, found[1]), f"there is no such key{hint}"
+    if found := re.fullmatch(r"Object missing required field `(\w+)`", message):
+        message = f"the key {found[1]!r} is missing"
+    elif where == ("when_full",):
+        message = f"must be one of {', '.join(WhenFull)}"
+    elif found := re.fullmatch(r"Expected `(\w+).*`, got `(.*)`", message):
+        message = f"must be {_TYPE_WORDS.get(found[1], found[1])}, not of the type {found[2]}"
+    return where, message[:200]
+
+
+def _message(where: Location, cause: str) -> str:
+    steps = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in where)
     return f"{steps[1:]}: {cause}" if steps else cause
 
 
-def _line(text: str, place: Place) -> int:
-    """Of the value at `place`, or of what lacks it. The text is known to be JSON."""
+def _line(text: str, where: Location) -> int:
+    """Return the line of the value at `where`, or of the object that lacks it, in valid JSON."""
     decode = json.JSONDecoder().raw_decode
 
     def skip(at: int) -> int:
         return _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
 
     found = skip(0)
-    for step in place:
+    for step in where:
         if text[found] not in "[{":
             break
         at, index = skip(found + 1), 0
@@ -85,150 +200,3 @@ def _line(text: str, place: Place) -> int:
                 break
             at, index = skip(decode(text, skip(at))[1]), index + 1
     return text.count("\n", 0, found) + 1
-
-
-def _note_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(entries := dict(pairs)) < len(pairs):
-        entries = _Repeated(entries)
-        entries.key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-    return entries
-
-
-# Shapes
-
-
-def _at(step: str | int, read: Reader, value: object) -> Any:
-    try:
-        return read(value)
-    except _Misfit as misfit:
-        raise _Misfit((step, *misfit.place), misfit.cause) from None
-    except (TypeError, ValueError, OverflowError) as error:
-        raise _Misfit((step,), str(error)[:200]) from None
-
-
-def _entries(value: object) -> Iterable[tuple[str, Any]]:
-    if not isinstance(value, Mapping):
-        raise TypeError(f"must be an object, not {value!r:.40}")
-    if isinstance(value, _Repeated):
-        raise _Misfit((value.key,), "this key is there twice")
-    return value.items()
-
-
-def _object(make: Callable[..., object], readers: dict[str, Reader], *required: str) -> Reader:
-    def read(value: object) -> object:
-        fields = {}
-        for key, given in _entries(value):
-            if key not in readers:
-                hint = nearest(str(key), readers) or f"; the keys are {', '.join(readers)}"
-                raise _Misfit((key,), f"there is no such key{hint}")
-            if given is not None:
-                fields[key] = _at(key, readers[key], given)
-        for key in required:
-            if key not in fields:
-                raise _Misfit((), f"the key {key!r} is missing")
-        return make(**fields)
-
-    return read
-
-
-def _by_name(read: Reader) -> Reader:
-    return lambda value: {_at(k, _name, k): _at(k, read, v) for k, v in _entries(value)}
-
-
-def _several(read: Reader) -> Reader:
-    """A list, or one by itself."""
-    return lambda value: (
-        [_at(index, read, one) for index, one in enumerate(value)]
-        if isinstance(value, list | tuple)
-        else [read(value)]
-    )
-
-
-# Values
-
-
-def _amount(parse: Callable[[str], float], what: str, least: float, most: float) -> Reader:
-    def read(value: object) -> float:
-        amount = checks.amount(parse(value) if isinstance(value, str) else value, what)
-        if amount and not least <= amount <= most:
-            raise ValueError(
-                f"{amount:g} is too {'small' if amount < least else 'large'} for {what}"
-            )
-        return amount
-
-    return read
-
-
-_size = _amount(parse_size, "a size", 0, LARGEST)
-_time = _amount(parse_seconds, "a time", 0, LARGEST)
-_rate = _amount(parse_rate, "a bandwidth", 1 / LARGEST, math.inf)
-
-
-def _whole(what: str, *bounds: int) -> Reader:
-    def read(value: object) -> int:
-        integral = isinstance(value, float) and value.is_integer()
-        return checks.whole(int(value) if integral else value, what, *bounds)  # type: ignore[call-overload]
-
-    return read
-
-
-def _name(value: object) -> str:
-    if type(value) not in (str, int):
-        raise TypeError(f"must be a name, not {value!r:.40}")
-    return str(value).encode().decode()  # half a surrogate pair cannot be written again
-
-
-def _leader(value: object) -> str | int:
-    return value if type(value) is int else _name(value)
-
-
-def _flag(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"must be true or false, not {value!r:.40}")
-    return value
-
-
-def _when_full(value: object) -> object:
-    if value not in list(WhenFull):
-        raise ValueError(f"must be one of {', '.join(WhenFull)}, not {value!r:.40}")
-    return value
-
-
-def _delay(value: object) -> object:
-    if (delay := _time(value)) < 1 / LARGEST:
-        raise ValueError("must be more than 0")
-    return delay
-
-
-_LINK = {
-    "bandwidth": _rate,
-    "latency": _time,
-    "limit": _whole("a limit", 1),
-    "shared": _flag,
-    "changes": _several(_object(Change, {"at": _time, "bandwidth": _rate}, "at", "bandwidth")),
-    "fail": _several(_time),
-    "restore": _several(_time),
-}
-_FLOW = {
-    "name": _name,
-    "size": _size,
-    "path": _several(_name),
-    "source": _name,
-    "destination": _name,
-    "start": _time,
-    "after": _several(_leader),
-    "priority": _whole("a priority"),
-    "latency": _time,
-    "memory": _size,
-    "hold": lambda value: math.inf if value == "forever" else _time(value),
-    "cancel": _time,
-    "preempt": _several(_time),
-    "resume": _several(_time),
-}
-_TOP = {
-    "links": _by_name(_object(LinkSpec, _LINK)),
-    "memories": _by_name(_size),
-    "flows": _several(_object(FlowSpec, _FLOW, "size")),
-    "when_full": _when_full,
-    "retry_delay": _delay,
-}

@@ -1,4 +1,4 @@
-"""When flows ran, and the busiest links, as a picture."""
+"""Draws when the flows ran, and the busiest links."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ from ringway.units import format_seconds
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_DRAWN = 1000  # flows; of more, an even sample
+_DRAWN = 1000  # the most flows to draw; beyond that, an even sample
 _NAMED = 30
 _LINKS = 15
 
@@ -38,7 +38,8 @@ def _draw_flows(axes: "Axes", report: FlowsReport) -> None:
     for (label, color), spans in bars.items():
         rows, starts, ends = zip(*spans, strict=True)
         axes.hlines(rows, starts, ends, color=color, linewidth=width, label=label)
-        axes.plot(ends, rows, "|", color=color, markersize=max(width, 2))  # or short ones vanish
+        # A mark keeps short flows visible.
+        axes.plot(ends, rows, "|", color=color, markersize=max(width, 2))
     if len(report.flows) <= _NAMED:
         axes.set_yticks(range(len(report.flows)), [_short(flow.name) for flow in report.flows])
     axes.set(xlabel="Time", ylabel="Flow" if step == 1 else f"Flow (one in {step})")

@@ -1,4 +1,4 @@
-"""From a flows file to what became of each flow and link."""
+"""Runs a flows file, and reports what became of each flow and link."""
 
 import math
 import os
@@ -21,7 +21,9 @@ Source = str | os.PathLike[str] | Mapping[str, object]
 
 @dataclass(slots=True)
 class FlowResult:
-    name: str  # its index, if it has none
+    """What became of one flow."""
+
+    name: str  # the flow's index, if it has no name
     source: str | None
     destination: str | None
     path: list[str]
@@ -29,25 +31,34 @@ class FlowResult:
     start: float  # as it was given
     began: float | None  # when it had all that it waited for
     finish: float | None
-    ended: float  # in whatever way
+    ended: float  # when it finished, was cancelled or ran out of memory
     state: State
 
 
 @dataclass(slots=True)
 class LinkResult:
+    """What one link carried."""
+
     name: str
     bytes: float
-    use: float | None  # of its stated bandwidth, from the first beginning to the last end
+    # The fraction of its stated bandwidth, from the first beginning to the last end.
+    use: float | None
 
 
 @dataclass(slots=True)
 class FlowsReport:
+    """The result of `run_flows`, with the fields that `--json` prints."""
+
     seconds: float  # when the last flow ended
     flows: list[FlowResult]  # in the order of the file
-    links: list[LinkResult]  # that carried anything, the busiest first
+    links: list[LinkResult]  # those that carried anything, the busiest first
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
-        """For Perfetto: a track for each source, or else for each first link."""
+        """Write a timeline for Perfetto, with a track for each source or first link.
+
+        Raises:
+            OSError: The file cannot be written.
+        """
         write_trace(path, self._spans())
 
     def _spans(self) -> Iterator[Span]:
@@ -59,7 +70,15 @@ class FlowsReport:
 
 
 def load_flows(source: Source, topology: Topology | None = None) -> Simulation:
-    """A flows file, or what its JSON would hold, ready to run. Raises ValueError."""
+    """Read flows, and return their simulation before it has run.
+
+    Args:
+        source: A JSON or CSV file, "-" for standard input, or a dict with the JSON's keys.
+        topology: Supplies links, routes and memories.
+
+    Raises:
+        ValueError: The file cannot be read or is invalid. The message names the line and the key.
+    """
     return build(_read(source), topology)
 
 
@@ -71,9 +90,18 @@ def run_flows(
     retry_delay: float | None = None,
     progress: Callable[[int, int], object] | None = None,
 ) -> FlowsReport:
-    """What `ringway simulate flows` does. Arguments beat the file's keys.
+    """Read flows and run them to the end, as `ringway simulate flows` does.
 
-    Raises ValueError for a bad file, and StuckError if a flow can never finish.
+    Args:
+        source: A JSON or CSV file, "-" for standard input, or a dict with the JSON's keys.
+        topology: Supplies links, routes and memories.
+        when_full: "wait", "retry" or "fail", in place of the file's key.
+        retry_delay: The seconds between two tries, in place of the file's key.
+        progress: Called now and then with the number of flows that have ended, and of all.
+
+    Raises:
+        ValueError: The file cannot be read or is invalid, or an argument is.
+        StuckError: A flow can never finish.
     """
     scenario = _read(source)
     scenario.when_full = when_full or scenario.when_full
@@ -104,8 +132,8 @@ def _flow_results(simulation: Simulation, scenario: Scenario) -> Iterator[FlowRe
             spec.source,
             spec.destination,
             paths[flow._path.number],
-            spec.size,
-            spec.start,
+            float(spec.size),
+            float(spec.start),
             flow.began,
             flow.finish,
             endings[number],

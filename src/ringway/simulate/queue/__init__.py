@@ -1,4 +1,4 @@
-"""Jobs through the scheduler's own policy, in virtual time."""
+"""Replays jobs through the scheduler's own policy, in virtual time."""
 
 from ringway.simulate.queue.reading import read_workload
 from ringway.simulate.queue.replaying import Outcome, replay

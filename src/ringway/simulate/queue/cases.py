@@ -1,4 +1,4 @@
-"""A workload from JSON."""
+"""Reads a workload from a case in JSON."""
 
 import json
 from collections import Counter
@@ -12,12 +12,12 @@ from ringway.files import blaming
 from ringway.scheduler.policy import Place, Request, Start
 from ringway.scheduler.policy.amounts import GPUS, Capacity, Demand, fixed
 from ringway.scheduler.policy.gpus import pack
-from ringway.simulate.queue.workload import LONGEST, MOST_TASKS, MOST_WORKERS, Job, Workload
+from ringway.simulate.queue.workload import LONGEST, MAX_TASKS, MAX_WORKERS, Job, Workload
 from ringway.units import parse_size
 
 Amounts = dict[str, float | str]
 Seconds = Annotated[float, Meta(ge=0, le=LONGEST)]
-Count = Annotated[int, Meta(ge=1, le=MOST_TASKS)]
+Count = Annotated[int, Meta(ge=1, le=MAX_TASKS)]
 
 
 class _Running(Struct, forbid_unknown_fields=True):
@@ -39,7 +39,7 @@ class _Job(Struct, forbid_unknown_fields=True):
 
 
 class _Case(Struct, forbid_unknown_fields=True):
-    workers: Annotated[list[Amounts], Meta(max_length=MOST_WORKERS)]
+    workers: Annotated[list[Amounts], Meta(max_length=MAX_WORKERS)]
     jobs: list[_Job]
     running: list[_Running] = []
     name: Any = None
@@ -84,8 +84,8 @@ def _workload(case: _Case) -> Workload:
         workers.append((_amounts(worker, f"workers[{index}]"), group))
         if workers[-1][0].get(GPUS, 0) % 1:
             raise ValueError(f"workers[{index}]: a worker has a whole number of GPUs")
-    if sum(job.count for job in case.jobs) > MOST_TASKS:
-        raise ValueError(f"the counts add up to more than the limit of {MOST_TASKS:,}")
+    if sum(job.count for job in case.jobs) > MAX_TASKS:
+        raise ValueError(f"the counts add up to more than the limit of {MAX_TASKS:,}")
     jobs = [_job(job, index) for index, job in enumerate(case.jobs)]
     return Workload(workers, jobs, tuple(_running(case, [capacity for capacity, _ in workers])))
 
@@ -102,23 +102,24 @@ def _job(job: _Job, index: int) -> Job:
 
 
 def _running(case: _Case, capacities: list[dict[str, float]]) -> Iterator[tuple[Start, Job]]:
-    rooms = [Capacity.of(Demand.of(fixed(capacity))) for capacity in capacities]
+    """Yield the jobs that already run, each with its placement. Raise if one does not fit."""
+    free = [Capacity.of(Demand.of(fixed(capacity))) for capacity in capacities]
     requests = []
     for index, job in enumerate(case.running):
         requests.append(_amounts(job.request, where := f"running[{index}]"))
-        need = Demand.of(fixed(requests[-1]))
-        if job.worker >= len(rooms):
+        demand = Demand.of(fixed(requests[-1]))
+        if job.worker >= len(free):
             raise ValueError(f"{where}: there is no worker {job.worker}; they count from 0")
-        if not need.amounts:
+        if not demand.amounts:
             raise ValueError(f"{where}: the request is empty")
-        if not rooms[job.worker].fit(need, 1):
+        if not free[job.worker].fit(demand, 1):
             raise ValueError(f"{where}: this is more than worker {job.worker} has left")
-        rooms[job.worker] = rooms[job.worker].minus(need, 1)
-    # The cards of a worker's shares come in the order of their sizes.
-    cards = [iter(pack(room.gpu_sets[0]) or ()) for room in rooms]
+        free[job.worker] = free[job.worker].minus(demand, 1)
+    # `pack` lists the GPUs of a worker's fractional requests from the largest request down.
+    gpus = [iter(pack(capacity_left.gpu_sets[0]) or ()) for capacity_left in free]
     for index in sorted(range(len(requests)), key=lambda index: -requests[index].get(GPUS, 0)):
         job, request = case.running[index], requests[index]
-        shares = (next(cards[job.worker]),) if request.get(GPUS, 0) % 1 else ()
+        shares = (next(gpus[job.worker]),) if request.get(GPUS, 0) % 1 else ()
         start = Start(-1 - index, 0, (Place(str(job.worker), 1, shares),))
         yield start, Job(Request((request,)), 1, 0, 0.0, job.duration, f"running {index}")
 

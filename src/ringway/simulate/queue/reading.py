@@ -1,4 +1,4 @@
-"""Telling a case from a trace."""
+"""Reads a workload, from a case in JSON or a trace in SWF."""
 
 import os
 
@@ -18,7 +18,10 @@ def read_workload(
     workers: int | None = None,
     cpus: int | None = None,
 ) -> Workload:
-    """`case` picks from a file of several, by name. A trace runs on `workers` with `cpus` each."""
+    """Read a workload. Raises ValueError.
+
+    `case` picks from a file of several cases, by name. A trace runs on `workers` with `cpus` each.
+    """
     path = os.fspath(path)
     text = read_text(path, _LIMIT)
     if not text.strip():

@@ -1,4 +1,4 @@
-"""One round after each moment at which a job comes or ends."""
+"""Replays a workload, with one scheduling round whenever a job arrives or ends."""
 
 import heapq
 import itertools
@@ -13,6 +13,8 @@ from ringway.simulate.queue.workload import Job, Workload
 
 @dataclass(frozen=True)
 class Outcome:
+    """When the jobs of a workload started, and how busy that kept the workers."""
+
     starts: list[list[float]]  # for each job, when its tasks started
     never: dict[int, str]  # the jobs that cannot start, and why
     makespan: float  # from the first submission to the last end
@@ -26,15 +28,18 @@ def replay(
     ageing: float | None = AGEING,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Outcome:
-    """The same workload always gives the same outcome. `progress` is told of tasks started."""
+    """Run a workload through the policy. The same workload always gives the same outcome.
+
+    `progress` is called with the number of tasks started, and of all.
+    """
     queue, jobs = Queue(ageing=ageing, deadline=None, fill_gaps=fill_gaps), workload.jobs
     for index, (capacity, group) in enumerate(workload.workers):
         queue.set_node(str(index), capacity, group=group)
     reasons = ((index, queue.refusal(job.request)) for index, job in enumerate(jobs) if job.count)
     never = {index: reason for index, reason in reasons if reason}
-    coming = [(job.submit, index) for index, job in enumerate(jobs) if index not in never]
-    coming.sort(reverse=True)
-    done, total = 0, sum(jobs[index].count for _, index in coming)
+    arrivals = [(job.submit, index) for index, job in enumerate(jobs) if index not in never]
+    arrivals.sort(reverse=True)
+    done, total = 0, sum(jobs[index].count for _, index in arrivals)
     ends: list[tuple[float, int, Start]] = []
     serial, used = itertools.count(), defaultdict[str, float](float)
     starts: list[list[float]] = [[] for _ in jobs]
@@ -51,13 +56,13 @@ def replay(
     for start, job in workload.running:
         queue.resume(start, job.request)
         run(start, job, 0.0)
-    first = now = coming[-1][0] if coming and not ends else 0.0
-    while coming or ends:
-        now = min(coming[-1][0] if coming else math.inf, ends[0][0] if ends else math.inf)
+    first = now = arrivals[-1][0] if arrivals and not ends else 0.0
+    while arrivals or ends:
+        now = min(arrivals[-1][0] if arrivals else math.inf, ends[0][0] if ends else math.inf)
         while ends and ends[0][0] <= now:
             queue.finish(heapq.heappop(ends)[2])
-        while coming and coming[-1][0] <= now:
-            job = jobs[index := coming.pop()[1]]
+        while arrivals and arrivals[-1][0] <= now:
+            job = jobs[index := arrivals.pop()[1]]
             queue.add(index, job.request, now, job.priority, job.count)
         for start in queue.round(now):
             starts[start.job].append(now)

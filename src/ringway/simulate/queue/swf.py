@@ -1,11 +1,11 @@
-"""A workload from a trace in the Standard Workload Format: a job is a gang of one-CPU ranks."""
+"""Reads a trace in the Standard Workload Format. Each job becomes a gang of one-CPU ranks."""
 
 import re
 from functools import cache
 
 from ringway.files import FileError
 from ringway.scheduler.policy import Request
-from ringway.simulate.queue.workload import LONGEST, MOST_TASKS, MOST_WORKERS, Job, Workload
+from ringway.simulate.queue.workload import LONGEST, MAX_TASKS, MAX_WORKERS, Job, Workload
 
 _FIELDS = 18
 _NAME, _SUBMIT, _RUN_TIME, _ALLOCATED, _REQUESTED, _STATUS = 0, 1, 3, 4, 7, 10
@@ -48,7 +48,7 @@ def parse_swf(text: str, path: str, workers: int | None, cpus: int | None) -> Wo
 
 
 def _fields(words: list[str], width: int) -> list[float]:
-    """The standard's fields. A site may add its own after them, as in the first line's `width`."""
+    """Return the standard's fields. A site may add more, as many as in the first line's `width`."""
     # More numbers than the first line has mean that a number was split, or two lines were joined.
     shifted = len(words) > width and words[width].lstrip("-").isdecimal()
     if len(words) < _FIELDS or shifted:
@@ -66,7 +66,7 @@ def _fields(words: list[str], width: int) -> list[float]:
         if not abs(fields[index]) <= LONGEST:
             raise ValueError(f"field {index + 1} must be a time in seconds, not {words[index]}")
     for index in (_ALLOCATED, _REQUESTED):
-        if not abs(fields[index]) <= MOST_TASKS or fields[index] % 1:
+        if not abs(fields[index]) <= MAX_TASKS or fields[index] % 1:
             raise ValueError(f"field {index + 1} must count processors, not {words[index]}")
     return fields
 
@@ -74,12 +74,12 @@ def _fields(words: list[str], width: int) -> list[float]:
 def _workers(
     total: int | None, workers: int | None, cpus: int | None
 ) -> list[tuple[dict[str, float], str]]:
-    """What is not given makes up the trace's own machine, as nearly as it can."""
+    """Return the workers. What is not given is chosen to match the trace's `total` of CPUs."""
     for option, count in (("--workers", workers), ("--cpus", cpus)):
-        if count is not None and not 1 <= count <= MOST_TASKS:
-            raise ValueError(f"{option} must be from 1 to {MOST_TASKS:,}, not {count}")
+        if count is not None and not 1 <= count <= MAX_TASKS:
+            raise ValueError(f"{option} must be from 1 to {MAX_TASKS:,}, not {count}")
     cpus = cpus or -(-(total or 1) // (workers or 1))
     workers = workers or -(-(total or 1) // cpus)
-    if workers > MOST_WORKERS:
-        raise ValueError(f"{workers:,} workers are more than the limit of {MOST_WORKERS:,}")
+    if workers > MAX_WORKERS:
+        raise ValueError(f"{workers:,} workers are more than the limit of {MAX_WORKERS:,}")
     return [({"cpus": cpus}, "")] * workers

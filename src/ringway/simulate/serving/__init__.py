@@ -1,4 +1,4 @@
-"""Prefill and decode on separate machines, and the KV caches that move between them."""
+"""Simulates prefill and decode on separate machines, and the KV caches that move between them."""
 
 from ringway.simulate.serving.config import read_model
 from ringway.simulate.serving.model import Cache, Model

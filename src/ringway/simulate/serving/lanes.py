@@ -1,7 +1,7 @@
-"""The routes of a cache's shards, with those that must fare alike simulated as one.
+"""Routes a cache's shards, and merges symmetric shards so that they are simulated once.
 
-On eight equal rails, every shard gets the same rate as its seven siblings at every instant. Colour
-refinement finds all such likeness, in any topology: shards of one pair of machines keep one colour
+On eight equal rails, every shard gets the same rate as the other seven at every instant. Colour
+refinement finds all such symmetry, in any topology: shards of one pair of machines keep one colour
 while they cross links of the same colours, and links while they carry shards of the same colours.
 Max-min fair rates are then equal within a colour, so one link of each colour gives the same result.
 """
@@ -19,18 +19,20 @@ from ringway.topology import Link, LinkKind, Route
 
 Pair = tuple[int, int]  # a prefill machine and a decode machine
 
-# To look for likeness among more routes would cost more than it saves.
-MOST_ROUTES = 50_000
+# Looking for symmetry among more routes would cost more than it saves.
+MAX_ROUTES = 50_000
 
 
 class Lane(NamedTuple):
-    """Stands for one or more shards, and carries the bytes of one."""
+    """One or more symmetric shards, simulated as a flow with the bytes of one."""
 
-    path: tuple[SimulatedLink, ...]  # a link is there once for each of them that crosses it
-    latency: float  # the links have none, as a stream of layers pays it only once
+    path: tuple[SimulatedLink, ...]  # a link appears once for each shard that crosses it
+    latency: float  # kept off the links, since a stream of layers pays it only once
 
 
 class Lanes:
+    """The lanes between each prefill machine and each decode machine."""
+
     def __init__(self, layout: Layout, simulation: Simulation) -> None:
         self._layout = layout
         self._simulation = simulation
@@ -38,7 +40,7 @@ class Lanes:
         self.shards: dict[Pair, int] = {}  # for the pairs that have been routed
         self._ends = math.lcm(*(len(machine.ends) for machine in layout.prefill + layout.decode))
         sources, targets = range(len(layout.prefill)), range(len(layout.decode))
-        if len(sources) * len(targets) * self._ends <= MOST_ROUTES:
+        if len(sources) * len(targets) * self._ends <= MAX_ROUTES:
             self._merge(list(product(sources, targets)))
 
     def between(self, pair: Pair) -> list[Lane]:
@@ -47,7 +49,7 @@ class Lanes:
         return self._lanes[pair]
 
     def routes(self, pair: Pair) -> list[Route]:
-        """One for each shard: from the first GPU to the first, and so on, through each NIC."""
+        """Return a route for each shard: between GPUs of equal index, through each NIC."""
         sources, targets = self._layout.prefill[pair[0]].ends, self._layout.decode[pair[1]].ends
         choices = [
             self._layout.topology.routes(

@@ -1,4 +1,4 @@
-"""Which machines prefill, which decode, and the network between them."""
+"""Decides which machines prefill and which decode, and builds the network between them."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -8,14 +8,14 @@ from ringway.topology import Device, DeviceKind, Link, LinkKind, SwitchKind, Top
 from ringway.topology.builder import both_ways
 from ringway.units import GiB
 
-USUAL_HOST = "dgx-h100"
-_USUAL_MEMORY = 320 * GiB  # half of that host's
-_MOST_MACHINES = 10_000
+DEFAULT_HOST = "dgx-h100"
+_DEFAULT_MEMORY = 320 * GiB  # half of that host's
+_MAX_MACHINES = 10_000
 
 
 class Machine(NamedTuple):
     name: str
-    ends: tuple[Device, ...]  # over which its caches are sharded
+    ends: tuple[Device, ...]  # the devices over which its caches are sharded
 
 
 class Layout(NamedTuple):
@@ -33,21 +33,21 @@ def lay_out(
     decode: int | None,
     notes: list[str],
 ) -> Layout:
-    """The first hosts prefill, and the next decode. A single host is repeated as needed."""
+    """Let the first hosts prefill, and the next decode. A single host is repeated as needed."""
     for count, stage in ((prefill, "prefill"), (decode, "decode")):
         if count is not None:
-            checks.whole(count, f"the number of {stage} machines", 1, _MOST_MACHINES)
+            checks.whole(count, f"the number of {stage} machines", 1, _MAX_MACHINES)
     if topology is not None and (bandwidth, latency) != (None, None):
         raise ValueError("a topology has its own links: give it, or a bandwidth and a latency")
     if bandwidth is None and latency is not None:
         raise ValueError("a latency needs a bandwidth")
     needed = (prefill or 1) + (decode or 1)
-    size = needed if nodes is None else checks.whole(nodes, "nodes", 2, 2 * _MOST_MACHINES)
+    size = needed if nodes is None else checks.whole(nodes, "nodes", 2, 2 * _MAX_MACHINES)
     if bandwidth is not None:
         topology = _star(size, bandwidth, latency or 0.0)
     elif topology is None:
-        notes.append(f"Each machine is taken to be a {USUAL_HOST}.")
-        topology = load(USUAL_HOST)
+        notes.append(f"Each machine is taken to be a {DEFAULT_HOST}.")
+        topology = load(DEFAULT_HOST)
     if len(topology.hosts) < 2:
         topology = cluster(topology, size, name=topology.name)
     notes += topology.assumptions
@@ -65,13 +65,13 @@ def lay_out(
     return Layout(topology, machines[:prefill], machines[prefill : prefill + decode])
 
 
-def usual_memory(machines: list[Machine], notes: list[str]) -> int:
-    """What each decode machine has for caches, if the user does not say."""
+def default_memory(machines: list[Machine], notes: list[str]) -> int:
+    """Return what each decode machine has for caches if the user does not say."""
     if least := min(sum(end.memory or 0 for end in machine.ends) for machine in machines):
         notes.append("Half of a decode machine's GPU memory is taken to be free for caches.")
         return least // 2
-    notes.append(f"A decode machine is taken to have {_USUAL_MEMORY // GiB} GiB for caches.")
-    return _USUAL_MEMORY
+    notes.append(f"A decode machine is taken to have {_DEFAULT_MEMORY // GiB} GiB for caches.")
+    return _DEFAULT_MEMORY
 
 
 def _star(count: int, bandwidth: float, latency: float) -> Topology:

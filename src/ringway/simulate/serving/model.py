@@ -14,14 +14,14 @@ _BITS = {
     **dict.fromkeys(("float8", "fp8", "int8", "uint8"), 8),
     **dict.fromkeys(("float4", "fp4", "int4"), 4),
 }
-MOST_LAYERS = 10_000
+MAX_LAYERS = 10_000
 _WIDEST = 1 << 20
 _LARGEST = 1 << 53
 
 
 @dataclass(frozen=True)
 class Cache:
-    """What each of some layers keeps: an entry of a key and a value for each head.
+    """The cache of a group of equal layers: entries of a key and a value for each head.
 
     `value_dim` is 0 where one vector serves as both. Only the last `window` tokens are kept, and
     `compression` tokens share an entry. `dtype` is None where it is the model's.
@@ -36,7 +36,7 @@ class Cache:
     dtype: str | None = None
 
     def __post_init__(self) -> None:
-        checks.whole(self.layers, "the number of layers", 1, MOST_LAYERS)
+        checks.whole(self.layers, "the number of layers", 1, MAX_LAYERS)
         checks.whole(self.heads, "the number of KV heads", 1, _WIDEST)
         checks.whole(self.key_dim, "the size of a head", 1, _WIDEST)
         checks.whole(self.value_dim, "the size of a value", 0, _WIDEST)
@@ -45,18 +45,27 @@ class Cache:
             checks.whole(self.window, "the window", 1, _LARGEST)
 
     def entry_bytes(self, dtype: str) -> int:
-        """One entry in each of these layers, in a model whose cache has `dtype`."""
+        """Return the size of one entry in all these layers, given the model's `dtype`."""
         values = self.heads * (self.key_dim + self.value_dim)
         return self.layers * size_of(values, self.dtype or dtype)
 
 
 @dataclass(frozen=True)
 class Model:
-    """By default, the shape of Llama 3 70B. `dtype` is the cache's.
+    """The shape of a model's KV cache, by default that of Llama 3 70B.
 
-    With latent attention, a layer keeps `latent_dim` values for a token, whatever its heads are.
-    `assumptions` says in sentences what its source left open. Where layers differ or have a window,
-    `parts` sets the size in place of the heads. A request of any length also has `state_bytes`.
+    Args:
+        layers: The number of layers that keep a cache.
+        kv_heads: The number of key-value heads.
+        head_dim: The size of a head.
+        dtype: The cache's dtype.
+        latent_dim: With latent attention, the values per token and layer, in place of the heads.
+        assumptions: Sentences on what the source left open.
+        parts: The groups of layers, in place of the heads, if layers differ or have a window.
+        state_bytes: What a request of any length also holds.
+
+    Raises:
+        ValueError: A number is out of range, or the dtype is unknown.
     """
 
     layers: int = 80
@@ -69,7 +78,7 @@ class Model:
     state_bytes: int = 0
 
     def __post_init__(self) -> None:
-        checks.whole(self.layers, "the number of layers", 1, MOST_LAYERS)
+        checks.whole(self.layers, "the number of layers", 1, MAX_LAYERS)
         checks.whole(self.kv_heads, "the number of KV heads", 1, _WIDEST)
         checks.whole(self.head_dim, "the size of a head", 1, _WIDEST)
         if self.latent_dim is not None:
@@ -79,7 +88,7 @@ class Model:
 
     @property
     def caches(self) -> tuple[Cache, ...]:
-        """Its `parts`, or else the one part that its heads make."""
+        """The `parts`, or else the single part that the heads describe."""
         if self.parts:
             return self.parts
         if self.latent_dim:
@@ -94,7 +103,7 @@ class Model:
         )
 
     def cache_bytes(self, tokens: ArrayLike) -> NDArray[np.float64]:
-        """All that is held for a request of so many tokens, or for each of several."""
+        """Return the bytes held for a request of `tokens`, or for each in an array."""
         counts = np.asarray(tokens, np.float64)
         total = np.full(counts.shape, float(self.state_bytes))
         for each in self.caches:
@@ -104,7 +113,7 @@ class Model:
 
 
 def size_of(values: int, dtype: str) -> int:
-    """The bytes that so many values take."""
+    """Return the bytes that this many values take."""
     return -(-values * _bits(dtype) // 8)
 
 

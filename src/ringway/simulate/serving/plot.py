@@ -1,4 +1,4 @@
-"""A run of serving as a picture."""
+"""Draws a serving run: its times, its busiest links and its memory."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,13 +12,13 @@ from ringway.units import GiB
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_SHORTEST = 1e-6  # where no wait at all is drawn on a logarithmic axis
+_SHORTEST = 1e-6  # where a time of 0 is drawn on the logarithmic axis
 _LINKS = 8
 
 
 def save_plot(result: Result, path: Path, title: str) -> None:
     with drawing(path, title, 12, 7.5) as figure:
-        panels = (_draw_spread, _draw_course, _draw_links, _draw_memory)
+        panels = (_draw_distributions, _draw_over_time, _draw_links, _draw_memory)
         for draw, axes in zip(panels, figure.subplots(2, 2).flat, strict=True):
             draw(axes, result)
             axes.grid(alpha=0.3)
@@ -26,7 +26,7 @@ def save_plot(result: Result, path: Path, title: str) -> None:
             figure.legend(loc="outside lower center", ncols=curves)
 
 
-def _draw_spread(axes: "Axes", result: Result) -> None:
+def _draw_distributions(axes: "Axes", result: Result) -> None:
     least = []
     for name, each in result.times().items():
         ordered = np.sort(each[~np.isnan(each)])
@@ -41,7 +41,7 @@ def _draw_spread(axes: "Axes", result: Result) -> None:
     axes.set(xlabel="Time (s)", ylabel="Requests within it (%)", ylim=(0, 101))
 
 
-def _draw_course(axes: "Axes", result: Result) -> None:
+def _draw_over_time(axes: "Axes", result: Result) -> None:
     waits = result.times()["second_token"]
     axes.plot(result.requests.arrival, waits, ".", markersize=3, rasterized=True)
     axes.set(xlabel="Arrival (s)", ylabel="Time to second token (s)", ylim=(0, None))

@@ -1,4 +1,4 @@
-"""What became of each request, and the summary of it. Bytes and seconds."""
+"""The results of a serving run, for each request and in summary, in bytes and seconds."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -38,6 +38,8 @@ class Setup(NamedTuple):
 
 
 class LinkUse(NamedTuple):
+    """What one link carried."""
+
     name: str
     bandwidth: float
     bytes: float
@@ -46,13 +48,16 @@ class LinkUse(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Requests:
-    """Arrays in the trace's order. Times count from the first arrival; NaN is never."""
+    """What became of each request, as arrays in the trace's order.
+
+    Times count from the first arrival, and NaN means never.
+    """
 
     prompt_tokens: Counts
     output_tokens: Counts
-    too_large: NDArray[np.bool_]  # for an empty decode machine
-    prefill_machine: Counts  # an index into the setup's
-    decode_machine: Counts  # or -1
+    too_large: NDArray[np.bool_]  # whether it exceeds even an empty decode machine
+    prefill_machine: Counts  # an index into the setup's machines
+    decode_machine: Counts  # likewise, or -1 for none
     arrival: Times
     prefill_start: Times
     first_token: Times  # the end of prefill
@@ -61,11 +66,11 @@ class Requests:
     transfer_start: Times
     transfer_end: Times
     second_token: Times
-    last_token: Times  # of those that a decode machine makes
+    last_token: Times  # NaN unless a decode machine makes it
 
     @classmethod
     def of(cls, trace: Trace, setup: Setup) -> Self:
-        """As they are before the run."""
+        """Return the requests as they are before the run."""
         prompts, outputs = trace.prompt_tokens, trace.output_tokens
         needs = setup.model.cache_bytes(prompts + outputs)
 
@@ -92,6 +97,8 @@ class Requests:
 
 @dataclass(frozen=True, eq=False)
 class Result:
+    """The result of `simulate`."""
+
     setup: Setup
     requests: Requests
     links: tuple[LinkUse, ...]  # those that were used, the busiest first
@@ -100,11 +107,11 @@ class Result:
 
     @property
     def duration(self) -> float:
-        """From the first arrival to the last token."""
+        """The seconds from the first arrival to the last token."""
         return float(np.fmax(self.requests.first_token, self.requests.last_token).max())
 
     def times(self) -> dict[str, Times]:
-        """How long each thing took for each request, with NaN where it did not happen."""
+        """Return each stage's duration for each request, with NaN where it did not happen."""
         each = self.requests
         return {
             "prefill_wait": each.prefill_start - each.arrival,
@@ -116,7 +123,7 @@ class Result:
         }
 
     def memory_held(self, machine: int | None = None) -> tuple[Times, Times]:
-        """When the bytes held on a decode machine, or on all, change, and what to."""
+        """Return when the bytes held on a decode machine, or on all, change, and to what."""
         each = self.requests
         there = each.decode_machine >= 0 if machine is None else each.decode_machine == machine
         sizes = self.setup.model.cache_bytes((each.prompt_tokens + each.output_tokens)[there])
@@ -125,12 +132,12 @@ class Result:
         return times[order], np.concatenate([-sizes, sizes])[order].cumsum()
 
     def percentiles(self) -> dict[str, dict[str, float | None]]:
-        """The mean, p50, p90, p99 and max of each of `times`, or None if it never happened."""
+        """Return the mean, p50, p90, p99 and max of each of `times`, or None for never."""
         return {name: _statistics(times[~np.isnan(times)]) for name, times in self.times().items()}
 
 
 def distinct(links: Iterable[LinkUse]) -> list[tuple[LinkUse, int]]:
-    """The first link of each bandwidth and load, with the number of others like it."""
+    """Return the first link of each bandwidth and load, with the number of others like it."""
     alike: dict[tuple[float, float], list[LinkUse]] = {}
     for link in links:
         alike.setdefault((link.bandwidth, link.bytes), []).append(link)

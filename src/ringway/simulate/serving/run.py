@@ -1,4 +1,4 @@
-"""The life of each request: prefill, a wait for decode memory, the transfer, decode."""
+"""Simulates each request: prefill, a wait for decode memory, the transfer, and decode."""
 
 import heapq
 import math
@@ -11,7 +11,7 @@ import numpy as np
 
 from ringway.simulate import checks
 from ringway.simulate.serving.lanes import Lanes, Pair
-from ringway.simulate.serving.machines import Layout, lay_out, usual_memory
+from ringway.simulate.serving.machines import Layout, default_memory, lay_out
 from ringway.simulate.serving.model import Model
 from ringway.simulate.serving.results import LinkUse, Requests, Result, Setup
 from ringway.simulate.serving.traces import Trace
@@ -42,13 +42,28 @@ def simulate(
     rate_scale: float = 1.0,
     progress: Callable[[int, int], object] | None = None,
 ) -> Result:
-    """Serve `trace`, with its requests coming `rate_scale` times as fast. Bytes and seconds.
+    """Serve a trace with prefill and decode on separate machines.
 
-    The machines are the hosts of `topology`, or each has one link of `bandwidth` to a switch, with
-    `latency` from end to end. A single host is repeated `nodes` times, or as often as needed.
-    `prefill_rate` is the tokens per second of one machine, and `decode_rate` of one request.
-    `decode_memory` is what each machine has for caches. What is None is assumed, and the result
-    says so. `progress` gets the number of requests done, and of all.
+    For an argument that is None a value is assumed, and the result's `assumptions` say which.
+
+    Args:
+        trace: The requests.
+        model: The shape of the KV cache.
+        topology: The machines and their network. A single host is repeated.
+        nodes: The number of machines, by default as many as are needed.
+        bandwidth: In place of a topology, the bytes per second of each machine's link to a switch.
+        latency: With `bandwidth`, the seconds from end to end.
+        prefill_machines: How many machines prefill.
+        decode_machines: How many machines decode.
+        prefill_rate: The tokens per second of one prefill machine.
+        decode_rate: The tokens per second of one decoding request.
+        decode_memory: The bytes that each decode machine has for caches.
+        layer_by_layer: Whether each layer is sent when it is ready, and not all at the end.
+        rate_scale: How many times as fast as in the trace the requests arrive.
+        progress: Called with the number of requests done, and of all.
+
+    Raises:
+        ValueError: An argument is out of range, or contradicts another.
     """
     notes: list[str] = []
     if model is None:
@@ -62,7 +77,7 @@ def simulate(
         notes.append(f"A request is taken to decode {decode_rate:,g} tokens/s.")
     layout = lay_out(topology, nodes, bandwidth, latency, prefill_machines, decode_machines, notes)
     if decode_memory is None:
-        decode_memory = usual_memory(layout.decode, notes)
+        decode_memory = default_memory(layout.decode, notes)
     if min(each.heads for each in model.caches) < (gpus := len(layout.decode[0].ends)):
         notes.append(
             f"A cache is taken to be spread over {gpus} GPUs with no copies, "
@@ -84,6 +99,8 @@ def simulate(
 
 
 class _Service:
+    """The state of one run. Requests are known by their index in the trace."""
+
     def __init__(
         self,
         trace: Trace,
@@ -99,8 +116,9 @@ class _Service:
         self._prompt_bytes = setup.model.cache_bytes(trace.prompt_tokens)
         self._final_bytes = setup.model.cache_bytes(trace.prompt_tokens + trace.output_tokens)
         parts = setup.model.layers if setup.layer_by_layer else 1
-        self._still_to_compute = np.arange(parts)[::-1] / parts  # when each part is ready
-        self._waiting: deque[int] = deque()  # for memory
+        # For each part, the fraction of the prefill that remains when that part is ready.
+        self._still_to_compute = np.arange(parts)[::-1] / parts
+        self._waiting: deque[int] = deque()  # the requests that wait for memory
         self._free = [setup.decode_memory] * len(layout.decode)
         self._sent: Counter[Pair] = Counter()
         self._done = 0
@@ -119,7 +137,7 @@ class _Service:
         asks = requests.prefill_start if self._setup.layer_by_layer else requests.first_token
         requests.memory_asked[order] = asks[order]
         for request in order.tolist():
-            self._simulation.call_at(float(asks[request]), partial(self._ask, request))
+            self._simulation.call_at(float(asks[request]), partial(self._request_memory, request))
         self._simulation.run()
         assert not self._waiting
         assert set(self._free) == {self._setup.decode_memory}
@@ -138,7 +156,7 @@ class _Service:
         return tuple(sorted(uses, key=lambda use: -use.utilisation))
 
     def _prefill(self, order: list[int]) -> None:
-        """Nothing later holds a prefill machine up, so this needs no events."""
+        """Schedule all prefills. Nothing later delays them, so this needs no events."""
         requests = self._requests
         arrivals, tokens = requests.arrival.tolist(), requests.prompt_tokens.tolist()
         machines = [(0.0, number) for number in range(len(self._setup.prefill_machines))]
@@ -153,12 +171,12 @@ class _Service:
     def _need(self, request: int) -> int:
         return int(self._final_bytes[request])
 
-    def _ask(self, request: int) -> None:
+    def _request_memory(self, request: int) -> None:
         self._waiting.append(request)
         self._admit()
 
     def _admit(self) -> None:
-        """Strictly in order, or short requests would starve a long one."""
+        """Give memory strictly in order, or short requests would starve a long one."""
         while self._waiting and (need := self._need(self._waiting[0])) <= (most := max(self._free)):
             machine = self._free.index(most)
             self._free[machine] -= need
@@ -185,9 +203,9 @@ class _Service:
         requests.transfer_end[request] = now
         requests.second_token[request] = now + 1 / self._setup.decode_rate
         requests.last_token[request] = last
-        self._simulation.call_at(last, partial(self._leave, request))
+        self._simulation.call_at(last, partial(self._finish, request))
 
-    def _leave(self, request: int) -> None:
+    def _finish(self, request: int) -> None:
         self._free[self._requests.decode_machine[request]] += self._need(request)
         self._admit()
         self._done += 1

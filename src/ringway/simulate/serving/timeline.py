@@ -1,4 +1,4 @@
-"""A run of serving as a timeline for Perfetto."""
+"""Writes a serving run as a timeline for Perfetto."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Requests to a language model: when each came, and its tokens in and out."""
+"""Traces of requests to a language model: when each arrived, and its tokens in and out."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from ringway.simulate import checks
 from ringway.tables import Table, read_table
 from ringway.tables.dates import UNITS, unix_unit
 
-_MOST_TOKENS = 10**9
+_MAX_TOKENS = 10**9
 _COLUMNS = {
     "TIMESTAMP": ("time", "arrival", "arrival_time", "arrived_at"),
     "ContextTokens": (
@@ -32,14 +32,21 @@ _COLUMNS = {
 _TOKENS = re.compile(r"|tok(en)?s?|count|total|int(eger)?|n|#", re.IGNORECASE)  # as a unit
 _MOONCAKE = ["timestamp", "inputlength", "outputlength"]
 _SURELY_SECONDS = 100  # No trace is over within so many milliseconds.
-_MOST_SECONDS = 1e10  # No clock shows more, not even Unix time.
+_MAX_SECONDS = 1e10  # No clock shows more, not even Unix time.
 _DAY = 86400
 
 
 class Trace:
-    """Arrivals are in seconds, in any order. One count of tokens will do for all requests.
+    """A list of requests.
 
-    `assumptions` says in sentences what its source left open.
+    Args:
+        arrivals: Each request's time in seconds, in any order.
+        prompt_tokens: Each request's tokens of input, or one number for all.
+        output_tokens: Each request's tokens of output, or one number for all.
+        assumptions: Sentences on what the source left open.
+
+    Raises:
+        ValueError: There is no request, the lengths differ, or a number is out of range.
     """
 
     def __init__(
@@ -64,9 +71,14 @@ class Trace:
 
 
 def read_trace(path: str | os.PathLike[str], *, time_unit: str | None = None) -> Trace:
-    """A table or JSON Lines, with the columns of Azure's traces or of Mooncake's.
+    """Read a trace with the columns of Azure's traces or of Mooncake's.
 
-    `time_unit` is that of times for which the file names none: "s", "ms", "us" or "ns".
+    Args:
+        path: A table or JSON Lines, or "-" for standard input.
+        time_unit: The unit of times for which the file names none: "s", "ms", "us" or "ns".
+
+    Raises:
+        ValueError: The file cannot be read, has a bad cell, or leaves the unit of time in doubt.
     """
     if time_unit not in (None, *UNITS):
         raise ValueError(f"the time unit must be one of {', '.join(UNITS)}, not {time_unit!r}")
@@ -75,8 +87,8 @@ def read_trace(path: str | os.PathLike[str], *, time_unit: str | None = None) ->
         raise FileError(path, "there are no requests below the header")
     arrivals, notes = _arrivals(table, time_unit)
     counts = [_counts(table, name) for name in ("ContextTokens", "GeneratedTokens")]
-    if (excess := np.maximum(*counts) > _MOST_TOKENS).any():
-        raise table.error(int(excess.argmax()), f"a request has at most {_MOST_TOKENS:,} tokens")
+    if (excess := np.maximum(*counts) > _MAX_TOKENS).any():
+        raise table.error(int(excess.argmax()), f"a request has at most {_MAX_TOKENS:,} tokens")
     return Trace(arrivals, counts[0], counts[1], (*table.notes, *notes))
 
 
@@ -88,7 +100,7 @@ def _counts(table: Table, name: str) -> NDArray[np.float64]:
 
 
 def _arrivals(table: Table, unit: str | None) -> tuple[NDArray[np.float64], tuple[str, ...]]:
-    """In seconds, with a note if nothing but the names of the columns gives their unit."""
+    """Return the arrivals in seconds, with a note if their unit is a guess."""
     bare = None if unit else table.bare_times("TIMESTAMP")
     if bare is None or not bare.any():
         return table.moments("TIMESTAMP", unit=unit or ""), ()
@@ -114,11 +126,11 @@ def _arrivals(table: Table, unit: str | None) -> tuple[NDArray[np.float64], tupl
 
 
 def _check_plausible(table: Table, times: NDArray[np.float64], guess: str) -> None:
-    """A guess is not trusted to spread requests over a year, or to less than one in a day."""
+    """Refuse a guessed unit that spreads the requests over a year, or under one a day."""
     days = np.ptp(times) / _DAY
     if days > min(len(times), 365):
         fault = f"{len(times):,} requests would take {days:,.0f} days"
-    elif times.max() >= _MOST_SECONDS:
+    elif times.max() >= _MAX_SECONDS:
         fault = f"{table.texts('TIMESTAMP')[int(times.argmax())]!r:.40} is centuries"
     else:
         return
@@ -130,6 +142,6 @@ def _tokens(values: ArrayLike, name: str, count: int) -> NDArray[np.int64]:
     if np.shape(values) not in ((), (count,)):
         raise ValueError(f"{name} must be one number, or one for each of the {count} arrivals")
     column = checks.amounts(values, name, count)
-    if (column % 1).any() or column.max() > _MOST_TOKENS:
-        raise ValueError(f"{name} must be whole numbers of at most {_MOST_TOKENS:,}")
+    if (column % 1).any() or column.max() > _MAX_TOKENS:
+        raise ValueError(f"{name} must be whole numbers of at most {_MAX_TOKENS:,}")
     return column.astype(np.int64)

@@ -1,4 +1,4 @@
-"""One KV cache on its way, as flows."""
+"""Sends one KV cache as flows."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -31,8 +31,8 @@ def send(
     part = size / len(ready)
 
     def send_rest(lane: Lane, early: range) -> None:
-        # All is ready now. As one flow, a backlog costs no event for each layer.
-        rest = part + _take_back(simulation, early, part)
+        # All parts are ready now. Sending the backlog as one flow saves an event for each layer.
+        rest = part + _cancel_rest(simulation, early, part)
         simulation.add_flow(rest, lane.path, on_end=finish)
 
     for lane in lanes:
@@ -52,7 +52,7 @@ def send(
         simulation.call_at(float(starts[-1]), partial(send_rest, lane, early))
 
 
-def _take_back(simulation: Simulation, chain: range, part: float) -> float:
+def _cancel_rest(simulation: Simulation, chain: range, part: float) -> float:
     """Cancel what is left of flows that follow each other, and return its bytes."""
     if simulation.flow(chain[-1]).finish is not None:
         return 0.0

@@ -1,4 +1,4 @@
-"""A model's shape from a Hugging Face `config.json`."""
+"""Reads a model's shape from a Hugging Face `config.json`."""
 
 import json
 import os
@@ -27,12 +27,25 @@ def read_model(
     dtype: str | None = None,
     latent_dim: int | None = None,
 ) -> Model:
-    """From a `config.json`, or the folder that has one. The other arguments beat the file."""
+    """Read the shape of a model's KV cache. The keyword arguments override the file.
+
+    Args:
+        path: A Hugging Face `config.json`, or the folder that has one.
+        layers: The number of layers that keep a cache. Giving it makes all layers alike.
+        kv_heads: The number of key-value heads.
+        head_dim: The size of a head.
+        dtype: The cache's dtype, such as "bfloat16" or "fp8".
+        latent_dim: With latent attention, the values per token and layer.
+
+    Raises:
+        ValueError: An argument is invalid, or the file cannot be read or lays out its layers in a
+            way that is not understood.
+    """
     given = {"layers": layers, "kv_heads": kv_heads, "head_dim": head_dim, "latent_dim": latent_dim}
     shape: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if dtype is not None:
         shape["dtype"] = dtype
-    Model(**shape)  # so that the file is not blamed for a wrong argument
+    Model(**shape)  # check the arguments first, so that their errors do not name the file
     if os.path.isdir(path):  # noqa: PTH112 (it never raises)
         path = Path(path, "config.json")
     with blaming(path):

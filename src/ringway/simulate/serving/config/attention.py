@@ -1,4 +1,4 @@
-"""What each attention layer keeps for a token."""
+"""Works out what each attention layer caches for a token."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -26,7 +26,7 @@ _INDEX_SCALES = 32  # DeepSeek's indexer keeps fp8 keys, with a float32 scale fo
 def caches(
     config: Config, layers: Mapping[int, Kind], given: Mapping[str, Any]
 ) -> list[list[Cache]]:
-    """For each of `layers`, its keys and values, and then its indexer's keys."""
+    """Return each layer's caches: its keys and values, and then its indexer's keys."""
     special = _special_layers(config, layers, given)
     found = []
     for at, kind in layers.items():
@@ -52,7 +52,7 @@ def caches(
 
 
 def buffer_bytes(config: Config, layers: Mapping[int, Kind], dtype: str) -> int:
-    """Layers that compress also have a buffer of fixed size, for the latest tokens as they are."""
+    """Return the size of the fixed buffers in which compressing layers keep recent tokens."""
     count = sum(kind.compression is not None for kind in layers.values())
     window = config.count(*kinds.WINDOW) if count else None
     return count * window * size_of(_head_dim(config), dtype) if window else 0
@@ -61,7 +61,7 @@ def buffer_bytes(config: Config, layers: Mapping[int, Kind], dtype: str) -> int:
 def _special_layers(
     config: Config, layers: Mapping[int, Kind], given: Mapping[str, Any]
 ) -> dict[int, dict[str, Any]]:
-    """The keys that the file gives for single layers."""
+    """Return the config keys that the file gives for single layers, by layer."""
     if "layers" in given:
         return {}
     count = max(layers) + 1
@@ -82,7 +82,7 @@ def _special_layers(
 
 
 def _keys_of_kind(config: Config, kind: Kind) -> dict[str, Any]:
-    """The keys that differ between the layers with a window and those without."""
+    """Return the config keys that differ between layers with a window and those without."""
     names = (_KV_HEADS[0], _HEAD_DIM[0], _VALUE_DIM, "kv_lora_rank", "qk_rope_head_dim")
     local = {name: config.get(f"swa_{name}") for name in names}
     if config.family == "mimo_v2_flash" and not local[names[0]]:
@@ -98,7 +98,7 @@ def _keys_of_kind(config: Config, kind: Kind) -> dict[str, Any]:
 
 def _keys_and_values(config: Config, given: Mapping[str, Any]) -> Cache:
     rank, value_dim = config.count("kv_lora_rank"), config.count(_VALUE_DIM)
-    config.get(*_HEAD_DIM, *_KV_HEADS)  # Latent attention and the caller may leave these unused.
+    config.get(*_HEAD_DIM, *_KV_HEADS)  # mark these as read, even if they go unused
     if "latent_dim" in given:
         return Cache(1, 1, given["latent_dim"])
     if rank and not given.keys() & {"kv_heads", "head_dim"}:
@@ -119,7 +119,7 @@ def _kv_heads(config: Config) -> int:
 
 
 def _head_dim(config: Config) -> int:
-    if config.family.startswith("zamba"):  # Its attention sees the embedding beside the state.
+    if config.family.startswith("zamba"):  # Zamba's attention also sees the embedding.
         return 2 * config.needed(HIDDEN, "--head-dim") // config.needed(HEADS, "--head-dim")
     if plain := config.count("qk_nope_head_dim"):  # Here head_dim may be the rotary part alone.
         return plain + (config.count("qk_rope_head_dim") or 0)

@@ -9,7 +9,7 @@ from typing import Any, Self
 HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
 HIDDEN = ("hidden_size", "n_embd", "n_embed", "d_model", "dim")
 
-# Models that also see or hear keep their language model under one of these keys.
+# Models that also take images or audio keep their language model under one of these keys.
 _NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
 _SECTIONS = ("attn_config", "sparse_attention_config")
 
@@ -62,7 +62,7 @@ _WITHOUT_EFFECT = re.compile(
 
 
 class Config:
-    """The language model's keys. It remembers which of them were asked for."""
+    """The language model's keys, with a record of which have been read."""
 
     def __init__(self, levels: list[Mapping[str, Any]], values: Mapping[str, Any]) -> None:
         self._levels = levels  # from the language model out to the whole file
@@ -73,6 +73,7 @@ class Config:
 
     @classmethod
     def of(cls, document: object) -> Self:
+        """Find the language model's keys in a parsed file, and add its family's defaults."""
         if not isinstance(document, dict):
             raise ValueError("a config.json is one object, with keys such as num_hidden_layers")
         if document.get("is_encoder_decoder"):
@@ -90,26 +91,29 @@ class Config:
         return cls(levels, _DEFAULTS.get(cls(levels, values).family, {}) | values)
 
     def updated(self, values: Mapping[str, Any]) -> Self:
-        """The keys of one layer, for which `values` beat those of the model."""
+        """Return the keys of one layer, in which `values` override the model's."""
         layer = type(self)(self._levels, {**self._values, **values})
         layer._read = self._read
         return layer
 
     def get(self, *names: str) -> Any:
-        """The value of the first of these keys that has one."""
+        """Return the value of the first of these keys that has one."""
         return self._values.get(self._first(names))
 
     def count(self, *names: str) -> int | None:
+        """Like `get`, for a whole number."""
         name = self._first(names)
         value = self._values.get(name)
         return None if value is None else whole(name, value)
 
     def needed(self, names: tuple[str, ...], option: str) -> int:
+        """Like `count`, but a missing key is an error that suggests `option`."""
         if count := self.count(*names):
             return count
         raise ValueError(f"there is no {names[0]}; give {option}")
 
     def entries(self, *names: str) -> list[Any] | None:
+        """Like `get`, for a list or a string of letters."""
         name = self._first(names)
         value = self._values.get(name)
         if value is not None and not isinstance(value, list | str):
@@ -124,7 +128,7 @@ class Config:
         return next((str(each) for each in stated if each and each != "auto"), None)
 
     def cache_dtype(self) -> str | None:
-        """The dtype of the cache, where the checkpoint was quantised for one."""
+        """Return the cache's dtype, if the checkpoint was quantised for one."""
         for level in self._levels:
             match level.get("quantization_config"):
                 case {"kv_cache_scheme": {"num_bits": bits, "type": kind}}:
@@ -134,7 +138,7 @@ class Config:
         return None
 
     def unread(self) -> list[str]:
-        """The keys that nobody has asked for, whose names say that they may bear on the cache."""
+        """Return the unread keys whose names suggest that they affect the cache."""
         return [
             name
             for name, value in self._values.items()
@@ -143,7 +147,7 @@ class Config:
         ]
 
     def check_unread(self) -> None:
-        """An unread key that lays out the layers is an error. The others get a note."""
+        """Raise for an unread key that lays out the layers, and note the other ones."""
         unread = self.unread()
         for name in unread:
             value = self._values[name]

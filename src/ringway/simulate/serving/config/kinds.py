@@ -1,4 +1,7 @@
-"""Which layers attend to every token, to a window, or to none. Each family says it its own way."""
+"""Works out which layers attend to every token, to a window, or to none.
+
+Each family of models states that with keys of its own.
+"""
 
 import json
 from collections.abc import Callable, Mapping
@@ -7,15 +10,17 @@ from typing import Any, NamedTuple
 
 from ringway.simulate import checks
 from ringway.simulate.serving.config.keys import Config, as_object, not_understood, whole
-from ringway.simulate.serving.model import MOST_LAYERS
+from ringway.simulate.serving.model import MAX_LAYERS
 
 
 class Kind(NamedTuple):
-    attends: bool = True  # It keeps keys and values of its own.
-    recurs: bool = False  # It keeps a state of fixed size, as Mamba and linear attention do.
-    local: bool = False  # It attends to a sliding window, or within a chunk.
-    indexed: bool = False  # Its sparse attention keeps a key for each token to choose among them.
-    compression: int | None = None  # So many tokens share one entry; with 0 there are no entries.
+    """What one layer keeps for a request."""
+
+    attends: bool = True  # keys and values of its own
+    recurs: bool = False  # a state of fixed size, as in Mamba and linear attention
+    local: bool = False  # only a sliding window, or the current chunk
+    indexed: bool = False  # a key for each token, by which sparse attention chooses tokens
+    compression: int | None = None  # how many tokens share one entry; with 0 there are no entries
 
 
 FULL, LOCAL, INDEXED = Kind(), Kind(local=True), Kind(indexed=True)
@@ -51,7 +56,7 @@ _LISTS: dict[str, Mapping[Any, Kind]] = {
 
 
 def of_layers(config: Config, given: int | None) -> list[Kind]:
-    """The kind of each layer. A `given` number that is not the file's makes all layers alike."""
+    """Return each layer's kind. A `given` number that overrides the file makes all alike."""
     lists = {name: entries for name in _LISTS if (entries := config.entries(name))}
     count = config.count(*_COUNT) or next(map(len, lists.values()), None)
     if config.family == "longcat_flash" and (pairs := config.count("num_layers")):
@@ -59,7 +64,7 @@ def of_layers(config: Config, given: int | None) -> list[Kind]:
     if given and count:
         return [FULL] * given
     count = count or given or config.needed(_COUNT, "--layers")
-    checks.whole(count, "the number of layers", 1, MOST_LAYERS)
+    checks.whole(count, "the number of layers", 1, MAX_LAYERS)
 
     by_rule = [rule(config, count) for rule in _RULES]  # All run, so their keys count as read.
     kinds = next(filter(None, by_rule))
@@ -68,11 +73,11 @@ def of_layers(config: Config, given: int | None) -> list[Kind]:
     for name, entries in list(lists.items())[:1]:
         meanings = {**_LISTS[name], **_compressed_types(config)}
         kinds = [_meaning(name, entry, meanings) for entry in each_layer(name, entries, count)]
-    return _without_shared_indexers(config, _without_borrowers(config, kinds))
+    return _without_shared_indexers(config, _without_cacheless(config, kinds))
 
 
 def each_layer(name: str, entries: list[Any], count: int) -> list[Any]:
-    """The entries of the model's layers. Any after them are of layers that draft tokens."""
+    """Return the entries of the model's layers, without those of layers that draft tokens."""
     if len(entries) < count:
         raise ValueError(f"{name} has {len(entries)} entries for {count} layers")
     return entries[:count]
@@ -85,11 +90,12 @@ def _meaning(name: str, entry: Any, meanings: Mapping[Any, Kind]) -> Kind:
 
 
 def _every(period: int, offset: int, count: int, other: Kind) -> list[Kind]:
-    """Full attention in one layer of each period."""
+    """Return layers of which one in each period has full attention."""
     return [FULL if at % period == offset % period else other for at in range(count)]
 
 
 def _recurrent(config: Config, count: int) -> list[Kind] | None:
+    """Return the layers of a recurrent or hybrid model, or None for another model."""
     if config.family.startswith(_WITHOUT_ATTENTION):
         return [RECURRENT] * count
     if config.family == "falcon_h1":
@@ -116,7 +122,7 @@ def _recurrent(config: Config, count: int) -> list[Kind] | None:
 
 
 def _compressed(config: Config, count: int) -> list[Kind] | None:
-    """DeepSeek V4, in which the layers that compress by four have the indexer."""
+    """Return the layers of DeepSeek V4, in which those that compress by four have an indexer."""
     if not (entries := config.entries("compress_ratios")):
         return None
     ratios = (whole("compress_ratios", n) for n in each_layer("compress_ratios", entries, count))
@@ -124,7 +130,7 @@ def _compressed(config: Config, count: int) -> list[Kind] | None:
 
 
 def _compressed_types(config: Config) -> dict[str, Kind]:
-    """The same layers, by the names that `transformers` saves them under."""
+    """Return DeepSeek V4's kinds, by the names under which `transformers` saves them."""
     if config.family != "deepseek_v4":
         return {}
     rates = config.updated(config.section("compress_rates"))
@@ -137,6 +143,7 @@ def _compressed_types(config: Config) -> dict[str, Kind]:
 
 
 def _windowed(config: Config, count: int) -> list[Kind] | None:
+    """Return the layers of a model with sliding windows or chunks, or None for another model."""
     window = config.get(*WINDOW)
     chunk = config.family == "llama4" and config.get(CHUNK)
     pattern = config.get(
@@ -170,25 +177,27 @@ _RULES: tuple[Callable[[Config, int], list[Kind] | None], ...] = (
 )
 
 
-def _without_borrowers(config: Config, kinds: list[Kind]) -> list[Kind]:
-    """Takes the cache from layers that use another's, attend to an image, or were pruned."""
+def _without_cacheless(config: Config, kinds: list[Kind]) -> list[Kind]:
+    """Drop the cache of layers that use another's, attend to an image, or were pruned."""
     count = len(kinds)
-    idle = set(range(count - min(config.count("num_kv_shared_layers") or 0, count), count))
-    idle |= {whole("a layer", at) for at in config.entries("cross_attention_layers") or ()}
+    cacheless = set(range(count - min(config.count("num_kv_shared_layers") or 0, count), count))
+    cacheless |= {whole("a layer", at) for at in config.entries("cross_attention_layers") or ()}
     sources = config.entries("kv_source_layers") or ()
-    idle |= {at for at, source in enumerate(sources) if source != at}
+    cacheless |= {at for at, source in enumerate(sources) if source != at}
     if (share := config.count("cla_share_factor")) and config.get("use_cla"):  # Hunyuan
-        idle |= {at for at in range(count) if at % share}
+        cacheless |= {at for at in range(count) if at % share}
     for at, block in enumerate(blocks(config, count)):
         if block.get("no_op") or block.get("replace_with_linear"):
-            idle.add(at)
+            cacheless.add(at)
         elif block.get("window_length"):
             kinds[at] = LOCAL
-    return [kind._replace(attends=False) if at in idle else kind for at, kind in enumerate(kinds)]
+    return [
+        kind._replace(attends=False) if at in cacheless else kind for at, kind in enumerate(kinds)
+    ]
 
 
 def blocks(config: Config, count: int) -> list[dict[str, Any]]:
-    """The attention of each layer of a model that a search has shaped, such as Nemotron Super."""
+    """Return each layer's attention keys in a model from architecture search, such as Nemotron."""
     if not (entries := config.entries("block_configs")):
         return []
     listed = (as_object("a block", each) for each in each_layer("block_configs", entries, count))
@@ -198,7 +207,7 @@ def blocks(config: Config, count: int) -> list[dict[str, Any]]:
 
 
 def _without_shared_indexers(config: Config, kinds: list[Kind]) -> list[Kind]:
-    """In GLM 5, a layer may use the tokens that an earlier layer's indexer chose."""
+    """Drop the indexer of layers that reuse an earlier layer's choice (GLM 5)."""
     period = config.count("index_topk_freq") or 1
     offset = config.count("index_skip_topk_offset")
     own = [

@@ -13,7 +13,7 @@ class _State(NamedTuple):
 
 
 def state_bytes(config: Config, dtype: str) -> int:
-    """The state of one layer in a model of `dtype`, or 0 if the config does not tell."""
+    """Return the size of one layer's state, or 0 if the config does not tell."""
     state = _mamba(config) or _delta_rule(config) or _other(config)
     if state is None:
         return 0
@@ -38,7 +38,7 @@ def _mamba(config: Config) -> _State | None:
 
 
 def _delta_rule(config: Config) -> _State | None:
-    """The gated linear attention of Qwen3-Next and Kimi Linear."""
+    """Return the state of the gated linear attention of Qwen3-Next and Kimi Linear."""
     kimi = config.updated({"num_heads": None} | config.section("linear_attn_config"))
     if heads := kimi.count("num_heads", "linear_num_heads"):
         head = kimi.count("linear_head_dim", "head_dim") or 0
