@@ -62,9 +62,9 @@ def _emit(kind, **facts):
 
 
 def _run_client(name, wanted, node_timeout):
-    from ringway.launch.backends import client
+    from ringway.launch.backends import client, messages
 
-    wanted = client.Gang(**wanted) if wanted else client.EveryNode()
+    wanted = messages.Gang(**wanted) if wanted else messages.EveryNode()
     streams = {}
     with client.BackendClient(name, "backend_client", wanted, node_timeout=node_timeout) as backend:
         while True:
@@ -86,7 +86,7 @@ def _run_client(name, wanted, node_timeout):
 
 
 if __name__ == "__main__":
-    from ringway.launch.backends.client import BackendError
+    from ringway.launch.backends.messages import BackendError
 
     try:
         _run_client(*json.loads(sys.argv[1]))

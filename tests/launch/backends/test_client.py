@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from ringway.launch.backends import ray, srun
-from ringway.launch.backends.client import BackendClient, BackendError, Gang
+from ringway.launch.backends.client import BackendClient
+from ringway.launch.backends.messages import BackendError, Gang
 from tests.support.backend_client import ClientProcess, install
 from tests.support.cases.backend import SLEEPER
 from tests.support.fake_backend import FakeBackend

@@ -30,18 +30,6 @@ from ringway.launch.backends.messages import (
 )
 from ringway.launch.masks import blocked
 
-__all__ = [
-    "BackendClient",
-    "BackendError",
-    "ClusterNode",
-    "Event",
-    "EveryNode",
-    "Gang",
-    "NodeLost",
-    "NodesReady",
-    "Notice",
-]
-
 _BACKENDS = ("slurm", "ray")
 _CLOSE_TIMEOUT = 30.0  # seconds for the backend driver to exit, before it is killed
 

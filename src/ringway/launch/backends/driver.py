@@ -98,19 +98,16 @@ class BackendDriver:
         self._port, self._holding = listener.getsockname()[1], True
         self._post(partial(self._accept_on, listener))
 
-    def expect_nodes(
-        self, rank_counts: Sequence[int], cpus: Sequence[int] = ()
-    ) -> list[NodeRecord]:
-        """Return a new record for each node shim that is about to be started."""
-        pairs = itertools.zip_longest(rank_counts, cpus)
+    def expect_nodes(self, counts: Sequence[int], cpus: Sequence[int] = ()) -> list[NodeRecord]:
+        """Return a record for each node shim that is about to start, given their rank counts."""
+        pairs = itertools.zip_longest(counts, cpus)
         nodes = [NodeRecord(next(self._ids), ranks, count) for ranks, count in pairs]
         self._post(partial(self._nodes.add, nodes))
         return nodes
 
     def shim_config(self, node: NodeRecord, address: str = "") -> bytes:
         """Return what the node shim must get as its standard input."""
-        rest = self._request.program, self._request.node_timeout, self._request.grace
-        return encode(ShimConfig(self._secret.value, address, self._port, node.id, *rest))
+        return encode(ShimConfig(self._secret.value, address, self._port, node.id, self._request))
 
     def node_ended(self, node: NodeRecord, name: str, reason: str) -> None:
         """Report the end of a node shim.

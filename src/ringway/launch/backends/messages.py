@@ -38,9 +38,7 @@ class ShimConfig(Message, frozen=True):
     address: str  # of the backend driver; if empty, the shim takes it from srun's variables
     port: int
     node_id: int  # the tasks of one srun add their task number to it
-    program: str
-    node_timeout: float
-    grace: float
+    request: Request
 
 
 # From a node shim to the backend driver:

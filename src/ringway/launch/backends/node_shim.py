@@ -21,6 +21,7 @@ from ringway.launch.backends.messages import (
     Exited,
     Heartbeat,
     Hello,
+    Request,
     ShimConfig,
     Stream,
 )
@@ -35,10 +36,10 @@ class NodeShim:
     """Runs the program, forwards signals to it, and outlives it to report how it ended."""
 
     def __init__(
-        self, config: ShimConfig, control: framing.Channel[Heartbeat], stream: socket.socket
+        self, request: Request, control: framing.Channel[Heartbeat], stream: socket.socket
     ) -> None:
-        self._timeout = config.node_timeout
-        self._grace = config.grace
+        self._timeout = request.node_timeout
+        self._grace = request.grace
         self._grace_ends = 0.0  # set once a signal has asked for the end
         self._control = control
         self._stream = stream
@@ -52,7 +53,7 @@ class NodeShim:
         self._stderr, theirs = os.pipe()
         self._loop.on_readable(self._stderr, self._read_stderr)
         env = environment.without_task(os.environ)
-        command = process.program(config.program)
+        command = process.program(request.program)
         with blocked(USER_SIGNALS):
             self._program = process.start_on(stream, command, env=env, stderr=theirs)
         os.close(theirs)
@@ -174,7 +175,7 @@ def main() -> None:
         why = getattr(error, "strerror", None) or "no answer"
         sys.exit(f"it cannot connect back to {address}, port {config.port}: {why}")
     stream.settimeout(None)
-    shim = NodeShim(config, control, stream)
+    shim = NodeShim(config.request, control, stream)
     try:
         shim.serve()
     finally:

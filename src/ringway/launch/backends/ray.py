@@ -105,12 +105,7 @@ class Actor:
     """The Ray actor that runs one node shim. It implements `Shims`."""
 
     def __init__(
-        self,
-        cluster: Cluster,
-        node: str,
-        record: NodeRecord,
-        resources: Resources,
-        strategy: object,
+        self, cluster: Cluster, node: str, record: NodeRecord, resources: Resources, strategy: Any
     ) -> None:
         self._cluster = cluster
         self._node = node

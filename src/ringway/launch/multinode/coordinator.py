@@ -16,15 +16,8 @@ from ringway.errors import name_ranks
 from ringway.launch import processes
 from ringway.launch.agent.output import OutputReader
 from ringway.launch.agent.restarts import LocalBudget
-from ringway.launch.backends.client import (
-    BackendClient,
-    BackendError,
-    ClusterNode,
-    Gang,
-    NodeLost,
-    NodesReady,
-    Notice,
-)
+from ringway.launch.backends.client import BackendClient, ClusterNode, NodesReady
+from ringway.launch.backends.messages import BackendError, Gang, NodeLost, Notice
 from ringway.launch.messages import (
     JobWarning,
     NodeStatus,

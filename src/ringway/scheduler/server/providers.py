@@ -165,7 +165,8 @@ class ClusterProvider:
 
     def _open(self) -> None:
         from ringway.launch.backends import srun
-        from ringway.launch.backends.client import BackendClient, BackendError, EveryNode
+        from ringway.launch.backends.client import BackendClient
+        from ringway.launch.backends.messages import BackendError, EveryNode
 
         self._changed = time.monotonic()
         try:
@@ -182,7 +183,8 @@ class ClusterProvider:
             self._loop.on_readable(backend.fileno(), partial(self._on_backend_events, backend))
 
     def _on_backend_events(self, backend: "BackendClient") -> None:
-        from ringway.launch.backends.client import BackendError, NodeLost, NodesReady
+        from ringway.launch.backends.client import NodesReady
+        from ringway.launch.backends.messages import BackendError, NodeLost
 
         try:
             events = backend.receive()
