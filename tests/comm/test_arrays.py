@@ -1,4 +1,4 @@
-"""Any array gives NumPy's answer, and anything else is refused by name."""
+"""Any array gives NumPy's result, and any other argument gets an error that names it."""
 
 import array
 import ctypes
@@ -132,7 +132,7 @@ def test_the_buffer_protocol():
         out = bytearray(4)
         assert world.allgather(b"abcd"[2 * rank :][:2], out=out) is out
         assert out == b"abcd"
-        out.extend(b"e")  # a BufferError, if the call had kept hold of it
+        out.extend(b"e")  # This raises BufferError if the call still holds the buffer.
         assert world.allreduce(bytearray()) == b""
 
         frozen = np.array(own)
@@ -187,11 +187,11 @@ def test_torch_tensors():
 
 
 def wrong_calls(world):
-    """For a world of two: the error, the argument that it must name, and the call."""
+    """For a world of two, yield the error, the argument that it names, and the call."""
     x, frozen, rank = np.ones(4), np.frombuffer(bytes(32)), world.rank
     on_gpu = SimpleNamespace(__dlpack_device__=lambda: (2, 0), __dlpack__=None, device="cuda:0")
 
-    # As their own roots, all ranks are refused alike.
+    # Each rank is its own root, so all ranks get the same error.
     sizes = {"allgather": 8, "gather": 8, "scatter": 2, "reduce_scatter": 2}
     for name in (name for name in COLLECTIVES if name != "exscan"):
         right = {"x": x} | ({"out": np.ones(2)} if name == "scatter" else {})

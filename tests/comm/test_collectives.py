@@ -39,7 +39,7 @@ def test_every_collective_from_every_root(size):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_every_algorithm(algorithm):
-    """Half precision would differ here if an algorithm rounded its partial results."""
+    """Half precision is included, as it would differ if an algorithm rounded partial results."""
     calls = []
     for rows in (0, 1, 5, 1500):
         calls += variants(roots=[0, 2, 7], rows=rows, outs=(None, "plain", None))

@@ -1,4 +1,4 @@
-"""A rank that has nothing to give need not know the dtype of the others."""
+"""A rank whose part is empty need not know the dtype of the others."""
 
 import itertools
 
@@ -10,16 +10,16 @@ import ringway
 from tests.oracles.numpy_collectives import assert_same
 from tests.support.ranks import on_ranks
 
-NOTHING = np.array([])
+EMPTY = np.array([])
 PAIR = np.dtype([("a", "i2"), ("b", "f4")])
 
 
 def part(rank, length, dtype):
-    return ((np.arange(length) + rank) % 100).astype(dtype) if length else NOTHING
+    return ((np.arange(length) + rank) % 100).astype(dtype) if length else EMPTY
 
 
 def cases(world, dtypes):
-    """Lengths on both sides of where the plan changes, with one rank empty or all but one."""
+    """Yield lengths on both sides of a change of plan, with one rank empty or all but one."""
     for dtype, length in itertools.product(dtypes, (1, 5000, 150_000)):
         for odd, alone in itertools.product((0, world.size - 1), (False, True)):
             counts = [length * ((rank == odd) == alone) for rank in range(world.size)]
@@ -27,7 +27,7 @@ def cases(world, dtypes):
             yield counts, parts[world.rank], np.concatenate([one for one in parts if len(one)])
 
 
-def allocated_results_take_the_dtype_that_comes(world):
+def allocated_results_take_the_received_dtype(world):
     for counts, x, whole in cases(world, (np.int8, ml_dtypes.bfloat16, np.complex128)):
         assert_same(world.allgather(x, counts=counts), whole)
         assert_same(world.iallgather(x, counts=counts).wait(), whole)
@@ -52,16 +52,16 @@ def out_has_its_own_dtype(world):
 
 def out_gives_the_rows_their_shape(world):
     counts = [0] + [2] * (world.size - 1)
-    x = np.ones((2, 3), np.int32) if world.rank else NOTHING
+    x = np.ones((2, 3), np.int32) if world.rank else EMPTY
     out = np.zeros((sum(counts), 3), np.int32)
     assert world.allgather(x, out=out, counts=counts).all()
 
 
-def reductions_of_nothing(world):
+def reductions_of_empty_arrays(world):
     assert world.allreduce(np.empty(0, int if world.rank else float)).size == 0
     assert world.broadcast(np.empty(0, PAIR if world.rank else float)).size == 0
     counts = [0] + [1] * (world.size - 1)
-    out = np.zeros(1, np.int32) if world.rank else NOTHING
+    out = np.zeros(1, np.int32) if world.rank else EMPTY
     world.reduce_scatter(np.ones(world.size - 1, np.int32), out=out, counts=counts)
     assert out.tolist() == [world.size] * len(out)
 
@@ -74,10 +74,10 @@ def reductions_of_nothing(world):
 def test_an_empty_part_agrees_with_any_dtype(size, settings):
     on_ranks(
         size,
-        allocated_results_take_the_dtype_that_comes,
+        allocated_results_take_the_received_dtype,
         out_has_its_own_dtype,
         out_gives_the_rows_their_shape,
-        reductions_of_nothing,
+        reductions_of_empty_arrays,
         **settings,
     )
 

@@ -154,15 +154,15 @@ def closed_groups_leave_nothing(world):
     def batch():
         for _ in range(30):
             last = cycle()
-        world.barrier()  # the native shortcut holds the one group that was used last
+        world.barrier()  # The native methods hold the group that was used last.
 
-        def forgotten():  # once the rank's other threads have heard that it is closed
+        def forgotten():  # true once the rank's other threads have seen the group close
             gc.collect()
             return last() is None
 
         until(forgotten)
 
-    # In batches, since groups pile up while those threads get no core, and the heap stays as large.
+    # Work in batches: groups pile up while those threads get no core, and the heap never shrinks.
     batch()
     time.sleep(0.1)  # the engine keeps closed groups until its next tick, which would hide a leak
     before = memory_in_use(), descriptors()

@@ -12,7 +12,7 @@ RECORD = np.dtype([("a", ">i2"), ("kept", "f4"), ("b", [("c", ">c8", 2), ("d", "
 
 
 def layouts(rows):
-    """Arrays of ones that the engine cannot use where they lie, each with its parent."""
+    """Yield arrays of ones that the engine cannot use in place, each after its parent array."""
     for dtype, select in [
         ("f8", lambda whole: whole[:, 0]),
         ("i1", lambda whole: whole[::-1, 1:]),

@@ -50,7 +50,7 @@ def every_way_of_arriving(world):
         for receive in (early, world.irecv(wrong[::-1], source)):
             with pytest.raises(ringway.MessageMismatchError, match="buffer has dtype int32"):
                 receive.wait()
-        send.wait()  # the sender does not hang for the receiver's mistake
+        send.wait()  # The receiver's mistake does not block the sender.
         world.recv(got := np.zeros_like(ones(dtype, nbytes)), source)
         assert (got == ones(dtype, nbytes)).all()
         assert not wrong.any()

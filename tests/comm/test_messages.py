@@ -45,16 +45,18 @@ def wildcards_keep_each_senders_order(world):
 
 def receives_match_in_the_order_of_their_posting(world):
     wanted = [(None, None), (1, 7), (None, 7), (1, None), (1, 7), (None, None)]
-    boxes = np.full((len(wanted), 1), -1)
+    buffers = np.full((len(wanted), 1), -1)
     if world.rank == 0:
-        receives = [world.irecv(box, *want) for box, want in zip(boxes, wanted, strict=True)]
+        receives = [
+            world.irecv(buffer, *want) for buffer, want in zip(buffers, wanted, strict=True)
+        ]
     world.barrier()
     if world.rank == 1:
         for i in range(len(wanted)):
             world.send(i, 0, 7)
     elif world.rank == 0:
         assert [receive.wait() for receive in receives] == [(1, 7, 8)] * len(wanted)
-        assert boxes.ravel().tolist() == list(range(len(wanted)))
+        assert buffers.ravel().tolist() == list(range(len(wanted)))
 
 
 def one_wildcard_leaves_the_other_half_exact(world):
@@ -154,7 +156,7 @@ def every_size_by_every_path(world):
     for size in sizes:
         sent = pattern(size, size)
         got = np.full((4, size + 16), 0xEE, np.uint8)
-        room = got[:, 3:-3]
+        targets = got[:, 3:-3]
         if world.rank == 0:
             world.barrier()
             world.send(sent, 1)  # the receive comes first
@@ -164,13 +166,13 @@ def every_size_by_every_path(world):
             send.wait()
             world.send(sent, 1)  # they race
         else:
-            receives = [world.irecv(row, 0) for row in room[:2]]
+            receives = [world.irecv(row, 0) for row in targets[:2]]
             world.barrier()
             world.barrier()
             statuses = [receive.wait() for receive in receives]
-            statuses += [world.recv(row, 0) for row in room[2:]]
+            statuses += [world.recv(row, 0) for row in targets[2:]]
             assert statuses == [(0, 0, size)] * 4
-            assert (room[:, :size] == sent).all(), size
+            assert (targets[:, :size] == sent).all(), size
             assert (got[:, :3] == 0xEE).all(), size
             assert (got[:, 3 + size :] == 0xEE).all(), size
 

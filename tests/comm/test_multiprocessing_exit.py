@@ -1,4 +1,4 @@
-"""How ranks end that are workers of `multiprocessing`. It differs between versions of Python."""
+"""How a rank ends that is a `multiprocessing` worker. This differs between Python versions."""
 
 import pytest
 
@@ -9,7 +9,7 @@ every_method = pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"]
 
 
 def two_workers(site, method, work):
-    """The parent of two workers that run `work(number)`. It notes their exit codes."""
+    """Run a parent of two workers that call `work(number)`. It notes their exit codes."""
     start = f"""
         import multiprocessing.util
 
@@ -33,7 +33,7 @@ def two_workers(site, method, work):
 
 @every_method
 @pytest.mark.parametrize(
-    ("ending", "code", "told"),
+    ("ending", "code", "shown"),
     [
         ("{}['lost']", 1, "rank 1 raised KeyError"),
         ("exit_in_handler(3)", 3, "rank 1 raised KeyError"),
@@ -42,7 +42,9 @@ def two_workers(site, method, work):
         ("sys.exit(3)", 3, "rank 1 exited"),
     ],
 )
-def test_peers_learn_how_a_worker_ended_and_its_files_are_flushed(site, method, ending, code, told):
+def test_peers_learn_how_a_worker_ended_and_its_files_are_flushed(
+    site, method, ending, code, shown
+):
     work = f"""
         def exit_in_handler(code, first=lambda: {{}}["lost"]):
             try:
@@ -60,7 +62,7 @@ def test_peers_learn_how_a_worker_ended_and_its_files_are_flushed(site, method, 
     """
     parent = two_workers(site, method, work)
     assert parent["codes"].value == [0, code]
-    assert told in parent["left"].text
+    assert shown in parent["left"].text
     assert (site.folder / "result").read_text() == "kept"
 
 

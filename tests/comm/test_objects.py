@@ -12,7 +12,7 @@ from tests.support.ranks import on_ranks, pattern
 
 
 def samples(seed):
-    """Objects with no buffer, with small ones, and with ones that travel apart."""
+    """Objects with no buffer, with small ones, and with ones that are sent out of band."""
     return [
         None,
         {"seed": seed, "text": "é" * (seed * 100_000)},

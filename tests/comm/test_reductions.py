@@ -99,8 +99,8 @@ def test_numbers_give_numbers():
 
 @pytest.mark.parametrize("algorithm", ["auto", *ALGORITHMS[:-1]])
 def test_all_ranks_get_the_same_bits_in_every_run(algorithm):
-    """With values whose sum depends on the order, and with NaNs and zeros of either sign."""
-    # Where ringway chooses, one run has new interpreters, with their own hash seeds.
+    """The inputs have sums that depend on the order, and NaNs and zeros of either sign."""
+    # With "auto", one run has new interpreters, with their own hash seeds.
     second, floats = (ringway, NUMPY_FLOATS) if algorithm == "auto" else (forkserver, FLOATS)
     dtypes = floats + COMPLEX
 

@@ -17,7 +17,7 @@ from tests.support.ranks import TIMEOUT, descriptors, memory_in_use, on_ranks, p
 
 
 def start_a_mix(world):
-    """Calls too large for any buffer. Gives their requests, and a check of their results."""
+    """Start calls too large for any buffer. Return their requests, and a check of the results."""
     other = 1 - world.rank
     got, total = np.zeros(24 * MiB, np.uint8), np.full(3 * MiB, world.rank + 1.0)
     requests = [
@@ -40,7 +40,7 @@ def test_progress_with_no_call(tmp_path, settings):
     os.mkfifo(fifo)
 
     def absent_while(world, read):
-        """Rank 0 does not come back before rank 1 has finished."""
+        """Rank 0 stays in `read`, outside ringway, until rank 1 has finished its calls."""
         descriptor = os.open(fifo, os.O_RDWR)
         world.barrier()
         if world.rank == 1:
@@ -195,18 +195,18 @@ def test_waiting_cancelling_and_dropping():
 
 async def gather_many(world):
     other, count = 1 - world.rank, 1000
-    boxes = np.zeros((count, 1), np.int64)
+    buffers = np.zeros((count, 1), np.int64)
 
     async def send_slowly():
         for i in reversed(range(count)):
             await world.isend(i, other, i)
             await asyncio.sleep(0)
 
-    receives = [world.irecv(box, other, i) for i, box in enumerate(boxes)]
+    receives = [world.irecv(buffer, other, i) for i, buffer in enumerate(buffers)]
     sums = [world.iallreduce(i) for i in range(100)]
     results = await asyncio.gather(*receives, *sums, send_slowly())
     assert results == [*((other, i, 8) for i in range(count)), *range(0, 200, 2), None]
-    assert boxes.ravel().tolist() == list(range(count))
+    assert buffers.ravel().tolist() == list(range(count))
 
 
 async def await_large_calls(world):

@@ -131,7 +131,7 @@ def test_threads(n):
     )
 
 
-def test_a_waiting_daemon_thread_does_not_spoil_the_exit(capsys):
+def test_a_waiting_daemon_thread_does_not_disturb_the_exit(capsys):
     def run(world):
         threading.Thread(target=world.recv_object, args=[world.rank], daemon=True).start()
         time.sleep(0.1)

@@ -1,7 +1,7 @@
-"""One collective call as data, and its check against NumPy.
+"""Describes a collective call as data, and checks its result against NumPy.
 
-Every rank works out all ranks' inputs for itself, so no check relies on the calls that it tests.
-Ranks import this module, so it leaves out pytest and ml_dtypes: both take long to load.
+Every rank computes all ranks' inputs by itself, so no check relies on the calls that it tests.
+Ranks import this module, so it does not import pytest or ml_dtypes, which are slow to load.
 """
 
 import math
@@ -31,7 +31,7 @@ ROOTED = ("reduce", "broadcast", "gather", "scatter")
 COUNTED = ("reduce_scatter", "allgather", "gather", "scatter", "alltoall")
 IN_PLACE = ("allreduce", "reduce", "scan", "exscan", "broadcast")
 
-# The native shortcut takes a plain array. A subclass is the same memory by way of Python.
+# A plain array takes the native method. A subclass has the same memory, but goes through Python.
 PATHS = ("plain", "subclass")
 LAYOUTS = (*PATHS, "strided", "reversed", "window", "fortran", "rolled", "unaligned", "swapped")
 
@@ -51,20 +51,23 @@ def ops_of(dtype):
     return ("sum", "prod", "min", "max", *extra)
 
 
-PERIOD = 20_011  # prime, so that nothing that is misplaced by whole segments or blocks fits
+PERIOD = 20_011  # a prime, so that data shifted by whole segments or blocks never matches
 
 
 @cache
 def pool(dtype, op):
-    """Random values. Floats are whole and small, so that every order of reducing them is exact
-    in float32, but large enough that half precision has to round."""
+    """Return random values.
+
+    Floats are small whole numbers, so every order of reducing them is exact in float32. They are
+    still large enough that half precision has to round.
+    """
     random = np.random.default_rng(0)
     if dtype.kind == "b":
         return random.random(PERIOD) < (0.8 if op in ("and", "min", "prod") else 0.3)
     if not is_inexact(dtype):
         array = np.ndarray(PERIOD, dtype, bytearray(random.bytes(PERIOD * dtype.itemsize)))
         if op == "prod":
-            array |= 1  # or wrapped products would soon be zero
+            array |= 1  # Else wrapped products would soon be zero.
         return array
     limit = 3 if op == "prod" else 2000
     parts = random.integers(-limit, limit, (2, PERIOD), np.int16)
@@ -73,17 +76,17 @@ def pool(dtype, op):
 
 
 @cache
-def laps(dtype, op, count):
+def repeated_pool(dtype, op, count):
     array = np.tile(pool(dtype, op), count)
     array.flags.writeable = False
     return array
 
 
 def values(seed, shape, dtype, op="sum"):
-    """A view of the pool, round and round from a place that `seed` picks."""
+    """Return a view of the repeated pool, from an offset that `seed` chooses."""
     start = seed * 7919 % PERIOD
     end = start + math.prod(shape)
-    return laps(dtype, op, 1 << (end // PERIOD).bit_length())[start:end].reshape(shape)
+    return repeated_pool(dtype, op, 1 << (end // PERIOD).bit_length())[start:end].reshape(shape)
 
 
 def identity(op, dtype):
@@ -112,7 +115,7 @@ def reduced(arrays, op):
 
 
 def same_bytes(one, other):
-    """Of arrays of one shape and dtype. Large ones are compared a piece at a time, in the cache."""
+    """Compare arrays of one shape and dtype. Large ones go in pieces that fit the cache."""
     if one.nbytes <= 1 << 16:
         return one.tobytes() == other.tobytes()
     one, other, step = one.reshape(-1), other.reshape(-1), (1 << 16) // one.itemsize
@@ -120,7 +123,7 @@ def same_bytes(one, other):
 
 
 def assert_same(got, expected):
-    """The same shape, dtype and values. Byte order, and which NaN or zero it is, may differ."""
+    """Assert equal shape, dtype and values. Byte order and the kind of NaN or zero may differ."""
     assert got.shape == expected.shape, f"shape {got.shape}, not {expected.shape}"
     if not got.dtype.isnative:
         got = got.astype(got.dtype.newbyteorder("="))
@@ -169,8 +172,11 @@ class Placed:
 
 @dataclass(frozen=True)
 class Call:
-    """A collective on arrays of shape `(rows, *row)`. Where it divides or joins arrays, that is
-    the shape of one rank's part. With `rows=None`, the arrays are 0-dimensional."""
+    """A collective on arrays of shape `(rows, *row)`.
+
+    For a call that divides or joins arrays, that is the shape of one rank's part. With `rows=None`,
+    the arrays are 0-dimensional.
+    """
 
     name: str
     rows: int | None = 3
@@ -179,7 +185,7 @@ class Call:
     op: str = "sum"
     root: int = 0
     uneven: bool = False  # with counts from 0 to `rows`
-    layouts: tuple[str, ...] = ("plain",)  # of x, dealt to the ranks in turn
+    layouts: tuple[str, ...] = ("plain",)  # of x; the ranks take them in turn
     outs: tuple[str | None, ...] = (None,)  # the same for out
     seed: int = 0
 
@@ -270,7 +276,7 @@ class Call:
 
 
 def variants(names=COLLECTIVES, roots=(0,), **fields) -> Iterator[Call]:
-    """These collectives from each root, and with and without counts where they take them."""
+    """Yield these collectives from each root, with and without counts if they take any."""
     for name in names:
         for root in roots if name in ROOTED else (0,):
             for uneven in (False, True) if name in COUNTED and fields.get("rows", 1) else (False,):
@@ -289,7 +295,7 @@ def check_all(group, calls: Iterable[Call]):
 
 
 def groups_of_eight(world):
-    """The world, and then groups of 5 and 3, and of 6 and 2, whose ranks run the other way."""
+    """Yield the world of 8, then groups of 5 and 3 and of 6 and 2, in reverse rank order."""
     yield world
     for first in (5, 6):
         with world.split(world.rank < first, key=-world.rank) as group:

@@ -1,7 +1,7 @@
 """The dtypes that can be reduced.
 
-Loading ml_dtypes takes a rank longer than most jobs' calls do, so the lists are not in `reference`,
-and of the ranks that are new interpreters, only those that use bfloat16 pay for it.
+Loading ml_dtypes takes a rank longer than most tests' calls do. So these lists are not in
+`numpy_collectives`, and a rank that is a new interpreter pays only if it uses bfloat16.
 """
 
 import ml_dtypes

@@ -1,6 +1,6 @@
-"""Ranks to do harm to. They are started with no launcher, so that nothing else ends them.
+"""Starts ranks for the tests of faults. There is no launcher, so that nothing else ends them.
 
-A rank's script has `note` and `attempt`, which record what happened to it, and when.
+A rank's script can call `note` and `attempt`, which record what happened to the rank, and when.
 """
 
 import json
@@ -16,7 +16,7 @@ import pytest
 from tests.support.forkserver import Fork
 from tests.support.launcher import TIMEOUT, Lab, wait_until
 
-# For a loaded machine: added to every promised delay. `pytest -s` shows the delays themselves.
+# Seconds added to every promised delay, for a busy machine. `pytest -s` prints the real delays.
 MARGIN = 3.0
 
 PRELUDE = """\
@@ -55,7 +55,7 @@ def wait_for_file(name):
         time.sleep(0.01)
 
 def file_barrier(name):
-    "Wait for all ranks, with no call on a group: one that a rank has left may yet fail on others."
+    "Wait for all ranks through files. A barrier that one rank has passed may still fail on others."
     touch(f"{name}{rank}")
     for peer in range(int(os.environ["RINGWAY_SIZE"])):
         wait_for_file(f"{name}{peer}")
@@ -72,6 +72,8 @@ def assert_prompt(what, seconds, promised):
 
 
 class Rank:
+    """One rank of a test: its process, its output, and the notes that its script has written."""
+
     def __init__(self, folder, number, process=None):
         self._notes = folder / f"notes{number}"
         self._output = folder / f"output{number}"
@@ -79,10 +81,10 @@ class Rank:
 
     def notes(self):
         lines = self._notes.read_text().split("\n")[:-1] if self._notes.exists() else []
-        return {name: SimpleNamespace(**facts) for name, facts in map(json.loads, lines)}
+        return {name: SimpleNamespace(**fields) for name, fields in map(json.loads, lines)}
 
     def __getitem__(self, name):
-        """The note of that name, as soon as the rank has made it."""
+        """Wait until the rank has written the note of that name, and return it."""
         wait_until(lambda: name in self.notes() or not self.process or self.ended())
         notes = self.notes()
         assert name in notes, self.process and self.output()
@@ -102,7 +104,7 @@ class Rank:
 
 
 class RankRunner(Lab):
-    """With `forks`, which the mark `forked_ranks` sets, ranks come from the fork server."""
+    """Starts ranks by hand. With `forks`, set by the mark `forked_ranks`, they are forked."""
 
     def __init__(self, folder, forks=False):
         super().__init__(folder)
@@ -120,7 +122,7 @@ class RankRunner(Lab):
         return [self.start_rank(number, settings, command=command) for number in range(n)]
 
     def start_rank(self, number, settings, host=None, env=(), command=None):
-        """Of the script last written, or of that command. A setting of None stays unset."""
+        """Start one rank of the last script, or of `command`. A setting of None stays unset."""
         given = {"rank": number} | settings
         variables = {f"RINGWAY_{n.upper()}": str(v) for n, v in given.items() if v is not None}
         variables |= {"OMP_NUM_THREADS": "1", **dict(env)}
@@ -135,7 +137,7 @@ class RankRunner(Lab):
         return Rank(self.folder, number, process)
 
     def finish(self, n, *parts, **options):
-        """The same, for ranks that must all end well."""
+        """Like `ranks`, but wait for the ranks and assert that all exit with code 0."""
         ranks = self.ranks(n, *parts, **options)
         assert [rank.wait() for rank in ranks] == [0] * n, [rank.output() for rank in ranks]
         return ranks
@@ -145,7 +147,7 @@ class RankRunner(Lab):
         return self.ringway("run", "-n", str(n), self.script(*parts), **options)
 
     def launched(self, number):
-        """A rank of a job that has been launched."""
+        """Return a rank of the job that `launch` has run, to read its notes."""
         return Rank(self.folder, number)
 
     def touch(self, name):
@@ -167,6 +169,6 @@ def runner(tmp_path, request):
 
 
 def summary(result):
-    """What `ringway run` showed last."""
+    """Return the report of the failure that `ringway run` printed last."""
     assert "ringway: the job failed" in result.stderr, result.stderr
     return result.stderr[result.stderr.rindex("ringway: the job failed") :]

@@ -1,9 +1,9 @@
-"""Ranks that start in milliseconds, as forks of an interpreter that has already loaded NumPy.
+"""Starts ranks in milliseconds, as forks of an interpreter that has already loaded NumPy.
 
 A new interpreter costs more than most tests' calls do. A fork has its own variables, folder, output
-and host, runs a script as `python` would, and ends as that would. But it shares its siblings' hash
-seed and memory layout, and /proc shows the fork server's command line and variables. So tests of
-starting, of inheriting and of launchers use new interpreters, as does a part of every other area.
+and host, and runs a script and exits as `python` would. But it shares its siblings' hash seed and
+memory layout, and /proc shows the fork server's command line and variables. So the tests of
+start-up, inheritance and launchers use new interpreters, as do some tests of every other area.
 """
 
 import atexit
@@ -72,7 +72,7 @@ class Fork:
 
 
 def spawn(function, n, *args, preload=(), **settings):
-    """As `ringway.spawn`, but with forks and no launcher. A failure shows all ranks' output."""
+    """Like `ringway.spawn`, but with forks and no launcher. A failure shows all ranks' output."""
     loaded = (*FOR_FUNCTIONS, *preload)
     env = _clean_variables() | {"RINGWAY_JOB": uuid.uuid4().hex, "RINGWAY_SIZE": str(n)}
     with ExitStack() as stack:
@@ -97,7 +97,7 @@ def run_task():
     Path(f"result{world.rank}").write_bytes(pack_result(function(world, *args)))
     job.leave()
     sys.stdout.flush()
-    os._exit(0)  # taking the interpreter down would double what a small job costs
+    os._exit(0)  # Shutting the interpreter down would double the cost of a small job.
 
 
 def _clean_variables():
@@ -107,7 +107,7 @@ def _clean_variables():
 
 @functools.cache
 def _server(loaded):
-    """Start one, which lasts as long as we do, and give the function that asks it."""
+    """Start a fork server that lasts until exit, and return a function that sends it requests."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     program = f"import sys; sys.path.append({str(ROOT)!r}); from {__name__} import serve\n"
     program += f"exec(serve({loaded}))"
@@ -127,20 +127,20 @@ def serve(loaded):
     """The fork server's program. It returns only in a fork, with the code that is to run there."""
     for module in loaded:
         importlib.import_module(module)
-    gc.freeze()  # or each fork's collector would write to, and so copy, all that is loaded
+    gc.freeze()  # Else each fork's collector would write to, and so copy, all that is loaded.
     while request := os.read(0, 1 << 20):
         match pickle.loads(request):
             case "reap", pid:
                 answer = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             case "fork", script, folder, env, output, namespaces:
-                output.write_bytes(b"")  # before the test can look for it
+                output.write_bytes(b"")  # Create it before the test can look for it.
                 if not (answer := os.fork()):
-                    return _settle(script, folder, env, output, namespaces)
+                    return _set_up_fork(script, folder, env, output, namespaces)
         os.write(0, pickle.dumps(answer))
     os._exit(0)
 
 
-def _settle(script, folder, env, output, namespaces):
+def _set_up_fork(script, folder, env, output, namespaces):
     with Path(os.devnull).open() as nothing, output.open("w") as file:
         for descriptor, source in enumerate([nothing, file, file]):
             os.dup2(source.fileno(), descriptor)

@@ -1,4 +1,4 @@
-"""What the tests of messages, requests, objects, groups and threads share."""
+"""Helpers for the tests of messages, requests, objects, groups and threads."""
 
 import ctypes
 import gc
@@ -34,7 +34,7 @@ def until(condition):
     """Sleep until `condition` holds."""
     deadline = time.monotonic() + TIMEOUT
     while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
+        assert time.monotonic() < deadline, "the condition did not come true"
         time.sleep(0.002)
 
 
@@ -45,7 +45,7 @@ def memory(field):
 
 
 def memory_in_use():
-    """Private memory, without what the allocator only keeps for later."""
+    """This process's private memory, without what the allocator keeps for reuse."""
     gc.collect()
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     return memory("RssAnon")

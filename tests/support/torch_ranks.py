@@ -1,4 +1,4 @@
-"""What the tests of the PyTorch backend share: ranks that fork from one import of torch."""
+"""Runs the ranks of the PyTorch backend's tests, as forks of a process that has imported torch."""
 
 import gc
 import multiprocessing
@@ -49,7 +49,7 @@ def on_ranks(size, function, *arguments, backend="ringway", dying=()):
 
 
 def _main(rank, size, backend, folder, function, arguments):
-    gc.freeze()  # or a collection copies the pages of all that torch has imported
+    gc.freeze()  # Else a collection would copy the pages of all that torch has imported.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     try:

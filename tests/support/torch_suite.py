@@ -32,7 +32,7 @@ def prepare():
     common.skip_if_lt_x_gpu = lambda _, allow_cpu=False: (lambda test: test) if allow_cpu else skip
 
     for module in ("ringway.torch.group", "torch._dynamo", "torch._inductor.config"):
-        importlib.import_module(module)  # once, and not in each of hundreds of forks
+        importlib.import_module(module)  # This saves an import in each of hundreds of forks.
 
 
 def make_every_group_ringways():
@@ -48,8 +48,8 @@ def make_every_group_ringways():
 
 def load_tests(backend):
     os.environ["BACKEND"] = backend
-    os.environ.pop("INIT_METHOD", None)  # which each test leaves behind
-    sys.modules.pop(SUITE, None)  # it reads both as it is imported
+    os.environ.pop("INIT_METHOD", None)  # Each test leaves this behind.
+    sys.modules.pop(SUITE, None)  # The suite reads both variables as it is imported.
     suite = importlib.import_module(SUITE)
 
     class Suite(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
@@ -57,7 +57,7 @@ def load_tests(backend):
             super().setUp()
             self._start_processes(multiprocessing.get_context("fork").Process)
 
-    gc.freeze()  # or every fork copies the pages of all that torch has imported
+    gc.freeze()  # Else every fork would copy the pages of all that torch has imported.
     return {name: Suite(name) for name in unittest.defaultTestLoader.getTestCaseNames(Suite)}
 
 

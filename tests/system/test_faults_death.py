@@ -75,7 +75,7 @@ def test_a_receive_from_any_rank_ends_with_the_last_sender(runner, how):
 
 
 @pytest.mark.parametrize(("victim", "count"), [(0, 1), (1, 1 << 20), (2, 20_000)])
-def test_death_in_full_flow_gives_no_wrong_sum(runner, victim, count):
+def test_a_death_during_calls_gives_no_wrong_sum(runner, victim, count):
     body = f"""
         world = init()
         def work():
@@ -128,7 +128,7 @@ def test_groups_without_the_rank_go_on_and_others_use_their_own_numbers(runner):
         assert rank["rest"].value == 2
 
 
-def test_a_rank_that_raises_is_missed_though_a_thread_keeps_it_alive(runner):
+def test_a_rank_that_raises_fails_though_a_thread_keeps_it_alive(runner):
     body = """
         world = init()
         if rank == 1:
@@ -198,7 +198,7 @@ def test_an_exception_that_a_test_runner_survived_is_no_failure(runner):
 def test_the_launcher_shows_the_first_cause_last(runner, how, code, shown):
     body = f"""
         import atexit
-        atexit.register(time.sleep, 0.3 * (rank == 1))  # so that its victims end before it
+        atexit.register(time.sleep, 0.3 * (rank == 1))  # The other ranks end first.
         world = init()
         if rank == 1:
             {ENDINGS[how][0]}

@@ -189,7 +189,7 @@ def test_a_frame_for_a_forgotten_call_does_not_block_the_calls_behind_it(runner)
             if rank == 0:
                 attempt("refused", world.broadcast, np.ones(4), root=99)
             else:
-                world.recv(np.ones(1), source=0)  # by when rank 0 has forgotten that call
+                world.recv(np.ones(1), source=0)  # By then, rank 0 has forgotten that call.
                 world.broadcast(np.ones(4), root=1)
             requests = [world.iallreduce(np.ones(1 << 20))]  # so large that neither can finish
             requests += [world.ibarrier() for _ in range(600)]

@@ -33,7 +33,7 @@ def test_healing_works_when_nobody_has_died(runner, size):
         """
         world = first = init()
         for step in range(30):
-            # Whoever finishes this first must not spoil it for the others.
+            # The first rank to finish this and heal must not make it fail on the others.
             assert world.allreduce(np.ones(BIG // 8))[-1] == world.size
             old, world = world, world.heal()
         assert init() is world and old.heal() is world
@@ -90,12 +90,12 @@ def test_healing_without_a_vote_makes_agree_raise_everywhere(runner):
     assert [rank["members"].value for rank in ranks] == [[0, 1, 2]] * 3
 
 
-def test_agree_outlives_a_revocation(runner):
+def test_agree_works_on_a_revoked_group(runner):
     ranks = runner.finish(
         3,
         """
         world = init()
-        if rank != 2:  # whose own work has raised, say
+        if rank != 2:  # Rank 2 skips the call, as if its own work had raised.
             attempt("sum", world.allreduce, np.ones(4))
         note("answers", [world.agree(rank != 2), world.agree(True)])
         world = world.heal()
@@ -119,7 +119,7 @@ def test_a_decision_that_one_survivor_holds_reaches_all(runner, afterwards):
         world = init()
         pair = world.split(0 if rank < 2 else None)
         if rank == 1:
-            # It votes, and then takes no notice of the result: as if that had been lost.
+            # This rank votes and ignores the result, as if that had been lost.
             vote = world._collectives.with_purpose(Purpose.AGREE)
             vote.reduction(Collective.ALLREDUCE, np.zeros(1, np.int64), "sum", None).run()
             file_barrier("voted")
@@ -231,7 +231,7 @@ def test_a_frozen_rank_is_dropped_and_evicted_when_it_wakes(runner):
 
 
 def test_nobody_waits_for_a_rank_that_takes_itself_for_evicted(runner):
-    """As when it hears itself called silent by a rank that the others do not believe."""
+    """This happens if a rank is reported silent by an accuser that the others do not believe."""
     ranks = runner.ranks(
         3,
         """

@@ -14,7 +14,7 @@ TRAINING = """
     world, steps = init(), []
 
     def train():
-        '''Until three steps have been taken in a smaller world.'''
+        '''Train until three steps have been taken in a smaller world.'''
         global world
         size = world.size
         while sum(len(members) < size for members, _ in steps) < 3:
@@ -61,7 +61,7 @@ def assert_evicted(rank, why=""):
 @pytest.mark.parametrize(
     ("layout", "victims", "transport"),
     [("011", [0], "auto"), ("00001", [0, 1, 2], "auto"), ("0000", [0, 1, 2], "tcp")],
-    ids=["a majority is left", "a neighbour is left", "one host over TCP"],
+    ids=["a majority is left", "a local peer is left", "one host over TCP"],
 )
 def test_the_rest_go_on_at_once_without_killed_ranks(site, layout, victims, transport):
     ranks = start_training(site, site.cluster.pair(None)[:2], layout, 600, transport=transport)
@@ -75,7 +75,7 @@ def test_the_rest_go_on_at_once_without_killed_ranks(site, layout, victims, tran
     succeed([ranks[number] for number in survivors])
 
 
-def test_a_neighbour_outside_the_group_vouches_for_a_killed_rank(site):
+def test_a_local_peer_outside_the_group_proves_a_kill(site):
     body = """
         world = init()
         pair = world.split(0 if rank != 1 else None)
@@ -92,13 +92,13 @@ def test_a_neighbour_outside_the_group_vouches_for_a_killed_rank(site):
     assert (left["sum"].error, left["heal"].value) == ("RankFailedError", [2])
 
 
-def test_a_minority_cannot_go_on_without_a_witness_of_the_kill(site):
+def test_a_minority_cannot_go_on_without_proof_of_the_kill(site):
     killed, left = start_training(site, site.cluster.pair(None)[:2], "01", 600)
     killed.process.kill()
     assert_evicted(left, "A rank counts as dead only if its own host says so")
 
 
-def test_ranks_that_raise_need_no_witness(site):
+def test_ranks_that_raise_need_no_other_proof(site):
     body = """
         world = init()
         world.agree(True)
@@ -158,7 +158,7 @@ def test_the_silent_loss_of_the_majority_ends_the_job(site):
     assert_evicted(left, "it has lost touch with ranks 0")
 
 
-def part_two_of_three_hosts(site, layout):
+def disconnect_two_of_three_hosts(site, layout):
     hosts = [site.cluster.host(f"node{number}") for number in range(3)]
     cables = [
         site.cluster.cable(hosts[one], hosts[other], f"10.0.{net}.1/24", f"10.0.{net}.2/24")
@@ -171,7 +171,7 @@ def part_two_of_three_hosts(site, layout):
 
 
 def test_when_two_hosts_lose_each_other_the_third_goes_on_with_one(site):
-    ranks = part_two_of_three_hosts(site, "012")
+    ranks = disconnect_two_of_three_hosts(site, "012")
     assert ranks[0]["steps"].error is None, ranks[0]["steps"].text
     members = ranks[0]["steps"].value[-1][0]
     assert members in ([0, 1], [0, 2])
@@ -181,7 +181,7 @@ def test_when_two_hosts_lose_each_other_the_third_goes_on_with_one(site):
 
 def test_with_several_ranks_a_host_each_goes_on_or_is_evicted(site):
     """Ranks may believe different accusers, so who stays is open. But nobody is left waiting."""
-    ranks = part_two_of_three_hosts(site, "001122")
+    ranks = disconnect_two_of_three_hosts(site, "001122")
     histories = [rank["steps"].value for rank in ranks if rank["steps"].error is None]
     assert len(histories) < len(ranks)
     assert all(history == histories[0] for history in histories)
@@ -190,7 +190,7 @@ def test_with_several_ranks_a_host_each_goes_on_or_is_evicted(site):
             assert_evicted(rank)
 
 
-@pytest.mark.parametrize("layout", ["001", "011"], ids=["alone", "with a neighbour"])
+@pytest.mark.parametrize("layout", ["001", "011"], ids=["alone", "with a local peer"])
 def test_a_frozen_rank_is_left_behind(site, layout):
     ranks = start_training(site, site.cluster.pair(None)[:2], layout)
     ranks[2].process.send_signal(signal.SIGSTOP)

@@ -73,7 +73,7 @@ def test_process_vm_readv_denied_later(runner):
     body = """
         world = init()
         rank and deny_process_vm_readv()
-        sending = world.isend(np.arange(BIG), 1 - rank)  # such a message is offered for reading
+        sending = world.isend(np.arange(BIG), 1 - rank)  # The receiver reads this by single copy.
         world.recv(out := np.zeros(BIG, int), 1 - rank)
         sending.wait()
         note("message", np.array_equal(out, np.arange(BIG)))
@@ -102,13 +102,13 @@ def test_too_few_descriptors(runner, victim, spare):
 
 
 @pytest.mark.parametrize("error", ["KeyError", "ringway.Error"])
-def test_late_ranks_hear_of_the_cause_and_not_of_its_first_victim(runner, error):
-    """When rank 0 gives up, it has yet to accept the call of rank 2, and rank 3 has yet to call."""
+def test_late_ranks_learn_of_the_cause_and_not_of_its_first_victim(runner, error):
+    """When rank 0 gives up, it has not accepted rank 2's connection, and rank 3 has none yet."""
     body = f"""
         from ringway.comm.bootstrap.rendezvous import Rendezvous
-        def before(method, errand):
+        def before(method, action):
             original = getattr(Rendezvous, method)
-            setattr(Rendezvous, method, lambda *args: (errand(), original(*args))[1])
+            setattr(Rendezvous, method, lambda *args: (action(), original(*args))[1])
         def fail():
             raise {error}("rank 1 is in trouble")
         if rank == 0:

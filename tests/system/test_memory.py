@@ -26,7 +26,7 @@ def needs_memory(nbytes):
 
 @needs_memory(11 * GiB)
 def test_collectives_and_messages_over_4_gib():
-    """In one job, since most of the time goes on getting the memory."""
+    """All calls share one job, since allocating the memory takes most of the time."""
 
     def send_huge(world):
         # The period is odd, so an offset that wraps at 2**32 lands on other values.
@@ -50,16 +50,16 @@ def test_collectives_and_messages_over_4_gib():
         assert all(np.array_equal(row, patterns[0]) for row in rows[:-1])
         assert np.array_equal(rows[-1], patterns[1])
 
-        marks, samples = [0, 2**31 - 1, 2**31, 2**32 - 1, 2**32, x.size - 1], x[7::MiB].copy()
+        offsets, samples = [0, 2**31 - 1, 2**31, 2**32 - 1, 2**32, x.size - 1], x[7::MiB].copy()
         for send in (world.send, lambda *to: world.isend(*to).wait()):
-            marked = ~x[marks]
+            flipped = ~x[offsets]
             if world.rank == 0:
-                x[marks] = marked
+                x[offsets] = flipped
                 send(x, 1)
             else:
                 x[7::MiB] = ~samples
                 assert world.recv(x) == (0, 0, x.size)
-                assert np.array_equal(x[marks], marked)
+                assert np.array_equal(x[offsets], flipped)
                 assert np.array_equal(x[7::MiB], samples)
 
     ringway.spawn(send_huge, 2)
@@ -71,7 +71,7 @@ def test_64_ranks_get_the_right_results_within_32_mib_each():
 
     def measure(world):
         def proportional():
-            """Shared pages count in equal parts, so the ranks' figures add up."""
+            """The proportional set size. Shared pages are divided, so the ranks' sizes add up."""
             with Path("/proc/self/smaps_rollup").open() as lines:
                 return next(int(line.split()[1]) * 1024 for line in lines if line[:4] == "Pss:")
 

@@ -13,7 +13,7 @@ from tests.support.network import site as site
 pytestmark = pytest.mark.forked_ranks
 
 RATE = "400mbit"  # so that a transfer is always under way
-UNTIL_TOLD = """
+UNTIL_STOPPED = """
     world = init()
     wait_for_rails(1 - rank, RAILS)
     longest, step, stop = 0, 0, False
@@ -34,7 +34,7 @@ def wait_for_traffic(cable, ranks):
 @pytest.mark.parametrize("silently", [False, True], ids=["link down", "silent drop"])
 def test_either_of_two_rails_is_cut_and_returns(site, silently):
     one, two, cables = site.cluster.pair(RATE, RATE)
-    ranks = site.across([one, two], "RAILS = 2", UNTIL_TOLD)
+    ranks = site.across([one, two], "RAILS = 2", UNTIL_STOPPED)
     for victim, other in (cables, cables[::-1]):
         wait_for_traffic(victim, ranks)
         victim.cut(silently)
@@ -50,7 +50,7 @@ def test_either_of_two_rails_is_cut_and_returns(site, silently):
 @pytest.mark.parametrize("silently", [False, True], ids=["link down", "silent drop"])
 def test_a_short_outage_of_the_only_rail_loses_nothing(site, silently):
     one, two, (cable,) = site.cluster.pair(RATE)
-    ranks = site.across([one, two], "RAILS = 1", UNTIL_TOLD)
+    ranks = site.across([one, two], "RAILS = 1", UNTIL_STOPPED)
     wait_for_traffic(cable, ranks)
     cable.cut(silently)
     time.sleep(3)
@@ -103,7 +103,7 @@ def test_a_slow_receiver_is_not_a_cut(site):
 
 def test_a_receiver_that_is_stopped_for_a_while_loses_nothing(site):
     one, two, (cable, _) = site.cluster.pair(RATE, RATE)
-    ranks = site.across([one, two], "RAILS = 2", UNTIL_TOLD)
+    ranks = site.across([one, two], "RAILS = 2", UNTIL_STOPPED)
     wait_for_traffic(cable, ranks)
     ranks[1].process.send_signal(signal.SIGSTOP)
     time.sleep(2)

@@ -1,4 +1,4 @@
-"""Faults across hosts are as they are within one, and strangers are none."""
+"""Faults across hosts give the errors that they give on one, and unknown clients do no harm."""
 
 import signal
 import sys
@@ -20,7 +20,7 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("how", ENDINGS)
-@pytest.mark.parametrize("layout", ["001", "011"], ids=["alone", "with a neighbour"])
+@pytest.mark.parametrize("layout", ["001", "011"], ids=["alone", "with a local peer"])
 def test_all_hosts_name_the_rank_that_ended(site, layout, how):
     ending, shown = ENDINGS[how]
     hosts = site.cluster.pair(None)[:2]
@@ -96,7 +96,7 @@ def test_what_a_rank_sent_before_it_finished_still_arrives(site):
     assert (late["got"].value, late.wait(), late.output()) == ("bye", 0, "")
 
 
-@pytest.mark.parametrize("layout", ["001", "011"], ids=["alone", "with a neighbour"])
+@pytest.mark.parametrize("layout", ["001", "011"], ids=["alone", "with a local peer"])
 def test_a_frozen_rank_fails_and_learns_of_it_when_it_wakes(site, layout):
     hosts = site.cluster.pair(None)[:2]
     body = """
@@ -117,7 +117,7 @@ def test_a_frozen_rank_fails_and_learns_of_it_when_it_wakes(site, layout):
         assert "rank 2 froze" in rank["sum"].text
         assert_prompt("frozen", rank["sum"].at - frozen["end"].at, 2)
     frozen.process.send_signal(signal.SIGCONT)
-    # The news may travel behind the others' shares of the sum, which is then right.
+    # The eviction may arrive after the others' parts of the sum, which is then right.
     assert frozen["sum"].error == "EvictedError" or frozen["sum"].value == 3
     assert frozen["later"].error == "EvictedError", frozen["later"].text
 
@@ -172,25 +172,25 @@ def test_children_may_end_in_any_way_while_calls_are_under_way(site):
     assert [rank.output() for rank in ranks] == ["", ""]
 
 
-STRANGERS = """
+UNKNOWN_CLIENTS = """
 import os, socket, sys
 address = ("10.0.0.2", int(sys.argv[1]))
-speeches = [b"", b"GET / HTTP/1.1\\r\\n\\r\\n", b"\\xff" * 4096, bytes(4096), os.urandom(4096)]
+payloads = [b"", b"GET / HTTP/1.1\\r\\n\\r\\n", b"\\xff" * 4096, bytes(4096), os.urandom(4096)]
 clients = []
-for speech in speeches * 40:
+for payload in payloads * 40:
     clients.append(client := socket.create_connection(address, timeout=25))
-    client.sendall(speech)
-heard = []
+    client.sendall(payload)
+received = []
 for client in clients:
     try:
-        heard.append(len(client.makefile("rb").read()))
+        received.append(len(client.makefile("rb").read()))
     except ConnectionResetError:
-        heard.append(0)
-print(len(heard), max(heard))
+        received.append(0)
+print(len(received), max(received))
 """
 
 
-def test_strangers_at_a_rails_port_are_dropped_and_the_job_does_not_notice(site):
+def test_unknown_clients_at_a_rails_port_are_dropped_and_the_job_does_not_notice(site):
     one, two, _ = site.cluster.pair(None)
     body = """
         import psutil
@@ -203,7 +203,7 @@ def test_strangers_at_a_rails_port_are_dropped_and_the_job_does_not_notice(site)
     """
     ranks = site.across([one, two], body)
     (port,) = ranks[1]["port"].value
-    result = site.call([*one.enter, sys.executable, "-c", STRANGERS, str(port)])
+    result = site.call([*one.enter, sys.executable, "-c", UNKNOWN_CLIENTS, str(port)])
     assert result.stdout.split() == ["200", "16"], result.stderr  # a challenge, and no more
     site.touch("stop")
     assert [rank.output() for rank in succeed(ranks)] == ["", ""]

@@ -79,7 +79,7 @@ def test_a_cable_with_no_addresses_configured_carries_traffic(site):
     assert bare.carried() > 4 * MiB
 
 
-def test_the_setting_keeps_traffic_off_a_card(site):
+def test_the_setting_keeps_traffic_off_a_nic(site):
     one, two, (first, second) = site.cluster.pair(None, None)
     succeed(site.across([one, two], SUM, interfaces="^10.0.0.0/24"))
     assert first.carried() < MiB < second.carried()
@@ -94,9 +94,9 @@ def test_unequal_mtus_warn_and_work(site):
 
 @pytest.mark.parametrize("ends", [[0], [1], [0, 1]], ids=str)
 def test_a_rail_that_loses_large_frames_is_dropped(site, ends):
-    one, two, (_, hole) = site.cluster.pair(None, None, mtu=9000, ipv6=False)
+    one, two, (_, small_frames_only) = site.cluster.pair(None, None, mtu=9000, ipv6=False)
     for end in ends:
-        hole.ends[end].drop(longer_than=1500)
+        small_frames_only.ends[end].drop(longer_than=1500)
     body = """
         init()
         deadline = time.monotonic() + 20
@@ -111,9 +111,11 @@ def test_a_rail_that_loses_large_frames_is_dropped(site, ends):
 
 
 def test_with_no_rail_the_error_lists_each_pair_and_why(site):
-    one, two, (_, hole, wall) = site.cluster.pair(None, None, None, mtu=9000, ipv6=False)
-    hole.drop(longer_than=1500)
-    wall.drop()
+    one, two, (_, small_frames_only, blocked) = site.cluster.pair(
+        None, None, None, mtu=9000, ipv6=False
+    )
+    small_frames_only.drop(longer_than=1500)
+    blocked.drop()
     body = """
         note("began")
         attempt("sum", checked_sum)
@@ -137,7 +139,7 @@ def test_two_rails_both_carry_traffic(site):
 
 
 @pytest.mark.parametrize("wiring", ["switch", "cables", "crossed cables"])
-def test_two_cards_on_one_subnet_both_carry_traffic(site, wiring):
+def test_two_nics_on_one_subnet_both_carry_traffic(site, wiring):
     one, two = (site.cluster.host(name, ipv6=wiring != "cables") for name in ("node1", "node2"))
     if wiring == "switch":
         switch = site.cluster.switch()

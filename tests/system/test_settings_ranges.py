@@ -94,9 +94,9 @@ def test_the_lease_of_a_cluster_queue_is_finite(monkeypatch):
 def test_health_settings(site, end, state):
     names = [name for name in TABLE if name.startswith(("health_", "warning_", "critical_"))]
     variables = {f"RINGWAY_{n.upper()}": TABLE[n].values.allowed.split()[end] for n in names}
-    variables["RINGWAY_HEALTH_DEADLINE"] = "3600"  # no driver starts within the lowest
+    variables["RINGWAY_HEALTH_DEADLINE"] = "3600"  # NVML cannot start within the lowest value.
     done = site.ringway("health", "--json", env=Standin(site.folder, 2).env | variables)
     assert done.stderr == ""
-    *cards, _host = json.loads(done.stdout)["devices"]
-    # At the low end a card fails at once for its heat. At the high end its memory is too full.
-    assert [card["state"] for card in cards] == [state] * 2
+    *gpus, _host = json.loads(done.stdout)["devices"]
+    # At the low end a GPU fails at once for its heat. At the high end its memory is too full.
+    assert [gpu["state"] for gpu in gpus] == [state] * 2

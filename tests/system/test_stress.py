@@ -3,7 +3,7 @@
     pytest tests/system/test_stress.py --stress-seconds 600 --stress-seed 7
 
 All ranks draw the same sequence of calls, and each makes those of the groups that it is in, so no
-wait can be circular. Whether a rank blocks, how and when it waits, and where it dawdles are its own
+wait can be circular. Whether a rank blocks, how and when it waits, and where it pauses are its own
 draws. Every rank can compute every rank's input, and so checks every value.
 """
 
@@ -28,13 +28,13 @@ JOBS = {
         {"buffer_memory": "1MiB", "eager_limit": "4KiB", "single_copy_limit": 0},
     ),
 }
-MOST_GROUPS = 6
-MOST_PENDING = 12
+MAX_GROUPS = 6
+MAX_PENDING = 12
 LONGEST = 1 << 18  # elements
 OPS = {"sum": np.add, "min": np.minimum, "max": np.maximum, "xor": np.bitwise_xor}
 
 
-class Team(NamedTuple):
+class Subgroup(NamedTuple):
     members: tuple[int, ...]
     group: ringway.Group | None  # None on the ranks outside it
 
@@ -50,7 +50,7 @@ def equal(got, expected):
 class Call:
     """One call's arguments, the same on all members of `group`.
 
-    The methods that are named after calls give their arguments, their keywords and their result.
+    A method that is named after a call returns its arguments, its keywords and its result.
     """
 
     def __init__(self, group, seed, noise):
@@ -161,7 +161,7 @@ class Stress:
         self.world = world
         self.shared = random.Random(seed)
         self.own = random.Random(f"{seed} {world.rank}")
-        self.teams = [Team(world.members, world)]
+        self.subgroups = [Subgroup(world.members, world)]
         self.pending = []  # requests, each with the check of its result
         self.loop = asyncio.new_event_loop()
         self.steps = 0
@@ -175,43 +175,45 @@ class Stress:
         while self.world.allreduce(int(time.monotonic() < end), "min"):
             for _ in range(100):
                 self.step()
-        while len(self.teams) > 1:
-            self.close(self.teams[-1])
-        self.settle(0)
+        while len(self.subgroups) > 1:
+            self.close(self.subgroups[-1])
+        self.finish_pending(0)
         self.world.barrier()
         return memory_in_use(), descriptors()
 
     def step(self):
         self.steps += 1
-        team, chance = self.shared.choice(self.teams), self.shared.random()
+        subgroup, chance = self.shared.choice(self.subgroups), self.shared.random()
         seed = self.shared.getrandbits(64)
         if self.own.random() < 0.02:
             time.sleep(0.005 * self.own.random() ** 3)
-        if chance < 0.02 and len(self.teams) < MOST_GROUPS:
-            self.split(team)
-        elif chance < 0.03 and team is not self.teams[0]:
-            self.close(team)
-        elif team.group is not None:
-            call = Call(team.group, seed, self.noise)
+        if chance < 0.02 and len(self.subgroups) < MAX_GROUPS:
+            self.split(subgroup)
+        elif chance < 0.03 and subgroup is not self.subgroups[0]:
+            self.close(subgroup)
+        elif subgroup.group is not None:
+            call = Call(subgroup.group, seed, self.noise)
             kinds = [self.collective] * 4 + [self.messages, self.exchange, self.object]
-            call.draw.choice(kinds)(team.group, call)
-        self.settle(self.own.randint(0, MOST_PENDING) if self.own.random() < 0.2 else MOST_PENDING)
+            call.draw.choice(kinds)(subgroup.group, call)
+        self.finish_pending(
+            self.own.randint(0, MAX_PENDING) if self.own.random() < 0.2 else MAX_PENDING
+        )
 
-    def split(self, team):
-        colors = {member: self.shared.choice([None, 0, 0, 0, 1]) for member in team.members}
-        keys = {member: self.shared.randrange(3) for member in team.members}
+    def split(self, subgroup):
+        colors = {member: self.shared.choice([None, 0, 0, 0, 1]) for member in subgroup.members}
+        keys = {member: self.shared.randrange(3) for member in subgroup.members}
         me = self.world.rank
-        group = team.group.split(colors[me], keys[me]) if team.group else None
+        group = subgroup.group.split(colors[me], keys[me]) if subgroup.group else None
         for color in (0, 1):
             if members := tuple(sorted((m for m in colors if colors[m] == color), key=keys.get)):
                 assert me not in members or group.members == members
-                self.teams.append(Team(members, group if me in members else None))
+                self.subgroups.append(Subgroup(members, group if me in members else None))
 
-    def close(self, team):
-        self.teams = [other for other in self.teams if other is not team]
-        if team.group is not None:
-            self.settle(0)
-            team.group.close()
+    def close(self, subgroup):
+        self.subgroups = [other for other in self.subgroups if other is not subgroup]
+        if subgroup.group is not None:
+            self.finish_pending(0)
+            subgroup.group.close()
 
     def make(self, group, name, args, keywords, expected, *, then=None):
         """Make a call, blocking or not, and see to it that its result is checked."""
@@ -226,7 +228,7 @@ class Stress:
         else:
             check(getattr(group, name)(*args, **keywords))
 
-    def settle(self, keep):
+    def finish_pending(self, keep):
         while len(self.pending) > keep:
             request, check = self.pending.pop(self.own.randrange(len(self.pending)))
             chance = self.own.random()

@@ -207,7 +207,7 @@ def test_unusual_tensors():
 
 
 def rebinding(rank):
-    """Rank 0 lets go of the memory before rank 1 joins the call. So much is unmapped when freed."""
+    """Rank 0 drops the memory before rank 1 joins the call. A block this large is unmapped."""
     signals = dist.new_group()
     message = partial(dist.irecv, src=0) if rank else partial(dist.isend, dst=1)
     for call, total in [(partial(dist.all_reduce, async_op=True), 2.0), (message, 1.0)]:
@@ -308,7 +308,7 @@ def test_a_dropped_work_delivers_its_result_when_it_ends_and_not_later():
 def coalescing(rank):
     for device, async_ops in itertools.product((None, torch.device("cpu")), (False, True)):
         manager = partial(dist._coalescing_manager, device=device, async_ops=async_ops)
-        sums, gathered, shares = ([torch.ones(n * k) for k in (1, 2)] for n in (1, SIZE, 1))
+        sums, gathered, scattered = ([torch.ones(n * k) for k in (1, 2)] for n in (1, SIZE, 1))
         with manager() as first:
             for x in sums:
                 dist.all_reduce(x)
@@ -316,11 +316,11 @@ def coalescing(rank):
             for k, out in enumerate(gathered, 1):
                 dist.all_gather_single(out, torch.full((k,), float(rank)))
         with manager() as third:
-            for out in shares:
+            for out in scattered:
                 dist.reduce_scatter_single(out, torch.ones(SIZE * len(out)))
         for batch in (first, second, third):
             batch.wait()
-        same(torch.cat(sums + shares), torch.full((6,), 3.0))
+        same(torch.cat(sums + scattered), torch.full((6,), 3.0))
         same(gathered, [torch.arange(3.0), torch.arange(3.0).repeat_interleave(2)])
 
 

@@ -92,7 +92,7 @@ def timeouts(rank):
     groups = [dist.new_group() for _ in range(3)]
     if rank == 0:
         for group in groups:
-            group._handle.timeout = SHORT.total_seconds()  # making the group may take longer
+            group._handle.timeout = SHORT.total_seconds()  # Creating the group may take longer.
         words = r"rank 0 has waited 0.3 s for rank 1"
         with pytest.raises(ringway.DeadlineError, match=words):
             dist.barrier(groups[0])

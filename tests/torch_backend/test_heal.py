@@ -58,7 +58,7 @@ def losing_the_store(rank, port):
     assert (world.members, world.joined, sys.excepthook) == ((1, 2), (), hook)
     assert (dist.get_rank(), dist.get_world_size(), dist.get_backend()) == (rank - 1, 2, "ringway")
     assert total(rank, dist.group.WORLD) == total(rank, dist.new_group([0, 1])) == 3
-    assert total(rank, dist.new_group(backend="gloo")) == 3  # which meets through the new store
+    assert total(rank, dist.new_group(backend="gloo")) == 3  # Gloo starts through the new store.
     with pytest.raises(ValueError, match="not initialized in the world group map"):
         total(rank, pair)
     with pytest.raises(ValueError, match="wrap its module again"):

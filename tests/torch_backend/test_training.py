@@ -20,11 +20,11 @@ def network(seed=0, sparse=False):
     return nn.Sequential(*layers).double()
 
 
-def train(model, share=0, shares=1):
+def train(model, part=0, parts=1):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
     for batch in torch.randint(20, (4, 12), generator=torch.Generator().manual_seed(1)):
         optimizer.zero_grad()
-        model(batch.chunk(shares)[share]).square().mean().backward()
+        model(batch.chunk(parts)[part]).square().mean().backward()
         optimizer.step()
     return model
 
