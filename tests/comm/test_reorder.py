@@ -65,7 +65,7 @@ def test_against_another_call():
         ringway.spawn(lambda world: world.reorder() if world.rank else world.split(0), 2)
 
 
-def test_a_card_that_vanishes_costs_only_its_rank(site):
+def test_a_gpu_that_vanishes_costs_only_its_rank(site):
     gpus = Standin(site.folder, 3)
     gpus.set(2, temperature=30)
     (site.folder / "later").mkdir()
@@ -80,11 +80,11 @@ def test_a_card_that_vanishes_costs_only_its_rank(site):
     assert [site.launched(rank)["order"].value for rank in range(3)] == [None, [1, 2], [1, 2]]
 
 
-def test_a_launched_job_follows_its_cards(site):
+def test_a_launched_job_follows_its_gpus(site):
     gpus = Standin(site.folder, 3)
-    for card, degrees in enumerate((40, 50, 30)):
-        gpus.set(card, temperature=degrees)
-    # The launcher gives the ranks the cards 2, 0 and 1. Then one fills up, and one overheats.
+    for gpu, degrees in enumerate((40, 50, 30)):
+        gpus.set(gpu, temperature=degrees)
+    # The launcher gives the ranks the GPUs 2, 0 and 1. Then one fills up, and one overheats.
     body = """
         world = init()
         os.environ["NVML_STANDIN"] = os.path.abspath("later/standin.txt")
@@ -104,7 +104,7 @@ def test_a_launched_job_follows_its_cards(site):
     ]
 
 
-def test_under_torchrun_ranks_take_turns_at_the_visible_cards(site):
+def test_under_torchrun_ranks_take_turns_at_the_visible_gpus(site):
     site.script('note("gpus", init().gpus)')
     env = Standin(site.folder, 3).env | LENIENT | {"CUDA_VISIBLE_DEVICES": "2,0"}
     env |= {"TORCHELASTIC_RUN_ID": str(site.folder), "WORLD_SIZE": "3", "LOCAL_WORLD_SIZE": "3"}
@@ -121,8 +121,8 @@ def test_across_hosts_with_no_launcher(site, cluster):
     for number, heat in enumerate(((40, 60), (50, 30))):
         (folder := site.folder / f"host{number}").mkdir()
         gpus = Standin(folder, 2)
-        for card, degrees in enumerate(heat):
-            gpus.set(card, temperature=degrees)
+        for gpu, degrees in enumerate(heat):
+            gpus.set(gpu, temperature=degrees)
         envs.append(gpus.env | LENIENT)
     site.env.pop("CUDA_VISIBLE_DEVICES", None)
     body = """
@@ -137,15 +137,15 @@ def test_across_hosts_with_no_launcher(site, cluster):
 
 
 def host(name, heat, links=None, **status):
-    cards = [
+    gpus = [
         Status(id=f"{name}{index}", index=index, readings=Readings(temperature=degrees))
         for index, degrees in enumerate(heat)
     ]
     links = np.ones((len(heat), len(heat))) if links is None else np.array(links, float)
-    return Survey(Status(id=name, kind="host", **status), cards, links, [()] * len(heat))
+    return Survey(Status(id=name, kind="host", **status), gpus, links, [()] * len(heat))
 
 
-def test_without_cards_the_host_is_the_device():
+def test_without_gpus_the_host_is_the_device():
     warm = host("a", [], readings=Readings(temperature=70))
     cool = host("b", [], readings=Readings(temperature=40), state=State.FAILED)
     members = [Member(number, [warm, cool][number], ()) for number in (0, 1, 0, 1)]
@@ -154,11 +154,11 @@ def test_without_cards_the_host_is_the_device():
     assert decide(members, Strategy.SYNCHRONIZATION) == [0, 2, 1, 3]
 
 
-def test_a_rank_counts_as_its_worst_card_and_no_better_than_a_sick_host():
-    sees = host("a", [30, 50, 70, 55])
-    members = [Member(0, sees, (0, 2)), Member(0, sees, (1, 3))]
+def test_a_rank_counts_as_its_worst_gpu_and_no_better_than_a_sick_host():
+    seen = host("a", [30, 50, 70, 55])
+    members = [Member(0, seen, (0, 2)), Member(0, seen, (1, 3))]
     assert decide(members, Strategy.THERMAL) == [1, 0]
-    sees.gpus[3] = replace(sees.gpus[3], state=State.FAILED)
+    seen.gpus[3] = replace(seen.gpus[3], state=State.FAILED)
     assert decide(members, Strategy.AVAILABILITY) == [0]
     members.append(Member(1, host("b", [30], state=State.FAILED), (0,)))
     assert decide(members, Strategy.AVAILABILITY) == [0]
@@ -183,5 +183,5 @@ def test_sorting_by_a_reading_keeps_the_ranks_of_a_host_together(strategy):
 
 def test_the_network_takes_the_place_of_a_hosts_slowest_hop():
     chain = host("a", [40] * 3, [[0, 9, 9], [9, 0, 1], [9, 1, 0]])  # 1 - 0 - 2
-    members = [*(Member(0, chain, (card,)) for card in range(3)), Member(1, host("b", [40]), (0,))]
+    members = [*(Member(0, chain, (gpu,)) for gpu in range(3)), Member(1, host("b", [40]), (0,))]
     assert decide(members, Strategy.SYNCHRONIZATION) == [2, 0, 1, 3]

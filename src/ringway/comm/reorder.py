@@ -1,4 +1,4 @@
-"""`Group.reorder`: each host is read once, rank 0 decides, and the group is split accordingly."""
+"""The order for `Group.reorder`: one rank reads each host's devices, and rank 0 decides."""
 
 import os
 import zlib
@@ -22,37 +22,39 @@ _INVALID = -1
 
 
 class Member(NamedTuple):
+    """What rank 0 knows of one rank."""
+
     host: int
-    sees: Survey
+    seen: Survey  # the host and the GPUs that the rank can see
     gpus: tuple[int, ...]  # its CUDA indices
 
     @property
-    def places(self) -> list[int]:
-        """Of its cards in the survey."""
-        return [place for place, card in enumerate(self.sees.gpus) if card.index in self.gpus]
+    def positions(self) -> list[int]:
+        """The positions of the rank's own GPUs in the survey."""
+        return [position for position, gpu in enumerate(self.seen.gpus) if gpu.index in self.gpus]
 
 
-def choose_order(group: GroupState, wish: str) -> list[int]:
+def choose_order(group: GroupState, requested: str) -> list[int]:
     """Return the ranks in their new order. This is a collective call."""
     calls = group.collectives.with_purpose(Purpose.REORDER)
-    number = _STRATEGIES.index(Strategy(wish)) if _is_strategy(wish) else _INVALID
+    number = _STRATEGIES.index(Strategy(requested)) if _is_strategy(requested) else _INVALID
     view = zlib.crc32(ascii(os.environ.get("CUDA_VISIBLE_DEVICES")).encode())
     own = np.array([number, view], np.int64)
     numbers, views = calls.allgather(own, None, None).run().T.tolist()
-    # Only now, so that all ranks raise, and the group stays in step.
-    strategy = Strategy(wish)
+    # Check only after the allgather, so that all ranks raise and the group stays usable.
+    strategy = Strategy(requested)
     if len(set(numbers)) > 1:
         raise _mismatch(numbers, group.name)
 
     with calls.revoke_on_error():
-        # Ranks that see the same cards share one reading, or its noise would shuffle them.
+        # Ranks that see the same GPUs share one reading, so that noise cannot shuffle them.
         hosts = [group.job.host_of[peer] for peer in group.peers]
         first: dict[tuple[int, int], int] = {}
         readers = [
             first.setdefault(key, rank) for rank, key in enumerate(zip(hosts, views, strict=True))
         ]
-        sees = _look(group.job.settings) if group.rank in readers else None
-        reports = group.objects.gather((sees, group.job.gpus), 0)
+        seen = _read_devices(group.job.settings) if group.rank in readers else None
+        reports = group.objects.gather((seen, group.job.gpus), 0)
         order = None
         if reports is not None:
             members = [
@@ -63,19 +65,19 @@ def choose_order(group: GroupState, wish: str) -> list[int]:
         return list(group.objects.broadcast(order, 0))
 
 
-def _look(settings: Settings) -> Survey:
+def _read_devices(settings: Settings) -> Survey:
     environ = dict(os.environ)
-    sees = survey(environ, settings)
+    seen = survey(environ, settings)
     names = environ.pop("CUDA_VISIBLE_DEVICES", "").split(",")
-    if len(sees.gpus) >= len(names) or not all(name.startswith("GPU-") for name in names):
-        return sees
-    # A card has vanished, which ends the list for new processes, but not for the running ranks.
-    sees = survey(environ, settings)
-    cards = [
-        replace(card, index=next((i for i, n in enumerate(names) if card.id.startswith(n)), None))
-        for card in sees.gpus
+    if len(seen.gpus) >= len(names) or not all(name.startswith("GPU-") for name in names):
+        return seen
+    # A GPU has vanished. New processes lose the GPUs listed after it, but running ranks keep them.
+    seen = survey(environ, settings)
+    gpus = [
+        replace(gpu, index=next((i for i, n in enumerate(names) if gpu.id.startswith(n)), None))
+        for gpu in seen.gpus
     ]
-    return sees._replace(gpus=cards)
+    return seen._replace(gpus=gpus)
 
 
 def decide(members: Sequence[Member], strategy: Strategy) -> list[int]:
@@ -93,23 +95,23 @@ def decide(members: Sequence[Member], strategy: Strategy) -> list[int]:
         links = _links([members[rank] for rank in ranks])
         ring = list(ring_order([devices[rank] for rank in ranks], strategy, bandwidths=links).order)
         if strategy.follows_links and len(hosts) > 1 and links is not None:
-            # The network takes the slowest hop's place.
+            # Open the host's ring at its slowest hop, which the network then replaces.
             cut = int(links[np.roll(ring, 1), ring].argmin())
             ring = ring[cut:] + ring[:cut]
-        order += [ranks[place] for place in ring]
+        order += [ranks[position] for position in ring]
     return order
 
 
 def _device_of(member: Member, strategy: Strategy) -> Status:
-    """The worst of the rank's cards, or without any its host."""
-    host = member.sees.host
-    devices = [member.sees.gpus[place] for place in member.places] or [host]
-    if len(member.places) < len(member.gpus) and not host.readings.driver_problem:
-        devices = [Status(id="a card that has vanished", state=State.FAILED)]
+    """The status that stands for a rank: that of its worst GPU, or of its host if it has none."""
+    host = member.seen.host
+    devices = [member.seen.gpus[position] for position in member.positions] or [host]
+    if len(member.positions) < len(member.gpus) and not host.readings.driver_problem:
+        devices = [Status(id="a GPU that has vanished", state=State.FAILED)]
     if host.sick:
         devices = [_no_better_than(host.state, device) for device in devices]
     if strategy is Strategy.AVAILABILITY:
-        # Full memory keeps new work away. Here it is most likely this very job's.
+        # Full memory does not count here: most likely this job itself has filled it.
         sick = [device for device in devices if device.sick]
         return sick[0] if sick else replace(devices[0], state=State.HEALTHY)
     return devices[by_merit(devices, strategy)[-1]]
@@ -121,25 +123,25 @@ def _no_better_than(state: State, device: Status) -> Status:
 
 
 def _links(members: Sequence[Member]) -> NDArray[np.float64] | None:
-    """Between the ranks of one host: the best link between their cards, or 0 if none is known."""
+    """For each pair of one host's ranks, the speed of the best link between their GPUs, or 0."""
     speeds = {
-        (member.sees.gpus[place].id, other.id): speed
+        (member.seen.gpus[position].id, other.id): speed
         for member in members
-        for place in member.places
-        for other, speed in zip(member.sees.gpus, member.sees.bandwidths[place], strict=True)
+        for position in member.positions
+        for other, speed in zip(member.seen.gpus, member.seen.bandwidths[position], strict=True)
     }
     if not speeds:
         return None
-    cards = [[member.sees.gpus[place].id for place in member.places] for member in members]
+    gpus = [[member.seen.gpus[position].id for position in member.positions] for member in members]
 
     def best(ours: list[str], theirs: list[str]) -> float:
         return max((speeds.get((one, other), 0) for one in ours for other in theirs), default=0)
 
-    return np.array([[best(ours, theirs) for theirs in cards] for ours in cards], np.float64)
+    return np.array([[best(ours, theirs) for theirs in gpus] for ours in gpus], np.float64)
 
 
-def _is_strategy(wish: object) -> bool:
-    return isinstance(wish, str) and wish in _STRATEGIES
+def _is_strategy(requested: object) -> bool:
+    return isinstance(requested, str) and requested in _STRATEGIES
 
 
 def _mismatch(numbers: list[int], name: str) -> errors.MismatchError:
