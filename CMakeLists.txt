@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.20)
 project(ringway LANGUAGES CXX)
 
-# A small collective passes through a dozen short functions in several files.
+# Use link-time optimization, since a small collective passes through a dozen short functions in
+# several files.
 include(CheckIPOSupported)
 check_ipo_supported(RESULT lto)
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ${lto})
@@ -13,12 +14,12 @@ find_package(nanobind CONFIG REQUIRED)
 
 # NOSTRIP leaves symbols for profilers in the build folder. Installing strips them.
 nanobind_add_module(_engine NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
-  native/bindings/module.cpp  # first, since it defines NumPy's table for the others
+  native/bindings/module.cpp  # first, since it defines NumPy's API table for the others
   native/bindings/flows.cpp
+  native/bindings/group_handle.cpp
   native/bindings/membership.cpp
-  native/bindings/plain.cpp
-  native/bindings/port.cpp
-  native/bindings/shortcut.cpp)
+  native/bindings/native_calls.cpp
+  native/bindings/native_method.cpp)
 set_target_properties(_engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(_engine PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(_engine PRIVATE ringway_engine Python::NumPy)

@@ -16,7 +16,8 @@ for folder in (nanobind.include_dir(), np.get_include(), sysconfig.get_path("inc
 
 
 def tidy(source: str) -> bool:
-    # The analyzer takes most of the time, and the tests' own paths all run under sanitizers.
+    """Check one file, print its findings, and return whether it is clean."""
+    # The tests skip the analyzer, which takes most of the time: sanitizers check their code.
     checks = ["--checks=-clang-analyzer-*"] if source.startswith("native/tests/") else []
     command = ["clang-tidy", "--quiet", *checks, source, "--", *FLAGS]
     result = subprocess.run(command, capture_output=True, text=True)

@@ -3,6 +3,13 @@
 cmake_minimum_required(VERSION 3.20)
 project(ringway_native LANGUAGES CXX)
 
+# Older compilers lack parts of C++20 that the engine uses, or __builtin_cpu_supports("f16c").
+if((CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11) OR
+   (CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 18))
+  message(FATAL_ERROR "ringway needs GCC 11 or Clang 18, or later, but ${CMAKE_CXX_COMPILER} is "
+    "version ${CMAKE_CXX_COMPILER_VERSION}. Set the variable CXX to a newer compiler.")
+endif()
+
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -13,28 +20,28 @@ add_subdirectory(kernels)
 
 add_library(ringway_engine STATIC
   engine/context.cpp
-  engine/driver.cpp
   engine/engine.cpp
   engine/engine_membership.cpp
-  engine/mailbox.cpp
-  engine/messages.cpp
-  engine/roster.cpp
-  engine/runner.cpp
+  engine/failure_detector.cpp
+  engine/match_queue.cpp
+  engine/plan_executor.cpp
+  engine/point_to_point.cpp
+  engine/progress.cpp
+  engine/stall_detector.cpp
   engine/unpacker.cpp
-  engine/watch.cpp
   flows/sharing.cpp
   flows/timeline.cpp
-  shm/doorbell.cpp
-  shm/queue.cpp
-  shm/seat.cpp
-  shm/transport.cpp
-  tcp/handshake.cpp
-  tcp/link.cpp
-  tcp/rail.cpp
-  tcp/rails.cpp
-  tcp/socket.cpp
-  tcp/transport.cpp)
-# As one translation unit, since most of the time to compile a file goes to the standard headers.
+  transport/router.cpp
+  transport/shm/doorbell.cpp
+  transport/shm/segment.cpp
+  transport/shm/shared_queue.cpp
+  transport/shm/shm_transport.cpp
+  transport/tcp/handshake.cpp
+  transport/tcp/peer_connection.cpp
+  transport/tcp/rail.cpp
+  transport/tcp/socket.cpp
+  transport/tcp/tcp_transport.cpp)
+# Build one translation unit, since the standard headers take most of the time to compile a file.
 set_target_properties(ringway_engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(ringway_engine PUBLIC ringway_kernels Threads::Threads)
 

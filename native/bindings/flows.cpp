@@ -39,7 +39,7 @@ void add_dependencies(Timeline& timeline, const Column<Id>& flow, const Column<I
   for (size_t row = 0; row < flow.size(); ++row) timeline.add_dependency(flow(row), on(row));
 }
 
-// A NumPy array that owns the values.
+// Returns a NumPy array that owns the values.
 template <class T>
 auto as_array(std::vector<T> values) {
   auto* const kept = new std::vector<T>(std::move(values));

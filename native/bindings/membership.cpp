@@ -11,67 +11,71 @@ namespace {
 
 using namespace nb::literals;
 
-int64_t vote(Port& port, uint32_t digest, int64_t ballot) {
+int64_t vote(GroupHandle& handle, uint32_t digest, int64_t ballot) {
   const Call call{.count = 1,
                   .digest = digest,
                   .kind = Kind::kAllreduce,
                   .op = Op::kSum,
                   .dtype = Dtype::kInt64};
-  Collective request(port.context(), port.plan_for(call), call);
+  Collective request(handle.context(), handle.plan_for(call), call);
   request.input.base = request.output.base = reinterpret_cast<std::byte*>(&ballot);
   request.is_vote = true;
-  port.run(request, sizeof ballot);
+  handle.run(request, sizeof ballot);
   return ballot;
 }
 
-void tell(Session& session, Peer peer, const nb::bytes& note, Port* about) {
-  session.get().tell(peer, {note.c_str(), note.size()},
-                     about != nullptr ? &about->context() : nullptr);
+void send_membership(EngineHandle& engine_handle, Peer peer, const nb::bytes& message,
+                     GroupHandle* about) {
+  engine_handle.get().send_membership(peer, {message.c_str(), message.size()},
+                                      about != nullptr ? &about->context() : nullptr);
 }
 
-// A method of the engine, as one of its session.
+// Wraps a method of Engine as a method of EngineHandle.
 template <class Result, class... Arguments>
 auto forward(Result (Engine::*method)(Arguments...)) {
-  return [method](Session& session, Arguments... arguments) {
-    return (session.get().*method)(arguments...);
+  return [method](EngineHandle& engine_handle, Arguments... arguments) {
+    return (engine_handle.get().*method)(arguments...);
   };
 }
 
 }  // namespace
 
-void add_membership(nb::module_& module, nb::class_<Session>& engine, nb::class_<Port>& port) {
-  nb::enum_<Presence>(module, "PeerState")
-      .value("ALIVE", Presence::kHere)
-      .value("LEFT", Presence::kLeft)
-      .value("RAISED", Presence::kRaised)
-      .value("CRASHED", Presence::kCrashed)
-      .value("FENCED", Presence::kFenced)
-      .value("UNREACHABLE", Presence::kUnreachable)
-      .value("CONNECTION_REFUSED", Presence::kVanished);
-  nb::class_<News>(module, "MembershipEvent")
-      .def_ro("peer", &News::peer)
-      .def_ro("state", &News::presence)
+void add_membership(nb::module_& module, nb::class_<EngineHandle>& engine,
+                    nb::class_<GroupHandle>& handle) {
+  nb::enum_<PeerState>(module, "PeerState")
+      .value("ALIVE", PeerState::kAlive)
+      .value("LEFT", PeerState::kLeft)
+      .value("RAISED", PeerState::kRaised)
+      .value("CRASHED", PeerState::kCrashed)
+      .value("FENCED", PeerState::kFenced)
+      .value("UNREACHABLE", PeerState::kUnreachable)
+      .value("CONNECTION_REFUSED", PeerState::kConnectionRefused);
+  nb::class_<MembershipEvent>(module, "MembershipEvent")
+      .def_ro("peer", &MembershipEvent::peer)
+      .def_ro("state", &MembershipEvent::state)
       .def_prop_ro("text",
-                   [](const News& news) { return nb::bytes(news.text.data(), news.text.size()); })
-      .def_ro("certain", &News::certain);
+                   [](const MembershipEvent& event) {
+                     return nb::bytes(event.text.data(), event.text.size());
+                   })
+      .def_ro("certain", &MembershipEvent::certain);
 
   engine.def("subscribe", forward(&Engine::subscribe))
-      .def("take_events", forward(&Engine::take_news))
-      .def("send_membership", tell, "peer"_a, "message"_a, "about"_a.none())
-      .def("set_eager_polling", forward(&Engine::heed))
-      .def("expect_group", forward(&Engine::expect))
-      .def("add_peer", forward(&Engine::welcome))
-      .def("drop_peer", forward(&Engine::drop))
+      .def("take_events", forward(&Engine::take_events))
+      .def("send_membership", send_membership, "peer"_a, "message"_a, "about"_a.none())
+      .def("set_eager_polling", forward(&Engine::set_eager_polling))
+      .def("expect_group", forward(&Engine::expect_group))
+      .def("add_peer", forward(&Engine::add_peer))
+      .def("drop_peer", forward(&Engine::drop_peer))
       .def("evicted", forward(&Engine::evicted));
 
-  port.def("vote", vote)
+  handle.def("vote", vote)
       .def("last_vote",
-           [](Port& self) {
-             const Verdict verdict = self.engine().verdict(self.context());
-             return std::pair(verdict.votes, verdict.tally);
+           [](GroupHandle& self) {
+             const VoteResult last_vote = self.engine().last_vote(self.context());
+             return std::pair(last_vote.votes, last_vote.sum);
            })
       .def("revoke_if_member_failed",
-           [](Port& self) { self.engine().revoke_if_doomed(self.context()); });
+           [](GroupHandle& self) { self.engine().revoke_if_member_failed(self.context()); });
 }
 
 }  // namespace ringway::python

@@ -3,10 +3,11 @@
 
 #include <nanobind/nanobind.h>
 
-#include "bindings/port.hpp"
+#include "bindings/group_handle.hpp"
 
 namespace ringway::python {
 
-void add_membership(nb::module_& module, nb::class_<Session>& engine, nb::class_<Port>& port);
+void add_membership(nb::module_& module, nb::class_<EngineHandle>& engine,
+                    nb::class_<GroupHandle>& handle);
 
 }  // namespace ringway::python

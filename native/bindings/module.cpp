@@ -1,4 +1,4 @@
-// ringway._engine. src/ringway/_engine.pyi describes it.
+// Defines the Python module ringway._engine. src/ringway/_engine.pyi documents its interface.
 #define RINGWAY_IMPORTS_NUMPY
 #include "bindings/numpy.hpp"
 
@@ -20,20 +20,20 @@
 #include <system_error>
 
 #include "bindings/flows.hpp"
+#include "bindings/group_handle.hpp"
 #include "bindings/membership.hpp"
+#include "bindings/native_calls.hpp"
+#include "bindings/native_method.hpp"
 #include "bindings/operation.hpp"
-#include "bindings/plain.hpp"
-#include "bindings/port.hpp"
-#include "bindings/shortcut.hpp"
-#include "shm/transport.hpp"
-#include "tcp/transport.hpp"
+#include "transport/router.hpp"
+#include "transport/shm/shm_transport.hpp"
 
 namespace ringway::python {
 namespace {
 
 using namespace nb::literals;
 
-// Where a NumPy array starts, or an address, or null for None.
+// Returns the address of a NumPy array's data, the address that an int gives, or null for None.
 std::byte* memory(nb::handle given) {
   if (given.is_none()) return nullptr;
   if (PyArray_Check(given.ptr())) {
@@ -46,17 +46,17 @@ using Bounds = std::optional<std::vector<size_t>>;
 
 // The size by which a call's plan is chosen, which must be the same on all ranks.
 size_t planned_bytes(const Call& call, const Bounds& bounds) {
-  // A rank whose part is empty may not know the dtype, so all go by a typical one.
+  // A rank whose part is empty may not know the dtype, so all ranks assume a typical element size.
   const bool may_be_untyped =
       bounds && call.dtype != kOpaque && std::ranges::adjacent_find(*bounds) != bounds->end();
   const bool typical = may_be_untyped && call.kind == Kind::kAllgather;
   return call.count * (typical ? sizeof(double) : element_size(call.dtype));
 }
 
-std::unique_ptr<Operation> collective(Port& port, uint8_t kind, uint8_t dtype, uint64_t count,
-                                      nb::handle input, nb::handle output, uint8_t op,
-                                      uint32_t root, uint32_t digest, Bounds input_bounds,
-                                      Bounds output_bounds) {
+std::unique_ptr<Operation> collective(GroupHandle& handle, uint8_t kind, uint8_t dtype,
+                                      uint64_t count, nb::handle input, nb::handle output,
+                                      uint8_t op, uint32_t root, uint32_t digest,
+                                      Bounds input_bounds, Bounds output_bounds) {
   const Call call{.count = count,
                   .digest = digest & 0x7fffffffU,
                   .uneven = input_bounds.has_value(),
@@ -64,9 +64,9 @@ std::unique_ptr<Operation> collective(Port& port, uint8_t kind, uint8_t dtype, u
                   .kind = Kind{kind},
                   .op = Op{op},
                   .dtype = Dtype{dtype}};
-  const Plan& plan = port.plan_for(call, planned_bytes(call, input_bounds));
+  const Plan& plan = handle.plan_for(call, planned_bytes(call, input_bounds));
   auto operation = std::make_unique<Operation>(
-      std::in_place_type<Collective>, port, nb::make_tuple(nb::find(port), input, output),
+      std::in_place_type<Collective>, handle, nb::make_tuple(nb::find(handle), input, output),
       call.uneven ? SIZE_MAX : count * element_size(call.dtype), plan, call);
   if (input_bounds && output_bounds) {
     operation->input_bounds = std::move(*input_bounds);
@@ -78,13 +78,13 @@ std::unique_ptr<Operation> collective(Port& port, uint8_t kind, uint8_t dtype, u
   return operation;
 }
 
-// For callers that have an address, and no time to spend on making an Operation.
-void allreduce(Port& port, uint8_t dtype, uint8_t op, uint64_t count, uintptr_t address) {
+// Runs an in-place allreduce at an address, without the cost of making an Operation.
+void allreduce(GroupHandle& handle, uint8_t dtype, uint8_t op, uint64_t count, uintptr_t address) {
   const Call call{.count = count, .kind = Kind::kAllreduce, .op = Op{op}, .dtype = Dtype{dtype}};
-  Collective request(port.context(), port.plan_for(call), call);
+  Collective request(handle.context(), handle.plan_for(call), call);
   request.input.base = request.output.base = std::bit_cast<std::byte*>(address);
-  ++Port::collectives_started;
-  port.run(request, count * element_size(call.dtype));
+  ++GroupHandle::collectives_started;
+  handle.run(request, count * element_size(call.dtype));
 }
 
 // Reads a ringway.comm.dtypes.Datatype, which must outlive the result. None means raw bytes.
@@ -94,21 +94,21 @@ Datatype read_datatype(nb::handle given) {
   return {Dtype{dtype}, name};
 }
 
-std::unique_ptr<Operation> send(Port& port, uint8_t channel, int32_t tag, int32_t dest,
+std::unique_ptr<Operation> send(GroupHandle& handle, uint8_t channel, int32_t tag, int32_t dest,
                                 nb::handle data, size_t size, bool blocking, nb::handle datatype) {
   auto operation = std::make_unique<Operation>(
-      std::in_place_type<Send>, port, nb::make_tuple(nb::find(port), data, datatype), size,
+      std::in_place_type<Send>, handle, nb::make_tuple(nb::find(handle), data, datatype), size,
       Address{channel, tag, dest}, memory(data), size, blocking);
   operation->as<Send>().datatype = read_datatype(datatype);
   return operation;
 }
 
-std::unique_ptr<Operation> receive(Port& port, uint8_t channel, int32_t tag, int32_t source,
-                                   nb::handle data, size_t capacity, nb::handle datatype,
-                                   bool exact) {
+std::unique_ptr<Operation> receive(GroupHandle& handle, uint8_t channel, int32_t tag,
+                                   int32_t source, nb::handle data, size_t capacity,
+                                   nb::handle datatype, bool exact) {
   auto operation = std::make_unique<Operation>(
-      std::in_place_type<Receive>, port, nb::make_tuple(nb::find(port), data, datatype), capacity,
-      Address{channel, tag, source}, memory(data), capacity);
+      std::in_place_type<Receive>, handle, nb::make_tuple(nb::find(handle), data, datatype),
+      capacity, Address{channel, tag, source}, memory(data), capacity);
   auto& request = operation->as<Receive>();
   request.allocates = data.is_none();
   request.datatype = read_datatype(datatype);
@@ -151,7 +151,7 @@ auto take_adopted(Operation& operation) {
                    static_cast<int>(request.call.dtype));
 }
 
-// NumPy cannot import bfloat16 through DLPack, so this gives the same memory as uint16.
+// NumPy cannot import bfloat16 through DLPack, so this returns the same memory as uint16.
 auto bfloat16_bits(const nb::ndarray<nb::device::cpu>& tensor) {
   if (tensor.dtype() !=
       nb::dlpack::dtype{static_cast<uint8_t>(nb::dlpack::dtype_code::Bfloat), 16, 1}) {
@@ -169,7 +169,7 @@ void add_faults(nb::module_& module) {
   nb::enum_<Cause>(module, "Cause")
       .value("MISMATCH", Cause::kMismatch)
       .value("CRASHED", Cause::kCrashed)
-      .value("CONNECTION_REFUSED", Cause::kVanished)
+      .value("CONNECTION_REFUSED", Cause::kConnectionRefused)
       .value("RAISED", Cause::kRaised)
       .value("SILENT", Cause::kSilent)
       .value("LEFT", Cause::kLeft)
@@ -203,28 +203,27 @@ void add_faults(nb::module_& module) {
                      return nb::steal(PyUnicode_DecodeUTF8(fault.text.data(),
                                                            std::ssize(fault.text), "replace"));
                    })
-      .def_prop_ro("cause", [](const Fault& fault) { return fault.facts.cause; })
-      .def_prop_ro("observer", [](const Fault& fault) { return fault.facts.witness; })
-      .def_prop_ro("number", [](const Fault& fault) { return fault.facts.number; })
+      .def_prop_ro("cause", [](const Fault& fault) { return fault.info.cause; })
+      .def_prop_ro("observer", [](const Fault& fault) { return fault.info.observer; })
+      .def_prop_ro("number", [](const Fault& fault) { return fault.info.number; })
       .def_prop_ro("calls",
                    [](const Fault& fault) {
-                     return std::vector(std::begin(fault.facts.calls), std::end(fault.facts.calls));
+                     return std::vector(std::begin(fault.info.calls), std::end(fault.info.calls));
                    })
       .def_prop_ro("sizes", [](const Fault& fault) {
-        return std::vector(std::begin(fault.facts.sizes), std::end(fault.facts.sizes));
+        return std::vector(std::begin(fault.info.sizes), std::end(fault.info.sizes));
       });
-  nb::class_<Subject>(module, "RequestInfo")
-      .def_ro("type", &Subject::type)
-      .def_ro("call", &Subject::call)
-      .def_ro("number", &Subject::number)
+  nb::class_<RequestInfo>(module, "RequestInfo")
+      .def_ro("type", &RequestInfo::type)
+      .def_ro("call", &RequestInfo::call)
+      .def_ro("number", &RequestInfo::number)
       .def_prop_ro("datatype",
-                   [](const Subject& subject) {
-                     return std::pair(static_cast<int>(subject.datatype.dtype),
-                                      subject.datatype.name);
+                   [](const RequestInfo& info) {
+                     return std::pair(static_cast<int>(info.datatype.dtype), info.datatype.name);
                    })
-      .def_prop_ro("channel", [](const Subject& subject) { return subject.address.channel; })
-      .def_prop_ro("rank", [](const Subject& subject) { return subject.address.rank; })
-      .def_prop_ro("tag", [](const Subject& subject) { return subject.address.tag; });
+      .def_prop_ro("channel", [](const RequestInfo& info) { return info.address.channel; })
+      .def_prop_ro("rank", [](const RequestInfo& info) { return info.address.rank; })
+      .def_prop_ro("tag", [](const RequestInfo& info) { return info.address.tag; });
 }
 
 tcp::Setup read_setup(nb::handle network) {
@@ -243,24 +242,24 @@ tcp::Setup read_setup(nb::handle network) {
                        field<std::string>(one, "label")});
     }
   }
-  for (const auto& [route, port] :
+  for (const auto& [route, tcp_port] :
        field<std::vector<std::pair<size_t, uint16_t>>>(network, "endpoints")) {
-    setup.endpoints.push_back({route, port});
+    setup.endpoints.push_back({route, tcp_port});
   }
   return setup;
 }
 
-void start(Session* self, Config config, int shared_memory, nb::handle network) {
+void start(EngineHandle* self, Config config, int shared_memory, nb::handle network) {
   std::unique_ptr<Transport> transport;
   config.networked = !network.is_none();
   if (config.networked) {
-    transport = std::make_unique<tcp::Network>(config, read_setup(network),
-                                               field<std::vector<Peer>>(network, "local_peers"),
-                                               shared_memory);
+    transport =
+        std::make_unique<Router>(config, read_setup(network),
+                                 field<std::vector<Peer>>(network, "local_peers"), shared_memory);
   } else {
-    transport = std::make_unique<shm::SharedMemory>(shared_memory, config);
+    transport = std::make_unique<shm::ShmTransport>(shared_memory, config);
   }
-  new (self) Session(std::make_unique<Engine>(config, std::move(transport)));
+  new (self) EngineHandle(std::make_unique<Engine>(config, std::move(transport)));
 }
 
 void add_engine(nb::module_& module) {
@@ -271,12 +270,12 @@ void add_engine(nb::module_& module) {
            "single_copy_limit"_a, "segment_size"_a, "buffer_memory"_a, "timeout"_a, "warn_after"_a,
            "heartbeat_timeout"_a, "spares"_a = 0)
       .def_prop_ro("shared_memory_per_rank",
-                   [](const Config& config) { return shm::Geometry(config).seat_size; });
+                   [](const Config& config) { return shm::SegmentLayout(config).bytes_per_rank; });
 
-  nb::class_<Session> engine(module, "Engine");
+  nb::class_<EngineHandle> engine(module, "Engine");
   engine.def("__init__", start, "config"_a, "shared_memory"_a, "network"_a = nb::none())
       .def("paths",
-           [](Session& self, Peer peer) {
+           [](EngineHandle& self, Peer peer) {
              nb::list paths;
              for (const Path& path : self.get().paths(peer)) {
                paths.append(nb::make_tuple(path.label, path.up, path.why, path.speed, path.bytes));
@@ -285,19 +284,20 @@ void add_engine(nb::module_& module) {
            })
       .def(
           "stop",
-          [](Session& self, const std::optional<std::string>& last_words) {
+          [](EngineHandle& self, const std::optional<std::string>& exit_reason) {
             Engine& running = self.get();
             const WithoutGil gil;
-            running.stop(last_words ? Presence::kRaised : Presence::kLeft, last_words.value_or(""));
+            running.stop(exit_reason ? PeerState::kRaised : PeerState::kLeft,
+                         exit_reason.value_or(""));
           },
           "exit_reason"_a.none());
 
-  nb::class_<Port> port_class(module, "GroupHandle");
-  add_membership(module, engine, port_class);
-  port_class
-      .def(nb::init<std::shared_ptr<Session>, uint64_t, const std::vector<Peer>&, nb::object,
+  nb::class_<GroupHandle> handle_class(module, "GroupHandle");
+  add_membership(module, engine, handle_class);
+  handle_class
+      .def(nb::init<std::shared_ptr<EngineHandle>, uint64_t, const std::vector<Peer>&, nb::object,
                     nb::object>())
-      .def_rw("timeout", &Port::timeout)
+      .def_rw("timeout", &GroupHandle::timeout)
       .def("collective", collective, "kind"_a, "dtype"_a, "count"_a, "input"_a.none(),
            "output"_a.none(), "op"_a = 0, "root"_a = 0, "digest"_a = 0,
            "input_bounds"_a = nb::none(), "output_bounds"_a = nb::none())
@@ -307,11 +307,11 @@ void add_engine(nb::module_& module) {
       .def("receive", receive, "channel"_a, "tag"_a, "source"_a, "data"_a.none(), "capacity"_a,
            "datatype"_a = nb::none(), "exact"_a = false)
       .def("closing",
-           [](Port& port) {
-             return std::make_unique<Operation>(std::in_place_type<Closing>, port, nb::find(port),
-                                                0);
+           [](GroupHandle& handle) {
+             return std::make_unique<Operation>(std::in_place_type<Closing>, handle,
+                                                nb::find(handle), 0);
            })
-      .def("interrupt", [](Port& port) { port.engine().interrupt(port.context()); });
+      .def("interrupt", [](GroupHandle& handle) { handle.engine().interrupt(handle.context()); });
 
   nb::class_<Operation>(module, "Operation")
       .def("unpack", unpack)
@@ -320,8 +320,8 @@ void add_engine(nb::module_& module) {
       .def("wait", &Operation::wait, "timeout"_a.none())
       .def("poll", &Operation::poll)
       .def("succeeded", &Operation::succeeded)
-      .def("usage_error", &Operation::mistake)
-      .def("check_timeout", &Operation::complain)
+      .def("usage_error", &Operation::usage_error)
+      .def("check_timeout", &Operation::check_timeout)
       .def("notify", &Operation::notify)
       .def("cancel", &Operation::cancel)
       .def("abandon", &Operation::abandon)
@@ -351,8 +351,8 @@ NB_MODULE(_engine, module) {
   count_forks();
   add_faults(module);
   add_engine(module);
-  add_plain_calls(module);
-  add_shortcuts(module);
+  add_native_calls(module);
+  add_native_methods(module);
   add_flows(module);
   module.attr("KERNELS") = best_kernels().name;
   module.def("has_kernel", [](uint8_t dtype, uint8_t op) {
@@ -360,7 +360,8 @@ NB_MODULE(_engine, module) {
   });
   module.def("can_read", shm::can_read);
   module.def("bfloat16_bits", bfloat16_bits);
-  // An exception in an atexit function does not change the exit code. This does, after them all.
+  // An exception in an atexit function does not change the exit code. This hook does, after all
+  // atexit functions have run.
   module.def("fail_at_exit", [] { Py_AtExit([] { _exit(1); }); });
 }
 

@@ -1,4 +1,5 @@
-// A request that Python has prepared, and the objects whose memory it uses.
+// An Operation is a request as Python holds it. It keeps the Python objects alive whose memory the
+// request uses, and abandons the request if it is destroyed before the request is done.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -9,20 +10,20 @@
 #include <variant>
 #include <vector>
 
-#include "bindings/port.hpp"
+#include "bindings/group_handle.hpp"
 
 namespace ringway::python {
 
 class Operation {
  public:
-  // `owners` keeps the port and the buffers alive.
+  // `owners` keeps the group's handle and the buffers alive.
   template <class T, class... Arguments>
-  Operation(std::in_place_type_t<T> type, Port& port, nb::object owners, size_t bytes,
+  Operation(std::in_place_type_t<T> type, GroupHandle& handle, nb::object owners, size_t bytes,
             Arguments&&... arguments)
-      : port_(port),
+      : handle_(handle),
         owners_(std::move(owners)),
         bytes_(bytes),
-        request_(type, port.context(), std::forward<Arguments>(arguments)...) {}
+        request_(type, handle.context(), std::forward<Arguments>(arguments)...) {}
   Operation(const Operation&) = delete;
   Operation& operator=(const Operation&) = delete;
   ~Operation() { abandon(); }  // NOLINT(bugprone-exception-escape): better than a dangling request
@@ -32,41 +33,43 @@ class Operation {
     return std::get<T>(request_);
   }
 
-  // Has the result copied on into these views, which `owner` keeps alive. Call it before `start`.
+  // Makes the engine copy the result into these views, which `owner` keeps alive. Call it before
+  // `start`.
   void unpack(const std::byte* source, std::vector<StridedView> views, const nb::object& owner) {
     owners_ = nb::make_tuple(owners_, owner);
     request().unpacker = &unpacker_.emplace(source, std::move(views));
   }
 
-  // Says whether it is done already.
-  bool start() { return begin() ? port_.engine().start(request()) : poll(); }
+  // Starts the request, and returns whether it is already done.
+  bool start() { return begin() ? handle_.engine().start(request()) : poll(); }
   void run() {
     if (begin()) {
-      port_.run(request(), bytes_);
+      handle_.run(request(), bytes_);
     } else {
-      port_.finish(request());
+      handle_.finish(request());
     }
   }
   void wait(std::optional<double> timeout) {
-    port_.wait(request(), timeout.value_or(port_.timeout));
+    handle_.wait(request(), timeout.value_or(handle_.timeout));
   }
-  double complain(double waited) { return port_.complain(request(), waited); }
+  double check_timeout(double waited) { return handle_.check_timeout(request(), waited); }
   bool succeeded() { return poll() && !request().fault; }
-  // Why it has failed, if that is a mistake in the program that no other call would report.
-  std::optional<Cause> mistake() {
+  // Returns the cause of a failure that is an error in the user's program and that no other call
+  // would report.
+  std::optional<Cause> usage_error() {
     if (!poll() || !request().fault) return std::nullopt;
-    const Cause cause = request().fault->facts.cause;
+    const Cause cause = request().fault->info.cause;
     const bool omitted = cause == Cause::kLeft && std::holds_alternative<Collective>(request_);
     const bool unsuitable =
         cause == Cause::kTooLong || cause == Cause::kTooShort || cause == Cause::kWrongDtype;
     return omitted || unsuitable ? std::optional(cause) : std::nullopt;
   }
-  bool poll() { return port_.engine().poll(request()); }
-  bool notify(int eventfd) { return port_.engine().notify(request(), eventfd); }
-  bool cancel() { return port_.engine().cancel(as<Receive>()); }
+  bool poll() { return handle_.engine().poll(request()); }
+  bool notify(int eventfd) { return handle_.engine().notify(request(), eventfd); }
+  bool cancel() { return handle_.engine().cancel(as<Receive>()); }
   void abandon() {
-    if (started_ && port_.session().ours()) {
-      port_.session().engine->abandon(request(), Cause::kInterrupted);
+    if (started_ && handle_.engine_handle().is_owner()) {
+      handle_.engine_handle().engine->abandon(request(), Cause::kInterrupted);
     }
   }
 
@@ -79,11 +82,11 @@ class Operation {
   }
   bool begin() {
     if (std::exchange(started_, true)) return false;
-    if (std::holds_alternative<Collective>(request_)) ++Port::collectives_started;
+    if (std::holds_alternative<Collective>(request_)) ++GroupHandle::collectives_started;
     return true;
   }
 
-  Port& port_;
+  GroupHandle& handle_;
   nb::object owners_;
   size_t bytes_;
   std::optional<Unpacker> unpacker_;

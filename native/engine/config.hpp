@@ -1,4 +1,5 @@
-// The settings that the engine needs, and how it divides its memory budget.
+// The engine's settings, and how it divides its memory budget. ringway.settings documents the
+// settings that users see.
 #pragma once
 
 #include <unistd.h>
@@ -12,31 +13,32 @@ namespace ringway {
 
 struct Config {
   Peer self = 0;
-  int peers = 1;         // processes in the job, this one included
-  bool crowded = false;  // whether they outnumber the cores
+  int peers = 1;                // processes in the job, this one included
+  bool oversubscribed = false;  // the host has more ranks than cores
   size_t inline_limit = 0;
   size_t eager_limit = 0;
-  size_t single_copy_limit = 0;  // 0: never
+  size_t single_copy_limit = 0;  // 0 turns single copy off
   size_t segment_size = 0;
   size_t buffer_memory = 0;
-  double timeout = 0;  // seconds, as the next two
+  double timeout = 0;  // in seconds, as are the next two
   double warn_after = 0;
   double heartbeat_timeout = 0;
-  int spares = 0;  // so many of the peers, the last, are places for replacements
+  int spares = 0;  // how many peer numbers, at the end, are reserved for replacements
 
-  bool networked = false;  // some peers are far, so polling takes system calls
+  bool networked = false;  // some peers are remote, so polling takes system calls
 
-  // The budget has four equal shares: fast boxes, staging, frames that came before their
-  // collective was called, and messages that came before their receive.
-  [[nodiscard]] size_t share() const { return buffer_memory / 4; }
-  // The most that a frame should carry. Over a network each costs system calls, so it is more.
-  // Several are under way at once, and all must fit a share.
-  [[nodiscard]] size_t frame_limit(bool near) const {
-    return std::min({near ? segment_size : 4 * segment_size, share() / 8, kLargestFrame});
+  // The size of one memory pool. The budget has four equal pools: fast boxes, staging, frames that
+  // arrive before their collective is called, and messages that arrive before their receive.
+  [[nodiscard]] size_t pool_size() const { return buffer_memory / 4; }
+  // The largest payload that a frame should carry. The limit is higher for remote peers, where each
+  // frame costs system calls. Several frames are in flight at once, and all must fit in a pool.
+  [[nodiscard]] size_t frame_limit(bool local) const {
+    return std::min({local ? segment_size : 4 * segment_size, pool_size() / 8, kLargestFrame});
   }
 };
 
-// Results of this many bytes would push all else out of the cache, and are written past it.
+// The size from which a result is written with streaming stores, because it would evict everything
+// else from the cache.
 inline size_t cache_limit() {
   static const size_t kLimit = [] {
     long last_level = 0;

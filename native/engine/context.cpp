@@ -9,14 +9,15 @@
 namespace ringway {
 namespace {
 
-// Credit comes back by half windows, so four frames leave room for the two that plans count on.
+// Credit is returned half a window at a time, so a window of four frames always leaves room for the
+// two that plans rely on.
 constexpr size_t kFramesPerWindow = 4;
 constexpr size_t kUnitsPerFrame = 64;
 constexpr size_t kWidestElement = 16;
 
 }  // namespace
 
-Context::Context(uint64_t id, const std::vector<Peer>& peers, const Config& config, bool near)
+Context::Context(uint64_t id, const std::vector<Peer>& peers, const Config& config, bool local)
     : id(id), members(peers.size()) {
   for (int index = 0; index < size(); ++index) {
     const auto peer = static_cast<size_t>(peers[static_cast<size_t>(index)]);
@@ -27,11 +28,12 @@ Context::Context(uint64_t id, const std::vector<Peer>& peers, const Config& conf
   }
   rank = rank_of(config.self);
   if (rank < 0) throw std::invalid_argument("this process is not in the group");
-  history.back().kind = Kind::kForgotten;  // the last call, while there has been none
+  history.back().kind = Kind::kForgotten;  // what `last_call` returns before the first call
 
-  // Frames shrink as the group grows, so that full windows to all members fit one share.
+  // Frames shrink as the group grows, so that full windows to all members fit in one pool.
   const size_t streams = kLanes * std::max<size_t>(members.size() - 1, 1);
-  frame_limit = std::min(config.frame_limit(near), config.share() / (streams * kFramesPerWindow));
+  frame_limit =
+      std::min(config.frame_limit(local), config.pool_size() / (streams * kFramesPerWindow));
   frame_limit = std::max(frame_limit, 2 * members.size() * kWidestElement);
   cost_shift = static_cast<unsigned>(std::bit_width((frame_limit - 1) / kUnitsPerFrame));
   window = static_cast<uint32_t>(kFramesPerWindow) * cost(frame_limit);
@@ -39,7 +41,7 @@ Context::Context(uint64_t id, const std::vector<Peer>& peers, const Config& conf
 
 uint32_t Context::finished() const { return running != nullptr ? running->number : issued; }
 
-const Call* Context::recall(uint32_t number) const {
+const Call* Context::find_call(uint32_t number) const {
   if (issued - number <= history.size()) return &history[number % history.size()];
   // Calls that are queued behind a pending one can push it out of the history.
   const Collective* pending = running;
@@ -48,55 +50,55 @@ const Call* Context::recall(uint32_t number) const {
 }
 
 FaultPtr Context::compare(int with, uint32_t number, const Call& theirs) const {
-  const Call* const known = recall(number);
+  const Call* const known = find_call(number);
   if (known == nullptr || agree(*known, theirs)) return nullptr;
   const Call& ours = *known;
   return make_fault(
-      {.cause = Cause::kMismatch, .witness = rank, .number = number, .calls = {ours, theirs}},
+      {.cause = Cause::kMismatch, .observer = rank, .number = number, .calls = {ours, theirs}},
       {with});
 }
 
-FaultPtr Context::audit() {
+FaultPtr Context::find_mismatch() {
   for (int other = 0; other < size(); ++other) {
-    Member& them = member(other);
-    for (auto claim = them.claims.begin(); claim != them.claims.end();) {
-      if (!before(claim->number, issued)) {
-        ++claim;
-      } else if (auto found = compare(other, claim->number, claim->call)) {
+    Member& entry = member(other);
+    for (auto reported = entry.reported_calls.begin(); reported != entry.reported_calls.end();) {
+      if (!before(reported->number, issued)) {
+        ++reported;
+      } else if (auto found = compare(other, reported->number, reported->call)) {
         return found;
       } else {
-        claim = them.claims.erase(claim);
+        reported = entry.reported_calls.erase(reported);
       }
     }
-    for (const Stream& stream : them.streams) {
+    for (const Stream& stream : entry.streams) {
       if (!stream.head || !before(stream.head->header.number, issued)) continue;
       const Header& header = stream.head->header;
       if (auto found = compare(other, header.number, header.call)) return found;
-      // Nothing will take this frame, and it would hold up all behind it.
-      if (before(header.number, finished()) && recall(header.number) == nullptr) {
-        Facts facts{.cause = Cause::kMismatch, .witness = rank, .number = header.number};
-        facts.calls[0].kind = Kind::kForgotten;
-        facts.calls[1] = header.call;
-        return make_fault(facts, {other});
+      // No call will ever consume this frame, and it would block all frames behind it.
+      if (before(header.number, finished()) && find_call(header.number) == nullptr) {
+        FaultInfo info{.cause = Cause::kMismatch, .observer = rank, .number = header.number};
+        info.calls[0].kind = Kind::kForgotten;
+        info.calls[1] = header.call;
+        return make_fault(info, {other});
       }
     }
   }
   return nullptr;
 }
 
-void Context::age() {
+void Context::clamp_stale_numbers() {
   const uint32_t long_ago = issued - (uint32_t{1} << 30U);
-  for (Member& them : members) {
-    if (before(them.reached, long_ago)) them.reached = long_ago;
-    if (before(them.finished, long_ago)) them.finished = long_ago;
+  for (Member& entry : members) {
+    if (before(entry.reached, long_ago)) entry.reached = long_ago;
+    if (before(entry.finished, long_ago)) entry.finished = long_ago;
   }
 }
 
 std::vector<int32_t> Context::absent_from(uint32_t number) const {
   std::vector<int32_t> absent;
   for (int other = 0; other < size(); ++other) {
-    const Member& them = members[static_cast<size_t>(other)];
-    if (other != rank && !before(number, them.reached)) absent.push_back(other);
+    const Member& entry = members[static_cast<size_t>(other)];
+    if (other != rank && !before(number, entry.reached)) absent.push_back(other);
   }
   return absent;
 }

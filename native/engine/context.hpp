@@ -1,4 +1,9 @@
-// A group, as the engine knows it.
+// The engine's state for one group, like an MPI communicator: the members, the queue of
+// collectives, the message matching, and whether the group has failed.
+//
+// Collectives are numbered in the order in which they are called. The group keeps a history of its
+// recent calls, and compares it with the calls that other members send or report, to find
+// mismatches.
 #pragma once
 
 #include <array>
@@ -10,7 +15,7 @@
 #include "engine/config.hpp"
 #include "engine/fault.hpp"
 #include "engine/frame.hpp"
-#include "engine/mailbox.hpp"
+#include "engine/match_queue.hpp"
 #include "engine/request.hpp"
 #include "engine/stream.hpp"
 
@@ -18,72 +23,81 @@ namespace ringway {
 
 struct Collective;
 
+// How many segments of a collective are in progress at once. See Lane.
 inline constexpr uint32_t kLanes = 2;
 
-struct Claim {
+// A collective call that another member has described in a status request or a close notice.
+struct ReportedCall {
   uint32_t number = 0;
   Call call{};
 };
 
+// What this rank knows about one member of the group.
 struct Member {
   Peer peer = 0;
   std::array<Stream, kLanes> streams;
-  uint32_t reached = 0;   // how many collectives it has said that it called,
-  uint32_t finished = 0;  // and for how many it has sent all that it will
-  bool left = false;      // it has said farewell, so `reached` is final
-  bool asked = false;     // it has yet to answer an inquiry
-  // The calls that it told us of before we had made ours of those numbers.
-  std::vector<Claim> claims;
-  // The name of an opaque dtype travels only when it differs from the last one in that direction.
+  uint32_t reached = 0;           // how many collectives the member has reported as called
+  uint32_t finished = 0;          // for how many of them it has sent all its frames
+  bool left = false;              // it has closed the group, so `reached` is final
+  bool status_requested = false;  // it has not yet answered our status request
+  // The calls that the member reported before this rank had made its own calls of those numbers.
+  std::vector<ReportedCall> reported_calls;
+  // The last opaque dtype in each direction. A name is sent only when it changes.
   std::string dtype_sent;
   std::string dtype_received;
 
   [[nodiscard]] bool has_finished(uint32_t number) const { return before(number, finished); }
 };
 
-// The last vote that was finished on this rank.
-struct Verdict {
-  uint64_t votes = 0;  // how many have been, that one included
-  int64_t tally = 0;
+// The last vote that finished on this rank.
+struct VoteResult {
+  uint64_t votes = 0;  // how many votes have finished, this one included
+  int64_t sum = 0;
 };
 
 struct Context {
-  Context(uint64_t id, const std::vector<Peer>& peers, const Config& config, bool near);
+  // `local` says whether all members are reached through shared memory.
+  Context(uint64_t id, const std::vector<Peer>& peers, const Config& config, bool local);
 
   [[nodiscard]] int size() const { return static_cast<int>(members.size()); }
   Member& member(int of) { return members[static_cast<size_t>(of)]; }
-  // -1 for a peer that is no member.
+  // Returns -1 for a peer that is not a member.
   [[nodiscard]] int rank_of(Peer peer) const {
     const auto index = static_cast<size_t>(peer);
     return index < ranks.size() ? ranks[index] : -1;
   }
 
-  // Whether it comes just before or after this rank, in a ring.
-  [[nodiscard]] bool is_beside(int other) const {
+  // Whether `other` comes just before or after this rank in a ring of all members.
+  [[nodiscard]] bool is_ring_neighbour(int other) const {
     return (rank + 1) % size() == other || (other + 1) % size() == rank;
   }
 
-  // What a frame takes of its stream's window.
+  // How many units of its stream's window a frame of this length uses.
   [[nodiscard]] uint32_t cost(size_t length) const {
     return 1 + static_cast<uint32_t>(length >> cost_shift);
   }
 
+  // Adds a call to the history, and returns its number.
   uint32_t record(const Call& call) {
     history[issued % history.size()] = call;
     return issued++;
   }
   [[nodiscard]] const Call& last_call() const { return history[(issued - 1) % history.size()]; }
-  // How many collectives are over for this rank.
+  // How many collectives have finished on this rank.
   [[nodiscard]] uint32_t finished() const;
-  // Our call of that number, which we must have made, or null if it is forgotten.
-  [[nodiscard]] const Call* recall(uint32_t number) const;
-  // A mismatch if that call differs.
+  // Returns this rank's call of that number, or null if it is too old. The call must have been
+  // made.
+  [[nodiscard]] const Call* find_call(uint32_t number) const;
+  // Returns a mismatch fault if this rank's call of that number differs from the call of rank
+  // `with`.
   [[nodiscard]] FaultPtr compare(int with, uint32_t number, const Call& theirs) const;
-  // Compares the calls that peers have sent or told of with ours, as far as we have made them.
-  FaultPtr audit();
-  // Numbers wrap, so this keeps what members said long ago from passing for the future.
-  void age();
-  // The members that have not said that they called that collective.
+  // Compares this rank's calls so far with those that members have sent or reported. Returns the
+  // first mismatch, or null.
+  FaultPtr find_mismatch();
+  // Moves very old counts of members forward. Numbers wrap, so an old count would otherwise come to
+  // look like a future one.
+  void clamp_stale_numbers();
+  // The members that have not reported that they called collective `number`.
   [[nodiscard]] std::vector<int32_t> absent_from(uint32_t number) const;
 
   const uint64_t id;
@@ -93,39 +107,45 @@ struct Context {
 
   size_t frame_limit = 0;  // bytes in a frame of a collective
   unsigned cost_shift = 0;
+  // The flow control window of each stream, in units of `cost`.
   uint32_t window = 0;
 
-  // Collectives run one at a time, in the order called.
+  // The queue of collectives, linked by Collective::next. They run one at a time, in call order.
   Collective* running = nullptr;
   Collective* newest = nullptr;
+  // How many collectives this rank has called.
   uint32_t issued = 0;
   uint32_t confirmed = 0;  // every member is known to have called this many
+  // How many frames wait in the members' streams.
   size_t waiting_frames = 0;
-  Verdict verdict;
+  VoteResult last_vote;
 
-  Mailbox mailbox;
-  size_t unannounced = 0;  // sends whose envelope has not left
-  size_t receiving = 0;    // receives that are matched and not done
+  MatchQueue match_queue;
+  size_t unsent = 0;     // sends whose envelope has not been sent yet
+  size_t receiving = 0;  // receives that are matched and not done
 
   size_t pending = 0;  // requests of every type
   Closing* closing = nullptr;
   bool closed = false;
-  bool active = false;  // on the engine's list
-  int leavers = 0;
+  bool active = false;  // the group is in Engine::active_
+  // How many other members have closed the group.
+  int closed_members = 0;
 
-  // A member has failed. What needs nothing more from it may still finish.
-  FaultPtr doom;
-  // Found where the group could not be revoked on the spot. The next tick does that.
-  FaultPtr broken;
-  // The group is revoked, and nothing finishes.
-  FaultPtr fault;
+  // Set when a member has failed. Requests that need nothing more from that member may still
+  // finish.
+  FaultPtr member_failure;
+  // A fault that was found where the group could not be revoked at once. The next tick revokes it.
+  FaultPtr deferred_fault;
+  // Set when the group is revoked or closed. Every request then fails with this fault.
+  FaultPtr revoked_by;
 
-  bool moved = false;    // since the last tick
-  double stalled = 0;    // seconds for which requests have been pending and none has moved
-  uint32_t watched = 0;  // the collective that was waited for at the last tick,
-  double unasked = 0;    // and for how long since the last inquiry
+  bool moved = false;               // a request has made progress since the last tick
+  double stalled = 0;               // seconds for which requests have been pending without progress
+  uint32_t watched = 0;             // the collective that was waited for at the last tick
+  double since_status_request = 0;  // in seconds, while waiting for that collective
 
-  // Longer than the window lets a rank run ahead of one that it sends to.
+  // The most recent calls, by number. Flow control keeps a sender fewer calls ahead of its receiver
+  // than this history holds.
   std::array<Call, 512> history{};
 };
 

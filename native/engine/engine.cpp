@@ -11,19 +11,20 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// How long a rank that leaves waits to hear that the others made the same last call. One that
-// comes later still finds a mismatch for itself, in the farewell.
+// How long a rank that closes a group waits to learn that the others made the same last call. A
+// member that comes later still finds a mismatch itself, from the close notice.
 constexpr double kLingerSeconds = 3.0;
-// How long a rank that has failed waits for its last frames to be delivered. One that leaves in
-// good order waits as long as the peer counts as alive.
-constexpr auto kLastFrames = 1s;
-// More than a transport can hold for us, in polls.
+// How long a failing rank waits for its last frames to be delivered. A rank that exits normally
+// waits for as long as the peer counts as alive.
+constexpr auto kFailedExitDrain = 1s;
+// Enough polls to read everything that a transport can hold for this rank.
 constexpr int kDrainPolls = 1024;
-// The express reads only its own peers' frames. So one call in this many polls for the others'.
+// The fast path reads only the frames of its own peers. So one call in this many takes the general
+// path, which polls for all frames.
 constexpr uint32_t kCallsPerPoll = 64;
 
-// When one of these is done, every member must have called it.
-constexpr bool hears_from_all(Kind kind) {
+// Whether the end of such a collective proves that every member has called it.
+constexpr bool synchronizes_all(Kind kind) {
   return kind == Kind::kBarrier || kind == Kind::kAllreduce || kind == Kind::kAllgather ||
          kind == Kind::kReduceScatter || kind == Kind::kAlltoall;
 }
@@ -33,79 +34,80 @@ constexpr bool hears_from_all(Kind kind) {
 Engine::Engine(const Config& config, std::unique_ptr<Transport> transport)
     : config_(config),
       transport_(std::move(transport)),
-      driver_(*transport_, *this, config_),
-      outbox_(*transport_),
-      runner_(*transport_, outbox_),
-      express_(*transport_),
-      messages_(*transport_, outbox_, driver_, config_),
-      roster_(*transport_, outbox_, config_),
-      watch_(*transport_, outbox_, messages_, config_),
-      newsdesk_(outbox_) {
-  driver_.start();
+      progress_(*transport_, *this, config_),
+      control_queue_(*transport_),
+      executor_(*transport_, control_queue_),
+      fast_path_(*transport_),
+      p2p_(*transport_, control_queue_, progress_, config_),
+      failure_detector_(*transport_, control_queue_, config_),
+      stall_detector_(*transport_, control_queue_, p2p_, config_),
+      membership_(control_queue_) {
+  progress_.start();
 }
 
-Engine::~Engine() { stop(Presence::kLeft, ""); }
+Engine::~Engine() { stop(PeerState::kLeft, ""); }
 
 std::shared_ptr<Context> Engine::open(uint64_t id, const std::vector<Peer>& peers) {
-  const Driver::Visit visit(driver_);
-  const auto is_near = [&](Peer peer) {
-    return stopped_ || peer < 0 || peer >= config_.peers || transport_->is_near(peer);
+  const Progress::Guard guard(progress_);
+  const auto is_local = [&](Peer peer) {
+    return stopped_ || peer < 0 || peer >= config_.peers || transport_->is_local(peer);
   };
-  auto context = std::make_shared<Context>(id, peers, config_, std::ranges::all_of(peers, is_near));
+  auto context =
+      std::make_shared<Context>(id, peers, config_, std::ranges::all_of(peers, is_local));
   if (stopped_) {
-    context->fault = make_fault({.cause = Cause::kClosed});
+    context->revoked_by = make_fault({.cause = Cause::kClosed});
   } else if (!contexts_.emplace(id, context).second) {
     throw std::invalid_argument("a group with this id is open");
   }
-  roster_.note_departures(*context);
-  porch_.let_in(id, *this);
+  failure_detector_.record_failures(*context);
+  early_frames_.replay(id, *this);
   return context;
 }
 
 // Requests
 
 bool Engine::start(Request& request) {
-  const Driver::Visit visit(driver_);
+  const Progress::Guard guard(progress_);
   admit(request);
   return request.done;
 }
 
-[[gnu::flatten]] bool Engine::run_express(Request& request) {
+[[gnu::flatten]] bool Engine::run_fast_path(Request& request) {
   if (request.type != Request::Type::kCollective) return false;
   auto& collective = static_cast<Collective&>(request);
-  if (!collective.plan.is_exchange || request.unpacker != nullptr || !driver_.idle() ||
-      request.context.issued % kCallsPerPoll == 0 || !express_.send(collective)) {
+  if (!collective.plan.is_exchange || request.unpacker != nullptr || !progress_.idle() ||
+      request.context.issued % kCallsPerPoll == 0 || !fast_path_.send(collective)) {
     return false;
   }
-  Express::Result result{};
-  driver_.glance([&] {
-    result = express_.receive(collective);
-    return result != Express::Result::kWaiting;
+  FastPath::Result result{};
+  progress_.spin_briefly([&] {
+    result = fast_path_.receive(collective);
+    return result != FastPath::Result::kWaiting;
   });
-  if (result != Express::Result::kDone) return false;
-  driver_.add(collective);
-  conclude(collective);
+  if (result != FastPath::Result::kDone) return false;
+  progress_.add(collective);
+  complete(collective);
   return true;
 }
 
 void Engine::admit(Request& request) {
   Context& context = request.context;
-  driver_.add(request);
-  if (context.fault) return driver_.finish(request, context.fault);
-  if (context.closed) return driver_.finish(request, make_fault({.cause = Cause::kClosed}));
+  progress_.add(request);
+  if (context.revoked_by) return progress_.finish(request, context.revoked_by);
+  if (context.closed) return progress_.finish(request, make_fault({.cause = Cause::kClosed}));
   switch (request.type) {
     case Request::Type::kCollective:
       return enqueue(static_cast<Collective&>(request));
     case Request::Type::kReceive:
-      return messages_.start(static_cast<Receive&>(request));
+      return p2p_.start(static_cast<Receive&>(request));
     case Request::Type::kSend:
-      if (!context.doom) return messages_.start(static_cast<Send&>(request));
-      driver_.finish(request, context.doom);
-      return revoke(context, context.doom);
+      if (!context.member_failure) return p2p_.start(static_cast<Send&>(request));
+      progress_.finish(request, context.member_failure);
+      return revoke(context, context.member_failure);
     case Request::Type::kClosing:
       context.closed = true;
       context.closing = &static_cast<Closing&>(request);
-      messages_.close(context, make_fault({.cause = Cause::kClosed}));
+      p2p_.close(context, make_fault({.cause = Cause::kClosed}));
       return activate(context);
   }
 }
@@ -115,9 +117,9 @@ void Engine::enqueue(Collective& collective) {
   if (!collective.sent) collective.number = context.record(collective.call);
   (context.running != nullptr ? context.newest->next : context.running) = &collective;
   context.newest = &collective;
-  if (context.doom || context.leavers > 0) [[unlikely]] {
-    FaultPtr fault = context.audit();
-    if (!fault) fault = Watch::missing(context, collective.number);
+  if (context.member_failure || context.closed_members > 0) [[unlikely]] {
+    FaultPtr fault = context.find_mismatch();
+    if (!fault) fault = StallDetector::check_absent(context, collective.number);
     if (fault) return revoke(context, fault);
   }
   activate(context);
@@ -129,49 +131,50 @@ void Engine::activate(Context& context) {
 }
 
 bool Engine::poll(Request& request) {
-  const Driver::Visit visit(driver_);
-  if (!request.done) driver_.step();
+  const Progress::Guard guard(progress_);
+  if (!request.done) progress_.step();
   return request.done;
 }
 
 bool Engine::wait(Request& request, Clock::duration limit) {
-  const Driver::Visit visit(driver_);
-  return driver_.wait(request, limit);
+  const Progress::Guard guard(progress_);
+  return progress_.wait(request, limit);
 }
 
 bool Engine::notify(Request& request, int eventfd) {
-  const Driver::Visit visit(driver_);
+  const Progress::Guard guard(progress_);
   request.notify = eventfd;
   return request.done;
 }
 
 bool Engine::cancel(Receive& receive) {
-  const Driver::Visit visit(driver_);
+  const Progress::Guard guard(progress_);
   const FaultPtr cancelled = make_fault({.cause = Cause::kCancelled});
-  if (!receive.done) return messages_.withdraw(receive, cancelled);
-  // It never had a message. That its source has left meanwhile is a race, and no error.
-  const bool orphaned =
-      !receive.matched && receive.fault && receive.fault->facts.cause == Cause::kLeft;
-  if (orphaned) receive.fault = cancelled;
-  return orphaned;
+  if (!receive.done) return p2p_.withdraw(receive, cancelled);
+  // The receive never had a message. If its source left before the cancel, that is a race and not
+  // an error.
+  const bool source_left =
+      !receive.matched && receive.fault && receive.fault->info.cause == Cause::kLeft;
+  if (source_left) receive.fault = cancelled;
+  return source_left;
 }
 
 void Engine::abandon(Request& request, Cause why) {
-  const Driver::Visit visit(driver_);
+  const Progress::Guard guard(progress_);
   if (request.done) return;
   Context& context = request.context;
   const FaultPtr fault =
-      make_fault({.cause = why, .witness = context.rank},
+      make_fault({.cause = why, .observer = context.rank},
                  why == Cause::kDeadline ? awaited_by(request) : std::vector{context.rank});
-  const bool unseen = (request.type == Request::Type::kSend &&
-                       messages_.withdraw(static_cast<Send&>(request), fault)) ||
-                      (request.type == Request::Type::kReceive &&
-                       messages_.withdraw(static_cast<Receive&>(request), fault));
+  const bool unseen =
+      (request.type == Request::Type::kSend && p2p_.withdraw(static_cast<Send&>(request), fault)) ||
+      (request.type == Request::Type::kReceive &&
+       p2p_.withdraw(static_cast<Receive&>(request), fault));
   if (!unseen) revoke(context, fault);
 }
 
 std::vector<int32_t> Engine::awaited(Request& request) {
-  const Driver::Visit visit(driver_);
+  const Progress::Guard guard(progress_);
   return request.done ? std::vector<int32_t>{} : awaited_by(request);
 }
 
@@ -188,28 +191,28 @@ std::vector<int32_t> Engine::awaited_by(Request& request) {
   }
   std::vector<int32_t> ranks;
   for (int rank = 0; rank < context.size(); ++rank) {
-    const bool needed = request.type == Request::Type::kReceive || messages_.awaits(context, rank);
+    const bool needed = request.type == Request::Type::kReceive || p2p_.awaits(context, rank);
     if (needed && rank != context.rank && !context.member(rank).left) ranks.push_back(rank);
   }
   return ranks;
 }
 
 void Engine::refuse(Context& context) {
-  const Driver::Visit visit(driver_);
+  const Progress::Guard guard(progress_);
   Call call{};
   call.kind = Kind::kRefused;
   if (!context.closed) context.record(call);
 }
 
 void Engine::interrupt(Context& context) {
-  const Driver::Visit visit(driver_);
+  const Progress::Guard guard(progress_);
   revoke(context, make_fault({.cause = Cause::kInterrupted}, {context.rank}));
 }
 
 std::vector<Path> Engine::paths(Peer peer) {
-  const Driver::Visit visit(driver_);
+  const Progress::Guard guard(progress_);
   if (stopped_ || peer < 0 || peer >= config_.peers) return {};
-  transport_->touch(peer);
+  transport_->connect(peer);
   return transport_->paths(peer);
 }
 
@@ -227,102 +230,105 @@ Context* Engine::find(uint64_t id) {
 void Engine::on_frame(Peer from, const Header& header, Payload payload) {
   if (stopped_) return;
   Context* const context = find(header.context);
-  // A stranger is one that healed in a way that the survivors never adopted.
+  // A sender can be outside the group if it healed into a membership that the survivors never
+  // adopted.
   const int rank = context != nullptr ? context->rank_of(from) : -1;
-  if (header.type == FrameType::kObituary) {
-    roster_.on_obituary(from, header, payload);
-  } else if (header.type == FrameType::kNote) {
-    newsdesk_.on_note(from, header, payload);
-  } else if (porch_.in_use() && porch_.hold(from, header, payload)) {
-    // It comes again.
-  } else if (header.type >= FrameType::kEager && header.type <= FrameType::kRefund) {
-    return messages_.on_frame(rank >= 0 ? context : nullptr, from, header, payload);
+  if (header.type == FrameType::kPeerFailed) {
+    failure_detector_.on_peer_failed(from, header, payload);
+  } else if (header.type == FrameType::kMembership) {
+    membership_.on_message(from, header, payload);
+  } else if (early_frames_.in_use() && early_frames_.hold(from, header, payload)) {
+    // The frame is delivered again when its group is opened.
+  } else if (header.type >= FrameType::kEager && header.type <= FrameType::kEagerCredit) {
+    return p2p_.on_frame(rank >= 0 ? context : nullptr, from, header, payload);
   } else if (rank >= 0) {
-    if (header.type < FrameType::kEager) return runner_.on_frame(*context, rank, header, payload);
+    if (header.type < FrameType::kEager) return executor_.on_frame(*context, rank, header, payload);
     if (header.type == FrameType::kRevoke) {
-      // Passed on, since its sender may not be connected to all, or live to tell them. But a rank
-      // that hears itself called silent gives up, so only an accusation that we believe goes on.
-      const auto told = std::make_shared<Fault>(Fault::decode({payload.data, payload.length}));
-      if (told->facts.cause != Cause::kSilent || roster_.credible(from)) revoke(*context, told);
-    } else if (const FaultPtr fault = watch_.on_frame(*context, rank, header)) {
+      // Forward the revocation, since its sender may not be connected to all members, or may die
+      // before it reaches them. A rank that is reported as silent gives up, so forward such a
+      // report only from a trusted peer.
+      const auto reported = std::make_shared<Fault>(Fault::decode({payload.data, payload.length}));
+      if (reported->info.cause != Cause::kSilent || failure_detector_.is_trusted(from))
+        revoke(*context, reported);
+    } else if (const FaultPtr fault = stall_detector_.on_frame(*context, rank, header)) {
       revoke(*context, fault);
     }
   }
   if (payload.lease != kNoLease) transport_->release(from, payload.lease);
 }
 
-bool Engine::progress() {
+bool Engine::make_progress() {
   bool moved = transport_->poll(*this);
-  if (!outbox_.empty()) moved |= outbox_.push();
+  if (!control_queue_.empty()) moved |= control_queue_.push();
   for (const std::shared_ptr<Context>& context : active_) moved |= advance(*context);
-  return messages_.push() || moved;
+  return p2p_.push() || moved;
 }
 
 bool Engine::busy() const {
-  return heeding_ || !outbox_.empty() || messages_.busy() || transport_->busy();
+  return eager_polling_ || !control_queue_.empty() || p2p_.busy() || transport_->busy();
 }
 
 bool Engine::advance(Context& context) {
   const bool moved =
-      context.running != nullptr && context.running->stirred && advance_running(context);
+      context.running != nullptr && context.running->runnable && advance_running(context);
   return moved || (context.closing != nullptr && advance_closing(context));
 }
 
 bool Engine::advance_running(Context& context) {
   Collective* const collective = context.running;
-  const Runner::Result result = runner_.advance(*collective);
-  if (result == Runner::Result::kBlocked) return false;
+  const PlanExecutor::Result result = executor_.advance(*collective);
+  if (result == PlanExecutor::Result::kBlocked) return false;
   context.moved = collective->moved = true;
-  if (result == Runner::Result::kMoved) return true;
+  if (result == PlanExecutor::Result::kMoved) return true;
 
-  FaultPtr fault = runner_.take_fault();
-  if (!fault && context.waiting_frames > 0) fault = context.audit();
+  FaultPtr fault = executor_.take_fault();
+  if (!fault && context.waiting_frames > 0) fault = context.find_mismatch();
   if (fault) {
     revoke(context, fault);
     return true;
   }
   if (collective->unpacker != nullptr && !collective->unpacker->step()) {
-    return collective->stirred = true;
+    return collective->runnable = true;
   }
   context.running = collective->next;
   if (context.running == nullptr) context.newest = nullptr;
-  runner_.retire(*collective);
-  conclude(*collective);
+  executor_.retire(*collective);
+  complete(*collective);
   return true;
 }
 
-void Engine::conclude(Collective& collective) {
+void Engine::complete(Collective& collective) {
   Context& context = collective.context;
-  if (hears_from_all(collective.call.kind)) context.confirmed = collective.number + 1;
+  if (synchronizes_all(collective.call.kind)) context.confirmed = collective.number + 1;
   if (collective.is_vote) {
-    ++context.verdict.votes;
-    std::memcpy(&context.verdict.tally, collective.output.base, sizeof context.verdict.tally);
+    ++context.last_vote.votes;
+    std::memcpy(&context.last_vote.sum, collective.output.base, sizeof context.last_vote.sum);
   }
-  driver_.finish(collective);
+  progress_.finish(collective);
 }
 
 bool Engine::advance_closing(Context& context) {
   Closing& closing = *context.closing;
-  if (!closing.said_farewell) {
-    // The farewell must follow every envelope, and the answer to every offer that was accepted.
-    if (context.unannounced > 0 || context.receiving > 0) return false;
-    closing.said_farewell = true;
-    watch_.say_farewell(context);
+  if (!closing.close_sent) {
+    // The close notice must follow every envelope, and the reply to every matched request to send.
+    if (context.unsent > 0 || context.receiving > 0) return false;
+    closing.close_sent = true;
+    stall_detector_.send_close(context);
     return true;
   }
   if (context.pending > 1) return false;
   const auto left = [&](int rank) { return context.member(rank).left; };
-  const bool confirmed = context.confirmed == context.issued || context.doom ||
+  const bool confirmed = context.confirmed == context.issued || context.member_failure ||
                          context.stalled > kLingerSeconds ||
                          std::ranges::all_of(context.absent_from(context.issued - 1), left);
   if (!confirmed) return false;
-  FaultPtr mismatch = context.audit();
-  if (!mismatch && !context.doom) mismatch = Watch::compare_counts(context);
+  FaultPtr mismatch = context.find_mismatch();
+  if (!mismatch && !context.member_failure) mismatch = StallDetector::compare_counts(context);
   if (mismatch) {
     revoke(context, mismatch);
   } else {
-    watch_.sign_off(context);
-    driver_.finish(*std::exchange(context.closing, nullptr));
+    stall_detector_.send_final_status(context);
+    progress_.finish(*std::exchange(context.closing, nullptr));
     fail(context, make_fault({.cause = Cause::kClosed}));
   }
   return true;
@@ -334,71 +340,73 @@ void Engine::tick(double elapsed) {
     context->active = context->running != nullptr || context->closing != nullptr;
     return !context->active;
   });
-  // One that has been dropped must not drop others in turn.
+  // A rank that has been fenced must not fence others in turn.
   const bool fenced = transport_->fenced();
   if (fenced && !std::exchange(evicted_, true)) {
-    newsdesk_.publish({.peer = config_.self, .presence = Presence::kFenced});
+    membership_.publish({.peer = config_.self, .state = PeerState::kFenced});
   }
-  const std::vector<Peer> gone = fenced ? std::vector<Peer>{} : roster_.look(elapsed);
-  for (int polls = 0; !gone.empty() && polls < kDrainPolls && transport_->poll(*this);) ++polls;
-  for (const Peer peer : gone) {
-    newsdesk_.publish(roster_.departure(peer));
+  const std::vector<Peer> departed =
+      fenced ? std::vector<Peer>{} : failure_detector_.check_peers(elapsed);
+  for (int polls = 0; !departed.empty() && polls < kDrainPolls && transport_->poll(*this);) ++polls;
+  for (const Peer peer : departed) {
+    membership_.publish(failure_detector_.departure(peer));
     transport_->forget(peer);
   }
 
   for (auto entry = contexts_.begin(); entry != contexts_.end();) {
-    const std::shared_ptr<Context> context = (entry++)->second;  // failing it erases the entry
-    if (!gone.empty()) roster_.note_departures(*context);
+    const std::shared_ptr<Context> context = (entry++)->second;  // `fail` erases the entry
+    if (!departed.empty()) failure_detector_.record_failures(*context);
     if (fenced) {
       fail(*context, make_fault({.cause = Cause::kEvicted}));
-    } else if (const FaultPtr fault = watch_.examine(*context, elapsed)) {
+    } else if (const FaultPtr fault = stall_detector_.check(*context, elapsed)) {
       revoke(*context, fault);
     } else if (context->waiting_frames > 0 &&
                (context->running == nullptr || !context->running->moved)) {
-      runner_.spill(*context);
+      executor_.spill(*context);
     }
     if (context->running != nullptr) context->running->moved = false;
   }
 }
 
-// Endings
+// Failure and shutdown
 
 void Engine::fail(Context& context, const FaultPtr& fault) {
-  if (context.fault) return;
-  context.fault = fault;
+  if (context.revoked_by) return;
+  context.revoked_by = fault;
   context.newest = nullptr;
   while (Collective* const collective = context.running) {
     context.running = collective->next;
-    runner_.retire(*collective);
-    driver_.finish(*collective, fault);
+    executor_.retire(*collective);
+    progress_.finish(*collective, fault);
   }
-  runner_.discard_frames(context);
-  messages_.fail(context, fault);
-  if (context.closing != nullptr) driver_.finish(*std::exchange(context.closing, nullptr), fault);
+  executor_.discard_frames(context);
+  p2p_.fail(context, fault);
+  if (context.closing != nullptr) progress_.finish(*std::exchange(context.closing, nullptr), fault);
   recent_ = nullptr;
   contexts_.erase(context.id);
 }
 
 void Engine::revoke(Context& context, const FaultPtr& fault) {
-  if (context.fault) return;
+  if (context.revoked_by) return;
   const std::vector<std::byte> payload = fault->encode();
   for (int rank = 0; rank < context.size(); ++rank) {
     const Peer peer = context.member(rank).peer;
-    if (rank == context.rank || !(context.is_beside(rank) || transport_->in_touch(peer))) continue;
-    outbox_.send(peer, {.context = context.id, .type = FrameType::kRevoke}, payload);
+    if (rank == context.rank || !(context.is_ring_neighbour(rank) || transport_->connected(peer)))
+      continue;
+    control_queue_.send(peer, {.context = context.id, .type = FrameType::kRevoke}, payload);
   }
   fail(context, FaultPtr(fault));
 }
 
-void Engine::stop(Presence how, std::string_view last_words) {
+void Engine::stop(PeerState how, std::string_view exit_reason) {
   const std::lock_guard once(stopping_);
   if (!transport_) return;
   const Clock::time_point start = Clock::now();
   const auto drive_until = [&](const auto& finished) {
     for (;; std::this_thread::sleep_for(100us)) {
-      const Driver::Visit visit(driver_);
-      driver_.step();
-      const bool late = how != Presence::kLeft && Clock::now() > start + kLastFrames;
+      const Progress::Guard guard(progress_);
+      progress_.step();
+      const bool late = how != PeerState::kLeft && Clock::now() > start + kFailedExitDrain;
       if (finished(late || transport_->fenced())) return;
     }
   };
@@ -407,15 +415,15 @@ void Engine::stop(Presence how, std::string_view last_words) {
       const std::shared_ptr<Context> context = contexts_.begin()->second;
       fail(*context, make_fault({.cause = Cause::kClosed}));
     }
-    if (!outbox_.empty() && !late) return false;
-    outbox_.clear();
+    if (!control_queue_.empty() && !late) return false;
+    control_queue_.clear();
     transport_->flush();
-    transport_->leave(how, last_words);
-    newsdesk_.subscribe(-1);
-    return stopped_ = roster_.leaving = true;
+    transport_->leave(how, exit_reason);
+    membership_.subscribe(-1);
+    return stopped_ = failure_detector_.leaving = true;
   });
   drive_until([&](bool late) { return late || !transport_->busy(); });
-  driver_.stop();
+  progress_.stop();
   transport_.reset();
 }
 

@@ -1,4 +1,10 @@
-// One process's end of a job: its groups, and the requests that are under way on them.
+// Engine is one process's end of a job. It owns the transport and the open groups, and runs the
+// requests on them.
+//
+// A collective goes through FastPath if it is small, and otherwise through PlanExecutor. Messages
+// go through PointToPoint. Progress decides which thread drives this work. On each tick,
+// FailureDetector checks the peers and StallDetector checks the groups. A fault that either finds
+// revokes the group on all its members.
 #pragma once
 
 #include <cstdint>
@@ -11,119 +17,131 @@
 #include "engine/collective.hpp"
 #include "engine/config.hpp"
 #include "engine/context.hpp"
-#include "engine/driver.hpp"
-#include "engine/express.hpp"
-#include "engine/messages.hpp"
-#include "engine/newsdesk.hpp"
-#include "engine/outbox.hpp"
-#include "engine/porch.hpp"
-#include "engine/roster.hpp"
-#include "engine/runner.hpp"
-#include "engine/transport.hpp"
-#include "engine/watch.hpp"
+#include "engine/control_queue.hpp"
+#include "engine/early_frames.hpp"
+#include "engine/failure_detector.hpp"
+#include "engine/fast_path.hpp"
+#include "engine/membership_channel.hpp"
+#include "engine/plan_executor.hpp"
+#include "engine/point_to_point.hpp"
+#include "engine/progress.hpp"
+#include "engine/stall_detector.hpp"
+#include "transport/transport.hpp"
 
 namespace ringway {
 
-// Any thread may call anything. Only `run`, `wait` and `stop` block.
-class Engine final : Sink, Work {
+// Any thread may call any method. Only `run`, `wait` and `stop` block.
+class Engine final : FrameHandler, Work {
  public:
   Engine(const Config& config, std::unique_ptr<Transport> transport);
   ~Engine();
 
   [[nodiscard]] const Config& config() const { return config_; }
 
-  // Frames for a group that is not open are dropped, so all members open it before any uses it,
-  // or else `expect` it.
+  // Opens a group. Frames for a group that is not open are dropped, so every member must open it,
+  // or call `expect_group`, before any member uses it.
   std::shared_ptr<Context> open(uint64_t id, const std::vector<Peer>& peers);
 
-  // These say whether the request is done.
+  // `start`, `run`, `poll`, `wait` and `notify` return whether the request is done.
   bool start(Request& request);
-  // Starts it and spins for some microseconds. If that is not enough, calls `slow` and waits.
+  // Starts the request and spins for some microseconds. If it is not done by then, calls `slow` and
+  // waits up to `limit`.
   template <class Slow>
   bool run(Request& request, const Slow& slow, Clock::duration limit) {
-    const Driver::Visit visit(driver_);
-    if (run_express(request)) return true;
+    const Progress::Guard guard(progress_);
+    if (run_fast_path(request)) return true;
     admit(request);
-    if (driver_.spin(request)) return true;
+    if (progress_.spin(request)) return true;
     slow();
-    return driver_.wait(request, limit);
+    return progress_.wait(request, limit);
   }
   bool poll(Request& request);
   bool wait(Request& request, Clock::duration limit);
-  // Has the request signal an eventfd when it is done.
+  // Makes the request signal `eventfd` when it is done.
   bool notify(Request& request, int eventfd);
-  // Says whether the receive had no message yet, and so is now cancelled.
+  // Cancels a receive that has no message yet. Returns false if it is too late.
   bool cancel(Receive& receive);
-  // Ends a request that its caller gives up on. If peers would be left waiting, so does its group.
+  // Ends a request that its caller gives up on. If peers would be left waiting, it revokes the
+  // group.
   void abandon(Request& request, Cause why);
   // The ranks that a request is waiting for, as far as is known.
   std::vector<int32_t> awaited(Request& request);
 
-  // Uses up a collective's number for a call that raised, so that the next is not paired with it.
+  // Uses up a collective's number for a call that raised before it started, so that peers do not
+  // pair their call with this rank's next one.
   void refuse(Context& context);
-  // For a call of several requests that was left between two of them.
+  // Revokes the group, for a call of several requests that was interrupted between two of them.
   void interrupt(Context& context);
-  // The ways to a far peer. Asking counts as a use, so it has them dialled.
+  // The network paths to a remote peer. This connects to the peer if need be.
   std::vector<Path> paths(Peer peer);
 
-  // For the membership protocol.
+  // The methods from here to `evicted` serve the membership protocol.
+  //
+  // Makes the engine signal `eventfd` when there are events to take. -1 turns that off.
   void subscribe(int eventfd);
-  std::vector<News> take_news();
-  // If `about` is revoked, the peer hears that first.
-  void tell(Peer peer, std::string_view note, Context* about);
-  // While this is on, frames are read as they come, and not only at the next tick.
-  void heed(bool on);
-  Verdict verdict(Context& context);
-  // Revokes the group if it has lost a member, though no call has needed that one yet.
-  void revoke_if_doomed(Context& context);
-  // Keeps the frames for a group until it is opened, or is no longer expected.
-  void expect(uint64_t id, bool expected);
-  void welcome(Peer peer, uint16_t port);
-  void drop(Peer peer);
+  std::vector<MembershipEvent> take_events();
+  // Sends a membership message. If the group `about` is revoked, the peer gets the revocation
+  // first.
+  void send_membership(Peer peer, std::string_view message, Context* about);
+  // While eager polling is on, frames are read as they arrive, and not only at the next tick.
+  void set_eager_polling(bool on);
+  VoteResult last_vote(Context& context);
+  // Revokes the group if a member has failed, even though no call has needed that member yet.
+  void revoke_if_member_failed(Context& context);
+  // Holds the frames for a group until it is opened or is no longer expected.
+  void expect_group(uint64_t id, bool expected);
+  // Starts to monitor a peer that has joined. `port` is where it listens, or 0 if that is not
+  // needed.
+  void add_peer(Peer peer, uint16_t port);
+  // Fences a peer at the next tick.
+  void drop_peer(Peer peer);
+  // Whether a peer has fenced this process.
   bool evicted();
 
   // Leaves the job. Requests that are still pending fail.
-  void stop(Presence how, std::string_view last_words);
+  void stop(PeerState how, std::string_view exit_reason);
 
  private:
   void on_frame(Peer from, const Header& header, Payload payload) override;
-  bool progress() override;
+  bool make_progress() override;
   [[nodiscard]] bool busy() const override;
   void tick(double elapsed) override;
 
   Context* find(uint64_t id);
-  // Says whether the request is done. If not, it must be admitted, begun or not.
-  bool run_express(Request& request);
+  // Tries the fast path, and returns whether the request is done. If it is not, the caller must
+  // `admit` it, even if the fast path has begun it.
+  bool run_fast_path(Request& request);
   void admit(Request& request);
   void enqueue(Collective& collective);
   void activate(Context& context);
   bool advance(Context& context);
   bool advance_running(Context& context);
-  void conclude(Collective& collective);
+  void complete(Collective& collective);
   bool advance_closing(Context& context);
   std::vector<int32_t> awaited_by(Request& request);
-  // Fails all that is pending on the group, and all that comes later.
+  // Fails the group's pending and future requests on this rank.
   void fail(Context& context, const FaultPtr& fault);
-  // The same, on every member.
+  // Fails the group on this rank and on every other member.
   void revoke(Context& context, const FaultPtr& fault);
 
   const Config config_;
   std::unique_ptr<Transport> transport_;
-  Driver driver_;
-  Outbox outbox_;
-  Runner runner_;
-  Express express_;
-  Messages messages_;
-  Roster roster_;
-  Watch watch_;
-  Newsdesk newsdesk_;
-  Porch porch_;
+  Progress progress_;
+  ControlQueue control_queue_;
+  PlanExecutor executor_;
+  FastPath fast_path_;
+  PointToPoint p2p_;
+  FailureDetector failure_detector_;
+  StallDetector stall_detector_;
+  MembershipChannel membership_;
+  EarlyFrames early_frames_;
 
   std::unordered_map<uint64_t, std::shared_ptr<Context>> contexts_;  // open, and not revoked
+  // The group that `find` returned last.
   Context* recent_ = nullptr;
-  std::vector<std::shared_ptr<Context>> active_;  // they may have a collective, or be closing
-  bool heeding_ = false;
-  bool evicted_ = false;  // and has published that
+  std::vector<std::shared_ptr<Context>> active_;  // groups that may have a collective or be closing
+  bool eager_polling_ = false;
+  bool evicted_ = false;  // this process is fenced, and has published that event
   bool stopped_ = false;
   std::mutex stopping_;
 };

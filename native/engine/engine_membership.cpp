@@ -4,60 +4,62 @@
 namespace ringway {
 
 void Engine::subscribe(int eventfd) {
-  const Driver::Visit visit(driver_);
-  if (!stopped_) newsdesk_.subscribe(eventfd);
+  const Progress::Guard guard(progress_);
+  if (!stopped_) membership_.subscribe(eventfd);
 }
 
-std::vector<News> Engine::take_news() {
-  const Driver::Visit visit(driver_);
-  return newsdesk_.take();
+std::vector<MembershipEvent> Engine::take_events() {
+  const Progress::Guard guard(progress_);
+  return membership_.take();
 }
 
-void Engine::tell(Peer peer, std::string_view note, Context* about) {
-  const Driver::Visit visit(driver_);
+void Engine::send_membership(Peer peer, std::string_view message, Context* about) {
+  const Progress::Guard guard(progress_);
   if (stopped_ || peer < 0 || peer >= config_.peers || peer == config_.self) return;
-  // The flood may not have reached it. It would then finish a vote, and not know that we wait.
-  if (about != nullptr && about->fault && about->fault->facts.cause != Cause::kClosed &&
-      about->fault->facts.cause != Cause::kEvicted) {
-    outbox_.send(peer, {.context = about->id, .type = FrameType::kRevoke}, about->fault->encode());
+  // The revocation may not have reached the peer yet. The peer would then finish a vote without
+  // knowing that this rank waits for it.
+  if (about != nullptr && about->revoked_by && about->revoked_by->info.cause != Cause::kClosed &&
+      about->revoked_by->info.cause != Cause::kEvicted) {
+    control_queue_.send(peer, {.context = about->id, .type = FrameType::kRevoke},
+                        about->revoked_by->encode());
   }
-  newsdesk_.send(peer, note);
+  membership_.send(peer, message);
 }
 
-void Engine::heed(bool on) {
-  const Driver::Visit visit(driver_);
-  heeding_ = on;
+void Engine::set_eager_polling(bool on) {
+  const Progress::Guard guard(progress_);
+  eager_polling_ = on;
 }
 
-Verdict Engine::verdict(Context& context) {
-  const Driver::Visit visit(driver_);
-  return context.verdict;
+VoteResult Engine::last_vote(Context& context) {
+  const Progress::Guard guard(progress_);
+  return context.last_vote;
 }
 
-void Engine::revoke_if_doomed(Context& context) {
-  const Driver::Visit visit(driver_);
-  if (context.doom) revoke(context, context.doom);
+void Engine::revoke_if_member_failed(Context& context) {
+  const Progress::Guard guard(progress_);
+  if (context.member_failure) revoke(context, context.member_failure);
 }
 
-void Engine::expect(uint64_t id, bool expected) {
-  const Driver::Visit visit(driver_);
-  return expected ? porch_.expect(id) : porch_.let_in(id, *this);
+void Engine::expect_group(uint64_t id, bool expected) {
+  const Progress::Guard guard(progress_);
+  return expected ? early_frames_.expect_group(id) : early_frames_.replay(id, *this);
 }
 
-void Engine::welcome(Peer peer, uint16_t port) {
-  const Driver::Visit visit(driver_);
+void Engine::add_peer(Peer peer, uint16_t port) {
+  const Progress::Guard guard(progress_);
   if (stopped_) return;
-  roster_.admit(peer);
-  if (port != 0) transport_->introduce(peer, port);
+  failure_detector_.add_peer(peer);
+  if (port != 0) transport_->set_port(peer, port);
 }
 
-void Engine::drop(Peer peer) {
-  const Driver::Visit visit(driver_);
-  roster_.drop(peer);
+void Engine::drop_peer(Peer peer) {
+  const Progress::Guard guard(progress_);
+  failure_detector_.drop_peer(peer);
 }
 
 bool Engine::evicted() {
-  const Driver::Visit visit(driver_);
+  const Progress::Guard guard(progress_);
   return stopped_ ? evicted_ : transport_->fenced();
 }
 

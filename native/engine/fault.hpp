@@ -1,4 +1,5 @@
-// Why a request failed. The engine gives the facts; Python words them.
+// A Fault says why a request failed. The engine gives only the data, and
+// ringway.comm.error_messages turns it into an exception.
 #pragma once
 
 #include <algorithm>
@@ -14,47 +15,49 @@
 
 namespace ringway {
 
+// The comments name fields of Fault and FaultInfo.
 enum class Cause : uint8_t {
-  kMismatch,     // `witness` and `ranks[0]` made different `calls`
-  kCrashed,      // `ranks` ended without a word,
-  kVanished,     //   or refuse connections,
-  kRaised,       //   or ended with an exception,
-  kSilent,       //   or stopped beating,
-  kLeft,         //   or exited or closed the group while they were still needed,
-  kInterrupted,  //   or left a call half done
-  kDeadline,     // `witness` would wait no longer for `ranks`
-  kUnreachable,  // `witness` has no working path to `ranks`
-  kNoMemory,     // `ranks[0]` could not allocate `sizes[0]` bytes for a message
-  kEvicted,      // this process has been fenced
-  kClosed,       // this rank closed the group
+  kMismatch,           // `observer` and `ranks[0]` made different `calls`
+  kCrashed,            // `ranks` ended without notice
+  kConnectionRefused,  // `ranks` refuse connections
+  kRaised,             // `ranks` ended with an exception
+  kSilent,             // `ranks` stopped sending heartbeats
+  kLeft,               // `ranks` exited or closed the group while still needed
+  kInterrupted,        // `ranks` abandoned a call that they had started
+  kDeadline,           // `observer` timed out waiting for `ranks`
+  kUnreachable,        // `observer` has no working path to `ranks`
+  kNoMemory,           // `ranks[0]` could not allocate `sizes[0]` bytes for a message
+  kEvicted,            // this process has been fenced
+  kClosed,             // this rank closed the group
   kCancelled,
-  // A message of `sizes[0]` bytes from `ranks[0]` did not suit a buffer of `sizes[1]`:
+  // A message of `sizes[0]` bytes from `ranks[0]` did not fit a buffer of `sizes[1]` bytes:
   kTooLong,
   kTooShort,
-  kWrongDtype,  // the message's is `calls[0].dtype`, or if that is opaque, `text`
+  kWrongDtype,  // the message has `calls[0].dtype`, which `text` names if it is opaque
 };
 
-struct Facts {
+// The part of a Fault that has a fixed size.
+struct FaultInfo {
   Cause cause = Cause::kClosed;
-  int32_t witness = 0;
+  int32_t observer = 0;
   uint32_t number = 0;  // of the collective
   Call calls[2] = {};
   uint64_t sizes[2] = {};
 };
 
-// Ranks are the group's own.
+// All ranks in a fault are ranks of its group. `encode` makes the payload of a kRevoke frame.
 struct Fault {
-  Facts facts;
+  FaultInfo info;
   std::vector<int32_t> ranks;
   std::string text;  // what `ranks[0]` raised, or why it cannot be reached
 
   [[nodiscard]] std::vector<std::byte> encode() const {
     const size_t count = ranks.size();
-    std::vector<std::byte> bytes(sizeof facts + sizeof count + std::span(ranks).size_bytes() +
+    std::vector<std::byte> bytes(sizeof info + sizeof count + std::span(ranks).size_bytes() +
                                  text.size());
     auto end = bytes.begin();
     const auto add = [&](auto values) { end = std::ranges::copy(std::as_bytes(values), end).out; };
-    add(std::span(&facts, 1));
+    add(std::span(&info, 1));
     add(std::span(&count, 1));
     add(std::span(ranks));
     add(std::span(text));
@@ -68,7 +71,7 @@ struct Fault {
     };
     Fault fault;
     size_t count = 0;
-    take(std::span(&fault.facts, 1));
+    take(std::span(&fault.info, 1));
     take(std::span(&count, 1));
     fault.ranks.resize(count);
     take(std::span(fault.ranks));
@@ -80,9 +83,9 @@ struct Fault {
 
 using FaultPtr = std::shared_ptr<const Fault>;
 
-inline FaultPtr make_fault(const Facts& facts, std::vector<int32_t> ranks = {},
+inline FaultPtr make_fault(const FaultInfo& info, std::vector<int32_t> ranks = {},
                            std::string text = {}) {
-  return std::make_shared<const Fault>(Fault{facts, std::move(ranks), std::move(text)});
+  return std::make_shared<const Fault>(Fault{info, std::move(ranks), std::move(text)});
 }
 
 }  // namespace ringway

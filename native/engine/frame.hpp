@@ -1,4 +1,4 @@
-// What travels between ranks: a 32-byte header and a payload.
+// The wire format. Ranks exchange frames, each of which is a 32-byte header and a payload.
 #pragma once
 
 #include <atomic>
@@ -10,10 +10,10 @@
 
 namespace ringway {
 
-// A process of the job. Unlike a rank, it means the same in every group.
+// The number of a process in the job. Unlike a rank, it is the same in every group.
 using Peer = int32_t;
 
-// The first eleven are ringway.plans.Collective.
+// The kind of a collective call. The first eleven match ringway.plans.Collective.
 enum class Kind : uint8_t {
   kBarrier,
   kAllreduce,
@@ -27,7 +27,7 @@ enum class Kind : uint8_t {
   kReduceScatter,
   kAlltoall,
   kRefused,    // the call raised before it began, and still used up its number
-  kForgotten,  // too long ago to be in the history
+  kForgotten,  // the call is too old to be in the history
   kOmitted,    // the rank closed the group without making the call
 };
 inline constexpr size_t kCollectives = 11;
@@ -36,7 +36,8 @@ constexpr bool reduces(Kind kind) {
   return (kind >= Kind::kAllreduce && kind <= Kind::kExscan) || kind == Kind::kReduceScatter;
 }
 
-// In these a rank knows only the sizes of its own frames, so counts are compared pair by pair.
+// In a pairwise collective a rank knows only the sizes of its own frames, so counts are compared
+// pair by pair.
 constexpr bool is_pairwise(Kind kind) {
   return kind == Kind::kGather || kind == Kind::kScatter || kind == Kind::kAlltoall;
 }
@@ -44,8 +45,8 @@ constexpr bool is_pairwise(Kind kind) {
 // The arguments of a collective on which its ranks must agree.
 struct Call {
   uint64_t count;        // elements in all blocks; in a pairwise frame, in that pair's block
-  uint32_t digest : 31;  // of the rest: uneven counts, an opaque dtype, or an internal purpose
-  bool uneven : 1;       // whether counts were given; only for showing the call
+  uint32_t digest : 31;  // a hash of uneven counts, an opaque dtype, or an internal purpose
+  bool uneven : 1;       // whether counts were given; only error messages use it
   uint32_t root : 20;
   Kind kind : 4;
   Op op : 3;
@@ -79,63 +80,66 @@ constexpr bool before(uint32_t a, uint32_t b) { return static_cast<int32_t>(a - 
 enum class FrameType : uint8_t {
   // Collectives
   kBlocks,  // one segment of some blocks
-  kCredit,  // nothing but the header's credit
+  kCredit,  // only the header's credit
   // Messages
-  kEager,   // an envelope and the start of its payload; the rest follows unasked
-  kOffer,   // an envelope whose payload waits with the sender, perhaps with a loan
-  kGrant,   // send the payload of that offer
-  kChunk,   // the next piece of a payload
-  kTaken,   // the payload of that offer has been read
-  kDtype,   // the payload names the opaque dtype of the group's next messages from this sender
-  kRefund,  // so many bytes of eager messages have been received
-  // The group's health
-  kInquiry,   // "I have waited long in this call. Where are you?"
-  kReport,    // the answer: how many collectives the sender has called, and finished
-  kFarewell,  // the sender will make no more calls on the group
-  kRevoke,    // the payload is a Fault
-  // The job's health
-  kObituary,  // peer `number` has failed: `lane` is its Presence, and the payload its last words
-  kNote,      // a piece of a note of the membership protocol; `number` is 1 if more follow
+  kEager,        // an envelope and the start of its payload; kChunk frames follow
+  kRts,          // request to send: an envelope, and perhaps a RemoteBuffer as the payload
+  kCts,          // clear to send: the receiver asks for the payload in chunks
+  kChunk,        // the next piece of a payload
+  kFin,          // the receiver has read the payload from the RemoteBuffer
+  kDtype,        // the payload names the opaque dtype of the group's next messages from this sender
+  kEagerCredit,  // so many bytes of eager messages have been received, and may be sent again
+  // The state of a group
+  kStatusRequest,  // the sender is stalled in this call, and asks how far the receiver is
+  kStatusReply,    // how many collectives the sender has called and finished
+  kClose,          // the sender will make no more calls on the group
+  kRevoke,         // the payload is a Fault
+  // The state of the job
+  kPeerFailed,  // peer `number` failed: `lane` is its PeerState, the payload its exit reason
+  kMembership,  // a piece of a membership message; `number` is 1 if more pieces follow
 };
 
-// Bytes in a payload. Every transport must carry this many.
+// The largest payload, in bytes. Every transport must be able to carry it.
 inline constexpr size_t kLargestFrame = size_t{8} << 20;
 
+// What a frame says about the message that it belongs to.
 struct Envelope {
   uint64_t size;
-  uint64_t id;  // the sender's name for the message
+  uint64_t id;  // chosen by the sender
 };
 
 struct Header {
-  uint64_t context = 0;  // the group, and so its epoch
+  uint64_t context = 0;  // the id of the group, which also stands for its epoch
   uint32_t number = 0;   // of the collective, or the message's tag
   FrameType type = FrameType::kBlocks;
   uint8_t lane = 0;  // of the collective, or the message's channel
   union {
-    uint16_t credit = 0;  // for frames that came the other way on this lane and were consumed
+    uint16_t credit = 0;  // for consumed frames that came the other way on this lane
     Dtype dtype;          // of the message
   };
   union {
     Call call{};
     Envelope envelope;
-    uint32_t finished;  // in a report
+    uint32_t finished;  // in a status reply
   };
 };
 static_assert(sizeof(Header) == 32);
 
-// Permission to read the sender's memory. The reader also reads the guard, after the data: a
-// lender that gives up clears it, so that memory it has reused is never taken for data.
-struct Loan {
+// A buffer of the sender that the receiver may read directly. The receiver reads the guard word
+// after the data. A sender that gives up clears that word, so that reused memory is never taken for
+// the message.
+struct RemoteBuffer {
   uint64_t address;
   uint64_t guard_address;
   uint64_t guard;
 };
 
-inline Loan lend(const std::byte* data, const uint64_t& guard) {
+inline RemoteBuffer expose_buffer(const std::byte* data, const uint64_t& guard) {
   return {std::bit_cast<uint64_t>(data), std::bit_cast<uint64_t>(&guard), guard};
 }
 
-// An exchange, so that later writes to the lent memory cannot overtake it.
-inline void withdraw_loan(uint64_t& guard) { std::atomic_ref(guard).exchange(0); }
+// Invalidates a RemoteBuffer. The atomic exchange keeps later writes to the buffer from overtaking
+// it.
+inline void invalidate_guard(uint64_t& guard) { std::atomic_ref(guard).exchange(0); }
 
 }  // namespace ringway

@@ -1,4 +1,5 @@
-// A plan as the runner reads it. src/ringway/plans/steps.py explains plans.
+// A collective's plan for one rank, in the form that PlanExecutor runs: rounds of steps.
+// src/ringway/plans/steps.py explains plans.
 #pragma once
 
 #include <cstddef>
@@ -15,21 +16,22 @@ enum class Buffer : uint8_t { kInput, kOutput, kScratch };
 struct Source {
   static constexpr int kLocal = -1;
 
-  int rank;       // whose next frame, or kLocal
-  Buffer buffer;  // where it lies; for a frame, where it lay on its sender
+  int rank;       // the rank whose next frame is the source, or kLocal
+  Buffer buffer;  // where the data lies; for a frame, where it lay on its sender
 };
 
-// Send, receive, reduce and copy all have this form: take sources, and keep or forward the result.
+// One step of a plan. Send, receive, reduce and copy all have this form: read the sources, then
+// keep the result, forward it, or both.
 struct Step {
   std::vector<Source> sources;
   bool takes_frames = false;
   bool reduces = false;             // otherwise there is one source, which is copied
-  Buffer buffer = Buffer::kOutput;  // what the result is
+  Buffer buffer = Buffer::kOutput;  // the buffer that the result belongs to
   bool keep = false;
   std::vector<uint32_t> blocks;
   std::vector<int> forward;         // ranks
-  std::vector<Peer> forward_peers;  // the same, as the transport knows them
-  bool answers = false;             // it forwards only to a rank that is one of its sources
+  std::vector<Peer> forward_peers;  // the same ranks, as peers
+  bool replies = false;  // the step forwards to only one rank, which is also one of its sources
 };
 
 struct Plan {
@@ -38,10 +40,10 @@ struct Plan {
   size_t up_to = kNever;  // the largest call, in bytes, that takes this plan
   uint32_t blocks = 1;
   std::vector<std::vector<Step>> rounds;
-  bool is_exchange = false;  // it has the shape that express.hpp needs
+  bool is_exchange = false;  // the plan has the shape that FastPath needs
 
-  // The same on every rank:
-  uint32_t width = 1;  // the most blocks that any rank puts in a frame or keeps as scratch
+  // The most blocks that any rank puts in a frame or keeps as scratch. It is equal on all ranks.
+  uint32_t width = 1;
 
   std::vector<uint32_t> scratch_slot;  // by block number
   uint32_t scratch_slots = 0;

@@ -1,4 +1,5 @@
-// A call in progress. Its owner keeps it, and its buffers, alive and in place until it is done.
+// Request is the base of every call in progress. Its owner must keep it and its buffers alive, at
+// the same address, until it is done.
 #pragma once
 
 #include <cstddef>
@@ -18,7 +19,7 @@ struct Free {
 };
 using Bytes = std::unique_ptr<std::byte[], Free>;
 
-// Null only if there is no memory, also for a size of zero.
+// Returns null only if there is no memory, even for a size of zero.
 inline Bytes allocate(size_t size) { return Bytes(static_cast<std::byte*>(std::malloc(size + 1))); }
 
 struct Request {
@@ -31,21 +32,23 @@ struct Request {
   Context& context;
   const Type type;
   bool done = false;
-  bool drowsy = false;  // the wait for it has got as far as sleeping
+  bool slept = false;  // a wait for it has reached sleeping, so the next wait sleeps at once
+  // How many threads sleep while they wait for this request.
   int sleepers = 0;
   int notify = -1;               // an eventfd to signal when it is done
-  Unpacker* unpacker = nullptr;  // if the output is only a copy of the caller's arrays
+  Unpacker* unpacker = nullptr;  // set if the result must be copied on into the caller's arrays
   FaultPtr fault;
 
  protected:
   ~Request() = default;
 };
 
-// Leaving a group: done when all that this rank owes the others has been delivered.
+// The request to close a group. It is done when everything that this rank must still send to the
+// members has been delivered.
 struct Closing final : Request {
   explicit Closing(Context& context) : Request(Type::kClosing, context) {}
 
-  bool said_farewell = false;
+  bool close_sent = false;
 };
 
 }  // namespace ringway

@@ -1,4 +1,5 @@
-// The frames of collectives between this rank and one other, on one lane.
+// A Stream holds the collective frames between this rank and one other on one lane: a queue of the
+// frames that have arrived, and the counters of credit-based flow control.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +9,7 @@
 #include <vector>
 
 #include "engine/frame.hpp"
-#include "engine/transport.hpp"
+#include "transport/transport.hpp"
 
 namespace ringway {
 
@@ -16,7 +17,7 @@ namespace ringway {
 struct Frame {
   Header header;
   Payload payload{};
-  std::vector<std::byte> copy;  // of a payload that could not stay with the transport
+  std::vector<std::byte> copy;  // the payload, if it could not stay in the transport's buffer
   std::unique_ptr<Frame> next;
 
   void keep_copy() {
@@ -30,13 +31,13 @@ struct Stream {
   std::unique_ptr<Frame> head;
   Frame* tail = nullptr;
   // Flow control, in units of Context::cost. It bounds how far a rank that only sends runs ahead.
-  uint32_t in_flight = 0;  // sent, and not yet credited
-  uint32_t owed = 0;       // consumed, and not yet credited
+  uint32_t in_flight = 0;    // sent, and not yet credited
+  uint32_t credit_owed = 0;  // consumed, and not yet credited
 
-  // Counts a frame that goes out, and gives the credit that rides on it.
+  // Counts an outgoing frame, and returns the credit to send with it.
   uint16_t charge(uint32_t cost) {
     in_flight += cost;
-    return static_cast<uint16_t>(std::exchange(owed, 0));
+    return static_cast<uint16_t>(std::exchange(credit_owed, 0));
   }
 
   void push(std::unique_ptr<Frame> frame) {

@@ -1,6 +1,6 @@
-// Copies a result from the contiguous memory that the engine fills into the caller's own arrays,
-// if those are strided, byte-swapped or several. It is part of the request, so the arrays are
-// written before the request is done, and never afterwards.
+// Unpacker copies a result from the contiguous memory that the engine fills into the caller's own
+// arrays, if those are strided, byte-swapped or more than one. It runs as part of the request, so
+// the arrays are written before the request is done, and never afterwards.
 #pragma once
 
 #include <cstddef>
@@ -8,13 +8,14 @@
 
 namespace ringway {
 
-// An array of any layout. Its elements count in C order.
+// An array of any layout. Its elements are numbered in C order.
 struct StridedView {
   struct Axis {
     size_t length;
     ptrdiff_t stride;  // bytes
   };
-  // Some bytes of each element. Those outside all fields belong to other arrays, and are kept.
+  // A range of bytes in each element. Bytes outside all fields belong to other arrays, and are not
+  // written.
   struct Field {
     size_t offset;
     size_t size;
@@ -34,9 +35,9 @@ class Unpacker {
 
   // Copies the elements that lie within the first `bytes` of the source, and are not yet copied.
   void copy_up_to(size_t bytes);
-  // The same, and also an element of which those bytes cover only the start.
+  // Like `copy_up_to`, but also copies a last element that lies only partly within `bytes`.
   void copy_all_touched(size_t bytes);
-  // Copies a bounded amount more, and says whether all is copied.
+  // Copies a bounded amount, and returns whether everything has been copied.
   bool step();
 
  private:
@@ -45,8 +46,8 @@ class Unpacker {
   const std::byte* source_;
   std::vector<StridedView> views_;
   size_t copied_ = 0;   // bytes of the source
-  size_t view_ = 0;     // the one that comes next,
-  size_t element_ = 0;  // and the element in it
+  size_t view_ = 0;     // the view to copy next
+  size_t element_ = 0;  // the next element in that view
 };
 
 }  // namespace ringway

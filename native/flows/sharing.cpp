@@ -7,8 +7,9 @@
 namespace ringway::flows {
 namespace {
 
-// Flows that should end together differ by rounding. Ending them one by one would cost a sharing
-// each, so one that lacks no more than this part of its size ends with the first.
+// Flows that should end together differ by rounding errors. Ending them one by one would cost an
+// update of the rates for each, so a flow that lacks at most this fraction of its size ends with
+// the first.
 constexpr double kRounding = 1e-11;
 
 constexpr auto kLater = [](const auto& a, const auto& b) { return a.time > b.time; };
@@ -28,7 +29,7 @@ double Sharing::Flow::remaining_at(double now) const {
   return now > since ? std::max(remaining - rate * (now - since), 0.0) : remaining;
 }
 
-void Sharing::Alarm::cover(const Flow& one) {
+void Sharing::EndEvent::cover(const Flow& one) {
   if (one.rate == 0) return;
   time = std::min(time, one.since + one.remaining / one.rate);
   early = std::min(early, one.since + (one.remaining - kRounding * one.size) / one.rate);
@@ -106,56 +107,56 @@ double Sharing::load(Id link, double now) {
   return sum;
 }
 
-// Alarms
+// End events
 
 double Sharing::next_end(double now) {
   share(now);
-  while (!alarms_.empty() && is_void(alarms_.front())) {
-    std::ranges::pop_heap(alarms_, kLater);
-    alarms_.pop_back();
+  while (!end_events_.empty() && is_stale(end_events_.front())) {
+    std::ranges::pop_heap(end_events_, kLater);
+    end_events_.pop_back();
   }
-  return alarms_.empty() ? kNever : alarms_.front().time;
+  return end_events_.empty() ? kNever : end_events_.front().time;
 }
 
 void Sharing::collect_ended(double now, std::vector<Id>& ended) {
   const size_t first = ended.size();
-  const auto consider = [&](Id id, Id held_by) {
+  const auto consider = [&](Id id, Id bottleneck) {
     Flow& one = flow(id);
-    Alarm own;
+    EndEvent own;
     own.cover(one);
-    if (one.held_by != held_by || own.early > now) return;
+    if (one.bottleneck != bottleneck || own.early > now) return;
     one.remaining = 0;
-    one.held_by = kNothing;  // so that it is not found twice
+    one.bottleneck = kEnded;  // so that it is not found twice
     ended.push_back(id);
   };
-  while (next_end(now) < kNever && alarms_.front().early <= now) {
-    std::ranges::pop_heap(alarms_, kLater);
-    const Alarm alarm = alarms_.back();
-    alarms_.pop_back();
-    if (alarm.link == kItself) {
-      consider(alarm.flow, kItself);
+  while (next_end(now) < kNever && end_events_.front().early <= now) {
+    std::ranges::pop_heap(end_events_, kLater);
+    const EndEvent event = end_events_.back();
+    end_events_.pop_back();
+    if (event.link == kOwnLimit) {
+      consider(event.flow, kOwnLimit);
     } else {
-      for (const Id id : link(alarm.link).flows) consider(id, alarm.link);
+      for (const Id id : link(event.link).flows) consider(id, event.link);
     }
   }
   for (const Id id : std::span(ended).subspan(first)) stop(id, now);
 }
 
-bool Sharing::is_void(const Alarm& alarm) {
-  return alarm.sharing != (alarm.link == kItself ? flow(alarm.flow).seen : link(alarm.link).seen);
+bool Sharing::is_stale(const EndEvent& event) {
+  return event.sharing != (event.link == kOwnLimit ? flow(event.flow).seen : link(event.link).seen);
 }
 
-void Sharing::set(const Alarm& alarm) {
-  if (alarm.time == kNever) return;
-  alarms_.push_back(alarm);
-  std::ranges::push_heap(alarms_, kLater);
-  if (alarms_.size() < sweep_at_) return;
-  std::erase_if(alarms_, [&](const Alarm& any) { return is_void(any); });
-  std::ranges::make_heap(alarms_, kLater);
-  sweep_at_ = 4 * (alarms_.size() + 1);
+void Sharing::set(const EndEvent& event) {
+  if (event.time == kNever) return;
+  end_events_.push_back(event);
+  std::ranges::push_heap(end_events_, kLater);
+  if (end_events_.size() < compact_at_) return;
+  std::erase_if(end_events_, [&](const EndEvent& any) { return is_stale(any); });
+  std::ranges::make_heap(end_events_, kLater);
+  compact_at_ = 4 * (end_events_.size() + 1);
 }
 
-// Sharing
+// Updating the rates
 
 void Sharing::touch(Id id) {
   if (std::exchange(link(id).seen, sharing_) != sharing_) touched_links_.push_back(id);
@@ -183,14 +184,15 @@ void Sharing::share(double now) {
 void Sharing::gather(double now) {
   affected_.clear();
   for (const Id id : touched_flows_) {
-    if (flow(id).moving) take_in(id, now);
+    if (flow(id).moving) add_affected(id, now);
   }
-  for (size_t next = 0; next < touched_links_.size(); ++next) {  // it grows meanwhile
+  for (size_t next = 0; next < touched_links_.size(); ++next) {  // the loop adds to it
     const Id crossed = touched_links_[next];
     std::erase_if(link(crossed).flows, [&](Id id) {
       Flow& one = flow(id);
-      // Those that the link holds back need a new alarm, whatever their level.
-      if (one.moving && (one.level() >= changed_from_ || one.held_by == crossed)) take_in(id, now);
+      // Flows whose bottleneck is this link need a new end event, whatever their level.
+      if (one.moving && (one.level() >= changed_from_ || one.bottleneck == crossed))
+        add_affected(id, now);
       one.listed = one.moving;
       return !one.moving;
     });
@@ -204,7 +206,7 @@ void Sharing::gather(double now) {
   touched_flows_.clear();
 }
 
-inline void Sharing::take_in(Id id, double now) {
+inline void Sharing::add_affected(Id id, double now) {
   Flow& one = flow(id);
   if (std::exchange(one.seen, sharing_) == sharing_) return;
   one.remaining = one.remaining_at(now);
@@ -215,6 +217,7 @@ inline void Sharing::take_in(Id id, double now) {
   for (const Id crossed : shared_links(one)) touch(crossed);
 }
 
+// The lowest bandwidth among the flow's links that are not shared.
 double Sharing::own_limit(const Flow& one) {
   double limit = kNever;
   for (uint32_t hop = one.route.shared; hop < one.route.all; ++hop) {
@@ -223,8 +226,8 @@ double Sharing::own_limit(const Flow& one) {
   return limit;
 }
 
-// Raises the rates of flows of one priority together. Those on the link that fills first stay
-// there.
+// Raises the rates of the flows of one priority together. Whenever a link is saturated, the rates
+// of its flows are fixed.
 void Sharing::fill(std::span<const Id> alike) {
   shares_.clear();
   limits_.clear();
@@ -245,10 +248,10 @@ void Sharing::fill(std::span<const Id> alike) {
       const auto [limit, id] = limits_.back();
       limits_.pop_back();
       if (flow(id).fixed) continue;
-      fix(flow(id), limit, kItself);
-      Alarm alarm{.sharing = sharing_, .flow = id};
-      alarm.cover(flow(id));
-      set(alarm);
+      fix(flow(id), limit, kOwnLimit);
+      EndEvent event{.sharing = sharing_, .flow = id};
+      event.cover(flow(id));
+      set(event);
       continue;
     }
     std::ranges::pop_heap(shares_, std::greater{});
@@ -267,23 +270,23 @@ void Sharing::fill(std::span<const Id> alike) {
 
 void Sharing::saturate(Id id, int32_t priority) {
   Link& full = link(id);
-  // What rounding leaves of a full link is nothing.
+  // Bandwidth that is left only by rounding errors counts as zero.
   const double rate = full.left > kRounding * full.bandwidth ? full.left / full.unfixed : 0;
-  Alarm alarm{.sharing = sharing_, .link = id};
+  EndEvent event{.sharing = sharing_, .link = id};
   for (const Id crossing : full.flows) {
     Flow& one = flow(crossing);
     if (one.fixed || one.priority != priority) continue;
     fix(one, rate, id);
-    alarm.cover(one);
+    event.cover(one);
   }
   full.left = 0;
-  set(alarm);
+  set(event);
 }
 
-inline void Sharing::fix(Flow& one, double rate, Id held_by) {
+inline void Sharing::fix(Flow& one, double rate, Id bottleneck) {
   one.fixed = true;
   one.rate = rate;
-  one.held_by = held_by;
+  one.bottleneck = bottleneck;
   for (const Id id : shared_links(one)) {
     link(id).left -= rate;
     --link(id).unfixed;

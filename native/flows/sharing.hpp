@@ -1,10 +1,11 @@
-// Shares links among the flows that are moving, max-min fairly within each priority, and says when
-// the next one ends. Bytes and seconds.
+// Sharing divides the bandwidth of links among the moving flows, max-min fairly within each
+// priority, and finds when the next flow ends. Units are bytes and seconds.
 //
-// Links are filled priority by priority, raising all rates together. Up to the level at which a
-// flow stopped rising, that goes the same without it. So rates are worked out anew only from the
-// lowest level that has changed, and only for flows that are joined to the change through shared
-// links. All flows that one link holds back have one rate, so they need one alarm between them.
+// It uses progressive filling: priority by priority, it raises all rates together until links
+// saturate. Adding or removing a flow changes nothing below the level at which that flow's rate is
+// fixed. So an update recomputes rates only from the lowest level that has changed, and only for
+// the flows that shared links connect to the change. All flows with the same bottleneck link have
+// one rate, so they share one end event.
 #pragma once
 
 #include <cstddef>
@@ -21,12 +22,12 @@ inline constexpr double kNever = std::numeric_limits<double>::infinity();
 
 class Sharing {
  public:
-  // One that is not shared gives every flow its whole bandwidth, which may be infinite.
+  // A link that is not shared gives every flow its whole bandwidth, which may be infinite.
   Id add_link(double bandwidth, bool shared);
   Id add_route(std::span<const Id> links);
   Id add_flow(double size, Id route, int32_t priority);
 
-  // Each takes effect at `now`, which never goes back.
+  // These changes take effect at `now`, which must never decrease.
   void set_bandwidth(Id link, double bandwidth);
   void start(Id flow, double now);
   void stop(Id flow, double now);
@@ -46,10 +47,11 @@ class Sharing {
   static size_t index(Id id) { return static_cast<size_t>(id); }
 
  private:
-  static constexpr Id kItself = -1;  // what holds back a flow that no shared link does
-  static constexpr Id kNothing = -2;
+  static constexpr Id kOwnLimit = -1;  // the bottleneck of a flow that no shared link limits
+  // The bottleneck of a flow that has ended.
+  static constexpr Id kEnded = -2;
 
-  // How far the filling has come: minus the priority at hand, and the rate.
+  // How far the filling has come: the negated priority, and the rate.
   using Level = std::pair<int64_t, double>;
   static constexpr Level kBottom{std::numeric_limits<int64_t>::min(), 0};
   static constexpr Level kTop{std::numeric_limits<int64_t>::max(), 0};
@@ -57,10 +59,10 @@ class Sharing {
   struct Link {
     double bandwidth;
     bool shared;
-    std::vector<Id> flows;  // those that have stopped go at the next sharing
-    uint64_t seen = 0;      // the last sharing that it took part in
-    double left = 0;        // during one: what it has not given away,
-    uint32_t unfixed = 0;   // and to how many flows of the priority at hand
+    std::vector<Id> flows;  // stopped flows are removed at the next update
+    uint64_t seen = 0;      // the number of the last update that included the link
+    double left = 0;        // during an update, the bandwidth that is not assigned yet
+    uint32_t unfixed = 0;   // during an update, the flows of the current priority with no rate yet
   };
   struct Route {
     uint32_t begin;  // in `hops_`, the shared links first
@@ -75,22 +77,23 @@ class Sharing {
     uint64_t seen = 0;
     Route route;
     int32_t priority;
-    Id held_by = kItself;
+    Id bottleneck = kOwnLimit;
     bool moving = false;
-    bool listed = false;  // on its links
+    bool listed = false;  // the flow is in the lists of its links
     bool fixed = false;
 
     [[nodiscard]] double remaining_at(double now) const;
     [[nodiscard]] Level level() const { return {-int64_t{priority}, rate}; }
   };
-  // For the first of the flows that a link holds back, or for one that holds itself back.
-  struct Alarm {
+  // The end of the first flow whose bottleneck is `link`, or of one `flow` with kOwnLimit.
+  struct EndEvent {
     double time = kNever;
-    double early = kNever;  // from here on, what is missing is rounding
-    uint64_t sharing = 0;   // it is void once its link or flow has been in a later one
-    Id link = kItself;
+    double early = kNever;  // from this time on, the remaining bytes are only rounding errors
+    uint64_t sharing = 0;   // the event is stale once its link or flow has been in a later update
+    Id link = kOwnLimit;
     Id flow = 0;
 
+    // Moves the times forward to those of this flow, if it ends sooner.
     void cover(const Flow& one);
   };
 
@@ -103,26 +106,26 @@ class Sharing {
   void touch(Id id);
   void share(double now);
   void gather(double now);
-  void take_in(Id id, double now);
+  void add_affected(Id id, double now);
   void fill(std::span<const Id> alike);
   void saturate(Id id, int32_t priority);
-  void fix(Flow& one, double rate, Id held_by);
-  void set(const Alarm& alarm);
-  bool is_void(const Alarm& alarm);
+  void fix(Flow& one, double rate, Id bottleneck);
+  void set(const EndEvent& event);
+  bool is_stale(const EndEvent& event);
 
   std::vector<Link> links_;
   std::vector<Route> routes_;
   std::vector<Id> hops_;
   std::vector<Flow> flows_;
 
-  uint64_t sharing_ = 1;  // the number of the next
+  uint64_t sharing_ = 1;  // the number of the next update
   Level changed_from_ = kTop;
   std::vector<Id> touched_links_;
   std::vector<Id> touched_flows_;
-  std::vector<Alarm> alarms_;  // a heap
-  size_t sweep_at_ = 0;
+  std::vector<EndEvent> end_events_;  // a heap
+  size_t compact_at_ = 0;
 
-  // Kept only for their capacity.
+  // Scratch space, kept between updates to avoid allocations.
   std::vector<Id> affected_;
   std::vector<std::pair<double, Id>> shares_;
   std::vector<std::pair<double, Id>> limits_;

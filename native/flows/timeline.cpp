@@ -12,39 +12,39 @@ Id Timeline::add(double size, Id route, int32_t priority, double start, double l
 }
 
 void Timeline::add_dependency(Id flow, Id on) {
-  Flow& follower = this->flow(flow);
-  Flow& leader = this->flow(on);
+  Flow& dependent = this->flow(flow);
+  Flow& dependency = this->flow(on);
   if (Sharing::index(flow) < examined_) throw std::invalid_argument("the flow may have started");
-  if (leader.stage == Stage::kCancelled) return cancel(flow);
-  if (leader.stage == Stage::kFinished) return;
-  ++follower.awaited;
-  followers_.push_back({flow, leader.first_follower});
-  leader.first_follower = static_cast<Id>(followers_.size() - 1);
+  if (dependency.stage == Stage::kCancelled) return cancel(flow);
+  if (dependency.stage == Stage::kFinished) return;
+  ++dependent.awaited;
+  dependents_.push_back({flow, dependency.first_dependent});
+  dependency.first_dependent = static_cast<Id>(dependents_.size() - 1);
 }
 
 std::vector<Id> Timeline::dependencies(Id flow) const {
   std::vector<Id> unfinished;
   for (Id id = 0; Sharing::index(id) < flows_.size(); ++id) {
-    const Flow& leader = flows_[Sharing::index(id)];
-    for (Id at = leader.first_follower; at >= 0; at = followers_[Sharing::index(at)].next) {
-      const bool leads = followers_[Sharing::index(at)].flow == flow;
-      if (leads && leader.stage != Stage::kFinished) unfinished.push_back(id);
+    const Flow& dependency = flows_[Sharing::index(id)];
+    for (Id at = dependency.first_dependent; at >= 0; at = dependents_[Sharing::index(at)].next) {
+      const bool is_edge = dependents_[Sharing::index(at)].flow == flow;
+      if (is_edge && dependency.stage != Stage::kFinished) unfinished.push_back(id);
     }
   }
   return unfinished;
 }
 
-// Its dependencies have finished.
+// Continues with a flow whose dependencies have all finished.
 void Timeline::release(Id id) {
   Flow& one = flow(id);
   if (one.due > now) return timers_.emplace(one.due, id);
-  one.stage = Stage::kAtGate;
-  return one.gated ? notices_.push_back(id) : admit(id);
+  one.stage = Stage::kAwaitingAdmission;
+  return one.needs_admission ? notices_.push_back(id) : admit(id);
 }
 
 void Timeline::admit(Id id) {
   Flow& one = flow(id);
-  if (one.stage != Stage::kAtGate) return;
+  if (one.stage != Stage::kAwaitingAdmission) return;
   one.began = std::min(one.began, now);
   if (one.latency == 0) return move(id);
   one.stage = Stage::kLatent;
@@ -59,22 +59,23 @@ void Timeline::move(Id id) {
 
 void Timeline::hold(Id id) {
   Flow& one = flow(id);
-  one.gated = true;
+  one.needs_admission = true;
   if (one.stage == Stage::kLatent) one.latency = one.due - now;
   if (one.stage == Stage::kMoving) sharing.stop(id, now);
-  if (one.stage == Stage::kLatent || one.stage == Stage::kMoving) one.stage = Stage::kAtGate;
+  if (one.stage == Stage::kLatent || one.stage == Stage::kMoving)
+    one.stage = Stage::kAwaitingAdmission;
 }
 
 void Timeline::cancel(Id id) {
-  for (std::vector<Id> doomed{id}; !doomed.empty();) {
-    const Id next = doomed.back();
-    doomed.pop_back();
+  for (std::vector<Id> to_cancel{id}; !to_cancel.empty();) {
+    const Id next = to_cancel.back();
+    to_cancel.pop_back();
     const Flow& one = flow(next);
     if (one.stage >= Stage::kFinished) continue;
     if (one.stage == Stage::kMoving) sharing.stop(next, now);
     end(next, Stage::kCancelled);
-    for (Id at = one.first_follower; at >= 0; at = followers_[Sharing::index(at)].next) {
-      doomed.push_back(followers_[Sharing::index(at)].flow);
+    for (Id at = one.first_dependent; at >= 0; at = dependents_[Sharing::index(at)].next) {
+      to_cancel.push_back(dependents_[Sharing::index(at)].flow);
     }
   }
 }
@@ -89,10 +90,10 @@ void Timeline::end(Id id, Stage how) {
 
 void Timeline::finish(Id id) {
   end(id, Stage::kFinished);
-  for (Id at = flow(id).first_follower; at >= 0; at = followers_[Sharing::index(at)].next) {
-    const Id follower = followers_[Sharing::index(at)].flow;
-    Flow& one = flow(follower);
-    if (--one.awaited == 0 && one.stage == Stage::kPending) release(follower);
+  for (Id at = flow(id).first_dependent; at >= 0; at = dependents_[Sharing::index(at)].next) {
+    const Id dependent = dependents_[Sharing::index(at)].flow;
+    Flow& one = flow(dependent);
+    if (--one.awaited == 0 && one.stage == Stage::kPending) release(dependent);
   }
 }
 
@@ -100,19 +101,19 @@ void Timeline::fire_timers() {
   while (!timers_.empty() && timers_.top().first <= now) {
     const Timer timer = timers_.top();
     timers_.pop();
-    if (is_void(timer)) continue;
+    if (is_stale(timer)) continue;
     flow(timer.second).stage == Stage::kLatent ? move(timer.second) : release(timer.second);
   }
 }
 
-bool Timeline::is_void(const Timer& timer) const {
+bool Timeline::is_stale(const Timer& timer) const {
   const Flow& one = flows_[Sharing::index(timer.second)];
   return one.due != timer.first || (one.stage != Stage::kPending && one.stage != Stage::kLatent);
 }
 
 double Timeline::next_instant() {
-  while (!timers_.empty() && is_void(timers_.top())) timers_.pop();
-  // A timer that is due comes first, so that the links are shared once for all such flows.
+  while (!timers_.empty() && is_stale(timers_.top())) timers_.pop();
+  // A timer that is due comes first, so that the rates are updated once for all such flows.
   const double timer = timers_.empty() ? kNever : timers_.top().first;
   return timer <= now ? now : std::max(now, std::min(timer, sharing.next_end(now)));
 }
@@ -126,7 +127,8 @@ bool Timeline::run(double until, size_t instants) {
     const double next = next_instant();
     if (next == kNever && until == kNever) return true;
     ending_.clear();
-    // Also at `until`: a flow that lacks only rounding must end before its link fails then.
+    // Collect ended flows at `until` too. A flow that lacks only a rounding error must end before
+    // its link fails at that time.
     if (timers_.empty() || timers_.top().first > now) {
       sharing.collect_ended(now = std::min(next, std::max(now, until)), ending_);
     }

@@ -1,5 +1,8 @@
-// Takes flows through virtual time: each waits for its start and its dependencies, waits out its
-// latency, and moves. Whatever else a flow must wait for is decided in Python, behind a gate.
+// Timeline is the simulator's event loop, which takes flows through virtual time.
+//
+// A flow waits for its start time and its dependencies, then for its latency, and then moves at the
+// rate that Sharing gives it. A flow can also be made to wait for admission, so that Python decides
+// any other condition.
 #pragma once
 
 #include <cstddef>
@@ -14,47 +17,56 @@
 
 namespace ringway::flows {
 
-enum class Stage : uint8_t { kPending, kAtGate, kLatent, kMoving, kFinished, kCancelled };
+enum class Stage : uint8_t {
+  kPending,
+  kAwaitingAdmission,
+  kLatent,
+  kMoving,
+  kFinished,
+  kCancelled
+};
 
 class Timeline {
  public:
   struct Flow {
-    double due;      // when it starts, or while it is latent, when it begins to move
-    double latency;  // that it has yet to wait out
+    double due;      // its start time; in kLatent, the time at which it begins to move
+    double latency;  // the latency that it has yet to wait out
     double began = kNever;
     double ended = kNever;
-    Id first_follower = -1;  // in `followers_`
+    Id first_dependent = -1;  // the head of its list in `dependents_`
+    // How many of its dependencies have not finished.
     uint32_t awaited = 0;
     Stage stage = Stage::kPending;
-    bool gated = false;    // it stops at the gate until it is admitted
-    bool watched = false;  // its end is a notice
+    bool needs_admission = false;  // it waits for `admit` before it moves
+    bool watched = false;          // `take_notices` reports its end
   };
 
   Id add(double size, Id route, int32_t priority, double start, double latency);
-  // Only for a flow that was added since the last `run`.
+  // Makes `flow` wait for `on`. `flow` must have been added since the last `run`.
   void add_dependency(Id flow, Id on);
   Flow& flow(Id id) { return flows_.at(Sharing::index(id)); }
   [[nodiscard]] std::span<const Flow> flows() const { return flows_; }
   [[nodiscard]] std::vector<Id> dependencies(Id flow) const;
 
   void admit(Id id);
-  // Back to the gate, with its progress kept. One that has not come so far will stop there.
+  // Makes a flow wait for `admit`, and keeps its progress. A flow that has not started yet will
+  // wait when it is ready.
   void hold(Id id);
-  // And all that depend on it.
+  // Cancels a flow and all flows that depend on it.
   void cancel(Id id);
 
-  // Goes on for at most so many instants, to `until` at the latest, and not beyond an instant with
-  // notices. Says whether it stopped because nothing more happens before `until`.
+  // Advances time by at most `instants` event times, no further than `until`, and not beyond a time
+  // that produces notices. Returns whether it stopped because nothing more happens before `until`.
   bool run(double until, size_t instants);
-  // The flows that have come to the gate, and the watched ones that have ended.
+  // Returns the flows that have begun to wait for admission, and the watched flows that have ended.
   std::vector<Id> take_notices() { return std::exchange(notices_, {}); }
 
   Sharing sharing;
   double now = 0;
-  size_t ended = 0;  // flows
+  size_t ended = 0;  // how many flows have ended
 
  private:
-  struct Follower {
+  struct Dependent {
     Id flow;
     Id next;
   };
@@ -65,11 +77,11 @@ class Timeline {
   void end(Id id, Stage how);
   void finish(Id id);
   void fire_timers();
-  [[nodiscard]] bool is_void(const Timer& timer) const;
+  [[nodiscard]] bool is_stale(const Timer& timer) const;
   double next_instant();
 
   std::vector<Flow> flows_;
-  std::vector<Follower> followers_;
+  std::vector<Dependent> dependents_;
   size_t examined_ = 0;  // flows that `run` has seen
   std::priority_queue<Timer, std::vector<Timer>, std::greater<>> timers_;
   std::vector<Id> notices_;

@@ -1,4 +1,5 @@
-// The ops in which the two parts of a complex number meet. Sums and means need none of this.
+// The ops that combine the real and imaginary parts of complex numbers: product, min and max. Sums
+// and means treat the parts as separate reals.
 #pragma once
 
 #include "kernels/ops.hpp"
@@ -22,7 +23,7 @@ Vector<T> splat_complex(T real, T imag) {
   return generate<T>([=](size_t lane) { return lane % 2 == 0 ? real : imag; });
 }
 
-// The schoolbook product, as in NumPy, without the care that C takes of infinities.
+// The textbook product, as in NumPy, without C's special handling of infinities.
 template <class T>
 struct ComplexProd : Arithmetic<T> {
   static Vector<T> identity() { return splat_complex<T>(1, 0); }

@@ -1,4 +1,5 @@
-// Two copies: one through the cache, and one past it on CPUs that have stores for that.
+// Two copy kernels: `copy` writes through the cache, and `stream` bypasses it on CPUs that have
+// streaming stores.
 #pragma once
 
 #include "kernels/sets.hpp"
@@ -12,7 +13,7 @@ inline constexpr size_t kLine = 64;
 
 inline void copy_as_string(std::byte* target, const std::byte* source, size_t nbytes) {
   const size_t head = -reinterpret_cast<uintptr_t>(target) % kLine;
-  std::memcpy(target, source, kLine);  // it overlaps the rest, whose stores are aligned
+  std::memcpy(target, source, kLine);  // this overlaps the rest, whose stores are aligned
   target += head;
   source += head;
   nbytes -= head;
@@ -42,7 +43,7 @@ inline void copy_as_vectors(std::byte* target, const std::byte* source, size_t n
 inline void copy(std::byte* target, const std::byte* source, size_t nbytes) {
   if (nbytes < 2048) {
     if (nbytes > 0) std::memcpy(target, source, nbytes);
-  } else if (kVectorBytes == 64 && kHasFastStrings) {  // the narrower sets stay tested there
+  } else if (kVectorBytes == 64 && kHasFastStrings) {  // so that tests on Zen 5 cover both branches
     copy_as_string(target, source, nbytes);
   } else {
     copy_as_vectors(target, source, nbytes);

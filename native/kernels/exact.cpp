@@ -57,7 +57,7 @@ std::partial_ordering compare(const Number& a, const Number& b) {
   const Complex x = as_complex(a);
   const Complex y = as_complex(b);
   if (x.real() != y.real()) return x.real() <=> y.real();
-  if (is_integer(a)) {  // which may only have been rounded to the value of `b`
+  if (is_integer(a)) {  // `a` may equal `b` only because it was rounded
     if (y.real() >= 0x1p127) return std::partial_ordering::less;
     const auto exact = static_cast<WideInteger>(y.real());
     if (as_integer(a) != exact) return as_integer(a) <=> exact;

@@ -1,5 +1,5 @@
-// Reductions whose integers must not wrap: of Python's numbers, and the mean of integer arrays.
-// Speed matters little for either, so they are plain loops that are compiled once.
+// Reductions whose integers must not wrap: those of Python's numbers, and the mean of integer
+// arrays. Speed matters little for either, so they are plain loops that are compiled once.
 #pragma once
 
 #include <array>
@@ -19,7 +19,7 @@ struct Number {
 
   std::array<std::byte, 16> value{};  // a 128-bit integer, or two doubles
   Kind kind = Kind::kNone;
-  uint8_t type = kMixedTypes;  // Python's number for the type, if all the inputs had the same
+  uint8_t type = kMixedTypes;  // a code for the Python type, if all inputs had the same
   bool overflowed = false;     // an integer has lost its bits beyond the 128th
   std::array<std::byte, 13> unused{};
 };

@@ -44,7 +44,7 @@ struct Bool : Plain<uint8_t> {
   }
 };
 
-// Computed in float32, and stored so too while partial.
+// Half precision, which is computed in float32. Partial results are stored as float32 too.
 template <class Conversion>
 struct Half : Plain<float> {
   static size_t lane_size(bool partial) { return partial ? sizeof(float) : sizeof(uint16_t); }

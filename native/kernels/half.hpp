@@ -28,7 +28,8 @@ inline Words extend(Halves h) { return __builtin_convertvector(h, Words); }
 inline Halves pack(Words w) { return __builtin_convertvector(w, Halves); }
 #endif
 
-// Drops the low kBits bits, rounding to nearest even. A carry into the exponent is just right.
+// Drops the low kBits bits, rounding to nearest even. A carry into the exponent gives the right
+// result.
 template <unsigned kBits>
 Words round_off(Words bits) {
   constexpr uint32_t kBelowHalf = (1U << (kBits - 1)) - 1;
@@ -59,7 +60,7 @@ struct Float16 {
   static Floats widen(Halves h) { return vcvt_f32_f16(float16x4_t(h)); }
   static Halves narrow(Floats f) { return Halves(vcvt_f16_f32(f)); }
 #else
-  // In software, with the bits that the instructions give: they make every NaN quiet.
+  // The software conversion gives the same bits as the instructions, which make every NaN quiet.
   static constexpr unsigned kExtraBits = 13;                // in float32's fraction
   static constexpr uint32_t kRebias = (127U - 15U) << 23U;  // between the two exponents
 

@@ -50,7 +50,8 @@ struct Kernels {
   Kernel reduce[kDtypes][kOps];  // null where the dtype has no such op
   // Like memcpy, but as fast at every alignment, and with null allowed for no bytes.
   void (*copy)(std::byte* target, const std::byte* source, size_t nbytes);
-  // The same, but past the cache: for results too large to stay in it. Ends with a fence.
+  // Like `copy`, but bypasses the cache, for results that are too large for it. It ends with a
+  // fence.
   void (*stream)(std::byte* target, const std::byte* source, size_t nbytes);
 
   [[nodiscard]] Kernel find(Dtype dtype, Op op) const {

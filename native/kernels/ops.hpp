@@ -11,14 +11,14 @@ namespace ringway::RINGWAY_KERNEL_SET {
 template <class T>
 using Limits = std::numeric_limits<T>;
 
-// For ops that only pick or flip bits.
+// The base of ops that only select or flip bits.
 template <class T>
 struct Exact {
   static Vector<T> finish(Vector<T> result, T /*divisor*/) { return result; }
 };
 
-// For ops that calculate. Which NaN comes out depends on the CPU and on the order in which the
-// compiler put the operands, so all are replaced by one.
+// The base of arithmetic ops. Which NaN results depends on the CPU and on the compiler's order of
+// the operands, so every NaN is replaced by the same one.
 template <class T>
 struct Arithmetic {
   static_assert(!Limits<T>::is_integer || !Limits<T>::is_signed, "signed overflow is undefined");

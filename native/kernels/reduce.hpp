@@ -40,7 +40,8 @@ class Reducer {
   static constexpr size_t kWord = 8 / sizeof(Lane);
   static constexpr size_t kElement = Format::kLanesPerElement;
 
-  // A sweep would do, except that it changes the bits of a NaN.
+  // Whether the reduction is only a copy. `sweep` could do it too, but would change the bits of a
+  // NaN.
   static bool is_copy(const Reduction& job) {
     return job.sources.size() == 1 &&
            Format::lane_size(job.sources[0].partial) == Format::lane_size(job.partial);
@@ -55,7 +56,8 @@ class Reducer {
 
   static size_t bulk(const Reduction& job, size_t end) {
     if (job.sources.size() != 2) return sweep<4, kVector>(job, job.sources, 0, end);
-    // The commonest case. A local copy stays in registers, and its loop over sources vanishes.
+    // Two sources are the most common case. A local copy stays in registers, and the loop over
+    // sources is unrolled.
     const Operand pair[] = {job.sources[0], job.sources[1]};
     return sweep<4, kVector>(job, pair, 0, end);
   }
@@ -78,7 +80,8 @@ class Reducer {
         });
       };
 
-      // Not the identity combined with the first source: 0.0 + -0.0 would lose the sign.
+      // Start from the first source and not from the identity, because 0.0 + -0.0 would lose the
+      // sign.
       if (sources.empty()) {
         for_each([](auto& result, size_t) { result = Rule::identity(); });
       } else {

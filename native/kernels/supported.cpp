@@ -13,16 +13,10 @@ namespace {
 
 constexpr const Kernels* kSets[] = {&baseline::kKernels, &avx2::kKernels, &avx512::kKernels};
 
-// Older clangs do not know __builtin_cpu_supports("f16c").
-bool has_f16c() {
-  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
-}
-
 // __builtin_cpu_supports also checks that the operating system saves the wide registers.
 size_t count_supported() {
   __builtin_cpu_init();
-  const bool avx2 = __builtin_cpu_supports("avx2") && has_f16c();
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c");
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (!avx2) return 1;

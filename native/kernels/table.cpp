@@ -1,4 +1,5 @@
-// Says which format and op serve each dtype. Compiled once per instruction set.
+// The table of kernels: which format and op serve each dtype. This file is compiled once per
+// instruction set.
 #include <type_traits>
 
 #include "kernels/complex_ops.hpp"
@@ -106,7 +107,8 @@ constexpr Kernels make_table() noexcept {
 
 }  // namespace
 
-// Made by the compiler: code that filled it in at start-up would run on any CPU.
+// The table is constant-initialized, because start-up code compiled for this set would also run on
+// CPUs that lack it.
 constinit const Kernels kKernels = make_table();
 
 }  // namespace ringway::RINGWAY_KERNEL_SET

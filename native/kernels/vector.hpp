@@ -15,7 +15,7 @@
 #if defined(__AVX2__)
 #include <immintrin.h>
 #elif defined(__x86_64__)
-#include <emmintrin.h>  // a second quicker to parse
+#include <emmintrin.h>  // compiles a second faster than immintrin.h
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
@@ -36,7 +36,7 @@ inline constexpr size_t kLanes = kVectorBytes / sizeof(T);
 template <class T, size_t kCount = kLanes<T>>
 using Vector [[gnu::vector_size(kCount * sizeof(T))]] = T;
 
-// The vector whose lane i is lane(i). Compilers see the shuffles in this.
+// Returns the vector whose lane i is lane(i). Compilers turn this into shuffles.
 template <class T>
 Vector<T> generate(auto lane) {
   return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {

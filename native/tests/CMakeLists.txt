@@ -1,4 +1,5 @@
-# The native tests. tests/native/test_sanitizers.py builds and runs them, once for each set of sanitizers.
+# The native tests. tests/native/test_sanitizers.py builds and runs them, once for each set of
+# sanitizers.
 set(RINGWAY_SANITIZE "" CACHE STRING "What -fsanitize= gets: thread, or address,undefined")
 
 # The engine and its suites in one translation unit, which instantiates each template once.
@@ -25,7 +26,8 @@ target_link_libraries(kernels_test PRIVATE ringway_kernels)
 set_source_files_properties(kernels_test.cpp PROPERTIES COMPILE_OPTIONS -Og)
 
 if(RINGWAY_SANITIZE)
-  # kernels_test.cpp, a reference, is left out. Its buffers come from ASan's allocator all the same.
+  # kernels_test.cpp is only a reference, so it is not instrumented. Its buffers still come from
+  # ASan's allocator.
   get_directory_property(kernel_targets DIRECTORY ../kernels BUILDSYSTEM_TARGETS)
   foreach(target suites ${kernel_targets})
     target_compile_options(${target} PRIVATE

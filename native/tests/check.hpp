@@ -1,4 +1,4 @@
-// All the framework that these tests have: checks, seeded data, threads, and a list to run.
+// The small framework of the native tests: checks, seeded data, threads, and a runner.
 #pragma once
 
 #include <unistd.h>
@@ -36,7 +36,7 @@ class Random {
 
   uint64_t bits() { return generator_(); }
   size_t below(size_t limit) { return bits() % limit; }
-  // Up to `most`, and small as often as large.
+  // Returns a size up to `most`, with small sizes as likely as large ones.
   size_t size(size_t most) { return below(most + 1) >> below(12); }
 
  private:
@@ -45,7 +45,8 @@ class Random {
 
 using View = std::span<const std::byte>;
 
-// Part of a fixed run of random bytes, so that `start` is all it takes to know what was sent.
+// Returns part of a fixed array of random bytes, so that a receiver can check a payload from
+// `start` alone.
 inline View noise(size_t start, size_t size) {
   static const std::vector<uint64_t> words = [] {
     std::vector<uint64_t> fresh(kMiB);
@@ -82,7 +83,7 @@ inline void run(std::string_view filter, std::initializer_list<Test> tests) {
   }
 }
 
-// Says whether the test has to be skipped.
+// Returns whether the test must be skipped, and prints the reason.
 inline bool skip_unless(bool possible, const char* reason) {
   if (!possible) std::fprintf(stderr, "  skipped: %s\n", reason);
   return !possible;

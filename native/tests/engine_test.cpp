@@ -36,7 +36,7 @@ struct Rank {
   [[nodiscard]] int next() const { return (self + 1) % size; }
   [[nodiscard]] int previous() const { return (self + size - 1) % size; }
 
-  // These give the request's fault.
+  // These return the request's fault.
   FaultPtr run(Request& request) {
     CHECK(engine.run(request, [] {}, kForever));
     return request.fault;
@@ -79,7 +79,7 @@ class Job {
   std::deque<Rank> ranks_;
 };
 
-bool is(const FaultPtr& fault, Cause cause) { return fault && fault->facts.cause == cause; }
+bool is(const FaultPtr& fault, Cause cause) { return fault && fault->info.cause == cause; }
 bool is(const FaultPtr& fault, Cause cause, int rank) {
   return is(fault, cause) && fault->ranks == std::vector{rank};
 }
@@ -227,7 +227,7 @@ void allreduce(Rank& rank, Context& group, const Plan& plan, size_t count, bool 
   CHECK(call.right());
 }
 
-void pass_round(Rank& rank, int tag, size_t size, bool blocking) {
+void send_around_ring(Rank& rank, int tag, size_t size, bool blocking) {
   Incoming in(rank.group(), rank.previous(), tag, size);
   Outgoing out(rank.group(), rank.next(), tag, size, blocking);
   rank.engine.start(in.request);
@@ -239,7 +239,7 @@ void pass_round(Rank& rank, int tag, size_t size, bool blocking) {
 // Collectives
 
 void allreduces() {
-  for (const Config& config : {usual(2), usual(3), cramped(5)}) {
+  for (const Config& config : {default_config(2), default_config(3), small_budget_config(5)}) {
     Job(config).run([](Rank& rank) {
       for (const Plan& plan : {one_shot(rank), sliced(rank)}) {
         for (const size_t count : {0U, 1U, 3U, 33U, 1000U, 8192U, 8193U, 20'001U}) {
@@ -252,10 +252,11 @@ void allreduces() {
   }
 }
 
-// A started call never takes the express, and a message in the way makes a call leave it.
-void the_express_and_the_runner_mix() {
-  std::atomic<int> without_runner = 0;
-  for (const Config& config : {usual(2), usual(3), cramped(3)}) {
+// A non-blocking call never takes the fast path, and a message frame in the way makes a call fall
+// back.
+void the_fast_path_and_the_executor_mix() {
+  std::atomic<int> fast_path_calls = 0;
+  for (const Config& config : {default_config(2), default_config(3), small_budget_config(3)}) {
     Job(config).run([&](Rank& rank) {
       const Plan plan = one_shot(rank);
       Random shared(0);
@@ -269,16 +270,16 @@ void the_express_and_the_runner_mix() {
           rank.run(call.request);
         }
         CHECK(call.right());
-        if (call.request.segments == 0) ++without_runner;
-        if (shared.below(16) == 0) pass_round(rank, round, 100, true);
+        if (call.request.segments == 0) ++fast_path_calls;
+        if (shared.below(16) == 0) send_around_ring(rank, round, 100, true);
       }
     });
   }
-  CHECK(networked || without_runner > 0);
+  CHECK(networked || fast_path_calls > 0);
 }
 
 void allgather() {
-  Job(usual(3)).run([](Rank& rank) {
+  Job(default_config(3)).run([](Rank& rank) {
     const Plan plan = direct_allgather(rank);
     for (const size_t count : {0U, 2047U, 2048U, 300'001U}) {
       Words input = contribution(rank.self, count);
@@ -297,7 +298,7 @@ void allgather() {
 }
 
 void an_empty_rank_adopts_the_dtype() {
-  Job(usual(3)).run([](Rank& rank) {
+  Job(default_config(3)).run([](Rank& rank) {
     const Plan plan = direct_allgather(rank);
     for (const size_t count : {1U, 300'001U}) {
       const std::array<size_t, 4> bounds{0, 0, count, 2 * count};
@@ -316,7 +317,8 @@ void an_empty_rank_adopts_the_dtype() {
   });
 }
 
-// The request's result, which it also writes backwards into an array of the same size.
+// Attaches an Unpacker that also writes the request's result backwards into an array of the same
+// size.
 struct Reversed {
   Reversed(Request& request, const std::byte* result, size_t count)
       : words(count),
@@ -337,7 +339,7 @@ struct Reversed {
 };
 
 void results_are_unpacked_before_they_are_done() {
-  Job(usual(2)).run([](Rank& rank) {
+  Job(default_config(2)).run([](Rank& rank) {
     const Plan plan = one_shot(rank);
     for (const size_t count : {1U, 5000U, 300'001U}) {
       Allreduce sum(rank.group(), plan, count);
@@ -356,7 +358,7 @@ void results_are_unpacked_before_they_are_done() {
 
 // Each rank starts the groups in another order, so frames for one pile up while it is at the next.
 void groups_share_a_small_budget() {
-  Job(cramped(3)).run([](Rank& rank) {
+  Job(small_budget_config(3)).run([](Rank& rank) {
     const Plan plan = sliced(rank);
     std::deque<Allreduce> calls;
     for (int call = 0; call < 9; ++call) {
@@ -373,16 +375,17 @@ void groups_share_a_small_budget() {
 // Messages
 
 void messages_of_every_size() {
-  Config no_loans = usual(2);
-  no_loans.single_copy_limit = 0;
-  for (const Config& config : {usual(1), usual(2), no_loans, cramped(3)}) {
+  Config no_single_copy = default_config(2);
+  no_single_copy.single_copy_limit = 0;
+  for (const Config& config :
+       {default_config(1), default_config(2), no_single_copy, small_budget_config(3)}) {
     Job(config).run([](Rank& rank) {
       for (const bool blocking : {false, true}) {
         for (size_t power = 1; power <= kMiB; power *= 4) {
           for (const size_t size : {power - 1, power, power + 1})
-            pass_round(rank, 7, size, blocking);
+            send_around_ring(rank, 7, size, blocking);
         }
-        pass_round(rank, 8, 2 * kMiB + 1, blocking);
+        send_around_ring(rank, 8, 2 * kMiB + 1, blocking);
       }
     });
   }
@@ -392,7 +395,7 @@ void messages_of_every_size() {
 void a_flood_keeps_its_order() {
   constexpr int kFlood = 300;
   const auto size = [](int tag) { return Random(tag).size(300 * kKiB); };
-  Job job(cramped(2));
+  Job job(small_budget_config(2));
   std::deque<Outgoing> flood;
   for (int tag = 0; tag <= kFlood; ++tag) {
     job[0].engine.start(flood.emplace_back(job[0].group(), 1, tag, size(tag)).request);
@@ -408,14 +411,14 @@ void a_flood_keeps_its_order() {
 }
 
 void a_message_too_long_stays() {
-  Job job(usual(2));
+  Job job(default_config(2));
   for (const size_t size : {size_t{8}, 100 * kKiB, 3 * kMiB}) {
     Outgoing out(job[0].group(), 1, 0, size);
     job[0].engine.start(out.request);
     Incoming tight(job[1].group(), 0, 0, size - 1);
     const FaultPtr fault = job[1].run(tight.request);
     CHECK(is(fault, Cause::kTooLong, 0));
-    CHECK(fault->facts.sizes[0] == size && fault->facts.sizes[1] == size - 1);
+    CHECK(fault->info.sizes[0] == size && fault->info.sizes[1] == size - 1);
 
     Incoming any(job[1].group(), 0, 0, 0);
     any.request.allocates = true;
@@ -427,7 +430,7 @@ void a_message_too_long_stays() {
 
 // Messages to oneself are copied in turns, so a receive can come while its message waits for one.
 void an_empty_message_to_oneself_behind_a_long_one() {
-  Job job(usual(1));
+  Job job(default_config(1));
   Rank& rank = job[0];
   Outgoing long_out(rank.group(), 0, 1, 7 * kMiB);
   Incoming long_in(rank.group(), 0, 1, 7 * kMiB);
@@ -444,14 +447,14 @@ void an_empty_message_to_oneself_behind_a_long_one() {
 // Threads
 
 void several_threads_in_each_rank() {
-  for (const Config& config : {usual(2), cramped(3)}) {
+  for (const Config& config : {default_config(2), small_budget_config(3)}) {
     Job(config).run([](Rank& rank) {
       const Plan plan = sliced(rank);
       in_threads(kGroups, [&](int thread) {
         Random random(thread);  // the same on every rank
         for (int round = 0; round < 20; ++round) {
           allreduce(rank, rank.group(thread), plan, random.size(20'000));
-          pass_round(rank, thread, random.size(600 * kKiB), round % 2 == 0);
+          send_around_ring(rank, thread, random.size(600 * kKiB), round % 2 == 0);
         }
       });
     });
@@ -459,7 +462,7 @@ void several_threads_in_each_rank() {
 }
 
 void the_background_thread_drives() {
-  Job(usual(3)).run([](Rank& rank) {
+  Job(default_config(3)).run([](Rank& rank) {
     const Plan plan = sliced(rank);
     Allreduce call(rank.group(), plan, 100'000);
     Outgoing out(rank.group(), rank.next(), 0, kMiB);
@@ -480,9 +483,9 @@ void the_background_thread_drives() {
   });
 }
 
-// Late ranks find the others asleep.
+// The delays make ranks wait long enough to fall asleep.
 void sleepers_are_woken() {
-  Job(usual(2)).run([](Rank& rank) {
+  Job(default_config(2)).run([](Rank& rank) {
     const Plan plan = one_shot(rank);
     in_threads(kGroups, [&](int thread) {
       Random random(rank.self * 10 + thread);
@@ -498,13 +501,13 @@ void sleepers_are_woken() {
 
 void mismatch() {
   for (const size_t odd_count : {0U, 99U, 50'000U}) {
-    Job(usual(3)).run([&](Rank& rank) {
+    Job(default_config(3)).run([&](Rank& rank) {
       const size_t count = rank.self == 2 ? odd_count : 100;
       const Plan plan = count > 1000 ? sliced(rank) : one_shot(rank);
       Allreduce call(rank.group(), plan, count);
       const FaultPtr fault = rank.run(call.request);
       CHECK(is(fault, Cause::kMismatch));
-      CHECK(fault->facts.calls[0].count + fault->facts.calls[1].count == 100 + odd_count);
+      CHECK(fault->info.calls[0].count + fault->info.calls[1].count == 100 + odd_count);
 
       Allreduce later(rank.group(), plan, 1);
       CHECK(rank.run(later.request) == fault);
@@ -514,8 +517,8 @@ void mismatch() {
 }
 
 // The late rank finds the other's frame waiting, of the same length and for another op.
-void mismatch_on_the_express() {
-  Job(usual(2)).run([](Rank& rank) {
+void mismatch_on_the_fast_path() {
+  Job(default_config(2)).run([](Rank& rank) {
     const Plan plan = one_shot(rank);
     for (int round = 0; round < 3; ++round) allreduce(rank, rank.group(), plan, 1);
     Words words(1);
@@ -530,10 +533,10 @@ void mismatch_on_the_express() {
   });
 }
 
-// Its peer's frame is there, but may lie in a buffer that the peer has taken back.
+// The peer's frame has arrived, but may lie in a buffer that the peer has reclaimed.
 void a_fenced_rank_finishes_no_exchange() {
-  if (networked) return;  // there it hears of its fence later
-  Job job(usual(2));
+  if (networked) return;  // over TCP, a rank learns only later that it is fenced
+  Job job(default_config(2));
   job.run([](Rank& rank) { allreduce(rank, rank.group(), one_shot(rank), 1); });
   const Plan plans[] = {one_shot(job[0]), one_shot(job[1])};
   Allreduce early(job[0].group(), plans[0], 100);
@@ -544,25 +547,25 @@ void a_fenced_rank_finishes_no_exchange() {
   job[0].wait(early.request);
 }
 
-// Ranks 1 and 2 accuse each other, and rank 0 believes rank 2. If it passed on what rank 1 says,
-// rank 2 would take itself for evicted.
-void the_accusation_by_a_dropped_rank_revokes_nothing() {
-  const Config config = usual(3);
+// Ranks 1 and 2 suspect each other, and rank 0 believes rank 2. If rank 0 forwarded the report of
+// rank 1, rank 2 would consider itself evicted.
+void a_report_by_a_dropped_rank_revokes_nothing() {
+  const Config config = default_config(3);
   Transports transports = over_shared_memory(config);
-  Rank judge(config, std::move(transports[0]));
-  judge.engine.drop(1);
-  const FaultPtr accusation = make_fault({.cause = Cause::kSilent, .witness = 1}, {2});
-  const Header revoke{.context = judge.group().id, .type = FrameType::kRevoke};
-  CHECK(try_send(*transports[1], 0, revoke, accusation->encode()));
+  Rank observer(config, std::move(transports[0]));
+  observer.engine.drop_peer(1);
+  const FaultPtr suspicion = make_fault({.cause = Cause::kSilent, .observer = 1}, {2});
+  const Header revoke{.context = observer.group().id, .type = FrameType::kRevoke};
+  CHECK(try_send(*transports[1], 0, revoke, suspicion->encode()));
   transports[1]->flush();
 
-  Incoming in(judge.group(), 1, 0, 8);
-  CHECK(is(judge.run(in.request), Cause::kSilent, 1));
+  Incoming in(observer.group(), 1, 0, 8);
+  CHECK(is(observer.run(in.request), Cause::kSilent, 1));
 }
 
 // Each rank takes the other for the root of a broadcast.
 void mismatch_in_which_nothing_is_sent() {
-  Job(usual(2)).run([](Rank& rank) {
+  Job(default_config(2)).run([](Rank& rank) {
     const Plan plan{.rounds = {{store(0, {rank.next(), Buffer::kInput})}}};
     Words words(1);
     Call call = call_of(Kind::kBroadcast, 1);
@@ -573,20 +576,20 @@ void mismatch_in_which_nothing_is_sent() {
   });
 }
 
-// After 2^31 calls, a count that a member gave at the start would pass for one in the future.
-void old_word_of_a_member_does_not_wrap() {
-  const Config config = usual(2);
+// After 2^31 calls, a count that a member reported at the start would look like a future one.
+void old_counts_of_a_member_do_not_wrap() {
+  const Config config = default_config(2);
   Context group(1, {0, 1}, config, true);
   for (int leap = 0; leap < 20; ++leap) {
     group.issued += uint32_t{1} << 29U;
-    group.age();
+    group.clamp_stale_numbers();
     CHECK(group.absent_from(group.issued) == std::vector{1});
     CHECK(!group.member(1).has_finished(group.issued));
   }
 }
 
 void a_refused_call_keeps_its_number() {
-  Job(usual(2)).run([](Rank& rank) {
+  Job(default_config(2)).run([](Rank& rank) {
     if (rank.self == 0) rank.engine.refuse(rank.group());
     const Plan plan = one_shot(rank);
     Allreduce call(rank.group(), plan, 10);
@@ -595,7 +598,7 @@ void a_refused_call_keeps_its_number() {
 }
 
 void abandoning_a_collective_revokes_its_group() {
-  Job job(usual(2));
+  Job job(default_config(2));
   Incoming bystander(job[1].group(), 0, 0, 8);
   job[1].engine.start(bystander.request);
   {
@@ -611,8 +614,8 @@ void abandoning_a_collective_revokes_its_group() {
   job.run([](Rank& rank) { allreduce(rank, rank.group(1), sliced(rank), 100'000); });
 }
 
-void an_abandoned_loan_is_not_read() {
-  Job job(usual(2));
+void an_abandoned_remote_buffer_is_not_read() {
+  Job job(default_config(2));
   Outgoing out(job[0].group(), 1, 0, kMiB);
   job[0].engine.start(out.request);
   job[0].engine.abandon(out.request, Cause::kInterrupted);
@@ -622,7 +625,7 @@ void an_abandoned_loan_is_not_read() {
 }
 
 void an_unmatched_receive_can_be_taken_back() {
-  Job(usual(2)).run([](Rank& rank) {
+  Job(default_config(2)).run([](Rank& rank) {
     Incoming cancelled(rank.group(), kAny, 1, 8);
     Incoming abandoned(rank.group(), kAny, 1, 8);
     rank.engine.start(cancelled.request);
@@ -631,30 +634,30 @@ void an_unmatched_receive_can_be_taken_back() {
     rank.engine.abandon(abandoned.request, Cause::kInterrupted);
     CHECK(is(cancelled.request.fault, Cause::kCancelled));
     CHECK(is(abandoned.request.fault, Cause::kInterrupted));
-    pass_round(rank, 0, 8, true);  // so that both have been taken back
-    pass_round(rank, 1, 8, true);
+    send_around_ring(rank, 0, 8, true);  // so that both ranks have withdrawn their receives
+    send_around_ring(rank, 1, 8, true);
   });
 }
 
-// Endings
+// Closing and shutdown
 
 void closing_finishes_what_was_started() {
-  Job(usual(3)).run([](Rank& rank) {
+  Job(default_config(3)).run([](Rank& rank) {
     const Plan plan = sliced(rank);
     Allreduce call(rank.group(), plan, 50'000);
     rank.engine.start(call.request);
     CHECK(!rank.close());
     CHECK(call.request.done && call.right());
-    rank.engine.stop(Presence::kLeft, "");
+    rank.engine.stop(PeerState::kLeft, "");
   });
 }
 
 void what_a_rank_sent_outlives_it() {
-  Job job(usual(2));
+  Job job(default_config(2));
   Outgoing out(job[0].group(), 1, 0, 200 * kKiB);
   job[0].engine.start(out.request);
   CHECK(!job[0].close());
-  job[0].engine.stop(Presence::kLeft, "");
+  job[0].engine.stop(PeerState::kLeft, "");
 
   Incoming sent(job[1].group(), 0, 0, 200 * kKiB);
   job[1].run(sent.request);
@@ -664,7 +667,7 @@ void what_a_rank_sent_outlives_it() {
 }
 
 void a_rank_that_is_needed_leaves() {
-  Job(usual(3)).run([](Rank& rank) {
+  Job(default_config(3)).run([](Rank& rank) {
     if (rank.self == 1) return void(rank.close());
     const Plan plan = one_shot(rank);
     Allreduce call(rank.group(), plan, 10);
@@ -673,8 +676,8 @@ void a_rank_that_is_needed_leaves() {
 }
 
 void a_rank_raises() {
-  Job(usual(3)).run([](Rank& rank) {
-    if (rank.self == 1) return rank.engine.stop(Presence::kRaised, "ValueError");
+  Job(default_config(3)).run([](Rank& rank) {
+    if (rank.self == 1) return rank.engine.stop(PeerState::kRaised, "ValueError");
     const Plan plan = sliced(rank);
     Allreduce call(rank.group(), plan, 50'000);
     CHECK(is(rank.run(call.request), Cause::kRaised, 1));
@@ -684,12 +687,12 @@ void a_rank_raises() {
 
 void stopping_ends_every_wait() {
   for (const auto delay : {0ms, 1ms, 30ms}) {
-    Job job(usual(2));
+    Job job(default_config(2));
     Rank& rank = job[0];
     in_threads(4, [&](int thread) {
       if (thread == 0) {
         std::this_thread::sleep_for(delay);
-        return rank.engine.stop(Presence::kLeft, "");
+        return rank.engine.stop(PeerState::kLeft, "");
       }
       Incoming in(rank.group(), 1, thread, 8);
       CHECK(is(rank.run(in.request), Cause::kClosed));
@@ -701,12 +704,12 @@ void stopping_ends_every_wait() {
 
 void yields_pause_only_for_a_rank_that_is_starved() {
   const auto pauses = [](Clock::duration running, Clock::duration away) {
-    Yields yields;
+    YieldPolicy policy;
     Clock::time_point now{1h};
     for (int turn = 0; turn < 100; ++turn) {
       now += running;
-      if (!yields.pay(now)) return yields.pay(now + 1s);
-      yields.count(now, now + away);
+      if (!policy.should_yield(now)) return policy.should_yield(now + 1s);
+      policy.record(now, now + away);
       now += away;
     }
     return false;
@@ -724,7 +727,7 @@ void run_all(std::string_view filter) {
     std::fprintf(stderr, "== %s\n", hosts ? "several hosts" : "one host");
     run(filter, {
                     TEST(allreduces),
-                    TEST(the_express_and_the_runner_mix),
+                    TEST(the_fast_path_and_the_executor_mix),
                     TEST(allgather),
                     TEST(an_empty_rank_adopts_the_dtype),
                     TEST(results_are_unpacked_before_they_are_done),
@@ -739,14 +742,14 @@ void run_all(std::string_view filter) {
                     TEST(sleepers_are_woken),
                     TEST(yields_pause_only_for_a_rank_that_is_starved),
                     TEST(mismatch),
-                    TEST(mismatch_on_the_express),
+                    TEST(mismatch_on_the_fast_path),
                     TEST(a_fenced_rank_finishes_no_exchange),
-                    TEST(the_accusation_by_a_dropped_rank_revokes_nothing),
+                    TEST(a_report_by_a_dropped_rank_revokes_nothing),
                     TEST(mismatch_in_which_nothing_is_sent),
-                    TEST(old_word_of_a_member_does_not_wrap),
+                    TEST(old_counts_of_a_member_do_not_wrap),
                     TEST(a_refused_call_keeps_its_number),
                     TEST(abandoning_a_collective_revokes_its_group),
-                    TEST(an_abandoned_loan_is_not_read),
+                    TEST(an_abandoned_remote_buffer_is_not_read),
                     TEST(an_unmatched_receive_can_be_taken_back),
                     TEST(closing_finishes_what_was_started),
                     TEST(what_a_rank_sent_outlives_it),

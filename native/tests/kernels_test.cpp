@@ -242,8 +242,8 @@ Bytes reference(const Case& c) {
   });
 }
 
-// Bytes at any alignment, between guards. Sometimes the far guard is left to ASan, which also sees
-// reads.
+// A buffer at any alignment, between guard bytes. Sometimes the upper guard is left to ASan, which
+// also sees reads.
 class Buffer {
  public:
   explicit Buffer(const Bytes& contents)
@@ -256,7 +256,7 @@ class Buffer {
 
   std::byte* data() { return storage_.data() + offset_; }
 
-  // Whether it holds `contents`, and the guards are whole.
+  // Whether the buffer holds `contents`, and the guards are intact.
   [[nodiscard]] bool holds(const Bytes& contents) const {
     Bytes expected(storage_.size(), kFiller);
     std::ranges::copy(contents, expected.data() + offset_);
@@ -314,7 +314,7 @@ void check(const Case& c) {
 
 // ---- Random cases ----
 
-// Oddities are rare enough that a reduction of many sources does not always end in one.
+// Special values are rare enough that a reduction of many sources does not always end in one.
 template <class T>
 T random_value(size_t rarity) {
   using Limits = std::numeric_limits<T>;

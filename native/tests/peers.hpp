@@ -14,18 +14,18 @@
 #include <vector>
 
 #include "engine/config.hpp"
-#include "engine/transport.hpp"
-#include "shm/transport.hpp"
-#include "tcp/transport.hpp"
 #include "tests/check.hpp"
+#include "transport/router.hpp"
+#include "transport/shm/shm_transport.hpp"
+#include "transport/transport.hpp"
 
 namespace ringway::test {
 
 using Transports = std::vector<std::unique_ptr<Transport>>;  // by peer
 
-inline Config usual(int peers) {
+inline Config default_config(int peers) {
   return {.peers = peers,
-          .crowded = peers > 2,
+          .oversubscribed = peers > 2,
           .inline_limit = 256,
           .eager_limit = 256 * kKiB,
           .single_copy_limit = 256 * kKiB,
@@ -37,25 +37,25 @@ inline Config usual(int peers) {
 }
 
 // The smallest budget that the settings allow.
-inline Config cramped(int peers) {
-  Config config = usual(peers);
+inline Config small_budget_config(int peers) {
+  Config config = default_config(peers);
   config.buffer_memory = kMiB;
   return config;
 }
 
-inline int make_seats(Config config, int seats) {
-  config.peers = seats;
-  const size_t size = shm::Geometry(config).seat_size * static_cast<size_t>(seats);
-  const int file = memfd_create("seats", MFD_CLOEXEC);
+inline int make_shared_memory(Config config, int segments) {
+  config.peers = segments;
+  const size_t size = shm::SegmentLayout(config).bytes_per_rank * static_cast<size_t>(segments);
+  const int file = memfd_create("segments", MFD_CLOEXEC);
   CHECK(ftruncate(file, static_cast<off_t>(size)) == 0);
   return file;
 }
 
 inline Transports over_shared_memory(Config config) {
-  const int file = make_seats(config, config.peers);
+  const int file = make_shared_memory(config, config.peers);
   Transports transports;
   for (config.self = 0; config.self < config.peers; ++config.self) {
-    transports.push_back(std::make_unique<shm::SharedMemory>(file, config));
+    transports.push_back(std::make_unique<shm::ShmTransport>(file, config));
   }
   close(file);
   return transports;
@@ -85,15 +85,15 @@ inline Transports over_network(Config config, int per_host,
                          [](tcp::Endpoint& end) { return listen_on_loopback(end.port); });
   Transports transports;
   for (Peer first = 0; first < config.peers; first += per_host) {
-    const int seats = std::min(per_host, config.peers - first);
-    std::vector<Peer> neighbours(static_cast<size_t>(seats));
-    std::iota(neighbours.begin(), neighbours.end(), first);
-    const int file = seats > 1 ? make_seats(config, seats) : -1;
-    for (const Peer self : neighbours) {
+    const int segments = std::min(per_host, config.peers - first);
+    std::vector<Peer> local_peers(static_cast<size_t>(segments));
+    std::iota(local_peers.begin(), local_peers.end(), first);
+    const int file = segments > 1 ? make_shared_memory(config, segments) : -1;
+    for (const Peer self : local_peers) {
       config.self = self;
       setup.listeners = {listeners[static_cast<size_t>(self)]};
       if (adjust) adjust(setup, self);
-      transports.push_back(std::make_unique<tcp::Network>(config, setup, neighbours, file));
+      transports.push_back(std::make_unique<Router>(config, setup, local_peers, file));
       close(setup.listeners[0]);
     }
     if (file >= 0) close(file);
@@ -104,7 +104,7 @@ inline Transports over_network(Config config, int per_host,
 inline Transports over_rails(Config config) { return over_network(config, 1); }
 inline Transports over_both(Config config) { return over_network(config, 2); }
 
-// Emulators and sandboxes may lack these two.
+// Emulators and sandboxes may lack the next two features.
 
 inline bool has_single_copy() {
   const uint64_t value = 1;

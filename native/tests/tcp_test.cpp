@@ -1,22 +1,22 @@
-// What the TCP rails must do beyond transport_test.cpp.
+// Tests of the TCP transport, beyond the conformance suite in transport_test.cpp.
 #include <fcntl.h>
 
 #include <array>
 #include <numeric>
 #include <optional>
 
-#include "engine/roster.hpp"
-#include "tcp/parser.hpp"
-#include "tcp/shares.hpp"
-#include "tcp/siphash.hpp"
+#include "engine/failure_detector.hpp"
 #include "tests/check.hpp"
 #include "tests/peers.hpp"
 #include "tests/suites.hpp"
+#include "transport/tcp/parser.hpp"
+#include "transport/tcp/siphash.hpp"
+#include "transport/tcp/striping.hpp"
 
 namespace ringway::test::tcp_suite {
 namespace {
 
-using tcp::Piece;
+using tcp::Fragment;
 
 // The first two test vectors of its authors.
 void siphash_is_siphash() {
@@ -26,15 +26,15 @@ void siphash_is_siphash() {
   CHECK(tcp::siphash(key, zero) == tcp::Bits128{0x44af996bd8c187da, 0x45fc229b11597634});
 }
 
-void shares_end_together() {
+void stripes_end_together() {
   using Lengths = std::vector<uint32_t>;
-  const auto divide = [](uint32_t length, std::vector<tcp::Load> loads) {
-    return tcp::divide(length, loads);
+  const auto stripe = [](uint32_t length, std::vector<tcp::RailLoad> loads) {
+    return tcp::stripe(length, loads);
   };
-  CHECK(divide(50'000, {{4, 0}, {1, 0}}) == Lengths{40'000, 10'000});
-  CHECK(divide(50'000, {{1, 10'000}, {1, 0}}) == Lengths{20'000, 30'000});
-  CHECK(divide(50'000, {{1, 90'000}, {1, 0}, {0.001, 0}}) == Lengths{0, 50'000, 0});
-  CHECK(divide(50'000, {{1, 0}, {1, 0}, {1, 0}}) == Lengths{16'668, 16'666, 16'666});
+  CHECK(stripe(50'000, {{4, 0}, {1, 0}}) == Lengths{40'000, 10'000});
+  CHECK(stripe(50'000, {{1, 10'000}, {1, 0}}) == Lengths{20'000, 30'000});
+  CHECK(stripe(50'000, {{1, 90'000}, {1, 0}, {0.001, 0}}) == Lengths{0, 50'000, 0});
+  CHECK(stripe(50'000, {{1, 0}, {1, 0}, {1, 0}}) == Lengths{16'668, 16'666, 16'666});
 }
 
 // The parser
@@ -42,10 +42,10 @@ void shares_end_together() {
 constexpr uint32_t kFirst = UINT32_MAX - 5;
 
 struct Receiver {
-  tcp::Buffers buffers{kMiB};
-  tcp::Incoming incoming{buffers, kFirst};
-  tcp::Outgoing outgoing{0};
-  std::vector<tcp::Incoming::Frame> frames;
+  tcp::BufferPool buffers{kMiB};
+  tcp::ReceiveWindow receive_window{buffers, kFirst};
+  tcp::SendWindow send_window{0};
+  std::vector<tcp::ReceiveWindow::Frame> frames;
 
   // Gives the parser some of `bytes`, as a read would.
   bool feed(tcp::Parser& parser, View& bytes, size_t most) {
@@ -56,8 +56,8 @@ struct Receiver {
       bytes = bytes.subspan(part);
       count += part;
     }
-    const bool fine = parser.took(count);
-    while (auto frame = incoming.take()) frames.push_back(std::move(*frame));
+    const bool fine = parser.parse(count);
+    while (auto frame = receive_window.take()) frames.push_back(std::move(*frame));
     return fine;
   }
 };
@@ -68,25 +68,25 @@ struct Traffic {
   std::vector<size_t> headers;  // where they start on the first rail
 };
 
-// Frames in two pieces, each of which takes one rail or both.
+// Makes frames of two fragments, each of which is sent on one rail or on both.
 Traffic make_traffic(Random& random) {
   Traffic traffic;
   for (uint32_t frame = 0; frame < 12; ++frame) {
     const auto length = traffic.lengths.emplace_back(random.size(40 * kKiB) + 2);
     const auto cut = static_cast<uint32_t>(1 + random.below(length - 1));
     for (const uint8_t index : {0, 1}) {
-      const Piece piece{.sequence = kFirst + frame,
-                        .frame_length = length,
-                        .offset = index * cut,
-                        .length = index == 0 ? cut : length - cut,
-                        .type = Piece::Type::kFrame,
-                        .index = index};
+      const Fragment fragment{.sequence = kFirst + frame,
+                              .frame_length = length,
+                              .offset = index * cut,
+                              .length = index == 0 ? cut : length - cut,
+                              .type = Fragment::Type::kFrame,
+                              .index = index};
       const size_t skipped = random.below(3);
       if (skipped != 0) traffic.headers.push_back(traffic.rails[0].size());
       for (size_t rail = 0; rail < 2; ++rail) {
         if (rail == skipped) continue;
-        for (const View part : {View(std::as_bytes(std::span(&piece, 1))),
-                                noise(frame + piece.offset, piece.length)}) {
+        for (const View part : {View(std::as_bytes(std::span(&fragment, 1))),
+                                noise(frame + fragment.offset, fragment.length)}) {
           traffic.rails[rail].insert(traffic.rails[rail].end(), part.begin(), part.end());
         }
       }
@@ -95,11 +95,11 @@ Traffic make_traffic(Random& random) {
   return traffic;
 }
 
-// Says whether both parsers took all of it.
+// Returns whether both parsers accepted all the traffic.
 bool deliver(const Traffic& traffic, Receiver& receiver, Random& random) {
   std::array<View, 2> left = {traffic.rails[0], traffic.rails[1]};
-  std::array parsers = {tcp::Parser(receiver.incoming, receiver.outgoing),
-                        tcp::Parser(receiver.incoming, receiver.outgoing)};
+  std::array parsers = {tcp::Parser(receiver.receive_window, receiver.send_window),
+                        tcp::Parser(receiver.receive_window, receiver.send_window)};
   while (!left[0].empty() || !left[1].empty()) {
     const size_t rail = random.below(2);
     if (left[rail].empty()) continue;
@@ -108,7 +108,7 @@ bool deliver(const Traffic& traffic, Receiver& receiver, Random& random) {
   return true;
 }
 
-void twins_and_any_cuts_give_each_frame_once() {
+void duplicates_and_any_cuts_give_each_frame_once() {
   Random random(1);
   for (int round = 0; round < 300; ++round) {
     const Traffic traffic = make_traffic(random);
@@ -122,7 +122,7 @@ void twins_and_any_cuts_give_each_frame_once() {
   }
 }
 
-// The sanitizers are the judges here: whatever comes, nothing is touched out of bounds.
+// The sanitizers do the checking here: no input may cause an access out of bounds.
 void fuzz() {
   Random random(2);
   int refused = 0;
@@ -131,7 +131,7 @@ void fuzz() {
     Traffic traffic = make_traffic(random);
     for (size_t damage = 1 + random.below(3); damage > 0; --damage) {
       const size_t header = traffic.headers[random.below(traffic.headers.size())];
-      const size_t at = header + random.below(offsetof(Piece, unused));
+      const size_t at = header + random.below(offsetof(Fragment, unused));
       const uint64_t bits = random.below(2) == 0 ? random.bits() : uint64_t{1} << random.below(8);
       traffic.rails[0][at] ^= static_cast<std::byte>(bits);
     }
@@ -143,9 +143,9 @@ void fuzz() {
 
 // Two ends
 
-class Pair final : Sink {
+class Pair final : FrameHandler {
  public:
-  Transports ends = over_rails(usual(2));
+  Transports ends = over_rails(default_config(2));
   uint32_t sent = 0;
   uint32_t got = 0;
 
@@ -157,7 +157,7 @@ class Pair final : Sink {
     ends[0]->post(to, {.number = sent++});
   }
 
-  // Time passes much faster than it really does.
+  // Polls both ends until `done`. The ticks make time pass much faster than it really does.
   void until(const std::function<bool()>& done) {
     while (!done()) {
       for (polled_ = 0; polled_ < ends.size(); ++polled_) {
@@ -206,45 +206,46 @@ void rails_that_keep_breaking_lose_nothing() {
     if (!open.empty()) shutdown(open[random.below(open.size())], SHUT_RDWR);
   }
   pair.until([&] { return pair.got == pair.sent; });
-  CHECK(pair.ends[0]->presence(1) == Presence::kHere);
+  CHECK(pair.ends[0]->state(1) == PeerState::kAlive);
   pair.until([&] { return std::ranges::all_of(pair.ends[0]->paths(1), &Path::up); });
 }
 
-void strangers_are_dropped() {
+void unauthenticated_connections_are_dropped() {
   Pair pair;
-  std::vector<int> strangers;
+  std::vector<int> clients;
   for (const int listener : sockets(true)) {
     sockaddr address{};
     socklen_t length = sizeof address;
     CHECK(getsockname(listener, &address, &length) == 0);
-    for (const size_t says : {size_t{0}, size_t{7}, size_t{56}, 4 * kKiB}) {
-      const int stranger = strangers.emplace_back(socket(AF_INET, SOCK_STREAM, 0));
-      CHECK(connect(stranger, &address, length) == 0);
-      CHECK(std::cmp_equal(write(stranger, noise(0, says).data(), says), says));
+    for (const size_t length_sent : {size_t{0}, size_t{7}, size_t{56}, 4 * kKiB}) {
+      const int client = clients.emplace_back(socket(AF_INET, SOCK_STREAM, 0));
+      CHECK(connect(client, &address, length) == 0);
+      CHECK(std::cmp_equal(write(client, noise(0, length_sent).data(), length_sent), length_sent));
     }
   }
-  for (const int stranger : strangers) {
+  for (const int client : clients) {
     pair.send(kKiB);
-    size_t heard = 0;
+    size_t received = 0;
     pair.until([&] {
       std::array<char, 256> bytes{};
-      const ssize_t count = recv(stranger, bytes.data(), bytes.size(), MSG_DONTWAIT);
-      heard += static_cast<size_t>(std::max<ssize_t>(count, 0));
+      const ssize_t count = recv(client, bytes.data(), bytes.size(), MSG_DONTWAIT);
+      received += static_cast<size_t>(std::max<ssize_t>(count, 0));
       return count == 0 || (count < 0 && errno != EAGAIN);
     });
-    CHECK(heard <= sizeof(tcp::Bits128));  // no more than the challenge
-    close(stranger);
+    CHECK(received <= sizeof(tcp::Bits128));  // no more than the challenge
+    close(client);
   }
   pair.until([&] { return pair.got == pair.sent; });
 }
 
 void another_secret_is_unreachable() {
   Pair pair;
-  pair.ends = over_network(usual(2), 1, [](tcp::Setup& setup, Peer self) { setup.key[0] = self; });
+  pair.ends =
+      over_network(default_config(2), 1, [](tcp::Setup& setup, Peer self) { setup.key[0] = self; });
   pair.send(8);
-  pair.until([&] { return pair.ends[0]->presence(1) == Presence::kUnreachable; });
+  pair.until([&] { return pair.ends[0]->state(1) == PeerState::kUnreachable; });
   CHECK(pair.got == 0);
-  CHECK(pair.ends[0]->last_words(1).find("second rail: ") != std::string::npos);
+  CHECK(pair.ends[0]->exit_reason(1).find("second rail: ") != std::string::npos);
 }
 
 void a_closed_port_is_not_taken_for_a_crash() {
@@ -252,51 +253,51 @@ void a_closed_port_is_not_taken_for_a_crash() {
   pair.send(8);
   pair.until([&] { return pair.got == 1; });
   pair.ends[1].reset();
-  pair.until([&] { return pair.ends[0]->presence(1) != Presence::kHere; });
-  CHECK(pair.ends[0]->presence(1) == Presence::kVanished);
+  pair.until([&] { return pair.ends[0]->state(1) != PeerState::kAlive; });
+  CHECK(pair.ends[0]->state(1) == PeerState::kConnectionRefused);
 }
 
-// Whether peer 0 vouches to peer 2 for the end of its neighbour, peer 1.
-bool vouches(bool neighbour_has_lost_touch) {
-  struct Obituaries final : Sink {
+// Returns whether peer 0 forwards to peer 2 the proof that peer 1, on its own host, has ended.
+bool forwards_proof(bool dead_peer_suspected_2) {
+  struct FailureNotices final : FrameHandler {
     void on_frame(Peer /*from*/, const Header& header, Payload /*payload*/) override {
-      proven = (header.lane & Roster::kProven) != 0;
+      proven = (header.lane & FailureDetector::kProven) != 0;
     }
     std::optional<bool> proven;
-  } heard;
-  const Config config = usual(3);
+  } received;
+  const Config config = default_config(3);
   const Transports ends = over_network(config, 2);
-  Outbox outbox(*ends[0]);
-  Roster roster(*ends[0], outbox, config);
-  const Header lost_touch{.number = 2, .lane = static_cast<uint8_t>(Presence::kUnreachable)};
-  if (neighbour_has_lost_touch) roster.on_obituary(1, lost_touch, {});
-  ends[1]->leave(Presence::kRaised, "");
-  CHECK(roster.look(0) == std::vector<Peer>{1});
-  CHECK(roster.departure(1).certain);
-  while (!heard.proven) {
+  ControlQueue control_queue(*ends[0]);
+  FailureDetector detector(*ends[0], control_queue, config);
+  const Header suspicion{.number = 2, .lane = static_cast<uint8_t>(PeerState::kUnreachable)};
+  if (dead_peer_suspected_2) detector.on_peer_failed(1, suspicion, {});
+  ends[1]->leave(PeerState::kRaised, "");
+  CHECK(detector.check_peers(0) == std::vector<Peer>{1});
+  CHECK(detector.departure(1).certain);
+  while (!received.proven) {
     for (Transport* const end : {ends[0].get(), ends[2].get()}) {
       end->flush();
-      end->poll(heard);
+      end->poll(received);
     }
   }
-  return *heard.proven;
+  return *received.proven;
 }
 
-void a_proof_is_withheld_from_those_that_the_dead_had_given_up_on() {
-  CHECK(vouches(false));
-  CHECK(!vouches(true));
+void a_proof_is_withheld_from_ranks_that_the_dead_peer_suspected() {
+  CHECK(forwards_proof(false));
+  CHECK(!forwards_proof(true));
 }
 
-void the_last_words_follow_the_last_frame() {
+void the_exit_reason_follows_the_last_frame() {
   Pair pair;
   for (int frame = 0; frame < 3; ++frame) pair.send(128 * kKiB);
-  pair.ends[0]->leave(Presence::kRaised, "goodbye");
-  pair.until([&] { return pair.ends[1]->presence(0) == Presence::kRaised; });
-  CHECK(pair.got == 3 && pair.ends[1]->last_words(0) == "goodbye");
+  pair.ends[0]->leave(PeerState::kRaised, "goodbye");
+  pair.until([&] { return pair.ends[1]->state(0) == PeerState::kRaised; });
+  CHECK(pair.got == 3 && pair.ends[1]->exit_reason(0) == "goodbye");
   pair.until([&] { return !pair.ends[0]->busy(); });
 }
 
-void a_fenced_peer_is_told() {
+void a_fenced_peer_is_notified() {
   Pair pair;
   pair.send(8);
   pair.until([&] { return pair.got == 1; });
@@ -311,16 +312,16 @@ void a_fenced_peer_is_told() {
 void run_all(std::string_view filter) {
   run(filter, {
                   TEST(siphash_is_siphash),
-                  TEST(shares_end_together),
-                  TEST(twins_and_any_cuts_give_each_frame_once),
+                  TEST(stripes_end_together),
+                  TEST(duplicates_and_any_cuts_give_each_frame_once),
                   TEST(fuzz),
                   TEST(rails_that_keep_breaking_lose_nothing),
-                  TEST(strangers_are_dropped),
+                  TEST(unauthenticated_connections_are_dropped),
                   TEST(another_secret_is_unreachable),
                   TEST(a_closed_port_is_not_taken_for_a_crash),
-                  TEST(a_proof_is_withheld_from_those_that_the_dead_had_given_up_on),
-                  TEST(the_last_words_follow_the_last_frame),
-                  TEST(a_fenced_peer_is_told),
+                  TEST(a_proof_is_withheld_from_ranks_that_the_dead_peer_suspected),
+                  TEST(the_exit_reason_follows_the_last_frame),
+                  TEST(a_fenced_peer_is_notified),
               });
 }
 

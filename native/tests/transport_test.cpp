@@ -1,5 +1,6 @@
-// What every Transport must do. To test another, add it to `kSubjects`.
-#include "engine/transport.hpp"
+// The conformance suite that every Transport must pass. To test another transport, add it to
+// `kFactories`.
+#include "transport/transport.hpp"
 
 #include <atomic>
 #include <chrono>
@@ -16,26 +17,26 @@ namespace {
 
 using namespace std::chrono_literals;
 
-struct Subject {
+struct Factory {
   const char* name;
   Transports (*connect)(Config);
   bool networked;
 };
 
-constexpr Subject kSubjects[] = {
+constexpr Factory kFactories[] = {
     {"shared memory", over_shared_memory, false},
     {"TCP rails", over_rails, true},
     {"shared memory within hosts, and rails between them", over_both, true},
 };
 
-const Subject* subject = nullptr;
+const Factory* factory = nullptr;
 
 constexpr auto kForever = 1h;
 constexpr auto kTick = 2ms;
 constexpr size_t kStarts = 4096;
 
 // One peer. It numbers the frames that it sends, and checks every frame that it gets.
-class End final : Sink {
+class End final : FrameHandler {
  public:
   End(std::unique_ptr<Transport> transport, Peer self, size_t peers)
       : self(self), random(self), transport_(std::move(transport)), sent_(peers), got_(peers) {}
@@ -63,7 +64,7 @@ class End final : Sink {
     await([&] { return try_send(to, length); });
   }
 
-  // Sends until there is no room, which must come about. Says how many frames went.
+  // Sends until there is no room, which must happen eventually. Returns how many frames were sent.
   size_t fill(Peer to, size_t length) {
     size_t count = 0;
     while (try_send({to}, length)) CHECK(++count < 1'000'000);
@@ -82,8 +83,8 @@ class End final : Sink {
 
   // Takes the next frame from one peer without polling, if the transport can show it.
   bool try_take(Peer from) {
-    const Glimpse next = transport_->peek(from);
-    if (next.header == nullptr || next.header == &Glimpse::kUnknown) return false;
+    const FrameView next = transport_->peek(from);
+    if (next.header == nullptr || next.header == &FrameView::kUnknown) return false;
     const Header seen = *next.header;
     on_frame(from, seen, {next.payload, static_cast<uint32_t>(seen.envelope.size), kNoLease});
     CHECK(transport_->take(from) == seen.credit);
@@ -91,20 +92,20 @@ class End final : Sink {
   }
 
   // Waits as the engine does, except that without `ticks` nothing makes up for a lost wake-up.
-  void await(const std::function<bool()>& done, Sleeper who = Sleeper::kCaller) {
-    for (bool declared = false; !done();) {
+  void await(const std::function<bool()>& done, Waiter who = Waiter::kCaller) {
+    for (bool armed = false; !done();) {
       release(held_.size());
       if (poll()) continue;
-      declared = !declared;
-      declared ? transport_->declare(who) : transport_->sleep(who, ticks ? kTick : kForever);
+      armed = !armed;
+      armed ? transport_->arm_wakeup(who) : transport_->sleep(who, ticks ? kTick : kForever);
     }
-    transport_->declare(Sleeper::kNobody);
+    transport_->arm_wakeup(Waiter::kNobody);
     transport_->flush();
   }
 
   [[nodiscard]] size_t held() const { return held_.size(); }
 
-  // In no order. Each payload must still be as it came.
+  // Releases `count` held payloads in random order, and checks that each is unchanged.
   void release(size_t count) {
     for (; count > 0; --count) {
       std::swap(held_[random.below(held_.size())], held_.back());
@@ -117,7 +118,7 @@ class End final : Sink {
 
   const Peer self;
   Random random;
-  bool ticks = subject->networked;  // acknowledgements and redialling need them
+  bool ticks = factory->networked;  // acknowledgements and redialling need them
   bool holds = false;               // whether leases are kept for `release`
   bool echoes = false;              // whether each frame is answered while it is being delivered
 
@@ -152,7 +153,7 @@ class End final : Sink {
 class Job {
  public:
   explicit Job(const Config& config) {
-    Transports transports = subject->connect(config);
+    Transports transports = factory->connect(config);
     for (auto& transport : transports) {
       ends_.emplace_back(std::move(transport), size(), transports.size());
     }
@@ -174,7 +175,7 @@ class Job {
     in_threads(size(), [&](Peer peer) {
       body((*this)[peer]);
       if (--running == 0) {
-        for (End& end : ends_) end->wake(Sleeper::kCaller);
+        for (End& end : ends_) end->wake(Waiter::kCaller);
       }
       (*this)[peer].await([&] { return running == 0; });
     });
@@ -190,7 +191,7 @@ class Job {
         for (const End& other : ends_) again |= end.got(other.self) < other.sent(end.self);
       }
     }
-    if (!subject->networked) return;
+    if (!factory->networked) return;
     for (End& end : ends_) end->tick(0);  // the last acknowledgements
     for (int again = 0; again < 3; ++again) {
       for (End& end : ends_) end.poll();
@@ -205,22 +206,22 @@ class Job {
 
 void every_size() {
   for (const size_t inline_limit : {size_t{0}, size_t{256}, 4 * kKiB}) {
-    Config config = usual(2);
+    Config config = default_config(2);
     config.inline_limit = inline_limit;
     Job(config).run([&](End& end) {
       const Peer other = 1 - end.self;
       for (size_t length = 0; length < 600; ++length) end.send({other}, length);
-      for (size_t power = kKiB; power <= config.share() / 8; power *= 2) {
+      for (size_t power = kKiB; power <= config.pool_size() / 8; power *= 2) {
         for (const size_t length : {power - 1, power, power + 1}) end.send({other}, length);
       }
     });
   }
 }
 
-// Random payloads leave a word that passes for the start of a record in half of a ring's lines. The
-// reader catches up after every frame, and so looks at each place before it is written.
+// Random payloads leave a word that looks like the start of a record in half of a ring's lines. The
+// reader catches up after every frame, so it polls each line before that is written.
 void stale_payloads() {
-  Config config = usual(2);
+  Config config = default_config(2);
   config.inline_limit = 4 * kKiB;
   Job job(config);
   for (int frame = 0; frame < 5000; ++frame) {
@@ -230,8 +231,9 @@ void stale_payloads() {
   CHECK(job[1].got() == 5000);
 }
 
-// Frames of any size, to one peer or to several, while leases are held and released in no order.
-void mingle(const Config& config, int frames) {
+// Sends frames of any size, to one peer or to several, while leases are held and released in random
+// order.
+void random_traffic(const Config& config, int frames) {
   Job job(config);
   job.run([&](End& end) {
     end.holds = true;
@@ -248,16 +250,16 @@ void mingle(const Config& config, int frames) {
   });
 }
 
-void two_peers() { mingle(usual(2), 3000); }
-void multicast() { mingle(usual(5), 600); }
-void small_budget() { mingle(cramped(4), 600); }
+void two_peers() { random_traffic(default_config(2), 3000); }
+void multicast() { random_traffic(default_config(5), 600); }
+void small_budget() { random_traffic(small_budget_config(4), 600); }
 // Shared memory has fewer boxes than peers here. Some pairs move from the queue to a box with
 // frames under way, and the others never get one.
-void many_peers() { mingle(usual(20), 150); }
-void many_peers_on_a_small_budget() { mingle(cramped(12), 150); }
+void many_peers() { random_traffic(default_config(20), 150); }
+void many_peers_on_a_small_budget() { random_traffic(small_budget_config(12), 150); }
 
 void all_to_one() {
-  Job job(usual(20));
+  Job job(default_config(20));
   job.run([](End& end) {
     for (int frame = 0; end.self != 0 && frame < 300; ++frame) end.send({0}, end.random.size(kKiB));
   });
@@ -265,7 +267,7 @@ void all_to_one() {
 }
 
 void sending_while_receiving() {
-  Job job(usual(2));
+  Job job(default_config(2));
   job[1].echoes = true;
   for (int frame = 0; frame < 500; ++frame) {
     CHECK(job[0].try_send({1}, job[0].random.size(64 * kKiB)));
@@ -277,7 +279,8 @@ void sending_while_receiving() {
 // Back-pressure
 
 void room_comes_back() {
-  for (const Config& config : {usual(2), cramped(2), cramped(20)}) {
+  for (const Config& config :
+       {default_config(2), small_budget_config(2), small_budget_config(20)}) {
     for (const size_t length : {size_t{0}, size_t{200}, 32 * kKiB}) {
       Job job(config);
       const size_t at_first = job[0].fill(1, length);
@@ -291,7 +294,7 @@ void room_comes_back() {
 }
 
 void held_payloads_are_not_overwritten() {
-  Job job(cramped(2));
+  Job job(small_budget_config(2));
   job[1].holds = true;
   for (int round = 0; round < 20; ++round) {
     job[0].fill(1, 5 * kKiB + job[0].random.below(20 * kKiB));
@@ -303,7 +306,7 @@ void held_payloads_are_not_overwritten() {
 }
 
 void releases_wait_for_room() {
-  Job job(cramped(2));
+  Job job(small_budget_config(2));
   job[1].holds = true;
   const size_t at_first = job[0].fill(1, 8 * kKiB);
   job.settle();
@@ -314,7 +317,7 @@ void releases_wait_for_room() {
 }
 
 void congestion() {
-  Job job(usual(3));
+  Job job(default_config(3));
   CHECK(job[0].try_send({1}, 8));
   job.settle();
   CHECK(!job[0]->congested(1));
@@ -324,8 +327,8 @@ void congestion() {
   CHECK(!job[0]->congested(1));
 }
 
-void a_deaf_peer_blocks_no_other() {
-  for (const Config& config : {usual(3), cramped(20)}) {
+void a_peer_that_does_not_read_blocks_no_other() {
+  for (const Config& config : {default_config(3), small_budget_config(20)}) {
     Job job(config);
     job[0].fill(1, 8);
     CHECK(job[0].fill(2, 8) > 0);
@@ -336,34 +339,34 @@ void a_deaf_peer_blocks_no_other() {
 // Sleeping
 
 void no_wake_up_is_lost() {
-  for (const Sleeper who : {Sleeper::kCaller, Sleeper::kBackground}) {
-    Job(usual(2)).run([&](End& end) {
+  for (const Waiter who : {Waiter::kCaller, Waiter::kBackground}) {
+    Job(default_config(2)).run([&](End& end) {
       for (size_t turn = 1; turn <= 2000; ++turn) {
         if (end.self == 0) end.send({1}, 8);
         end.await([&] { return end.got() == turn; }, who);
         if (end.self == 1) end.send({0}, 8);
-        end.ticks = subject->networked && (turn < 2 || turn == 2000);
+        end.ticks = factory->networked && (turn < 2 || turn == 2000);
       }
     });
   }
 }
 
 void room_wakes_a_sender() {
-  for (const Config& config : {cramped(2), cramped(20)}) {
+  for (const Config& config : {small_budget_config(2), small_budget_config(20)}) {
     for (const size_t length : {size_t{8}, 32 * kKiB}) {
       Job job(config);
       job[0].fill(1, length);
       job[0]->flush();
-      job[0]->declare(Sleeper::kCaller);
+      job[0]->arm_wakeup(Waiter::kCaller);
       while (job[1].got() < job[0].sent(1)) job[1].poll();
-      job[0]->sleep(Sleeper::kCaller, kForever);
+      job[0]->sleep(Waiter::kCaller, kForever);
     }
   }
 }
 
 void wake_and_limit() {
-  Job job(usual(2));
-  for (const Sleeper who : {Sleeper::kCaller, Sleeper::kBackground}) {
+  Job job(default_config(2));
+  for (const Waiter who : {Waiter::kCaller, Waiter::kBackground}) {
     const auto start = std::chrono::steady_clock::now();
     job[0]->sleep(who, 20ms);
     CHECK(std::chrono::steady_clock::now() - start >= 20ms);
@@ -372,86 +375,86 @@ void wake_and_limit() {
   }
 }
 
-// Frozen peers are woken again and again, and never take notice.
+// Frozen peers are woken again and again, and never read their doorbells.
 void frozen_peers_cost_no_wake_up() {
-  Job job(usual(40));
+  Job job(default_config(40));
   for (Peer frozen = 2; frozen < job.size(); ++frozen) {
     for (int attempt = 0; attempt < 20; ++attempt) {
       job[0].fill(frozen, 8);
-      job[0]->declare(Sleeper::kCaller);
+      job[0]->arm_wakeup(Waiter::kCaller);
     }
     job[frozen].poll();  // frees the sender's buffers, and leaves the wake-ups unanswered
   }
-  job[1]->declare(Sleeper::kCaller);
+  job[1]->arm_wakeup(Waiter::kCaller);
   job[0].send({1}, 8);
-  job[1]->sleep(Sleeper::kCaller, kForever);
+  job[1]->sleep(Waiter::kCaller, kForever);
 }
 
-// Life and death
+// Liveness
 
-void await_presence(End& end, Peer peer, Presence presence) {
-  while (end->presence(peer) != presence) std::this_thread::sleep_for(1ms);
+void await_state(End& end, Peer peer, PeerState state) {
+  while (end->state(peer) != state) std::this_thread::sleep_for(1ms);
 }
 
 void leaving() {
-  for (const Presence how : {Presence::kLeft, Presence::kRaised}) {
-    Job job(usual(2));
-    CHECK(job[0]->presence(1) == Presence::kHere);
-    const std::jthread life([&] {
+  for (const PeerState how : {PeerState::kLeft, PeerState::kRaised}) {
+    Job job(default_config(2));
+    CHECK(job[0]->state(1) == PeerState::kAlive);
+    const std::jthread process([&] {
       job[1]->attach();
       for (const size_t length : {size_t{8}, 64 * kKiB}) job[1].send({0}, length);
       job[1]->leave(how, "goodbye");
     });
-    await_presence(job[0], 1, how);
+    await_state(job[0], 1, how);
     while (job[0].poll()) continue;
     CHECK(job[0].got() == 2);
-    CHECK(job[0]->last_words(1) == (how == Presence::kRaised ? "goodbye" : ""));
+    CHECK(job[0]->exit_reason(1) == (how == PeerState::kRaised ? "goodbye" : ""));
   }
 }
 
-void long_last_words_are_cut() {
-  Job job(usual(2));
-  const std::string words(100 * kKiB, 'x');
-  job[1]->leave(Presence::kRaised, words);
-  await_presence(job[0], 1, Presence::kRaised);
-  CHECK(!job[0]->last_words(1).empty() && words.starts_with(job[0]->last_words(1)));
+void a_long_exit_reason_is_cut() {
+  Job job(default_config(2));
+  const std::string reason(100 * kKiB, 'x');
+  job[1]->leave(PeerState::kRaised, reason);
+  await_state(job[0], 1, PeerState::kRaised);
+  CHECK(!job[0]->exit_reason(1).empty() && reason.starts_with(job[0]->exit_reason(1)));
 }
 
-void pulse_and_crash() {
-  Job job(usual(2));
+void heartbeat_and_crash() {
+  Job job(default_config(2));
   std::latch seen(1);
-  std::jthread life([&] {
+  std::jthread process([&] {
     job[1]->attach();
-    for (; !seen.try_wait(); std::this_thread::sleep_for(1ms)) job[1]->beat();
+    for (; !seen.try_wait(); std::this_thread::sleep_for(1ms)) job[1]->heartbeat();
   });
   for (int change = 0; change < 3; ++change) {
-    const uint64_t pulse = job[0]->pulse(1);
-    while (job[0]->pulse(1) == pulse) std::this_thread::sleep_for(1ms);
+    const uint64_t heartbeat_count = job[0]->heartbeat_count(1);
+    while (job[0]->heartbeat_count(1) == heartbeat_count) std::this_thread::sleep_for(1ms);
   }
-  CHECK(job[0]->presence(1) == Presence::kHere);
+  CHECK(job[0]->state(1) == PeerState::kAlive);
   seen.count_down();
-  life.join();
+  process.join();
   if (skip_unless(has_robust_futexes(), "a crash looks like silence here")) return;
-  await_presence(job[0], 1, Presence::kCrashed);
+  await_state(job[0], 1, PeerState::kCrashed);
 }
 
 void fencing() {
-  Job job(usual(3));
+  Job job(default_config(3));
   CHECK(!job[1]->fenced());
   job[0]->fence(1);
-  await_presence(job[2], 1, Presence::kFenced);
+  await_state(job[2], 1, PeerState::kFenced);
   CHECK(job[1]->fenced() && !job[0]->fenced());
 
   // Whichever came first stands.
-  job[1]->leave(Presence::kLeft, "");
-  job[2]->leave(Presence::kLeft, "");
-  await_presence(job[0], 2, Presence::kLeft);
+  job[1]->leave(PeerState::kLeft, "");
+  job[2]->leave(PeerState::kLeft, "");
+  await_state(job[0], 2, PeerState::kLeft);
   job[0]->fence(2);
-  CHECK(job[0]->presence(1) == Presence::kFenced && job[0]->presence(2) == Presence::kLeft);
+  CHECK(job[0]->state(1) == PeerState::kFenced && job[0]->state(2) == PeerState::kLeft);
 }
 
 void forgetting() {
-  for (const Config& config : {cramped(3), cramped(20)}) {
+  for (const Config& config : {small_budget_config(3), small_budget_config(20)}) {
     Job job(config);
     const size_t at_first = job[0].fill(1, 32 * kKiB);
     job[0].fill(1, 8);
@@ -470,25 +473,25 @@ void forgetting() {
   }
 }
 
-// Loans
+// Remote buffers
 
 void reading() {
-  Job job(usual(2));
+  Job job(default_config(2));
   uint64_t guard = 77;
-  const Loan loan = lend(noise(0, kMiB).data(), guard);
+  const RemoteBuffer remote_buffer = expose_buffer(noise(0, kMiB).data(), guard);
   std::vector<std::byte> into(kMiB - 5);
-  CHECK(job[0]->read(1, loan, 5, into) == has_single_copy());
-  if (skip_unless(has_single_copy(), "loans cannot be read here")) return;
+  CHECK(job[0]->read(1, remote_buffer, 5, into) == has_single_copy());
+  if (skip_unless(has_single_copy(), "single copy does not work here")) return;
   CHECK(same(into, noise(5, into.size())));
 
-  CHECK(!job[0]->read(1, lend(nullptr, guard), 0, into));
-  withdraw_loan(guard);
-  CHECK(!job[0]->read(1, loan, 5, into));
+  CHECK(!job[0]->read(1, expose_buffer(nullptr, guard), 0, into));
+  invalidate_guard(guard);
+  CHECK(!job[0]->read(1, remote_buffer, 5, into));
 }
 
-// Far more goes by than the buffers hold, so `take` must release them.
+// Far more data passes than the buffers hold, so `take` must release them.
 void peeking() {
-  Job job(usual(2));
+  Job job(default_config(2));
   CHECK(job[0].try_send({1}, 0) && job[1].try_send({0}, 0));
   CHECK(job[0].poll() && job[1].poll());
   for (size_t round = 0; round < 2000; ++round) {
@@ -504,9 +507,9 @@ void peeking() {
 }  // namespace
 
 void run_all(std::string_view filter) {
-  for (const Subject& next : kSubjects) {
-    subject = &next;
-    std::fprintf(stderr, "== %s\n", subject->name);
+  for (const Factory& next : kFactories) {
+    factory = &next;
+    std::fprintf(stderr, "== %s\n", factory->name);
     run(filter, {
                     TEST(every_size),
                     TEST(stale_payloads),
@@ -521,17 +524,17 @@ void run_all(std::string_view filter) {
                     TEST(held_payloads_are_not_overwritten),
                     TEST(releases_wait_for_room),
                     TEST(congestion),
-                    TEST(a_deaf_peer_blocks_no_other),
+                    TEST(a_peer_that_does_not_read_blocks_no_other),
                     TEST(no_wake_up_is_lost),
                     TEST(wake_and_limit),
                 });
-    // Between hosts such things take an exchange of frames, which tcp_test.cpp drives.
-    if (subject->networked) continue;
+    // Between hosts, the remaining cases need an exchange of frames, so tcp_test.cpp tests them.
+    if (factory->networked) continue;
     run(filter, {
                     TEST(room_wakes_a_sender),
                     TEST(leaving),
-                    TEST(long_last_words_are_cut),
-                    TEST(pulse_and_crash),
+                    TEST(a_long_exit_reason_is_cut),
+                    TEST(heartbeat_and_crash),
                     TEST(fencing),
                     TEST(forgetting),
                     TEST(reading),

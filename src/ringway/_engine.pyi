@@ -1,4 +1,4 @@
-"""The native engine. Its source is under native/."""
+"""The Python interface of the native engine. native/bindings/ implements it."""
 
 from collections.abc import Callable, Sequence
 from enum import Enum
@@ -12,27 +12,33 @@ _Memory: TypeAlias = NDArray[Any] | int | None  # a contiguous array, or an addr
 _Datatype: TypeAlias = tuple[int, str]  # see ringway.comm.dtypes.Datatype
 
 KERNELS: str  # the instruction set in use
-OPS: tuple[str, ...]  # by their numbers
+OPS: tuple[str, ...]  # the names of the reduction ops, by number
 
 def collective(method: _Method, /) -> _Method:
-    """Put a shortcut in front of a method of Group that is a collective call."""
+    """Wrap a collective method of Group, so that its common case runs without Python code."""
 
 def message(method: _Method, /) -> _Method:
-    """Put a shortcut in front of a method of Group that sends or receives."""
+    """Wrap a send or receive method of Group, so that its common case runs without Python code."""
 
 def set_dtype(numpy_number: int, dtype: int, /) -> None:
-    """Let shortcuts take arrays of this NumPy type."""
+    """Register the engine's dtype for a NumPy type number, so that wrapped methods accept it."""
 
-def set_status_type(named_tuple: type, /) -> None: ...
+def set_status_type(named_tuple: type, /) -> None:
+    """Register the class of the status that a wrapped `recv` returns."""
+
 def has_kernel(dtype: int, op: int, /) -> bool: ...
 def can_read(pid: int, address: int, value: int, /) -> bool:
-    """Whether single copy works from that process, where `address` holds `value`."""
+    """Whether this process can read the memory of process `pid`, where `address` holds `value`."""
 
-def bfloat16_bits(tensor: object, /) -> NDArray[np.uint16]: ...
+def bfloat16_bits(tensor: object, /) -> NDArray[np.uint16]:
+    """Return a uint16 view of a bfloat16 DLPack tensor."""
+
 def fail_at_exit() -> None:
     """Make the exit code 1, from within an atexit function."""
 
 class Cause(Enum):
+    """Why a request failed. See native/engine/fault.hpp."""
+
     MISMATCH = ...
     CRASHED = ...
     CONNECTION_REFUSED = ...
@@ -57,7 +63,7 @@ class RequestType(Enum):
     CLOSING = ...
 
 class Call:
-    """See native/engine/frame.hpp."""
+    """The arguments of a collective on which all ranks must agree. See native/engine/frame.hpp."""
 
     count: int
     digest: int
@@ -68,7 +74,7 @@ class Call:
     uneven: bool
 
 class Fault:
-    """See native/engine/fault.hpp."""
+    """The details of a failed request. native/engine/fault.hpp gives the fields of each cause."""
 
     cause: Cause
     ranks: list[int]
@@ -79,7 +85,7 @@ class Fault:
     sizes: list[int]
 
 class RequestInfo:
-    """The request that a fault or a warning is about."""
+    """Describes the request that a fault or a warning is about."""
 
     type: RequestType
     call: Call  # of a collective, as is `number`
@@ -90,6 +96,8 @@ class RequestInfo:
     datatype: _Datatype  # of a receive's buffer
 
 class PeerState(Enum):
+    """Whether a peer is alive, or how it departed. See native/transport/transport.hpp."""
+
     ALIVE = ...
     LEFT = ...
     RAISED = ...
@@ -99,15 +107,17 @@ class PeerState(Enum):
     CONNECTION_REFUSED = ...
 
 class MembershipEvent:
-    """See native/engine/newsdesk.hpp."""
+    """A membership message from a peer if `state` is ALIVE, or else the peer's departure."""
 
     peer: int
     state: PeerState
-    text: bytes
-    certain: bool
+    text: bytes  # the message, or the peer's exit reason
+    certain: bool  # whether the peer itself or its host has proven the departure
 
 class Config:
-    shared_memory_per_rank: int  # bytes of shared memory per rank
+    """The engine's settings. See native/engine/config.hpp."""
+
+    shared_memory_per_rank: int  # bytes
     def __init__(
         self,
         *,
@@ -126,7 +136,7 @@ class Config:
     ) -> None: ...
 
 class Candidate(Protocol):
-    """A pair of addresses that may make a rail. See native/tcp/setup.hpp."""
+    """A pair of addresses for a possible rail. See native/transport/tcp/setup.hpp."""
 
     @property
     def local_interface(self) -> int: ...
@@ -144,14 +154,14 @@ class Candidate(Protocol):
     def label(self) -> str: ...
 
 class Network(Protocol):
-    """How to reach the peers that get no frames through shared memory."""
+    """How to reach the remote peers, whose frames go over TCP."""
 
     @property
-    def key(self) -> bytes: ...  # 16, derived from the job's secret
+    def key(self) -> bytes: ...  # 16 bytes, derived from the job's secret
     @property
     def listeners(self) -> Sequence[int]: ...  # descriptors, which the engine duplicates
     @property
-    def local_peers(self) -> Sequence[int]: ...  # those of this host, this one included, by seat
+    def local_peers(self) -> Sequence[int]: ...  # of this host, this one included, by segment
     @property
     def routes(self) -> Sequence[Sequence[Candidate]]: ...
     @property
@@ -159,35 +169,44 @@ class Network(Protocol):
     @property
     def first_sequence(self) -> int | None: ...  # None for a random one
     @property
-    def only_tcp(self) -> bool: ...  # neighbours get theirs over rails too
+    def only_tcp(self) -> bool: ...  # whether frames within this host use TCP too
 
 class Engine:
-    def __init__(self, config: Config, shared_memory: int, network: Network | None = None) -> None:
-        """`shared_memory` has a seat for each neighbour. With no other neighbour, it may be -1."""
-    def paths(self, peer: int, /) -> list[tuple[str, bool, str, float, int]]:
-        """For each candidate: label, whether up, why not, bytes per second, and bytes sent.
+    """One process's end of a job. See native/engine/engine.hpp."""
 
-        Asking has the peer dialled, if it is on another host and has not been used yet.
+    def __init__(self, config: Config, shared_memory: int, network: Network | None = None) -> None:
+        """Start the engine.
+
+        `shared_memory` is the descriptor of a file with a segment for each peer of this host. It
+        may be -1 if this process is the only one there.
+        """
+    def paths(self, peer: int, /) -> list[tuple[str, bool, str, float, int]]:
+        """Return the network paths to a peer, and connect to it if it is remote and still unused.
+
+        Each path has its label, whether it is up, why not, its bytes per second and the bytes sent.
         """
     def stop(self, exit_reason: str | None) -> None:
-        """Leave the job. With last words, peers see a failure."""
-    # For the membership protocol; see native/engine/engine.hpp.
+        """Leave the job. With an `exit_reason`, the peers see a failure."""
+    # The remaining methods serve the membership protocol. native/engine/engine.hpp explains them.
     def subscribe(self, eventfd: int, /) -> None: ...
     def take_events(self) -> list[MembershipEvent]: ...
     def send_membership(self, peer: int, message: bytes, about: GroupHandle | None) -> None: ...
     def set_eager_polling(self, on: bool, /) -> None: ...
     def expect_group(self, group: int, expected: bool, /) -> None:
-        """Group 0 stands for whichever is opened next."""
+        """Hold a group's frames until it is opened. Group 0 means the next one to be opened."""
     def add_peer(self, peer: int, port: int, /) -> None: ...
     def drop_peer(self, peer: int, /) -> None: ...
     def evicted(self) -> bool: ...
 
 class GroupHandle:
-    """A group. Its methods trust their arguments, and give operations that are not yet started."""
+    """A group in the engine.
+
+    Its methods do not check their arguments. The operations that they return are not started yet.
+    """
 
     timeout: float
     def __init__(
-        self, engine: Engine, id: int, peers: Sequence[int], planner: object, reporter: object, /
+        self, engine: Engine, id: int, peers: Sequence[int], planner: object, formatter: object, /
     ) -> None: ...
     def collective(
         self,
@@ -203,7 +222,7 @@ class GroupHandle:
         output_bounds: Sequence[int] | None = None,
     ) -> Operation: ...
     def allreduce(self, dtype: int, op: int, count: int, address: int, /) -> None:
-        """Run one in place, at once."""
+        """Run a blocking in-place allreduce at `address`, without making an Operation."""
     def send(
         self,
         channel: int,
@@ -214,7 +233,7 @@ class GroupHandle:
         blocking: bool,
         datatype: _Datatype | None = None,
     ) -> Operation:
-        """Without a `datatype`, the message is raw bytes."""
+        """Prepare a send. Without a `datatype`, the message is raw bytes."""
     def receive(
         self,
         channel: int,
@@ -225,48 +244,56 @@ class GroupHandle:
         datatype: _Datatype | None = None,
         exact: bool = False,
     ) -> Operation:
-        """With None for `data`, the engine allocates what the message needs.
+        """Prepare a receive. If `data` is None, the engine allocates a buffer for the message.
 
-        With `exact`, a message that does not fill the buffer is refused.
+        With `exact`, the receive fails if the message does not fill the buffer.
         """
     def vote(self, digest: int, ballot: int, /) -> int:
-        """The sum of all members' ballots, which the engine also keeps as the verdict."""
+        """Return the sum of all members' ballots. The engine also keeps it for `last_vote`."""
     def last_vote(self) -> tuple[int, int]:
-        """How many votes have been finished here, and the last one's sum."""
-    def revoke_if_member_failed(self) -> None: ...
-    def closing(self) -> Operation: ...
+        """Return how many votes have finished on this rank, and the sum of the last one."""
+    def revoke_if_member_failed(self) -> None:
+        """Revoke the group if a member has failed, even though no call has needed it yet."""
+    def closing(self) -> Operation:
+        """Prepare the operation that closes the group."""
     def interrupt(self) -> None:
-        """Revoke the group, because this rank has left a call half done."""
+        """Revoke the group, because this rank has abandoned a call that it had started."""
 
 class Operation:
+    """A request to the engine, which keeps the buffers that it uses alive."""
+
     def unpack(self, source: _Memory, views: list[Any], owner: object, /) -> None:
-        """Have the engine copy the result from `source` into the views before it is done.
+        """Make the engine copy the result from `source` into the views, as part of the request.
 
         The views are ringway.comm.arrays.StridedView, and `owner` keeps their memory alive.
         """
     def start(self) -> bool:
-        """Start it, and say whether it is done already."""
+        """Start the operation, and return whether it is already done."""
     def run(self) -> None:
-        """Start it if need be, and wait. If this raises, the operation is over."""
+        """Start the operation if need be, and wait. If this raises, the operation is over."""
     def wait(self, timeout: float | None) -> None:
-        """Wait. A timeout or a signal raises, and leaves the operation as it is."""
+        """Wait for the operation. A timeout or a signal raises, and leaves it pending."""
     def poll(self) -> bool: ...
     def succeeded(self) -> bool: ...
     def usage_error(self) -> Cause | None:
-        """Why it has failed, if that is a mistake in the program that no other call reports."""
+        """Return the cause of a failure that is the program's error and no other call reports."""
     def check_timeout(self, waited: float, /) -> float:
-        """Warn or raise as `wait` would after so many seconds, and say when to ask again."""
+        """Warn or raise as `wait` would after `waited` seconds. Return when to check again."""
     def notify(self, eventfd: int, /) -> bool:
-        """Have it signal `eventfd` (-1: nothing) when done, and say whether it already is."""
-    def cancel(self) -> bool: ...
-    def abandon(self) -> None: ...
-    def status(self) -> tuple[int, int, int]: ...
-    def take_allocated(self) -> NDArray[np.uint8]: ...
+        """Signal `eventfd` (none if -1) once the operation is done. Return whether it is now."""
+    def cancel(self) -> bool:
+        """Cancel a receive that has no message yet. Return False if it is too late."""
+    def abandon(self) -> None:
+        """End the operation. If peers would be left waiting, this revokes the group."""
+    def status(self) -> tuple[int, int, int]:
+        """Return the source, the tag and the size in bytes of a received message."""
+    def take_allocated(self) -> NDArray[np.uint8]:
+        """Return the message of a receive that had no buffer."""
     def take_adopted(self) -> tuple[NDArray[np.uint8], int]:
-        """The result of a collective that began untyped, and the dtype that it has taken."""
+        """Return the result of a collective that began untyped, and the dtype that it adopted."""
 
 class Timeline:
-    """Flows in virtual time; see native/flows/timeline.hpp. It trusts the values that it gets."""
+    """Simulates flows in virtual time, without checking values. See native/flows/timeline.hpp."""
 
     now: float
     ended_count: int
@@ -296,18 +323,20 @@ class Timeline:
     def take_notices(self) -> list[int]: ...
     def stage(self, flow: int, /) -> int: ...
     def began(self, flow: int, /) -> float:
-        """Infinite until it has, as is the next."""
-    def ended(self, flow: int, /) -> float: ...
+        """Return when the flow began, or infinity if it has not."""
+    def ended(self, flow: int, /) -> float:
+        """Return when the flow ended, or infinity if it has not."""
     def size(self, flow: int, /) -> float: ...
     def remaining(self, flow: int, /) -> float: ...
     def rate(self, flow: int, /) -> float: ...
     def load(self, link: int, /) -> float:
-        """The sum of the rates on a shared link."""
+        """Return the sum of the rates on a shared link."""
     def dependencies(self, flow: int, /) -> list[int]:
-        """Those that have not finished. This and the next look at every flow."""
-    def crossing(self, link: int, /) -> list[int]: ...
+        """Return the flow's unfinished dependencies. This scans all flows."""
+    def crossing(self, link: int, /) -> list[int]:
+        """Return the flows whose route includes the link. This scans all flows."""
     def carried(self) -> NDArray[np.float64]:
-        """Bytes so far, by link."""
+        """Return the bytes that each link has carried so far."""
     def stages(self) -> NDArray[np.uint8]: ...
     def beginnings(self) -> NDArray[np.float64]: ...
     def endings(self) -> NDArray[np.float64]: ...

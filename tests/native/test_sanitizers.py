@@ -16,7 +16,7 @@ TSAN = "thread"
 ASAN = "address,undefined"
 ENVIRONMENT = os.environ | {
     "PATH": f"{os.environ['PATH']}{os.pathsep}{Path(sys.executable).parent}",
-    # By default TSan takes a doorbell for synchronisation, which would hide races.
+    # By default TSan treats a doorbell's socket as synchronisation, which would hide races.
     "TSAN_OPTIONS": "halt_on_error=1 io_sync=0",
     "ASAN_OPTIONS": "detect_stack_use_after_return=1",
     "UBSAN_OPTIONS": "print_stacktrace=1",
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.timeout(900)  # the first run compiles
 
 
 def failure_of(*command: str | Path) -> str | None:
-    """What the command said, if it failed."""
+    """Run a command. Return a description with its output if it fails, or else None."""
     try:
         done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
     except FileNotFoundError:
@@ -42,8 +42,8 @@ def run(*command: str | Path) -> None:
 
 
 @functools.cache
-def obstacle(sanitizers: str) -> str | None:
-    """Why this machine cannot build or run a program under these sanitizers, if it cannot."""
+def why_unsupported(sanitizers: str) -> str | None:
+    """Return why this machine cannot build or run a program under these sanitizers, or None."""
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(folder, "empty.cpp"), Path(folder, "empty")
         source.write_text("int main() {}\n")
@@ -57,9 +57,9 @@ def obstacle(sanitizers: str) -> str | None:
 
 @functools.cache
 def build(program: str, sanitizers: str) -> Path:
-    if reason := obstacle(sanitizers):
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"cannot test with -fsanitize={sanitizers}: {reason}")
+    if reason := why_unsupported(sanitizers):
+        fail_or_skip = pytest.fail if os.environ.get("CI") else pytest.skip
+        fail_or_skip(f"cannot test with -fsanitize={sanitizers}: {reason}")
     folder = ROOT / "build" / f"native-{sanitizers.partition(',')[0]}"
     configure = ["cmake", "-S", ROOT / "native", "-B", folder, f"-DRINGWAY_SANITIZE={sanitizers}"]
     if not folder.exists() and shutil.which("ninja", path=ENVIRONMENT["PATH"]):

@@ -1,0 +1,201 @@
+#include "bindings/group_handle.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+namespace ringway::python {
+namespace {
+
+using Seconds = std::chrono::duration<double>;
+
+// How often a wait takes the GIL back to check for signals, in seconds.
+constexpr double kSlice = 0.08;
+// A longer slice means that the process was suspended, and the excess does not count as waiting.
+constexpr double kLongestSlice = 1.0;
+// A call that moves more bytes than this releases the GIL at once, so that other threads can run
+// meanwhile.
+constexpr size_t kBytesWithGil = size_t{256} << 10;
+
+unsigned fork_count = 0;
+
+Clock::duration slice(double left) {
+  return std::chrono::duration_cast<Clock::duration>(Seconds(std::clamp(left, 0.0, kSlice)));
+}
+
+RequestInfo info_of(const Request& request) {
+  RequestInfo info{.type = request.type, .address = {}};
+  if (request.type == Request::Type::kCollective) {
+    info.call = static_cast<const Collective&>(request).call;
+    info.number = static_cast<const Collective&>(request).number;
+  } else if (request.type == Request::Type::kSend) {
+    info.address = static_cast<const Send&>(request).to;
+  } else if (request.type == Request::Type::kReceive) {
+    info.address = static_cast<const Receive&>(request).wanted;
+    info.datatype = static_cast<const Receive&>(request).datatype;
+  }
+  return info;
+}
+
+Step read_step(nb::handle given, Context& context) {
+  Step step;
+  for (const auto& [rank, buffer] : field<std::vector<std::pair<int, int>>>(given, "sources")) {
+    step.sources.push_back({rank, static_cast<Buffer>(buffer)});
+    step.takes_frames |= rank != Source::kLocal;
+  }
+  step.reduces = field<bool>(given, "reduces");
+  step.buffer = static_cast<Buffer>(field<int>(given, "buffer"));
+  step.keep = field<bool>(given, "keep");
+  step.blocks = field<std::vector<uint32_t>>(given, "blocks");
+  step.forward = field<std::vector<int>>(given, "forward");
+  for (const int rank : step.forward) step.forward_peers.push_back(context.member(rank).peer);
+  step.replies = step.forward.size() == 1 &&
+                 std::ranges::count(step.sources, step.forward[0], &Source::rank) > 0;
+  return step;
+}
+
+Plan read_plan(nb::handle given, Context& context) {
+  Plan plan;
+  plan.up_to = field<std::optional<size_t>>(given, "up_to").value_or(Plan::kNever);
+  plan.blocks = field<uint32_t>(given, "blocks");
+  plan.is_exchange = field<bool>(given, "is_exchange");
+  plan.width = field<uint32_t>(given, "width");
+  plan.scratch_slot.resize(plan.blocks);
+  for (const uint32_t block : field<std::vector<uint32_t>>(given, "scratch")) {
+    plan.scratch_slot.at(block) = plan.scratch_slots++;
+  }
+  for (const nb::handle steps : given.attr("rounds")) {
+    std::vector<Step>& round = plan.rounds.emplace_back();
+    for (const nb::handle step : steps) round.push_back(read_step(step, context));
+  }
+  return plan;
+}
+
+}  // namespace
+
+unsigned forks() { return fork_count; }
+
+void count_forks() {
+  pthread_atfork(nullptr, nullptr, [] { ++fork_count; });
+}
+
+Engine& EngineHandle::get() const {
+  if (is_owner()) return *engine;
+  PyErr_SetString(nb::module_::import_("ringway.errors").attr("Error").ptr(),
+                  "this process was forked from a rank, and is no part of the job; "
+                  "only the rank itself can use its groups");
+  throw nb::python_error();
+}
+
+void WithoutGil::acquire() {
+  // During shutdown, Python ends a daemon thread that asks for the GIL by unwinding its stack,
+  // which aborts the process when it reaches C++ frames like ours. This destructor blocks such a
+  // thread forever instead.
+  struct Park {
+    bool armed = true;
+    ~Park() {
+      while (armed) pause();
+    }
+  } park;
+  PyEval_RestoreThread(state_);
+  park.armed = false;
+}
+
+thread_local unsigned GroupHandle::collectives_started = 0;
+
+GroupHandle::GroupHandle(std::shared_ptr<EngineHandle> engine_handle, uint64_t id,
+                         const std::vector<Peer>& peers, nb::object planner, nb::object formatter)
+    : timeout(engine_handle->get().config().timeout),
+      engine_handle_(std::move(engine_handle)),
+      context_(engine().open(id, peers)),
+      planner_(std::move(planner)),
+      formatter_(std::move(formatter)) {}
+
+void GroupHandle::make_table(const Call& call) {
+  Table table;
+  for (const nb::handle plan : planner_(static_cast<int>(call.kind), uint32_t{call.root})) {
+    table.push_back(read_plan(plan, *context_));
+  }
+  // Another thread may have made the same table while the planner ran.
+  std::vector<Table>& by_root = tables_[static_cast<size_t>(call.kind)];
+  by_root.resize(std::max<size_t>(by_root.size(), call.root + 1));
+  if (by_root[call.root].empty()) by_root[call.root] = std::move(table);
+}
+
+void GroupHandle::run(Request& request, size_t bytes) {
+  Engine& running = engine();
+  bool done = false;
+  {
+    WithoutGil gil(bytes > kBytesWithGil);
+    done = running.run(request, [&] { gil.release(); }, slice(timeout));
+  }
+  if (!done || request.fault) wait_or_abort(request, done ? 0 : std::min(kSlice, timeout));
+}
+
+void GroupHandle::finish(Request& request) { wait_or_abort(request, 0); }
+
+// Waits for a blocking call. After a timeout or a signal it abandons the request, and raises.
+void GroupHandle::wait_or_abort(Request& request, double waited) {
+  try {
+    if (!await(request, timeout, waited)) engine().abandon(request, Cause::kDeadline);
+  } catch (...) {
+    if (engine_handle_->is_owner()) engine().abandon(request, Cause::kInterrupted);
+    throw;
+  }
+  if (request.fault) raise(request, *request.fault, timeout);
+}
+
+void GroupHandle::wait(Request& request, double limit, double waited) {
+  if (!await(request, limit, waited)) {
+    const Fault late{{.cause = Cause::kDeadline, .observer = context_->rank},
+                     engine().awaited(request)};
+    if (!engine().poll(request)) raise(request, late, limit);
+  }
+  if (request.fault) raise(request, *request.fault, timeout);
+}
+
+double GroupHandle::check_timeout(Request& request, double waited) {
+  if (waited >= timeout) wait(request, timeout, waited);
+  double warn_at = engine().config().warn_after;
+  while (warn_at < waited) warn_at *= 2;
+  return std::min(timeout, warn_at == waited ? warn(request, waited) : warn_at);
+}
+
+// Warns that the request is still waiting. Returns the waiting time at which to warn again.
+double GroupHandle::warn(Request& request, double waited) {
+  formatter_.attr("warn")(info_of(request), engine().awaited(request), waited);
+  return 2 * waited;
+}
+
+// Waits in slices without the GIL, and checks for signals between them. Returns false at `limit`.
+bool GroupHandle::await(Request& request, double limit, double waited) {
+  double warn_at = engine().config().warn_after;
+  for (bool done = engine().poll(request); !done;) {
+    if (PyErr_CheckSignals() < 0) throw nb::python_error();
+    if (waited >= limit) return false;
+    if (waited >= warn_at) warn_at = warn(request, warn_at);
+    Engine& waiting = engine();
+    const Clock::time_point start = Clock::now();
+    {
+      const WithoutGil gil;
+      done = waiting.wait(request, slice(limit - waited));
+    }
+    waited += std::min(Seconds(Clock::now() - start).count(), kLongestSlice);
+  }
+  return true;
+}
+
+void GroupHandle::raise(const Request& request, const Fault& fault, double waited) {
+  const nb::object error =
+      formatter_.attr("error")(info_of(request), nb::cast(fault, nb::rv_policy::copy), waited);
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
+}
+
+}  // namespace ringway::python

@@ -1,0 +1,134 @@
+// EngineHandle and GroupHandle are the engine and a group as Python holds them.
+//
+// A GroupHandle caches the plans that Python's planner makes, waits for requests without the GIL,
+// and turns faults into Python exceptions.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <array>
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "engine/engine.hpp"
+
+namespace ringway::python {
+
+namespace nb = nanobind;
+
+template <class T>
+T field(nb::handle record, const char* name) {
+  return nb::cast<T>(record.attr(name));
+}
+
+// How many forks lie between the process that loaded this module and this one.
+unsigned forks();
+void count_forks();
+
+// Owns an engine, and guards it against use in a forked child. A child does not even destroy it.
+struct EngineHandle {
+  explicit EngineHandle(std::unique_ptr<Engine> engine) : engine(std::move(engine)) {}
+  EngineHandle(const EngineHandle&) = delete;
+  EngineHandle& operator=(const EngineHandle&) = delete;
+  ~EngineHandle() {
+    if (!is_owner()) std::ignore = engine.release();
+  }
+
+  [[nodiscard]] bool is_owner() const { return forks_at_creation == forks(); }
+  // Returns the engine, or raises in a forked child.
+  Engine& get() const;
+
+  std::unique_ptr<Engine> engine;
+  const unsigned forks_at_creation = forks();
+};
+
+// Describes a request, for warnings and error messages.
+struct RequestInfo {
+  Request::Type type;
+  Call call{};
+  uint32_t number = 0;
+  Address address;
+  Datatype datatype;  // of a receive's buffer
+};
+
+class GroupHandle {
+ public:
+  // `planner` is a ringway.comm.planner.Planner, and `formatter` a
+  // ringway.comm.error_messages.ErrorFormatter.
+  GroupHandle(std::shared_ptr<EngineHandle> engine_handle, uint64_t id,
+              const std::vector<Peer>& peers, nb::object planner, nb::object formatter);
+
+  [[nodiscard]] EngineHandle& engine_handle() const { return *engine_handle_; }
+  [[nodiscard]] Engine& engine() const { return engine_handle_->get(); }
+  [[nodiscard]] Context& context() const { return *context_; }
+
+  const Plan& plan_for(const Call& call) {
+    return plan_for(call, call.count * element_size(call.dtype));
+  }
+  const Plan& plan_for(const Call& call, size_t bytes) {
+    const std::vector<Table>& by_root = tables_[static_cast<size_t>(call.kind)];
+    if (call.root >= by_root.size() || by_root[call.root].empty()) [[unlikely]] {
+      make_table(call);
+    }
+    const Plan* plan = by_root[call.root].data();
+    while (bytes > plan->up_to) ++plan;
+    return *plan;
+  }
+
+  // Starts a request and waits for it. If this raises, the request is over.
+  void run(Request& request, size_t bytes);
+  // Like `run`, for a request that has already been started.
+  void finish(Request& request);
+  // Waits for a request. It raises after `limit` seconds or on a signal, but leaves the request
+  // pending.
+  void wait(Request& request, double limit, double waited = 0);
+  // For a caller that has waited `waited` seconds by other means: warns or raises as `wait` would.
+  // Returns the waiting time at which to call it again.
+  double check_timeout(Request& request, double waited);
+
+  double timeout;  // seconds
+  // How many collectives this thread has started, on any group.
+  static thread_local unsigned collectives_started;
+
+ private:
+  // The plans for one kind and root, in order of their size limits.
+  using Table = std::vector<Plan>;
+
+  [[gnu::cold]] void make_table(const Call& call);
+  double warn(Request& request, double waited);
+  bool await(Request& request, double limit, double waited);
+  void wait_or_abort(Request& request, double waited);
+  [[noreturn]] void raise(const Request& request, const Fault& fault, double waited);
+
+  std::shared_ptr<EngineHandle> engine_handle_;
+  std::shared_ptr<Context> context_;
+  nb::object planner_;
+  nb::object formatter_;
+  std::array<std::vector<Table>, kCollectives> tables_;  // by kind, then root
+};
+
+// Releases the GIL, now or at `release`, and takes it back at the end of the scope.
+class WithoutGil {
+ public:
+  explicit WithoutGil(bool now = true) {
+    if (now) release();
+  }
+  ~WithoutGil() {
+    if (state_ != nullptr) acquire();
+  }
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+
+  void release() {
+    if (state_ == nullptr) state_ = PyEval_SaveThread();
+  }
+
+ private:
+  void acquire();
+
+  PyThreadState* state_ = nullptr;
+};
+
+}  // namespace ringway::python

@@ -1,0 +1,90 @@
+// FailureDetector tracks which processes of the job are alive, from heartbeats, the transport's own
+// evidence, and failure notices from other ranks.
+//
+// A rank monitors all peers on its host, the remote peers that it has used, and the next peer on
+// another host. So no peer dies unnoticed, even with its whole host. Failure notices (kPeerFailed)
+// are forwarded along all those connections.
+//
+// Only a peer itself, or a rank that shares its memory, can prove that the peer has ended. Other
+// evidence, such as silence or a refused connection, may come from a network split. A proof is
+// forwarded too, but must never reach a rank that the dead peer suspected: the peer may have helped
+// a side without that rank to a majority, and counting the peer out could then give that rank's
+// side a second majority. So a rank forwards a proof only after it has itself given up on all peers
+// that the sources of the proof suspected.
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "engine/config.hpp"
+#include "engine/context.hpp"
+#include "engine/control_queue.hpp"
+#include "engine/membership_channel.hpp"
+#include "transport/transport.hpp"
+
+namespace ringway {
+
+class FailureDetector {
+ public:
+  // The `lane` of a failure notice is a PeerState, with this bit set if the notice carries a proof.
+  static constexpr unsigned kProven = 0x80;
+
+  FailureDetector(Transport& transport, ControlQueue& control_queue, const Config& config);
+
+  // Returns the peers that have departed, or whose end has been proven, since the last check.
+  // Fences the peers that have been silent for too long.
+  std::vector<Peer> check_peers(double elapsed);
+  void on_peer_failed(Peer from, const Header& header, Payload payload);
+  // Sets the group's `member_failure` if a member has departed that should still be there.
+  void record_failures(Context& context) const;
+  // Returns the event for a peer that `check_peers` has returned, and notifies the other peers.
+  // Call it only after everything that the peer sent has been polled.
+  MembershipEvent departure(Peer peer);
+  // Starts to monitor a peer that joins, or that was in the job when this process joined.
+  void add_peer(Peer peer) { health(peer).inactive = false; }
+  // Fences a peer at the next check, because another rank has given up on it.
+  void drop_peer(Peer peer);
+  // Whether to believe that peer when it reports another as silent. If two peers suspect each
+  // other, only one of them has to be dropped.
+  [[nodiscard]] bool is_trusted(Peer peer) { return !is_suspicion(health(peer).reported_state); }
+
+  bool leaving = false;  // this rank is exiting, and sends no more failure notices
+
+ private:
+  struct PeerHealth {
+    PeerState state = PeerState::kAlive;
+    // What other ranks have reported about the peer.
+    PeerState reported_state = PeerState::kAlive;
+    std::string exit_reason;
+    uint64_t heartbeat_count = 0;
+    // Seconds since `heartbeat_count` last changed.
+    double silence = 0;
+    // The peer is not known to be in the job yet.
+    bool inactive = false;
+    bool proven = false;     // it is proven that the peer has ended or is fenced
+    bool announced = false;  // this rank has sent its failure notices about the peer
+    // The peers that this peer has given up on without proof, and those that the sources of its own
+    // proof had given up on.
+    std::set<Peer> suspected;
+
+    [[nodiscard]] bool watched() const { return state == PeerState::kAlive && !inactive; }
+  };
+
+  static bool is_suspicion(PeerState how) {
+    return how == PeerState::kFenced || how == PeerState::kConnectionRefused;
+  }
+  PeerHealth& health(Peer peer) { return health_.at(static_cast<size_t>(peer)); }
+  bool has_departed(Peer peer, double elapsed);
+  bool may_forward_proof(Peer peer);
+  void announce(Peer peer, bool with_proof);
+
+  Transport& transport_;
+  ControlQueue& control_queue_;
+  const Config& config_;
+  std::vector<PeerHealth> health_;
+  std::vector<Peer> newly_proven_;     // departed peers whose proof has arrived since
+  std::vector<Peer> withheld_proofs_;  // peers whose proof may not be forwarded yet
+};
+
+}  // namespace ringway

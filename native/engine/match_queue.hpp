@@ -1,0 +1,134 @@
+// Point-to-point requests, and tag matching as in MPI. A group's MatchQueue holds its posted
+// receives that have no message yet, and its unexpected messages that have no receive yet. Both are
+// matched oldest first.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "engine/frame.hpp"
+#include "engine/request.hpp"
+
+namespace ringway {
+
+inline constexpr int32_t kAny = -1;
+
+// The channel, tag and rank by which messages and receives are matched.
+struct Address {
+  uint8_t channel = 0;  // keeps arrays and objects apart
+  int32_t tag = 0;      // or kAny, in a receive
+  int32_t rank = 0;     // or kAny, in a receive
+};
+
+// The element type of a message or of a receive's buffer. Raw bytes match every type.
+struct Datatype {
+  static constexpr Dtype kRawBytes = Dtype::kUint8;
+
+  Dtype dtype = kRawBytes;
+  std::string_view name;  // only of an opaque dtype
+
+  [[nodiscard]] bool matches(const Datatype& other) const {
+    if (dtype == other.dtype) return dtype != kOpaque || name == other.name;
+    return dtype == kRawBytes || other.dtype == kRawBytes;
+  }
+};
+
+struct Send final : Request {
+  Send(Context& context, Address to, const std::byte* data, size_t size, bool blocking)
+      : Request(Type::kSend, context), to(to), data(data), size(size), blocking(blocking) {}
+
+  const Address to;
+  const std::byte* const data;
+  const size_t size;
+  const bool blocking;  // whether its caller waits for it
+  Datatype datatype;
+  uint64_t id = 0;  // set when the envelope is sent; also the guard word of its RemoteBuffer
+  size_t sent = 0;
+};
+
+struct Receive final : Request {
+  Receive(Context& context, Address wanted, std::byte* data, size_t capacity)
+      : Request(Type::kReceive, context), wanted(wanted), data(data), capacity(capacity) {}
+
+  const Address wanted;
+  std::byte* data;
+  size_t capacity;
+  Datatype datatype;
+  bool exact = false;      // the message must fill the buffer
+  bool allocates = false;  // the receive has no buffer, and gets the message in `allocated`
+  Bytes allocated;
+  bool matched = false;
+  Address from;  // of the message, as is `size`
+  size_t size = 0;
+
+  // Returns why the receive cannot take a message of this size and type, or nothing if it can. An
+  // empty message fits any dtype.
+  [[nodiscard]] std::optional<Cause> rejection(size_t bytes, const Datatype& sent) const {
+    if (allocates) return std::nullopt;
+    if (bytes > 0 && !datatype.matches(sent)) return Cause::kWrongDtype;
+    if (bytes > capacity) return Cause::kTooLong;
+    if (exact && bytes < capacity) return Cause::kTooShort;
+    return std::nullopt;
+  }
+};
+
+// A message whose envelope has arrived. Its payload may still be on the way.
+struct IncomingMessage {
+  Context* context = nullptr;
+  Address from;
+  Peer peer = 0;
+  Envelope envelope{};
+  Dtype dtype = Datatype::kRawBytes;
+  std::string dtype_name;  // only of an opaque dtype
+  uint64_t order = 0;
+  bool eager = false;       // the message counts against its sender's eager budget
+  bool awaits_cts = false;  // its payload has not been requested yet
+  RemoteBuffer remote_buffer{};
+  size_t received = 0;
+  Bytes temp_buffer;  // holds the payload until there is a receive
+  Receive* receive = nullptr;
+
+  [[nodiscard]] std::byte* destination() const {
+    return (receive != nullptr ? receive->data : temp_buffer.get()) + received;
+  }
+  // Records that `bytes` more have been written to the destination.
+  void add(size_t bytes) {
+    received += bytes;
+    if (receive != nullptr && receive->unpacker != nullptr) receive->unpacker->copy_up_to(received);
+  }
+};
+using IncomingPtr = std::shared_ptr<IncomingMessage>;
+
+class MatchQueue {
+ public:
+  void post(Receive& receive) { posted_.push_back(&receive); }
+  void withdraw(Receive& receive);
+  [[nodiscard]] const std::deque<Receive*>& posted() const { return posted_; }
+  // Removes and returns the oldest posted receive that matches, or null.
+  Receive* match(const Address& from);
+
+  void add(const IncomingPtr& message);
+  void remove(const IncomingMessage& message);
+  // Returns the oldest unexpected message that matches, or null.
+  [[nodiscard]] IncomingPtr find(const Address& wanted) const;
+  std::vector<IncomingPtr> take_all();
+
+ private:
+  // Channel, tag, source and order of arrival. Each message is stored under its tag and under kAny,
+  // so that no search has to walk through many other messages.
+  using Key = std::tuple<uint8_t, int32_t, int32_t, uint64_t>;
+
+  std::deque<Receive*> posted_;
+  std::map<Key, IncomingPtr> unexpected_;
+  uint64_t last_order_ = 0;
+};
+
+}  // namespace ringway

@@ -1,0 +1,512 @@
+#include "engine/point_to_point.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <random>
+#include <utility>
+
+namespace ringway {
+namespace {
+
+// Roughly the memory that an unreceived message takes apart from its payload.
+constexpr size_t kEnvelopeCost = 512;
+// A message goes in a few chunks, so that copying out overlaps with copying in.
+constexpr size_t kChunksPerMessage = 4;
+constexpr size_t kSmallestChunk = size_t{8} << 10;
+constexpr size_t kReadBytes = size_t{2} << 20;
+
+Header envelope_for(const Send& send, FrameType type) {
+  Header header{.context = send.context.id,
+                .number = static_cast<uint32_t>(send.to.tag),
+                .type = type,
+                .lane = send.to.channel};
+  header.dtype = send.datatype.dtype;
+  header.envelope = {send.size, send.id};
+  return header;
+}
+
+Header reply(FrameType type, Envelope envelope) {
+  Header header{.type = type};
+  header.envelope = envelope;
+  return header;
+}
+
+FaultPtr left_fault(const Context& context, int rank) {
+  std::vector<int32_t> ranks;
+  for (int other = 0; other < context.size(); ++other) {
+    if (rank == kAny ? other != context.rank : other == rank) ranks.push_back(other);
+  }
+  return make_fault({.cause = Cause::kLeft}, std::move(ranks));
+}
+
+bool has_left(Context& context, int rank) {
+  if (context.closed_members == 0) return false;
+  return rank == kAny ? context.closed_members == context.size() - 1 : context.member(rank).left;
+}
+
+}  // namespace
+
+PointToPoint::PointToPoint(Transport& transport, ControlQueue& control_queue, Progress& progress,
+                           const Config& config)
+    : transport_(transport),
+      control_queue_(control_queue),
+      progress_(progress),
+      config_(config),
+      eager_budget_(config.pool_size() / static_cast<size_t>(config.peers)),
+      // Ids are also guard words, so they must not resemble data that may later replace them in
+      // memory.
+      last_id_(uint64_t{std::random_device{}() | 1U} << 31) {}
+
+PointToPoint::PeerTraffic& PointToPoint::traffic(Peer peer) {
+  const auto index = static_cast<size_t>(peer);
+  if (index >= traffic_.size()) traffic_.resize(index + 1);
+  if (!traffic_[index]) traffic_[index] = std::make_unique<PeerTraffic>();
+  return *traffic_[index];
+}
+
+// Sending
+
+void PointToPoint::start(Send& send) {
+  Context& context = send.context;
+  if (has_left(context, send.to.rank))
+    return progress_.finish(send, left_fault(context, send.to.rank));
+  if (send.to.rank == context.rank) return send_to_self(send);
+  const Peer peer = context.member(send.to.rank).peer;
+  PeerTraffic& to = traffic(peer);
+  if (to.unsent.empty() && send_envelope(peer, to, send)) return;
+  to.unsent.push_back(&send);
+  ++context.unsent;
+  schedule(peer);
+}
+
+void PointToPoint::schedule(Peer peer) {
+  if (!std::exchange(traffic(peer).scheduled, true)) sending_.push_back(peer);
+}
+
+bool PointToPoint::send_envelope(Peer peer, PeerTraffic& to, Send& send) {
+  if (send.datatype.dtype == kOpaque && !send_dtype_name(peer, send)) return false;
+  const size_t cost = send.size + kEnvelopeCost;
+  send.id = ++last_id_;
+  if (send.size <= config_.eager_limit && to.credit_used + cost <= eager_budget_) {
+    if (!send_chunk(peer, send, FrameType::kEager)) return false;
+    to.credit_used += cost;
+    // Send all chunks of a non-blocking send now. The background thread may wait a millisecond for
+    // the core once the caller resumes its work.
+    while (!send.blocking && send.sent < send.size && send_chunk(peer, send, FrameType::kChunk)) {
+    }
+    if (send.sent == send.size) {
+      progress_.finish(send);
+    } else {
+      to.streaming.push_front(&send);  // eager messages go ahead of large transfers
+      schedule(peer);
+    }
+    return true;
+  }
+  // A sender that waits copies in while the receiver copies out, which is faster than a single
+  // copy. A single copy is better if the sender has resumed its work or has no core to wait on.
+  const bool allows_read = config_.single_copy_limit > 0 &&
+                           send.size >= config_.single_copy_limit &&
+                           (config_.oversubscribed || !send.blocking) && transport_.is_local(peer);
+  const RemoteBuffer remote_buffer = expose_buffer(send.data, send.id);
+  if (!try_send(transport_, peer, envelope_for(send, FrameType::kRts),
+                std::as_bytes(std::span(&remote_buffer, allows_read ? 1 : 0)))) {
+    return false;
+  }
+  pending_rts_.emplace(send.id, &send);
+  return true;
+}
+
+bool PointToPoint::send_dtype_name(Peer peer, const Send& send) {
+  std::string& last = send.context.member(send.to.rank).dtype_sent;
+  if (last == send.datatype.name) return true;
+  const Header header{.context = send.context.id, .type = FrameType::kDtype};
+  if (!try_send(transport_, peer, header, std::as_bytes(std::span(send.datatype.name))))
+    return false;
+  last = send.datatype.name;
+  return true;
+}
+
+bool PointToPoint::send_chunk(Peer peer, Send& send, FrameType type) {
+  const size_t even = (send.size / kChunksPerMessage + 63) & ~size_t{63};
+  const bool local = transport_.is_local(peer);
+  const size_t most =
+      std::min(local ? std::max(even, kSmallestChunk) : SIZE_MAX, config_.frame_limit(local));
+  const size_t length = std::min(most, send.size - send.sent);
+  if (length > config_.inline_limit && transport_.congested(peer)) return false;
+  if (!try_send(transport_, peer, envelope_for(send, type), {send.data + send.sent, length})) {
+    return false;
+  }
+  send.sent += length;
+  send.context.moved = true;
+  return true;
+}
+
+bool PointToPoint::push_sends() {
+  bool moved = false;
+  std::erase_if(sending_, [&](Peer peer) {
+    PeerTraffic& to = traffic(peer);
+    while (!to.unsent.empty()) {
+      Context& context = to.unsent.front()->context;
+      if (!send_envelope(peer, to, *to.unsent.front())) break;
+      to.unsent.pop_front();
+      --context.unsent;
+      moved = true;
+    }
+    if (!to.streaming.empty() && send_chunk(peer, *to.streaming.front(), FrameType::kChunk)) {
+      moved = true;
+      if (Send& send = *to.streaming.front(); send.sent == send.size) {
+        to.streaming.pop_front();
+        progress_.finish(send);
+      }
+    }
+    to.scheduled = !to.unsent.empty() || !to.streaming.empty();
+    return !to.scheduled;
+  });
+  return moved;
+}
+
+// A message to this rank itself is treated as a request to send, whose payload is read with memcpy.
+void PointToPoint::send_to_self(Send& send) {
+  Context& context = send.context;
+  send.id = ++last_id_;
+  pending_rts_.emplace(send.id, &send);
+  const auto message = std::make_shared<IncomingMessage>(
+      IncomingMessage{.context = &context,
+                      .from = send.to,
+                      .peer = config_.self,
+                      .envelope = {send.size, send.id},
+                      .dtype = send.datatype.dtype,
+                      .dtype_name = std::string(send.datatype.name),
+                      .awaits_cts = true,
+                      .remote_buffer = expose_buffer(send.data, send.id)});
+  match_or_queue(message, context.match_queue.match(send.to));
+  PeerTraffic& self = traffic(config_.self);
+  const size_t cost = send.size + kEnvelopeCost;
+  const bool small = send.size <= config_.eager_limit && self.credit_used + cost <= eager_budget_;
+  // A blocking send must be buffered whatever its size, or it would wait for its own caller to
+  // receive.
+  if (message->awaits_cts && (send.blocking || small) && allocate_temp(*message)) {
+    message->eager = true;
+    self.credit_used += cost;
+    fetch(message);
+  }
+}
+
+Send* PointToPoint::take_pending_rts(uint64_t id) {
+  const auto entry = pending_rts_.extract(id);
+  return entry ? entry.mapped() : nullptr;
+}
+
+bool PointToPoint::withdraw(Send& send, const FaultPtr& why) {
+  if (std::erase(traffic(send.context.member(send.to.rank).peer).unsent, &send) == 0) {
+    return false;
+  }
+  --send.context.unsent;
+  progress_.finish(send, why);
+  return true;
+}
+
+// Receiving
+
+void PointToPoint::start(Receive& receive) {
+  Context& context = receive.context;
+  if (const IncomingPtr message = context.match_queue.find(receive.wanted)) {
+    if (accept(message, receive)) context.match_queue.remove(*message);
+  } else if (has_left(context, receive.wanted.rank)) {
+    progress_.finish(receive, left_fault(context, receive.wanted.rank));
+  } else {
+    context.match_queue.post(receive);
+    if (config_.networked && receive.wanted.rank != kAny) {
+      // Connect now, to find out if the source is unreachable.
+      transport_.connect(context.member(receive.wanted.rank).peer);
+    }
+  }
+}
+
+bool PointToPoint::withdraw(Receive& receive, const FaultPtr& why) {
+  if (receive.matched) return false;
+  receive.context.match_queue.withdraw(receive);
+  progress_.finish(receive, why);
+  return true;
+}
+
+void PointToPoint::on_frame(Context* context, Peer peer, const Header& header, Payload payload) {
+  const auto [size, id] = header.envelope;
+  switch (header.type) {
+    case FrameType::kEager:
+    case FrameType::kRts:
+      if (context != nullptr && !context->closed) {
+        on_envelope(*context, peer, header, payload);
+      } else if (header.type == FrameType::kEager) {
+        return_credit(peer, size);
+      }
+      break;
+    case FrameType::kDtype:
+      if (context != nullptr) {
+        context->member(context->rank_of(peer))
+            .dtype_received.assign(reinterpret_cast<const char*>(payload.data), payload.length);
+      }
+      break;
+    case FrameType::kChunk:
+      on_chunk(peer, id, payload);
+      break;
+    case FrameType::kCts:
+      if (Send* const send = take_pending_rts(id)) {
+        traffic(peer).streaming.push_back(send);
+        schedule(peer);
+      }
+      break;
+    case FrameType::kFin:
+      if (Send* const send = take_pending_rts(id)) progress_.finish(*send);
+      break;
+    default:
+      traffic(peer).credit_used -= size;
+  }
+  if (payload.lease != kNoLease) transport_.release(peer, payload.lease);
+}
+
+void PointToPoint::on_envelope(Context& context, Peer peer, const Header& header, Payload payload) {
+  const Address from{header.lane, static_cast<int32_t>(header.number), context.rank_of(peer)};
+  const bool eager = header.type == FrameType::kEager;
+  const size_t size = header.envelope.size;
+  Datatype type{.dtype = header.dtype};
+  if (type.dtype == kOpaque) type.name = context.member(from.rank).dtype_received;
+  Receive* const receive = context.match_queue.match(from);
+  if (receive != nullptr && eager && payload.length == size && !receive->allocates &&
+      !receive->rejection(size, type)) {
+    copy_bytes(receive->data, payload.data, size);  // the usual case needs no bookkeeping
+    receive->from = from;
+    receive->size = size;
+    return_credit(peer, size);
+    return deliver(*receive);
+  }
+
+  const auto message =
+      std::make_shared<IncomingMessage>(IncomingMessage{.context = &context,
+                                                        .from = from,
+                                                        .peer = peer,
+                                                        .envelope = header.envelope,
+                                                        .dtype = type.dtype,
+                                                        .dtype_name = std::string(type.name),
+                                                        .eager = eager,
+                                                        .awaits_cts = !eager});
+  if (!eager && payload.length == sizeof(RemoteBuffer)) {
+    std::memcpy(&message->remote_buffer, payload.data, sizeof(RemoteBuffer));
+  }
+  match_or_queue(message, receive);
+  if (eager && (message->receive != nullptr || allocate_temp(*message))) {
+    traffic(peer).incomplete.push_front(message);
+    on_chunk(peer, message->envelope.id, payload);
+  }
+}
+
+// Gives a new message to the first matching receive that it fits, or else queues it as unexpected.
+void PointToPoint::match_or_queue(const IncomingPtr& message, Receive* receive) {
+  MatchQueue& match_queue = message->context->match_queue;
+  for (; receive != nullptr; receive = match_queue.match(message->from)) {
+    if (accept(message, *receive)) return;
+  }
+  match_queue.add(message);
+}
+
+// Binds a message to a receive. If it does not fit, the receive fails, the message stays for
+// another receive, and this returns false.
+bool PointToPoint::accept(const IncomingPtr& message, Receive& receive) {
+  const size_t size = message->envelope.size;
+  if (receive.allocates) {
+    if (!allocate_temp(*message)) {
+      progress_.finish(receive, receive.context.deferred_fault);
+      return false;
+    }
+    receive.allocated = std::move(message->temp_buffer);
+    receive.data = receive.allocated.get();
+  } else if (const auto cause = receive.rejection(size, {message->dtype, message->dtype_name})) {
+    FaultInfo info{.cause = *cause,
+                   .number = static_cast<uint32_t>(message->from.tag),
+                   .sizes = {size, receive.capacity}};
+    info.calls[0].dtype = message->dtype;
+    progress_.finish(receive, make_fault(info, {message->from.rank}, message->dtype_name));
+    // Fetch the payload anyway. Another receive may never come, and the sender must not hang
+    // because of this rank's error.
+    if (message->awaits_cts && allocate_temp(*message)) fetch(message);
+    return false;
+  } else {
+    copy_bytes(receive.data, message->temp_buffer.get(), message->received);
+    message->temp_buffer.reset();
+  }
+  receive.from = message->from;
+  receive.size = size;
+  receive.matched = true;
+  ++receive.context.receiving;
+  message->receive = &receive;
+  if (message->awaits_cts) {
+    fetch(message);
+  } else if (message->received == size && std::ranges::count(reading_, message) == 0) {
+    complete(*message);
+  }
+  return true;
+}
+
+// Gives the message a temporary buffer. If there is no memory, returns false and has the group
+// revoked.
+bool PointToPoint::allocate_temp(IncomingMessage& message) {
+  const size_t size = message.envelope.size;
+  if (!message.temp_buffer) message.temp_buffer = allocate(size);
+  if (message.temp_buffer) return true;
+  Context& context = *message.context;
+  context.deferred_fault = make_fault({.cause = Cause::kNoMemory, .sizes = {size}}, {context.rank});
+  return false;
+}
+
+// Starts to get the payload: by a direct read if the sender allows that, or else in chunks.
+void PointToPoint::fetch(const IncomingPtr& message) {
+  message->awaits_cts = false;
+  if (message->remote_buffer.guard == 0) return send_cts(message);
+  reading_.push_back(message);
+}
+
+void PointToPoint::send_cts(const IncomingPtr& message) {
+  message->received = 0;
+  traffic(message->peer).incomplete.push_back(message);
+  control_queue_.send(message->peer, reply(FrameType::kCts, message->envelope));
+}
+
+void PointToPoint::on_chunk(Peer peer, uint64_t id, Payload payload) {
+  std::deque<IncomingPtr>& incomplete = traffic(peer).incomplete;
+  const auto found = std::ranges::find(incomplete, id, [](auto& one) { return one->envelope.id; });
+  if (found == incomplete.end()) return;  // its group has been closed or revoked
+  IncomingMessage& message = **found;
+  const Kernels& kernels = best_kernels();
+  const auto copy = message.envelope.size >= cache_limit() ? kernels.stream : kernels.copy;
+  copy(message.destination(), payload.data, payload.length);
+  message.add(payload.length);
+  message.context->moved = true;
+  if (message.received < message.envelope.size) return;
+  if (message.receive != nullptr) complete(message);
+  incomplete.erase(found);
+}
+
+bool PointToPoint::push_reads() {
+  // Messages take turns, so that a long read does not block a short one.
+  const IncomingPtr message = std::move(reading_.front());
+  reading_.pop_front();
+  const bool own = message->peer == config_.self;
+  const size_t length = std::min(kReadBytes, message->envelope.size - message->received);
+  if (own) {
+    const auto* const data = std::bit_cast<const std::byte*>(message->remote_buffer.address);
+    copy_bytes(message->destination(), data + message->received, length);
+  } else if (!transport_.read(message->peer, message->remote_buffer, message->received,
+                              {message->destination(), length})) {
+    send_cts(message);
+    return true;
+  }
+  message->add(length);
+  message->context->moved = true;
+  if (message->received < message->envelope.size) {
+    reading_.push_back(message);
+    return true;
+  }
+  if (own) {
+    progress_.finish(*take_pending_rts(message->envelope.id));
+  } else {
+    control_queue_.send(message->peer, reply(FrameType::kFin, message->envelope));
+  }
+  if (message->receive != nullptr) complete(*message);
+  return true;
+}
+
+void PointToPoint::complete(IncomingMessage& message) {
+  if (std::exchange(message.eager, false)) return_credit(message.peer, message.envelope.size);
+  --message.context->receiving;
+  deliver(*message.receive);
+}
+
+void PointToPoint::deliver(Receive& receive) {
+  if (receive.unpacker != nullptr) receive.unpacker->copy_all_touched(receive.size);
+  progress_.finish(receive);
+}
+
+// Returns eager credit for a received message, in batches of a quarter of the budget.
+void PointToPoint::return_credit(Peer peer, size_t size) {
+  PeerTraffic& from = traffic(peer);
+  if (peer == config_.self) {
+    from.credit_used -= size + kEnvelopeCost;
+    return;
+  }
+  from.credit_owed += size + kEnvelopeCost;
+  if (from.credit_owed >= eager_budget_ / 4) {
+    control_queue_.send(peer,
+                        reply(FrameType::kEagerCredit, {std::exchange(from.credit_owed, 0), 0}));
+  }
+}
+
+// Closing and failure
+
+bool PointToPoint::awaits(Context& context, int rank) {
+  const auto receives = [&](const Receive* receive) { return receive->wanted.rank == rank; };
+  const auto sends = [&](const Send* send) {
+    return &send->context == &context && send->to.rank == rank;
+  };
+  const PeerTraffic& with = traffic(context.member(rank).peer);
+  return std::ranges::any_of(context.match_queue.posted(), receives) ||
+         std::ranges::any_of(with.streaming, sends) ||
+         std::ranges::any_of(pending_rts_, [&](auto& entry) { return sends(entry.second); }) ||
+         std::ranges::any_of(with.incomplete, [&](auto& one) { return one->context == &context; });
+}
+
+void PointToPoint::fail_sends(const std::function<bool(const Send&)>& chosen, const FaultPtr& why,
+                              bool streaming_too) {
+  const auto ends = [&](Send* send) {
+    if (!chosen(*send)) return false;
+    invalidate_guard(send->id);
+    progress_.finish(*send, why);
+    return true;
+  };
+  std::erase_if(pending_rts_, [&](auto& entry) { return ends(entry.second); });
+  for (const Peer peer : sending_) {
+    PeerTraffic& to = traffic(peer);
+    std::erase_if(to.unsent, [&](Send* send) {
+      if (chosen(*send)) --send->context.unsent;
+      return ends(send);
+    });
+    if (streaming_too) std::erase_if(to.streaming, ends);
+  }
+}
+
+void PointToPoint::on_close(Context& context, int rank) {
+  fail_sends([&](const Send& send) { return &send.context == &context && send.to.rank == rank; },
+             left_fault(context, rank), false);
+  for (Receive* const receive : std::deque(context.match_queue.posted())) {
+    const int source = receive->wanted.rank;
+    if (has_left(context, source)) withdraw(*receive, left_fault(context, source));
+  }
+}
+
+void PointToPoint::close(Context& context, const FaultPtr& why) {
+  while (!context.match_queue.posted().empty())
+    withdraw(*context.match_queue.posted().front(), why);
+  for (const IncomingPtr& message : context.match_queue.take_all()) {
+    if (std::exchange(message->eager, false)) return_credit(message->peer, message->envelope.size);
+    if (message->awaits_cts && message->peer == config_.self) {
+      if (Send* const send = take_pending_rts(message->envelope.id)) progress_.finish(*send, why);
+    }
+  }
+}
+
+void PointToPoint::fail(Context& context, const FaultPtr& why) {
+  close(context, why);
+  const auto ends = [&](const IncomingPtr& message) {
+    if (message->context != &context) return false;
+    if (std::exchange(message->eager, false)) return_credit(message->peer, message->envelope.size);
+    if (message->receive != nullptr) progress_.finish(*message->receive, why);
+    return true;
+  };
+  std::erase_if(reading_, ends);
+  for (const std::unique_ptr<PeerTraffic>& from : traffic_) {
+    if (from) std::erase_if(from->incomplete, ends);
+  }
+  context.receiving = 0;
+  fail_sends([&](const Send& send) { return &send.context == &context; }, why, true);
+}
+
+}  // namespace ringway

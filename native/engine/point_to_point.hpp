@@ -1,0 +1,104 @@
+// PointToPoint sends and receives tagged messages, with the two protocols that MPI libraries use.
+//
+// Eager: a small message is sent at once, as long as the sender has credit left with the receiver.
+// Otherwise the sender sends only the envelope, as a request to send (kRts). When that matches a
+// receive, the receiver either reads the payload from the sender's memory and replies with kFin, or
+// replies with clear to send (kCts) and gets the payload in chunks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/config.hpp"
+#include "engine/context.hpp"
+#include "engine/control_queue.hpp"
+#include "engine/match_queue.hpp"
+#include "engine/progress.hpp"
+#include "transport/transport.hpp"
+
+namespace ringway {
+
+class PointToPoint {
+ public:
+  PointToPoint(Transport& transport, ControlQueue& control_queue, Progress& progress,
+               const Config& config);
+
+  void start(Send& send);
+  void start(Receive& receive);
+  // Ends a request that no peer has seen, with the fault `why`. Returns false if it is too late.
+  bool withdraw(Send& send, const FaultPtr& why);
+  bool withdraw(Receive& receive, const FaultPtr& why);
+
+  // `context` is null if the group is closed or revoked.
+  void on_frame(Context* context, Peer peer, const Header& header, Payload payload);
+  // Moves queued sends and direct reads forward. Returns whether anything happened.
+  bool push() {
+    const bool sent = !sending_.empty() && push_sends();
+    return (!reading_.empty() && push_reads()) || sent;
+  }
+  [[nodiscard]] bool busy() const { return !reading_.empty(); }
+
+  // Whether a request of the group waits for that rank.
+  bool awaits(Context& context, int rank);
+  // Fails the requests that wait for a member that has closed the group.
+  void on_close(Context& context, int rank);
+  // Fails unmatched receives and drops unreceived messages, when this rank closes the group.
+  void close(Context& context, const FaultPtr& why);
+  // Fails all the group's sends and receives.
+  void fail(Context& context, const FaultPtr& why);
+
+ private:
+  // The traffic with one peer, over all groups.
+  struct PeerTraffic {
+    // Sends whose envelope waits for room in the transport.
+    std::deque<Send*> unsent;
+    std::deque<Send*> streaming;         // sends that have chunks left to send
+    std::deque<IncomingPtr> incomplete;  // messages that still expect chunks
+    size_t credit_used = 0;              // of this rank's eager budget with the peer
+    size_t credit_owed = 0;              // to the peer, for eager messages that were received
+    bool scheduled = false;              // in sending_
+  };
+
+  PeerTraffic& traffic(Peer peer);
+  void schedule(Peer peer);
+  bool push_sends();
+  bool send_envelope(Peer peer, PeerTraffic& to, Send& send);
+  bool send_dtype_name(Peer peer, const Send& send);
+  bool send_chunk(Peer peer, Send& send, FrameType type);
+  void send_to_self(Send& send);
+  Send* take_pending_rts(uint64_t id);
+  void fail_sends(const std::function<bool(const Send&)>& chosen, const FaultPtr& why,
+                  bool streaming_too);
+
+  void on_envelope(Context& context, Peer peer, const Header& header, Payload payload);
+  void on_chunk(Peer peer, uint64_t id, Payload payload);
+  void match_or_queue(const IncomingPtr& message, Receive* receive);
+  bool accept(const IncomingPtr& message, Receive& receive);
+  static bool allocate_temp(IncomingMessage& message);
+  void fetch(const IncomingPtr& message);
+  void send_cts(const IncomingPtr& message);
+  bool push_reads();
+  void complete(IncomingMessage& message);
+  void deliver(Receive& receive);
+  void return_credit(Peer peer, size_t size);
+
+  Transport& transport_;
+  ControlQueue& control_queue_;
+  Progress& progress_;
+  const Config& config_;
+  const size_t eager_budget_;  // the most unreceived eager bytes from one peer to another
+  std::vector<std::unique_ptr<PeerTraffic>> traffic_;
+  // The peers that have queued sends.
+  std::vector<Peer> sending_;
+  // The sends that wait for kCts or kFin, by id.
+  std::unordered_map<uint64_t, Send*> pending_rts_;
+  // The messages that are being read from their sender's memory.
+  std::deque<IncomingPtr> reading_;
+  uint64_t last_id_;
+};
+
+}  // namespace ringway

@@ -1,0 +1,249 @@
+#include "engine/progress.hpp"
+
+#include <pthread.h>
+#include <sys/eventfd.h>
+
+#include <csignal>
+#include <future>
+#include <mutex>
+#include <utility>
+
+#include "engine/context.hpp"
+
+namespace ringway {
+namespace {
+
+using namespace std::chrono_literals;
+
+// This many spins take some tens of microseconds. An oversubscribed rank does not spin, because its
+// peer needs the core.
+constexpr unsigned kSpins = 1000;
+constexpr unsigned kNetworkedSpins = 100;
+// How long a caller yields before it sleeps. Waking takes tens of microseconds, which is negligible
+// only after a wait this long.
+constexpr auto kYieldFor = 2ms;
+// The background thread shares a core with the user's computation, so it stops spinning much
+// sooner.
+constexpr auto kBackgroundSpin = 30us;
+
+// The most time that one tick accounts for. A longer gap means that this process, and perhaps the
+// whole job, was suspended.
+constexpr auto kLongestTick = 100ms;
+constexpr unsigned kYieldsPerSpread = 32;
+
+// Moves the calling thread to the allowed core with index `home`, without pinning it there. Ranks
+// that keep yielding all look busy to the kernel, which can then leave seven on one core and one on
+// another for seconds, at a quarter of the speed.
+void move_to_own_core(size_t home) {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) < 0) return;
+  home %= static_cast<size_t>(CPU_COUNT(&allowed));
+  int cpu = 0;
+  while (CPU_ISSET(cpu, &allowed) == 0 || home-- > 0) ++cpu;
+  if (cpu == sched_getcpu()) return;
+  cpu_set_t one;
+  CPU_ZERO(&one);
+  CPU_SET(cpu, &one);
+  sched_setaffinity(0, sizeof one, &one);
+  sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
+unsigned spins_for(const Config& config) {
+  if (config.oversubscribed) return 0;
+  return config.networked ? kNetworkedSpins : kSpins;
+}
+
+}  // namespace
+
+Progress::Progress(Transport& transport, Work& work, const Config& config)
+    : transport_(transport),
+      work_(work),
+      spins_(spins_for(config)),
+      home_core_(config.oversubscribed ? config.self : -1) {}
+
+void Progress::start() {
+  std::promise<void> attached;
+  std::future<void> ready = attached.get_future();
+  background_ = std::thread([this, attached = std::move(attached)]() mutable {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, nullptr);  // signals should interrupt the callers' sleep
+    pthread_setname_np(pthread_self(), "ringway");
+    transport_.attach();
+    attached.set_value();
+    run_background();
+  });
+  ready.wait();
+}
+
+void Progress::stop() {
+  if (!background_.joinable()) return;
+  stopping_.store(true);
+  transport_.wake(Waiter::kBackground);
+  background_.join();
+  for (;; sched_yield()) {
+    const std::lock_guard hold(lock_);
+    stopped_ = awake_ + asleep_ == 0;
+    if (stopped_) return;
+  }
+}
+
+void Progress::add(Request& request) {
+  ++pending_;
+  ++request.context.pending;
+}
+
+void Progress::finish(Request& request, FaultPtr fault) {
+  // Peers reuse the buffers of a rank that they have fenced, so the data that such a rank has read
+  // may be garbage.
+  if (!fault && !stopped_ && transport_.fenced()) fault = make_fault({.cause = Cause::kEvicted});
+  --pending_;
+  --request.context.pending;
+  request.context.moved = true;
+  request.fault = std::move(fault);
+  request.done = true;
+  if (request.notify >= 0) eventfd_write(request.notify, 1);
+  if (request.sleepers > 0) {
+    woken_.notify_all();
+    if (polling_) transport_.wake(Waiter::kCaller);
+  }
+}
+
+bool Progress::step() {
+  if (tick_due_.load(std::memory_order_relaxed)) [[unlikely]] {
+    tick_due_.store(false, std::memory_order_relaxed);
+    const Clock::time_point now = Clock::now();
+    const Clock::duration gap = now - std::exchange(last_tick_, now);
+    work_.tick(std::chrono::duration<double>(std::min<Clock::duration>(gap, kLongestTick)).count());
+  }
+  return work_.make_progress();
+}
+
+bool Progress::spin(const Request& request) {
+  for (unsigned idle = 0; !request.done;) {
+    const bool moved = step();
+    if (request.done) break;
+    transport_.flush();
+    if (++idle > spins_ + 2 || lock_.contended()) return false;
+    if (!moved) cpu_relax();
+  }
+  return true;
+}
+
+bool Progress::wait(Request& request, Clock::duration limit) {
+  Clock::time_point now = Clock::now();
+  const Clock::time_point end = now + limit;
+  Clock::time_point last_move = now;
+  for (unsigned idle = 0; !request.done;) {
+    const bool moved = step();
+    if (request.done) break;
+    transport_.flush();
+    idle = moved ? 0 : idle + 1;
+    if (!moved && idle <= spins_ && !lock_.contended()) {
+      cpu_relax();
+      continue;
+    }
+    now = Clock::now();
+    if (now >= end) return false;
+    if (moved) last_move = now;
+    if (request.slept || now - last_move > kYieldFor ||
+        (!moved && !yield_policy_.should_yield(now))) {
+      request.slept = !moved;
+      if (request.slept) sleep(request, end - now);
+    } else if (!moved || lock_.contended()) {
+      yield_core(now);
+    }
+  }
+  return true;
+}
+
+void Progress::yield_core(Clock::time_point now) {
+  const bool spread = home_core_ >= 0 && ++turns_ % kYieldsPerSpread == 0;
+  lock_.unlock();
+  if (spread) move_to_own_core(static_cast<size_t>(home_core_));
+  sched_yield();
+  const Clock::time_point back = Clock::now();
+  lock_.lock();
+  yield_policy_.record(now, back);
+}
+
+void Progress::sleep(Request& request, Clock::duration limit) {
+  const bool polls = !std::exchange(polling_, true);
+  ++asleep_;
+  ++request.sleepers;
+  end_driving();
+  if (request.done) {
+    // The final poll in `end_driving` has finished the request.
+  } else if (polls) {
+    lock_.unlock();
+    transport_.sleep(Waiter::kCaller, limit);
+    lock_.lock();
+  } else {
+    woken_.wait_for(lock_, limit);
+  }
+  if (polls) polling_ = false;
+  --request.sleepers;
+  --asleep_;
+  begin_driving();
+}
+
+void Progress::begin_driving() {
+  ++awake_;
+  if (wakeup_armed_.load(std::memory_order_relaxed) && !stopped_) arm_wakeup(Waiter::kNobody);
+}
+
+void Progress::end_driving() {
+  --awake_;
+  if (stopped_) return;
+  transport_.flush();
+  if (awake_ > 0 || (pending_ == 0 && !work_.busy())) return;
+  const Waiter next_waiter = polling_ ? Waiter::kCaller : Waiter::kBackground;
+  arm_wakeup(next_waiter);
+  if (step()) transport_.wake(next_waiter);
+  transport_.flush();
+}
+
+void Progress::arm_wakeup(Waiter who) {
+  wakeup_armed_.store(who != Waiter::kNobody);
+  transport_.arm_wakeup(who);
+}
+
+void Progress::run_background() {
+  Clock::time_point next_tick = Clock::now();
+  Clock::time_point last_move;
+  while (!stopping_.load()) {
+    const Clock::time_point now = Clock::now();
+    if (now >= next_tick) {
+      next_tick = now + kTick;
+      transport_.heartbeat();
+      tick_due_.store(true, std::memory_order_relaxed);
+    }
+    if (!drive_background(now, last_move)) {
+      transport_.sleep(Waiter::kBackground, next_tick - now);
+    } else if (lock_.contended()) {
+      sched_yield();
+    }
+  }
+}
+
+// Runs one step on the background thread. Returns true to run again at once, and false to sleep.
+bool Progress::drive_background(Clock::time_point now, Clock::time_point& last_move) {
+  const std::unique_lock hold(lock_, std::try_to_lock);
+  if (!hold) {
+    // A caller that holds the lock and has armed a wake-up is about to leave, and may have left
+    // work for this thread.
+    if (!wakeup_armed_.load()) return false;
+    sched_yield();
+    return true;
+  }
+  if (awake_ > 0) return false;
+  const bool moved = step();
+  transport_.flush();
+  if (moved) last_move = now;
+  if (!polling_ && (moved || (spins_ > 0 && now - last_move < kBackgroundSpin))) return true;
+  ++awake_;
+  end_driving();
+  return false;
+}
+
+}  // namespace ringway

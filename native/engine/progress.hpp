@@ -1,0 +1,157 @@
+// Progress decides which thread moves the engine forward, and how threads wait.
+//
+// A caller that waits drives the engine itself: it spins, then yields, then sleeps. When the last
+// awake caller leaves or sleeps, it arms a wake-up, so that the next event wakes a sleeping caller
+// or, if there is none and requests are pending, the background thread. The background thread also
+// sends heartbeats, and requests a tick at fixed intervals.
+#pragma once
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstddef>
+#include <thread>
+
+#include "engine/config.hpp"
+#include "engine/fault.hpp"
+#include "engine/request.hpp"
+#include "engine/yield_policy.hpp"
+#include "transport/transport.hpp"
+
+namespace ringway {
+
+using Clock = std::chrono::steady_clock;
+
+inline void cpu_relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
+// The engine's lock. It is taken on every call and held only for bounded work, so it never sleeps
+// in the kernel.
+class SpinLock {
+ public:
+  bool try_lock() { return !held_.exchange(true, std::memory_order_acquire); }
+  void lock() {
+    if (try_lock()) return;
+    contenders_.fetch_add(1, std::memory_order_relaxed);
+    while (!try_lock()) sched_yield();
+    contenders_.fetch_sub(1, std::memory_order_relaxed);
+  }
+  void unlock() { held_.store(false, std::memory_order_release); }
+  [[nodiscard]] bool contended() const { return contenders_.load(std::memory_order_relaxed) > 0; }
+
+ private:
+  std::atomic<bool> held_{false};
+  std::atomic<int> contenders_{0};
+};
+
+// The work that Progress drives. Engine implements it.
+class Work {
+ public:
+  // Does a bounded amount of work, and returns whether anything happened.
+  virtual bool make_progress() = 0;
+  // Whether there is work that belongs to no request.
+  [[nodiscard]] virtual bool busy() const = 0;
+  // Runs periodic checks. `elapsed` is the number of seconds since the last tick.
+  virtual void tick(double elapsed) = 0;
+
+ protected:
+  ~Work() = default;
+};
+
+class Progress {
+ public:
+  static constexpr std::chrono::milliseconds kTick{25};
+
+  // Holds the engine's lock, and counts the calling thread as one that drives the engine.
+  class Guard {
+   public:
+    explicit Guard(Progress& progress) : progress_(progress) {
+      progress_.lock_.lock();
+      progress_.begin_driving();
+    }
+    ~Guard() {
+      progress_.end_driving();
+      progress_.lock_.unlock();
+    }
+    Guard(const Guard&) = delete;
+    Guard& operator=(const Guard&) = delete;
+
+   private:
+    Progress& progress_;
+  };
+
+  Progress(Transport& transport, Work& work, const Config& config);
+
+  // Start and stop the background thread. Call them without a Guard. After `stop`, no thread uses
+  // the transport again.
+  void start();
+  void stop();
+
+  // The remaining methods need a Guard.
+  //
+  // Counts a request as pending.
+  void add(Request& request);
+  // Marks a request as done, and wakes whoever waits for it.
+  void finish(Request& request, FaultPtr fault = nullptr);
+  // Whether no request is pending and no tick is due.
+  [[nodiscard]] bool idle() const {
+    return pending_ == 0 && !tick_due_.load(std::memory_order_relaxed);
+  }
+  // Runs a tick if one is due, and a bounded amount of work. Returns whether anything happened.
+  bool step();
+  // Calls `ready` until it returns true, for a microsecond or two at most, without driving the
+  // engine.
+  template <class Ready>
+  void spin_briefly(const Ready& ready) {
+    for (unsigned left = std::min(spins_, kBriefSpins); !ready() && left > 0; --left) {
+      transport_.flush();
+      cpu_relax();
+    }
+  }
+  // Drives the engine for some microseconds. Returns whether the request is done.
+  bool spin(const Request& request);
+  // Drives the engine until the request is done or `limit` has passed. Returns whether it is done.
+  bool wait(Request& request, Clock::duration limit);
+
+ private:
+  static constexpr unsigned kBriefSpins = 64;
+
+  void begin_driving();
+  void end_driving();
+  void arm_wakeup(Waiter who);
+  void yield_core(Clock::time_point now);
+  void sleep(Request& request, Clock::duration limit);
+  void run_background();
+  bool drive_background(Clock::time_point now, Clock::time_point& last_move);
+
+  Transport& transport_;
+  Work& work_;
+  const unsigned spins_;
+  const int home_core_;  // the core to return to when oversubscribed, or else -1
+  unsigned turns_ = 0;
+  YieldPolicy yield_policy_;
+
+  SpinLock lock_;
+  size_t pending_ = 0;
+  int awake_ = 0;  // callers that are driving
+  int asleep_ = 0;
+  bool polling_ = false;  // one sleeping caller waits in the transport; the others wait on `woken_`
+  std::atomic<bool> wakeup_armed_{false};
+  bool stopped_ = false;
+  std::condition_variable_any woken_;
+
+  std::atomic<bool> tick_due_{false};
+  Clock::time_point last_tick_ = Clock::now();
+  std::atomic<bool> stopping_{false};
+  std::thread background_;
+};
+
+}  // namespace ringway

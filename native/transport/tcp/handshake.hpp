@@ -1,0 +1,88 @@
+// Handshake authenticates a new TCP connection and tests it, before it becomes a rail.
+//
+//   acceptor -> dialer   a challenge
+//   dialer -> acceptor   its Hello, its own challenge, and a MAC over these and the first challenge
+//   acceptor -> dialer   the same about itself; its Hello also says if the dialer is evicted
+//   both ways            a probe, large enough to need full-size packets
+//
+// Every message has a fixed size, and none of its fields is used until its MAC has been verified.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "engine/frame.hpp"
+#include "transport/tcp/siphash.hpp"
+#include "transport/tcp/socket.hpp"
+
+namespace ringway::tcp {
+
+Bits128 random_bits();
+
+// What each end of a connection says about itself.
+struct Hello {
+  Peer from = 0;
+  Peer to = 0;
+  // The index of the Candidate that the connection uses.
+  uint32_t candidate = 0;
+  uint32_t first_sequence = 0;  // of the frames in this direction, over all rails
+  uint64_t evicts = 0;          // if not zero, `from` has dropped `to` from the job
+};
+
+class Handshake {
+ public:
+  enum class State : uint8_t { kUnderWay, kAuthenticated, kDone, kFailed };
+
+  // Starts the dialer's side.
+  Handshake(std::unique_ptr<Socket> socket, const Bits128& key, const Hello& ours);
+  // Starts the acceptor's side. When `advance` returns kAuthenticated, call `reply`.
+  Handshake(std::unique_ptr<Socket> socket, const Bits128& key);
+
+  // Does what the socket allows without blocking.
+  State advance();
+  void reply(const Hello& ours);
+  // Adds `elapsed` seconds to the timers, and returns whether the current step has taken too long.
+  bool overdue(double elapsed, double connect_limit);
+
+  [[nodiscard]] bool connected() const { return step_ != Step::kChallenge; }
+  [[nodiscard]] double age() const { return age_; }
+  // The peer's Hello. An acceptor has it from kAuthenticated on, and a dialer once it is kDone or
+  // `evicted`.
+  [[nodiscard]] const Hello& theirs() const { return theirs_.hello; }
+  [[nodiscard]] bool evicted() const { return step_ == Step::kProbe && theirs().evicts != 0; }
+  // Why the handshake has failed or is overdue.
+  [[nodiscard]] std::string why() const;
+
+  std::unique_ptr<Socket> socket;
+
+ private:
+  enum class Step : uint8_t { kChallenge, kProof, kAwaitingReply, kProbe };
+  struct Proof {
+    Hello hello;
+    Bits128 challenge;
+    Bits128 mac;
+  };
+
+  [[nodiscard]] Bits128 mac(const Proof& proof, const Bits128& challenge, bool by_dialer) const;
+  [[nodiscard]] bool verify() const;
+  void send(const void* data, size_t size);
+  void send_proof(const Bits128& challenge);
+  bool receive(void* data, size_t size);
+  State probe();
+  void enter(Step step);
+
+  const Bits128& key_;
+  const bool dials_;
+  Step step_;
+  Proof ours_{};
+  Proof theirs_{};
+  size_t received_ = 0;  // bytes, in this step
+  size_t probe_sent_ = 0;
+  double age_ = 0;
+  double step_age_ = 0;
+  bool wrong_peer_ = false;
+};
+
+}  // namespace ringway::tcp

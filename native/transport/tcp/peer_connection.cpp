@@ -1,0 +1,367 @@
+#include "transport/tcp/peer_connection.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <system_error>
+#include <utility>
+
+namespace ringway::tcp {
+namespace {
+
+// All in seconds.
+constexpr double kHeartbeatInterval = 0.2;
+// A rail on which nothing arrives for this long, not even a heartbeat, is closed and dialled again.
+// That loses no data, and a new connection does not wait out TCP's growing backoff when the link
+// returns.
+constexpr double kSilentRailTimeout = 1.25;
+constexpr double kConnectLimit = 2.5;
+constexpr double kReconnectLimit = 0.5;
+// Reconnecting takes up to this long, and that time must not count toward heartbeat_timeout.
+constexpr double kReconnectSlack = 1.0;
+// How long the first handshake of a better candidate may delay the attempt on a worse one.
+constexpr double kHeadStart = 0.5;
+constexpr double kFirstBackoff = 0.1;
+constexpr double kMaxBackoff = 30;
+constexpr double kUnreachableAfter = 8;
+
+// Smaller frames are not striped, because they are not worth a system call on each rail.
+constexpr uint32_t kStripeThreshold = 16U << 10U;
+// A rail that is idle while another is busy may be faster than estimated, so its estimate is raised
+// by this factor.
+constexpr double kIdleRailGain = 1.02;
+// One stall can make a rail seem a thousand times slower than it is. So the estimate of an idle
+// rail rises much faster while it is below this fraction of the fastest rail's speed.
+constexpr double kSlowRailFraction = 0.125;
+constexpr double kSlowRailGain = 1.25;
+// If no frame goes back to carry an acknowledgement, one is sent alone after this many bytes.
+constexpr size_t kAcknowledgeAfter = size_t{256} << 10U;
+constexpr size_t kBytesPerFrame = kAcknowledgeAfter / (kWindowFrames / 4);
+
+}  // namespace
+
+PeerConnection::PeerConnection(SharedState& shared, Peer peer)
+    : peer(peer),
+      shared_(shared),
+      send_window_(shared.setup.first_sequence.value_or(static_cast<uint32_t>(random_bits()[0]))) {
+  const Endpoint& endpoint = shared.setup.endpoints[static_cast<size_t>(peer)];
+  for (const Candidate& candidate : shared.setup.routes[endpoint.route]) {
+    rail_states_.push_back({.candidate = candidate, .next_backoff = kFirstBackoff});
+  }
+}
+
+// Frames
+
+void PeerConnection::send(Fragment::Type type, const Header& header, const Buffer& payload,
+                          uint32_t length) {
+  if (closed_) return;
+  Fragment fragment{.sequence = send_window_.number_frame(),
+                    .frame_length = length,
+                    .length = length,
+                    .type = type,
+                    .header = header};
+  if (up_.size() < 2 || length < kStripeThreshold) {
+    SendWindow::Part& whole = send_window_.keep({fragment, payload});
+    return up_.empty() ? dial_eligible() : dispatch(whole, up_[0]);
+  }
+  const std::vector<uint32_t> lengths = stripe(length, measure_rails());
+  for (size_t rail = 0; rail < up_.size(); ++rail) {
+    if (lengths[rail] == 0) continue;
+    fragment.length = lengths[rail];
+    dispatch(send_window_.keep({fragment, payload}), up_[rail]);
+    fragment.offset += fragment.length;
+    ++fragment.index;
+  }
+}
+
+std::vector<RailLoad> PeerConnection::measure_rails() {
+  const auto now = std::chrono::steady_clock::now();
+  std::vector<Rail*> rails;
+  for (const size_t index : up_) rails.emplace_back(rail_states_[index].rail.get())->measure(now);
+  const bool any_busy = std::ranges::any_of(rails, &Rail::busy);
+  const double fastest = std::ranges::max(rails, {}, &Rail::speed)->speed;
+  std::vector<RailLoad> loads;
+  for (Rail* const rail : rails) {
+    if (any_busy && !rail->busy()) {
+      const double raise =
+          rail->speed < fastest * kSlowRailFraction ? kSlowRailGain : kIdleRailGain;
+      rail->speed = std::min(rail->speed * raise, 2 * fastest);
+    }
+    loads.push_back({rail->speed, static_cast<double>(rail->backlog)});
+  }
+  return loads;
+}
+
+uint32_t PeerConnection::acknowledge() {
+  unacknowledged_ = 0;
+  return receive_window_ ? receive_window_->next() : 0;
+}
+
+void PeerConnection::dispatch(SendWindow::Part& part, size_t index) {
+  part.rail = static_cast<int>(index);
+  part.fragment.acknowledged = acknowledge();
+  rail_states_[index].rail->queue(part.fragment, part.payload);
+}
+
+void PeerConnection::dispatch_unassigned() {
+  if (up_.empty()) return;
+  for (SendWindow::Part& part : send_window_.parts) {
+    if (part.rail == SendWindow::kNoRail) dispatch(part, up_[0]);
+  }
+  rail_states_[up_[0]].rail->write();  // the poller reports when the rail can take the rest
+}
+
+void PeerConnection::heartbeat(Rail& rail) {
+  rail.queue({.acknowledged = acknowledge()}, nullptr);
+  rail.write();
+}
+
+bool PeerConnection::write() {
+  bool moved = false;
+  for (const size_t index : up_) moved |= rail_states_[index].rail->write();
+  return moved;
+}
+
+bool PeerConnection::has_queue() const {
+  return std::ranges::any_of(up_,
+                             [&](size_t index) { return rail_states_[index].rail->has_queue(); });
+}
+
+bool PeerConnection::has_handshake() const {
+  return std::ranges::any_of(rail_states_,
+                             [](const RailState& one) { return one.dialled || one.accepted; });
+}
+
+bool PeerConnection::serve(int descriptor) {
+  bool moved = false;
+  bool broken = false;
+  for (const size_t index : up_) {
+    Rail& rail = *rail_states_[index].rail;
+    if (descriptor >= 0 && descriptor != rail.socket->number()) continue;
+    if (rail.read()) {
+      moved = true;
+      since_received_ = 0;
+    }
+    moved |= rail.write();
+    broken |= rail.broken();
+  }
+  if (broken) take_down_broken();
+  for (size_t index = 0; descriptor >= 0 && !moved && index < rail_states_.size(); ++index) {
+    for (auto* const handshake : {&rail_states_[index].dialled, &rail_states_[index].accepted}) {
+      if (!*handshake || (*handshake)->socket->number() != descriptor) continue;
+      advance(index, *handshake);
+      moved = true;
+    }
+  }
+  return moved || broken;
+}
+
+std::optional<ReceiveWindow::Frame> PeerConnection::take() {
+  std::optional<ReceiveWindow::Frame> frame =
+      receive_window_ ? receive_window_->take() : std::nullopt;
+  if (!frame) return frame;
+  unacknowledged_ += frame->length + kBytesPerFrame;
+  if (frame->type != Fragment::Type::kExit) return frame;
+  if (state == PeerState::kAlive) {
+    state = frame->header.number == static_cast<uint32_t>(PeerState::kLeft) ? PeerState::kLeft
+                                                                            : PeerState::kRaised;
+    exit_reason.assign(reinterpret_cast<const char*>(frame->payload.get()), frame->length);
+  }
+  unacknowledged_ = kAcknowledgeAfter;  // the peer exits only after this acknowledgement
+  return std::nullopt;
+}
+
+void PeerConnection::acknowledge_if_due() {
+  if (unacknowledged_ >= kAcknowledgeAfter && !up_.empty()) heartbeat(*rail_states_[up_[0]].rail);
+}
+
+// Rails
+
+void PeerConnection::tick(double elapsed) {
+  if (closed_) return;
+  age_ += elapsed;
+  since_received_ += elapsed;
+  if (receive_window_ && since_received_ < kReconnectSlack) ++heartbeat_count;
+
+  const double interval = std::min(kHeartbeatInterval, shared_.config.heartbeat_timeout / 4);
+  for (size_t index = 0; index < rail_states_.size(); ++index) {
+    RailState& rail_state = rail_states_[index];
+    rail_state.backoff -= elapsed;
+    for (auto* const handshake : {&rail_state.dialled, &rail_state.accepted}) {
+      const double limit = rail_state.worked ? kReconnectLimit : kConnectLimit;
+      if (*handshake && (*handshake)->overdue(elapsed, limit)) fail_handshake(index, *handshake);
+    }
+    if (!rail_state.rail) continue;
+    Rail& rail = *rail_state.rail;
+    rail.since_sent += elapsed;
+    rail.since_received += elapsed;
+    if (rail.since_received > kSilentRailTimeout) {
+      take_down(index, "it went silent");
+    } else if (!rail.has_queue() && (rail.since_sent > interval || unacknowledged_ > 0)) {
+      rail.round_trip = rail.socket->round_trip();
+      heartbeat(rail);
+    }
+  }
+  take_down_broken();
+  // Sort the rails by the time that a small frame takes on them.
+  std::ranges::sort(up_, {}, [&](size_t index) {
+    const Rail& rail = *rail_states_[index].rail;
+    return std::pair(rail.round_trip + kStripeThreshold / rail.speed, index);
+  });
+  dial_eligible();
+
+  if (!receive_window_ && age_ > kUnreachableAfter && state == PeerState::kAlive) {
+    state = PeerState::kUnreachable;
+    for (const Path& path : paths()) exit_reason += path.label + ": " + path.why + "\n";
+  }
+}
+
+bool PeerConnection::share_interface(size_t a, size_t b) const {
+  const Candidate& one = rail_states_[a].candidate;
+  const Candidate& other = rail_states_[b].candidate;
+  return one.local_interface == other.local_interface ||
+         one.remote_interface == other.remote_interface;
+}
+
+Hello PeerConnection::make_hello(size_t index) const {
+  return {.from = shared_.config.self,
+          .to = peer,
+          .candidate = static_cast<uint32_t>(index),
+          .first_sequence = send_window_.first,
+          .evicts = state == PeerState::kFenced ? 1U : 0U};
+}
+
+// Dials each candidate that is down and not in backoff, unless a better one uses one of its
+// interfaces.
+void PeerConnection::dial_eligible() {
+  if (state != PeerState::kAlive || shared_.evicted) return;
+  const auto recent = [](const auto& handshake) {
+    return handshake && handshake->age() < kHeadStart;
+  };
+  for (size_t index = 0; index < rail_states_.size() && up_.size() < kMaxFragments; ++index) {
+    RailState& rail_state = rail_states_[index];
+    if (rail_state.rail || rail_state.dialled || rail_state.accepted || rail_state.backoff > 0)
+      continue;
+    bool defers = false;
+    for (size_t better = 0; better < index && !defers; ++better) {
+      const RailState& other = rail_states_[better];
+      const bool first_try = other.why.empty() && (recent(other.dialled) || recent(other.accepted));
+      defers = share_interface(index, better) && (other.rail || first_try);
+    }
+    if (defers) continue;
+    const uint16_t port = shared_.setup.endpoints[static_cast<size_t>(peer)].port;
+    rail_state.dialled = std::make_unique<Handshake>(
+        std::make_unique<Socket>(shared_.poller, peer, rail_state.candidate, port),
+        shared_.setup.key, make_hello(index));
+    if (rail_state.dialled->socket->error() != 0) fail_handshake(index, rail_state.dialled);
+  }
+}
+
+void PeerConnection::adopt(std::unique_ptr<Handshake> handshake) {
+  const size_t index = handshake->theirs().candidate;
+  if (index >= rail_states_.size()) return;
+  if (state == PeerState::kFenced) return handshake->reply(make_hello(index));
+  // When both ends dial at once, the lower peer's connection is kept.
+  RailState& rail_state = rail_states_[index];
+  const bool ours_wins =
+      shared_.config.self < peer && rail_state.dialled && rail_state.dialled->connected();
+  if (closed_ || ours_wins) return;
+  rail_state.dialled.reset();
+  handshake->socket->set_owner(peer);
+  handshake->reply(make_hello(index));
+  rail_state.accepted = std::move(handshake);
+  advance(index, rail_state.accepted);
+}
+
+void PeerConnection::advance(size_t index, std::unique_ptr<Handshake>& handshake) {
+  const Handshake::State state = handshake->advance();
+  if (state == Handshake::State::kFailed) return fail_handshake(index, handshake);
+  if (state == Handshake::State::kDone) bring_up(index, *std::exchange(handshake, nullptr));
+}
+
+void PeerConnection::fail_handshake(size_t index, std::unique_ptr<Handshake>& handshake) {
+  RailState& rail_state = rail_states_[index];
+  shared_.evicted |= handshake->evicted();
+  // A crash looks like this, but so do a firewall's resets and ICMP errors.
+  if (handshake->socket->error() == ECONNREFUSED && rail_state.worked && up_.empty() &&
+      state == PeerState::kAlive) {
+    state = PeerState::kConnectionRefused;
+  }
+  rail_state.why = handshake->why();
+  // A dying peer's listener may outlive its rails by a moment. After a reset, try again at once:
+  // that attempt is then refused.
+  rail_state.backoff =
+      rail_state.worked && handshake->socket->error() == ECONNRESET ? 0 : rail_state.next_backoff;
+  // A candidate that has never worked is retried with exponential backoff, as long as another rail
+  // is up.
+  const bool needed = rail_state.worked || up_.empty();
+  rail_state.next_backoff =
+      needed ? kFirstBackoff : std::min(2 * rail_state.next_backoff, kMaxBackoff);
+  handshake.reset();
+}
+
+void PeerConnection::bring_up(size_t index, Handshake& handshake) {
+  const auto better = [&](size_t other) { return other < index && share_interface(index, other); };
+  if (std::ranges::any_of(up_, better) || up_.size() == kMaxFragments) return;
+  for (const size_t other : std::vector(up_)) {
+    if (share_interface(index, other)) take_down(other, "a better rail took its place");
+  }
+  if (!receive_window_) receive_window_.emplace(shared_.buffers, handshake.theirs().first_sequence);
+  RailState& rail_state = rail_states_[index];
+  rail_state.rail = std::make_unique<Rail>(std::move(handshake.socket), *receive_window_,
+                                           send_window_, rail_state.candidate.speed);
+  rail_state.worked = true;
+  rail_state.why.clear();
+  up_.push_back(index);
+  since_received_ = 0;
+  dispatch_unassigned();
+}
+
+void PeerConnection::take_down(size_t index, std::string why) {
+  RailState& rail_state = rail_states_[index];
+  rail_state.rail.reset();
+  rail_state.why = std::move(why);
+  rail_state.backoff = 0;
+  std::erase(up_, index);
+  for (SendWindow::Part& part : send_window_.parts) {
+    if (std::cmp_equal(part.rail, index)) part.rail = SendWindow::kNoRail;
+  }
+  dispatch_unassigned();
+}
+
+void PeerConnection::take_down_broken() {
+  for (const size_t index : std::vector(up_)) {
+    const Rail& rail = *rail_states_[index].rail;
+    if (!rail.broken()) continue;
+    const int error = rail.socket->error();
+    take_down(index, error > 0 ? std::generic_category().message(error) : "it was closed");
+  }
+}
+
+void PeerConnection::close() {
+  closed_ = true;
+  send_window_.drop_all();
+  if (receive_window_) receive_window_->drop_all();  // a peer may die halfway through a frame
+  up_.clear();
+  for (RailState& rail_state : rail_states_) {
+    rail_state.rail.reset();
+    rail_state.dialled.reset();
+    rail_state.accepted.reset();
+  }
+}
+
+std::vector<Path> PeerConnection::paths() const {
+  std::vector<Path> paths;
+  for (const RailState& rail_state : rail_states_) {
+    Path& path =
+        paths.emplace_back(Path{.label = rail_state.candidate.label, .why = rail_state.why});
+    if (const Rail* const rail = rail_state.rail.get()) {
+      path = {path.label, true, "", rail->speed, rail->queued};
+    } else if (path.why.empty()) {
+      path.why = rail_state.dialled ? rail_state.dialled->why() : "not tried";
+    }
+  }
+  return paths;
+}
+
+}  // namespace ringway::tcp

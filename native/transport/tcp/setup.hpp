@@ -1,0 +1,41 @@
+// The network configuration of TcpTransport. ringway.comm.net computes it before the first
+// connection is made.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "transport/tcp/siphash.hpp"
+
+namespace ringway::tcp {
+
+// A pair of addresses between which a rail may be possible.
+struct Candidate {
+  int local_interface = 0;  // two rails to one peer never share a local or a remote interface
+  int remote_interface = 0;
+  std::string source;  // a numeric address, as is `destination`; may be empty
+  std::string destination;
+  std::string device;  // the interface that the connection must use, or empty
+  double speed = 0;    // bytes per second, as the NICs report it
+  std::string label;
+};
+
+struct Endpoint {
+  size_t route = 0;  // its index in Setup::routes
+  uint16_t port = 0;
+};
+
+struct Setup {
+  Bits128 key{};
+  std::vector<int> listeners;  // descriptors, which the transport duplicates
+  // For each host, the candidates, best first. Both ends have them in the same order.
+  std::vector<std::vector<Candidate>> routes;
+  std::vector<Endpoint> endpoints;         // by peer
+  std::optional<uint32_t> first_sequence;  // random, unless a test sets it
+  bool only_tcp = false;                   // frames within this host go over rails too
+};
+
+}  // namespace ringway::tcp
