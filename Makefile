@@ -1,4 +1,4 @@
-# Each target sets up what it needs in .venv. They need Python 3.11 or later and a C++20 compiler.
+# Each target sets up what it needs in .venv. They need Python 3.11 or later and GCC 11 or Clang 18.
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
