@@ -1,4 +1,4 @@
-"""What the tests of a queue's agent share: a stand-in for the server, on a real agent."""
+"""A fake queue server that drives a real agent."""
 
 import fcntl
 import os
@@ -40,71 +40,76 @@ def open_channel(folder, **options):
 
 
 class Server:
+    """Starts an agent in a folder under `work`. On exit, checks that its log is empty."""
+
     def __init__(self, work, linger=TIMEOUT):
         self.work = work
         self.folder = work / ("long" * 30) / "keeper"  # too long for a socket's name
         self.linger = linger
-        self.link = None
+        self.channel = None
         self.jobs = 0
         self.attach()
 
     def attach(self):
         self.detach()
-        self.news = []
-        self.link = open_channel(self.folder, linger=self.linger)
+        self.events = []
+        self.channel = open_channel(self.folder, linger=self.linger)
         attached = self.expect(Attached)
         self.pid = attached.pid
         return attached
 
     def detach(self):
-        if self.link is not None:
-            self.link.close()
-        self.link = None
+        if self.channel is not None:
+            self.channel.close()
+        self.channel = None
 
-    def send(self, *orders):
-        self.link.socket.settimeout(TIMEOUT)
-        self.link.socket.sendall(b"".join(map(framing.encode, orders)))
+    def send(self, *commands):
+        self.channel.socket.settimeout(TIMEOUT)
+        self.channel.socket.sendall(b"".join(map(framing.encode, commands)))
 
-    def expect(self, kind, wanted=lambda news: True):
+    def expect(self, kind, wanted=lambda event: True):
+        """Wait for an event of that kind that is `wanted`, and take it."""
         deadline = time.monotonic() + TIMEOUT
         while True:
-            for news in self.news:
-                if isinstance(news, kind) and wanted(news):
-                    self.news.remove(news)
-                    return news
+            for event in self.events:
+                if isinstance(event, kind) and wanted(event):
+                    self.events.remove(event)
+                    return event
             left = max(0, deadline - time.monotonic())
-            assert select.select([self.link.socket], [], [], left)[0], f"no {kind} in {self.news}"
-            self.news += self.link.receive_ready()
+            assert select.select([self.channel.socket], [], [], left)[0], (
+                f"no {kind} in {self.events}"
+            )
+            self.events += self.channel.receive_ready()
 
-    def catch_up(self):
-        """Wait until the agent has read all orders."""
-        wait_until(lambda: not any(fcntl.ioctl(self.link.socket, termios.TIOCOUTQ, bytes(4))))
+    def wait_until_read(self):
+        """Wait until the agent has read all commands."""
+        wait_until(lambda: not any(fcntl.ioctl(self.channel.socket, termios.TIOCOUTQ, bytes(4))))
 
     def program(self, command, folder=None, env=(), **options):
-        """A string is for the shell."""
+        """Return a new job's `Program`. A command that is a string runs in the shell."""
         self.jobs += 1
         words = ["sh", "-c", command] if isinstance(command, str) else command
         variables = os.environb | {os.fsencode(k): os.fsencode(v) for k, v in dict(env).items()}
         where = os.fsencode(folder or self.work)
         return Program(self.jobs, list(map(os.fsencode, words)), where, variables, **options)
 
-    def start(self, command, places=None, **options):
+    def start(self, command, ranks=None, **options):
         program = command if isinstance(command, Program) else self.program(command)
         attempt = Attempt(program.job, 0, 1)
-        self.send(program, Launch(attempt, places or [RankResources()], **options))
+        self.send(program, Launch(attempt, ranks or [RankResources()], **options))
         return attempt
 
     def end(self, attempt):
         return self.expect(Ended, lambda ended: ended.attempt == attempt)
 
-    def run(self, command, places=None, **options):
-        return self.end(self.start(command, places, **options))
+    def run(self, command, ranks=None, **options):
+        return self.end(self.start(command, ranks, **options))
 
     def log(self, attempt, stream=1):
         return logs.read(self.folder, attempt, stream).decode()
 
     def pids(self, attempt, count):
-        """Those that it prints."""
+        """Wait until the attempt has printed that many process ids, and return them."""
         wait_until(lambda: self.log(attempt).count("\n") >= count)
         return [int(line.split()[-1]) for line in self.log(attempt).splitlines()]
 

@@ -4,6 +4,7 @@ Each process gets a session of its own, so the terminal's signals do not reach i
 input is a socket to its parent, so each side finds out when the other has gone.
 """
 
+import os
 import socket
 import subprocess
 import sys
@@ -62,3 +63,12 @@ def start_on(
         env=env,
         start_new_session=True,
     )
+
+
+def take_stdin() -> socket.socket:
+    """Return the socket that is this process's standard input, and put /dev/null in its place."""
+    sock = socket.socket(fileno=os.dup(0))
+    null = os.open(os.devnull, os.O_RDWR)
+    os.dup2(null, 0)
+    os.close(null)
+    return sock

@@ -31,8 +31,8 @@ def survey(environ: Mapping[str, str], settings: Settings) -> Survey:
 
 
 def survey_with(monitor: Monitor, environ: Mapping[str, str]) -> Survey:
-    """Check the host with the caller's monitor, which keeps its processes and history."""
-    *gpus, host = monitor.check()
+    """Survey the host as of the last check of the caller's monitor, which keeps running."""
+    *gpus, host = monitor.devices()
     topology = monitor.topology() if gpus else None
 
     # Match by UUID, since a GPU may have come or gone between the check and the discovery.

@@ -1,4 +1,4 @@
-"""The messages between a job's launcher, its agents and their GPU monitors.
+"""The messages between a job's launcher and its agents.
 
 `Output` has a socket of its own, so that a reader who falls behind holds up no other message.
 """
@@ -228,47 +228,6 @@ Notification = (
     | messages.GroupHealed
     | NodeWaiting
 )
-
-
-# Between an agent and its GPU monitor, whose first message is `Start`:
-
-
-class Reallocate(Message, frozen=True):
-    """Asks the GPU monitor for the GPUs of this rank's replacement."""
-
-    rank: int
-    in_use: list[str]  # the GPUs of processes that still run
-
-
-class Allocated(Message, frozen=True):
-    """The answer to `Start`."""
-
-    allocations: list[Allocation] | None  # by local rank; None leaves the GPUs to the ranks
-    warnings: tuple[str, ...]
-
-
-class AllocationFailed(Message, frozen=True):
-    """The answer to `Start` if the job cannot have its GPUs."""
-
-    reason: str
-
-
-class Reallocated(Message, frozen=True):
-    """The answer to `Reallocate`."""
-
-    rank: int
-    allocation: Allocation | None
-    reason: str = ""  # why there is none
-
-
-class GpuFailed(Message, frozen=True):
-    """One of the job's GPUs has failed. `reason` completes "GPU-… "."""
-
-    gpu: str
-    reason: str
-
-
-MonitorEvent = Allocated | AllocationFailed | Reallocated | GpuFailed | JobWarning
 
 
 def describe_exit(status: int) -> str:

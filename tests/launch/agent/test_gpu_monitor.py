@@ -1,4 +1,4 @@
-"""A job whose GPUs fail under it, on stand-in cards."""
+"""A job whose GPUs fail under it, on fake GPUs."""
 
 import pytest
 
@@ -8,20 +8,20 @@ from ringway.launch.messages import Allocation
 from tests.support.fake_nvml import HANG, Standin
 from tests.support.launcher import TIMEOUT, LabInside, read_until, wait_until
 
-CARD = """
-    life = int(os.environ["RINGWAY_RESTART_COUNT"])
-    card = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[int(os.environ["LOCAL_RANK"])]
+GPU = """
+    incarnation = int(os.environ["RINGWAY_RESTART_COUNT"])
+    gpu = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[int(os.environ["LOCAL_RANK"])]
 """
 
-# It ends once a failure has been healed, and the world has SIZE ranks.
+# This program ends once a failure has been healed, and the world has SIZE ranks.
 LOOP = """
     import ringway
     world = ringway.init()
-    print("on", card)
-    healed = life > 0
+    print("on", gpu)
+    healed = incarnation > 0
     while True:
         try:
-            if rank == 1 and life == 0:
+            if rank == 1 and incarnation == 0:
                 TROUBLE
             world.agree(True)
             if healed and world.size == SIZE:
@@ -45,9 +45,9 @@ def lab(tmp_path):
 
 
 def start(lab, gpus, body, *flags, env=()):
-    """Two ranks, on cards 0 and 1."""
+    """Start two ranks, on GPUs 0 and 1."""
     flags = ("--ring", "availability", *flags)
-    job = lab.start(2, CARD + body, *flags, env=gpus.env | dict(env))
+    job = lab.start(2, GPU + body, *flags, env=gpus.env | dict(env))
     job.seen = read_until(job.stdout.fileno(), b"on GPU-", 2)
     return job
 
@@ -61,7 +61,7 @@ def loop(size, trouble="pass"):
     return LOOP.replace("SIZE", str(size)).replace("TROUBLE", trouble)
 
 
-def test_an_overheating_card_is_swapped_for_a_healthy_spare(lab):
+def test_an_overheating_gpu_is_swapped_for_a_healthy_spare(lab):
     gpus = Standin(lab.folder, 4)
     job = start(lab, gpus, loop(2), "--survive", "--restarts", "3")
     gpus.set(2, temperature=99)
@@ -78,7 +78,7 @@ def test_an_overheating_card_is_swapped_for_a_healthy_spare(lab):
     ]
 
 
-def test_a_rank_that_hangs_on_a_drained_card_is_ended_and_there_is_no_spare(lab):
+def test_a_rank_that_hangs_on_a_drained_gpu_is_ended_and_there_is_no_spare(lab):
     gpus = Standin(lab.folder, 2)
     hang = "import ctypes; ctypes.PyDLL(None).sleep(100)"  # with the GIL
     job = start(lab, gpus, loop(1, hang), "--survive", "--restarts", "1")
@@ -89,10 +89,10 @@ def test_a_rank_that_hangs_on_a_drained_card_is_ended_and_there_is_no_spare(lab)
     assert "rank 1 gets no replacement: there is no spare GPU; GPU 1 is failed: drained" in err
 
 
-def test_a_frozen_rank_is_killed_before_its_replacement_gets_its_card(lab):
+def test_a_frozen_rank_is_killed_before_its_replacement_gets_its_gpu(lab):
     gpus = Standin(lab.folder, 3)
     check = """
-    if life:
+    if incarnation:
         assert not os.path.exists("/proc/" + open("pid").read())
     elif rank == 1:
         open("pid", "w").write(str(os.getpid()))
@@ -104,13 +104,13 @@ def test_a_frozen_rank_is_killed_before_its_replacement_gets_its_card(lab):
     assert out.count(f"[1] on {gpus.uuids[1]}\n") == 2
 
 
-def test_without_survive_the_summary_names_the_card_and_the_restart_shuns_it(lab):
+def test_without_survive_the_summary_names_the_gpu_and_the_restart_excludes_it(lab):
     gpus = Standin(lab.folder, 3)
     body = """
     import ringway
     world = ringway.init()
-    print("on", card)
-    while life == 0:
+    print("on", gpu)
+    while incarnation == 0:
         world.barrier()
         time.sleep(0.01)
     """
@@ -130,7 +130,7 @@ def test_without_survive_the_summary_names_the_card_and_the_restart_shuns_it(lab
 def test_a_check_that_hangs_does_not_delay_the_end(lab):
     gpus = Standin(lab.folder, 2)
     body = """
-    print("on", card)
+    print("on", gpu)
     wait_for_file("end")
     time.sleep(0.5)
     """
@@ -143,7 +143,7 @@ def test_a_check_that_hangs_does_not_delay_the_end(lab):
 def test_a_job_outlives_its_monitor(lab):
     gpus = Standin(lab.folder, 2)
     body = """
-    print("on", card)
+    print("on", gpu)
     wait_for_file("end")
     """
     job = start(lab, gpus, body)
@@ -154,11 +154,51 @@ def test_a_job_outlives_its_monitor(lab):
     assert finish(job)[0] == 0
 
 
-def test_a_replacement_keeps_its_good_cards_in_their_places():
-    cards = [Status(id=name) for name in "abcd"] + [Status(id="x", state=State.FAILED)]
-    assert reassign(Allocation(("a", "b")), cards, (), Strategy.BALANCED) == Allocation(("a", "b"))
-    assert reassign(Allocation(("x", "b")), cards, ("a", "c"), Strategy.BALANCED) == Allocation(
+def test_a_restarted_monitor_evicts_and_avoids_a_spare_that_the_last_one_saw_fail(lab):
+    gpus = Standin(lab.folder, 4)
+    job = start(lab, gpus, loop(2), "--survive", "--restarts", "1")
+    gpus.set(2, memory_errors=1)
+    gpus.set(0, temperature=85)
+    read_until(job.stderr.fileno(), b"running hot")  # so the monitor has seen GPU 2 fail
+    [first] = lab.processes("agent.gpu_monitor")
+    first.kill()
+    read_until(job.stderr.fileno(), b"goes on unwatched")
+    gpus.set(0, temperature=40)
+    gpus.set(2, memory_errors=0)
+    gpus.set(1, temperature=93)
+    code, out, err = finish(job)
+    assert code == 0, err
+    assert f"[0] lost (1,) was evicted: {gpus.uuids[1]} overheating, 93 °C\n" in out
+    assert f"[1] on {gpus.uuids[3]}\n" in out
+
+
+def test_ranks_that_are_evicted_together_get_different_spares(lab):
+    body = """
+    print("on", gpu)
+    if rank == 2:
+        wait_for_file("0"), wait_for_file("1")
+    elif incarnation:
+        touch(str(rank))
+    else:
+        time.sleep(100)
+    """
+    gpus = Standin(lab.folder, 5)
+    flags = ("--ring", "availability", "--survive", "--restarts", "2")
+    job = lab.start(3, GPU + body, *flags, env=gpus.env)
+    job.seen = read_until(job.stdout.fileno(), b"on GPU-", 3)
+    gpus.set(0, memory_errors=1)
+    gpus.set(1, memory_errors=1)
+    _, out, err = finish(job)
+    assert sorted(line.split()[-1] for line in out.splitlines()) == sorted(gpus.uuids), err
+
+
+def test_a_replacement_keeps_its_good_gpus_in_their_positions():
+    statuses = [Status(id=name) for name in "abcd"] + [Status(id="x", state=State.FAILED)]
+    assert reassign(Allocation(("a", "b")), statuses, (), Strategy.BALANCED) == Allocation(
+        ("a", "b")
+    )
+    assert reassign(Allocation(("x", "b")), statuses, ("a", "c"), Strategy.BALANCED) == Allocation(
         ("d", "b")
     )
     with pytest.raises(TooFewGpus, match="only 1 of 2 spare GPUs; x is failed"):
-        reassign(Allocation(("x", "gone")), cards, ("a", "b", "c"), Strategy.BALANCED)
+        reassign(Allocation(("x", "gone")), statuses, ("a", "b", "c"), Strategy.BALANCED)

@@ -6,6 +6,7 @@ import sys
 import psutil
 import pytest
 
+from ringway.launch.agent.children import OrphanReaper
 from ringway.launch.agent.spawn import gpu_variables
 from ringway.launch.queue_agent import logs
 from ringway.launch.queue_agent.messages import (
@@ -15,11 +16,11 @@ from ringway.launch.queue_agent.messages import (
     NodeResources,
     RankResources,
 )
-from ringway.launch.queue_agent.orphans import OrphanReaper
 from tests.support.launcher import wait_until
 from tests.support.queue_agent import Server, is_alive
 
-# Its own session, no parent, no variables, no pipes, and deaf to SIGTERM. It prints its id.
+# A daemon with its own session, no parent, no variables and no pipes. It prints its process id,
+# and ignores SIGTERM.
 DAEMON = """
 (setsid env -i /bin/sh -c 'trap "" TERM; echo $$; exec sleep 99 >&- 2>&-' &) | head -n 1
 """
@@ -28,7 +29,7 @@ DAEMON = """
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("agent")) as server:
-        server.machine = server.expect(NodeResources)
+        server.resources = server.expect(NodeResources)
         yield server
 
 
@@ -139,7 +140,7 @@ def test_nothing_stays_behind_in_the_agent(server):
     server.run("echo out; echo err >&2", [RankResources()] * 2)
     server.run(["/gone"], [RankResources()] * 2)
     assert agent.num_fds() <= before
-    if not server.machine.gpus:
+    if not server.resources.gpus:
         wait_until(lambda: not agent.children())
 
 
@@ -156,6 +157,6 @@ def test_ranks_are_not_taken_for_orphans():
     assert set(seen[0]) <= before
 
 
-def test_a_shared_card_is_listed_once():
+def test_a_shared_gpu_is_listed_once():
     variables = gpu_variables([("a",), ("a",), ("b",)], 2)
     assert variables == {b"CUDA_VISIBLE_DEVICES": b"a,b", b"RINGWAY_GPUS": b"1"}

@@ -1,4 +1,4 @@
-"""A queue's agent tells of its machine, on stand-in cards."""
+"""A queue's agent reports its node's resources, on fake GPUs."""
 
 import os
 
@@ -9,18 +9,18 @@ from tests.support.fake_nvml import Standin
 from tests.support.queue_agent import Server
 
 
-def test_a_failed_card_is_told_and_ends_only_its_job(tmp_path, monkeypatch):
+def test_a_failed_gpu_is_reported_and_ends_only_its_job(tmp_path, monkeypatch):
     gpus = Standin(tmp_path, 3, nvlinks={(0, 1): 2})
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     settings = {"RINGWAY_HEALTH_DEADLINE": "25", "RINGWAY_HEALTH_INTERVAL": "0.1"}
     for name, value in (gpus.env | settings).items():
         monkeypatch.setenv(name, value)
     with Server(tmp_path) as server:
-        machine = server.expect(NodeResources)
-        assert {cpu for core in machine.cores for cpu in core.cpus} == os.sched_getaffinity(0)
-        assert 0 < machine.memory <= psutil.virtual_memory().total
-        assert [card.uuid for card in machine.gpus if card.usable] == gpus.uuids
-        assert machine.bandwidths[0][1] > machine.bandwidths[0][2] > 0
+        resources = server.expect(NodeResources)
+        assert {cpu for core in resources.cores for cpu in core.cpus} == os.sched_getaffinity(0)
+        assert 0 < resources.memory <= psutil.virtual_memory().total
+        assert [gpu.uuid for gpu in resources.gpus if gpu.usable] == gpus.uuids
+        assert resources.bandwidths[0][1] > resources.bandwidths[0][2] > 0
 
         a, b, c = gpus.uuids
         script = "echo $CUDA_VISIBLE_DEVICES $RINGWAY_GPUS; exec sleep 99"
@@ -33,18 +33,20 @@ def test_a_failed_card_is_told_and_ends_only_its_job(tmp_path, monkeypatch):
         ended = server.end(gang)
         assert ended.result == "gpu-failed"
         assert f"{b} overheating, 99 °C" in ended.reason
-        machine = server.expect(NodeResources, lambda machine: machine.gpus[1].state == "failed")
-        assert [card.usable for card in machine.gpus] == [True, False, True]
+        resources = server.expect(
+            NodeResources, lambda resources: resources.gpus[1].state == "failed"
+        )
+        assert [gpu.usable for gpu in resources.gpus] == [True, False, True]
         assert server.run("true", [RankResources(gpus=(b,))]).result == "gpu-failed"
 
         [gpu_monitor] = [
             one for one in psutil.Process(server.pid).children() if one.name() != "sleep"
         ]
         gpu_monitor.kill()
-        machine = server.expect(NodeResources, lambda machine: machine.problem)
-        assert machine.problem == "the health monitor was killed by SIGKILL"
+        resources = server.expect(NodeResources, lambda resources: resources.problem)
+        assert resources.problem == "the health monitor was killed by SIGKILL"
         server.expect(
-            NodeResources, lambda machine: not machine.problem and not machine.gpus[1].usable
+            NodeResources, lambda resources: not resources.problem and not resources.gpus[1].usable
         )
         server.send(Cancel(bystander))
         assert server.end(bystander).result == "cancelled"

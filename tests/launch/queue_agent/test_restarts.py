@@ -35,7 +35,7 @@ def test_a_new_server_learns_what_runs_and_what_has_ended(tmp_path):
         running = server.start(programs[0])
         limited = server.start(programs[1], time_limit=0.3)
         server.pids(running, 1)
-        server.catch_up()
+        server.wait_until_read()
         server.detach()
         wait_until(lambda: b"timed-out" in (server.folder / "journal").read_bytes())
 
@@ -52,14 +52,14 @@ def test_a_new_server_learns_what_runs_and_what_has_ended(tmp_path):
         assert server.attach().running == []
 
 
-def test_the_orders_of_a_replaced_server_do_not_act(tmp_path):
+def test_the_commands_of_a_replaced_server_do_not_act(tmp_path):
     with Server(tmp_path) as server:
         program = server.program(["touch", "ran"])
         os.kill(server.pid, signal.SIGSTOP)
         padding = [Acknowledge([Attempt(9, 9, 9)] * 1000)] * 25  # more than one read takes
         server.send(program, *padding, Launch(Attempt(program.job, 0, 1), [RankResources()]))
-        with closing(server.link):
-            server.link = open_channel(server.folder)
+        with closing(server.channel):
+            server.channel = open_channel(server.folder)
             os.kill(server.pid, signal.SIGCONT)
             attached = server.expect(Attached)
             server.run("true")
@@ -80,7 +80,7 @@ def test_the_next_agent_ends_what_a_killed_one_has_left(tmp_path):
         assert not any(map(is_alive, pids))
 
 
-def test_it_leaves_when_idle_or_told_and_its_journal_stays(tmp_path):
+def test_the_agent_exits_when_idle_or_on_quit_and_its_journal_stays(tmp_path):
     with Server(tmp_path, linger=0.1) as server:
         attempt = server.start(WAIT)
         server.pids(attempt, 1)
@@ -97,23 +97,23 @@ def test_it_leaves_when_idle_or_told_and_its_journal_stays(tmp_path):
 
 
 def test_of_agents_that_race_one_stays(tmp_path):
-    links = [open_channel(tmp_path, linger=0) for _ in range(2)]
-    told = []
-    for link in links:
-        link.socket.settimeout(TIMEOUT)
+    channels = [open_channel(tmp_path, linger=0) for _ in range(2)]
+    events = []
+    for channel in channels:
+        channel.socket.settimeout(TIMEOUT)
         with suppress(EOFError):
-            told.append(link.receive())
-    [pid] = {news.pid for news in told if isinstance(news, Attached)}
-    for link in links:
-        link.close()
+            events.append(channel.receive())
+    [pid] = {event.pid for event in events if isinstance(event, Attached)}
+    for channel in channels:
+        channel.close()
     wait_until(lambda: not is_alive(pid))
 
 
 def test_a_folder_that_cannot_be_used_is_explained(tmp_path):
     (tmp_path / "keeper.lock").mkdir()
-    with open_channel(tmp_path) as link:
-        link.socket.settimeout(TIMEOUT)
-        failed = link.receive()
+    with open_channel(tmp_path) as channel:
+        channel.socket.settimeout(TIMEOUT)
+        failed = channel.receive()
     assert isinstance(failed, InitFailed)
     assert "Is a directory" in failed.reason
 
@@ -130,7 +130,7 @@ def test_a_full_disk_loses_no_end_and_delays_starts(tmp_path):
         assert "some of its output is lost" in ended.reason
 
         second = server.start(["mkdir", "ran"])
-        server.catch_up()
+        server.wait_until_read()
         attached = server.attach()
         assert (attached.running, attached.ended) == ([second], [ended])
         assert not (tmp_path / "ran").exists()
@@ -145,28 +145,32 @@ def started(task):
 
 
 def test_the_journal_stays_small(tmp_path):
-    book = Journal(tmp_path / "journal")
+    entries = Journal(tmp_path / "journal")
     for task in range(8000):
         entry = started(task)
-        assert book.start(entry)
+        assert entries.start(entry)
         if task:
-            book.record(Ended(entry.attempt, "succeeded", 0, "", 0.0, 0.0))
-            book.record(Acknowledge([entry.attempt]))
+            entries.record(Ended(entry.attempt, "succeeded", 0, "", 0.0, 0.0))
+            entries.record(Acknowledge([entry.attempt]))
     assert (tmp_path / "journal").stat().st_size < 600_000
-    book = Journal(tmp_path / "journal")
-    assert (list(book.started.values()), book.ended, book.complete) == ([started(0)], {}, True)
+    entries = Journal(tmp_path / "journal")
+    assert (list(entries.started.values()), entries.ended, entries.complete) == (
+        [started(0)],
+        {},
+        True,
+    )
 
 
-def test_damage_is_admitted_until_a_server_has_moved_on(tmp_path):
+def test_damage_is_reported_until_a_server_has_moved_on(tmp_path):
     path = tmp_path / "journal"
-    book = Journal(path)
-    book.start(started(0))
-    book.start(started(1))
+    entries = Journal(path)
+    entries.start(started(0))
+    entries.start(started(1))
     path.write_bytes(path.read_bytes().replace(b"name", b"nome", 1))
     for _ in range(2):
-        book = Journal(path)
-        assert (list(book.started.values()), book.complete) == ([started(1)], False)
-    book.start(started(2))
+        entries = Journal(path)
+        assert (list(entries.started.values()), entries.complete) == ([started(1)], False)
+    entries.start(started(2))
     assert Journal(path).complete
 
 
@@ -174,15 +178,15 @@ def test_an_entry_is_found_behind_any_garbage(tmp_path):
     garbage = random.Random(0).randbytes(200_000)  # most of whose "lengths" reach past the end
     (tmp_path / "journal").write_bytes(garbage + journal._frame(started(0)) + b"\1")
     began = time.process_time()
-    book = Journal(tmp_path / "journal")
-    assert (list(book.started.values()), book.complete) == ([started(0)], False)
+    entries = Journal(tmp_path / "journal")
+    assert (list(entries.started.values()), entries.complete) == ([started(0)], False)
     assert time.process_time() - began < 2
 
 
 @pytest.mark.parametrize("closed", [True, False])
 def test_after_a_reboot_only_a_closed_journal_is_complete(tmp_path, monkeypatch, closed):
-    book = Journal(tmp_path / "journal")
+    entries = Journal(tmp_path / "journal")
     if closed:
-        book.close()
+        entries.close()
     monkeypatch.setattr(journal, "_boot_id", lambda: "another")
     assert Journal(tmp_path / "journal").complete == closed

@@ -1,8 +1,13 @@
-"""The agent: the one process on a machine that starts a job's ranks and sees to their end.
+"""The agent: the process on each node that starts, watches and stops a job's ranks.
 
-It has a session of its own, so whatever kills its owner's process group spares it. It is a
-subreaper, so every process that a rank starts remains its descendant, daemons too. And it never
-waits for a reader, so it is always free to end the job.
+An agent has a session of its own, so a signal to the launcher's process group does not reach it.
+It is a subreaper, so every process that a rank starts remains its descendant, daemons too. It
+never blocks on a reader, so it can always end the job.
 
-`main` serves one job for as long as its owner lives. `ringway.launch.queue_agent` serves many.
+    base.Agent                      the event loop, signals and reaping of every agent program
+      job.JobRunner                 one job of `ringway run` on this node: GPUs, cores, signals
+        worker_group.WorkerGroup    the state machine that starts and stops the ranks
+
+`main` is the program for a launcher's job. `launch.multinode.agent` and `launch.queue_agent` build
+the other three agent programs from the same parts.
 """

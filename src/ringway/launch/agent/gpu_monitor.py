@@ -1,119 +1,181 @@
-"""The GPU monitor's program: it gives a job its GPUs on this host, and watches their health.
+"""The program of the GPU monitor, which watches the health of a node's GPUs and allocates them.
 
-The agent starts it, since the agent itself must stay small and never wait for a driver. Its
-standard input is a socket to the agent, which kills it when the job ends.
+It is a process of its own, so that the agent stays small and never waits for the GPU driver. Its
+standard input is a socket to the agent, which kills it once it is no longer needed.
+
+`survey`, `ordering` and `gpus` are imported late: they load NumPy, which a queue's agent on a node
+without GPUs does not need.
 """
 
 import os
-import select
 import signal
 import socket
 import time
 import warnings
 from contextlib import suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ringway import linux, settings
+from ringway.control.connection import Connection
 from ringway.control.framing import Channel
+from ringway.control.loop import Loop
 from ringway.health.advice import describe
 from ringway.health.monitor import Monitor
-from ringway.health.ordering import Strategy
 from ringway.health.status import Event, State, Status
-from ringway.health.survey import survey_with
-from ringway.launch import gpus
-from ringway.launch.messages import (
+from ringway.launch.agent.gpu_messages import (
+    Allocate,
     Allocated,
     AllocationFailed,
-    GpuFailed,
-    JobWarning,
+    Gpu,
+    GpuSnapshot,
+    MonitorRequest,
     Reallocate,
     Reallocated,
-    Start,
+    Watch,
 )
+from ringway.launch.messages import Allocation, GpuRequest
 
-_RELEASE_PAUSE = 1.0  # seconds for the driver to free the memory of a process that has ended
+if TYPE_CHECKING:
+    from ringway.health.survey import Survey
+
+_RELEASE_DELAY = 1.0  # seconds for the GPU driver to free the memory of a process that has ended
 
 
 class GpuMonitor:
-    def __init__(self, agent: Channel[Start | Reallocate], start: Start) -> None:
-        assert start.gpus is not None
-        self._agent = agent
-        self._wish = start.gpus
-        self._strategy = Strategy(start.gpus.ring or Strategy.BALANCED)
-        environ = {os.fsdecode(key): os.fsdecode(text) for key, text in start.environment.items()}
-        with warnings.catch_warnings(action="ignore"):  # the owner has shown them
-            self._settings = settings.load({}, environ)
-        self._monitor = Monitor(environ, self._settings)
-        found = survey_with(self._monitor, environ)
-        self._found = found._replace(gpus=self._less_shunned(found.gpus))
-        self._share = start.rank_range
+    """Checks the GPUs at the configured interval, and answers the agent's requests in between."""
+
+    def __init__(
+        self, channel: Channel[MonitorRequest], environ: dict[str, str], chosen: settings.Settings
+    ) -> None:
+        self._loop = Loop()
+        self._agent = Connection(self._loop, channel, self._on_request)
+        self._environ = environ
+        self._interval = chosen.health_interval
+        self._monitor = Monitor(environ, chosen)
+        self._last_survey: Survey | None = None
+        self._last_snapshot: GpuSnapshot | None = None
+        self._warnings: list[tuple[str | None, str]] = []
+        # The answers to `Reallocate`, by rank. The agent may ask again before it has read one.
+        self._reallocated: dict[int, tuple[str, ...]] = {}
 
     def serve(self) -> None:
-        seating = gpus.assign_as_requested(
-            self._found, self._share.count, self._wish.per_rank, self._strategy
-        )
-        self._seats = seating.allocations or []
-        self._agent.send(Allocated(seating.allocations, seating.warnings))
-        self._monitor.subscribe(self._report)
-        interval = self._settings.health_interval
-        due = time.monotonic() + interval
-        while True:
-            if select.select([self._agent], [], [], max(0, due - time.monotonic()))[0]:
-                for request in self._agent.receive_ready():
-                    assert isinstance(request, Reallocate)
-                    self._agent.send(self._reseat(request))
-            else:
-                due = time.monotonic() + interval
-                self._monitor.check()
+        self._check_regularly()
+        self._monitor.subscribe(self._on_health_event)  # `Allocated` warns of the first check's
+        self._agent.receive_pending()
+        while self._agent.open:
+            self._loop.run_once()
 
-    def _is_ours(self, card: Status) -> bool:
-        return any(card.id in seat.gpus for seat in self._seats)
+    def _check_regularly(self) -> None:
+        self._loop.call_later(self._interval, self._check_regularly)
+        self._check()
 
-    def _report(self, event: Event) -> None:
+    def _check(self) -> list[Status]:
+        """Check the GPUs, send a snapshot if anything has changed, and return their statuses."""
+        *statuses, host = self._monitor.check()
+        gpus, bandwidths = self._describe(statuses) if statuses else ([], {})
+        problem = host.readings.driver_problem or ""
+        snapshot = GpuSnapshot(gpus, bandwidths, problem, tuple(self._warnings))
+        self._warnings.clear()
+        if snapshot != self._last_snapshot:
+            self._last_snapshot = snapshot
+            self._agent.send(snapshot)
+            self._agent.flush()  # the next call of the GPU driver may block
+        return statuses
+
+    def _describe(self, statuses: list[Status]) -> tuple[list[Gpu], dict[str, dict[str, float]]]:
+        """Return the GPUs and the bandwidths between them, as a snapshot has them."""
+        from ringway.launch.gpus import require_uuid
+
+        survey = self._survey()
+        uuids = [gpu.id for gpu in survey.gpus]
+        cpus = dict(zip(uuids, survey.cpus, strict=True))
+        gpus = [
+            Gpu(one.id, one.name or "", cpus.get(one.id, ()), one.state, one.usable, one.reasons)
+            for one in map(require_uuid, statuses)
+        ]
+        rows = (dict(zip(uuids, row, strict=True)) for row in survey.bandwidths.tolist())
+        return gpus, dict(zip(uuids, rows, strict=True))
+
+    def _survey(self) -> "Survey":
+        """Return the GPUs with their links. The links are read again only for a new usable GPU."""
+        from ringway.health.survey import survey_with
+
+        *statuses, host = self._monitor.devices()
+        survey, usable = self._last_survey, {gpu.id for gpu in statuses if gpu.usable}
+        if survey is None or usable - {gpu.id for gpu in survey.gpus}:
+            survey = self._last_survey = survey_with(self._monitor, self._environ)
+        latest = {gpu.id: gpu for gpu in statuses}
+        return survey._replace(host=host, gpus=[latest.get(gpu.id, gpu) for gpu in survey.gpus])
+
+    def _on_health_event(self, event: Event) -> None:
         status = event.status
         if status.kind == "host":
             if status.sick and event.kind != "recovery":
-                self._agent.send(JobWarning(describe(status)))
-        elif self._is_ours(status):
-            if event.kind == "failure":
-                self._agent.send(GpuFailed(status.id, event.reason))
-            elif event.kind == "warning":
-                self._agent.send(JobWarning(str(event)))
+                self._warnings.append((None, describe(status)))
+        elif event.kind == "warning":
+            self._warnings.append((status.id, str(event)))
 
-    def _reseat(self, request: Reallocate) -> Reallocated:
-        rank, local = request.rank, request.rank - self._share.first
-        own = self._seats[local]
-        *cards, _ = self._monitor.check()
-        if any(card.only_full and card.id in own.gpus for card in cards):
-            time.sleep(_RELEASE_PAUSE)
-            *cards, _ = self._monitor.check()
-        others = [seat for seat in self._seats if seat is not own]
-        taken = {*request.in_use, *(card for seat in others for card in seat.gpus)}
-        try:
-            seat = gpus.reassign(own, self._less_shunned(cards), taken, self._strategy)
-        except gpus.TooFewGpus as error:
-            return Reallocated(rank, None, str(error))
-        self._seats[local] = seat
-        return Reallocated(rank, seat)
+    def _on_request(self, message: MonitorRequest) -> None:
+        from ringway.health.ordering import Strategy
+        from ringway.launch import gpus
 
-    def _less_shunned(self, cards: list[Status]) -> list[Status]:
-        """A new monitor does not know of every earlier failure: an Xid is reported once."""
-        return [
-            replace(card, state=State.FAILED, reasons=(f"{reason}, before the restart",))
-            if card.usable and (reason := self._wish.excluded.get(card.id))
-            else card
-            for card in cards
-        ]
+        assert not isinstance(message, Watch)
+        request = message.request
+        strategy = Strategy(request.ring or Strategy.BALANCED)
+        if isinstance(message, Allocate):
+            survey = self._survey()
+            survey = survey._replace(gpus=_mark_excluded(survey.gpus, request))
+            try:
+                result = gpus.assign_as_requested(survey, message.ranks, request.per_rank, strategy)
+                self._agent.send(Allocated(result.allocations, result.warnings))
+            except gpus.TooFewGpus as error:
+                self._agent.send(AllocationFailed(str(error)))
+        else:
+            old, statuses, taken = self._prepare_reallocation(message)
+            try:
+                new = gpus.reassign(old, _mark_excluded(statuses, request), taken, strategy).gpus
+                self._reallocated[message.rank] = new
+                self._agent.send(Reallocated(message.rank, new))
+            except gpus.TooFewGpus as error:
+                self._agent.send(Reallocated(message.rank, (), str(error)))
+        self._agent.flush()
+
+    def _prepare_reallocation(
+        self, message: Reallocate
+    ) -> tuple[Allocation, list[Status], set[str]]:
+        """Return the rank's old GPUs, the present statuses, and the GPUs that others have."""
+        by_rank = message.by_rank | self._reallocated
+        old = by_rank.pop(message.rank)
+        statuses = self._check()
+        if any(gpu.only_full and gpu.id in old for gpu in statuses):
+            time.sleep(_RELEASE_DELAY)
+            statuses = self._check()
+        return Allocation(old), statuses, set(message.in_use).union(*by_rank.values())
+
+
+def _mark_excluded(gpus: list[Status], request: GpuRequest) -> list[Status]:
+    """Fail the GPUs that an earlier monitor saw fail. The driver reports an Xid only once."""
+    return [
+        replace(gpu, state=State.FAILED, reasons=(f"{reason}, before the restart",))
+        if gpu.usable and (reason := request.excluded.get(gpu.id))
+        else gpu
+        for gpu in gpus
+    ]
 
 
 def main() -> None:
     linux.on_parent_death(signal.SIGKILL)
-    agent: Channel[Start | Reallocate] = Channel(socket.socket(fileno=0), Start | Reallocate)
+    channel: Channel[MonitorRequest] = Channel(socket.socket(fileno=0), MonitorRequest)
     with suppress(EOFError, ConnectionError):
-        start = agent.receive()
-        assert isinstance(start, Start)
+        watch = channel.receive()
+        assert isinstance(watch, Watch)
+        environ = {os.fsdecode(name): os.fsdecode(text) for name, text in watch.environment.items()}
         try:
-            GpuMonitor(agent, start).serve()
-        except gpus.TooFewGpus as error:
-            agent.send(AllocationFailed(str(error)))
-            agent.receive()  # until the agent ends us
+            # The launcher has shown these warnings, and in a queue nobody would read them.
+            with warnings.catch_warnings(action="ignore"):
+                chosen = settings.load({}, environ)
+        except ValueError as error:
+            channel.send(GpuSnapshot([], {}, str(error)))
+        else:
+            GpuMonitor(channel, environ, chosen).serve()

@@ -1,90 +1,77 @@
-"""The agent's program. Its standard input is a socket to its owner."""
+"""The program of a launcher's agent, which runs one job. Its standard input leads to the launcher.
+
+For a multi-node job, this process runs the coordinator instead of any rank.
+"""
 
 import os
 import signal
 import socket
-from functools import partial
-from typing import TYPE_CHECKING
+from contextlib import suppress
 
 from ringway import linux
 from ringway.control.connection import Connection, SendBuffer
 from ringway.control.framing import Channel
-from ringway.control.loop import Loop
-from ringway.launch import processes
-from ringway.launch.agent.children import Children
+from ringway.control.process import take_stdin
+from ringway.launch.agent.base import Agent
+from ringway.launch.agent.job import Job, JobRunner, handle_command
 from ringway.launch.agent.output import OutputReader
-from ringway.launch.agent.worker_group import WorkerGroup
 from ringway.launch.masks import USER_SIGNALS
-from ringway.launch.messages import Command, Notify, Resume, Start, Stop, Suspend
+from ringway.launch.messages import Command, Start
 
-if TYPE_CHECKING:
-    from ringway.launch.multinode.coordinator import Coordinator
+
+class LauncherAgent(Agent):
+    """Runs the launcher's job, and kills it if the launcher dies."""
+
+    def __init__(self, channel: Channel[Command], launcher_pid: int) -> None:
+        """Wait for the launcher's `Start`. Raises EOFError if the launcher goes first."""
+        start = channel.receive()
+        assert isinstance(start, Start)
+        # A coordinator must not adopt the process that runs srun.
+        super().__init__(subreaper=start.cluster is None)
+        output_socket, *rest = channel.descriptors
+        stdin = rest[0] if rest else None
+        self.loop.on_exit(launcher_pid, self._on_launcher_lost)
+        self._launcher = launcher = Connection(
+            self.loop, channel, self._on_command, self._on_launcher_lost
+        )
+        self._buffer = SendBuffer(self.loop, socket.socket(fileno=output_socket))
+        self._output = OutputReader(self.pipes, self._buffer.send)
+        self._job: Job
+        if start.cluster is None:
+            self._job = JobRunner(self, self._output, start, stdin, launcher.send)
+        else:
+            from ringway.launch.multinode.coordinator import Coordinator
+
+            self._job = Coordinator(self.loop, self._output, start, stdin, launcher.send)
+
+    def serve(self) -> None:
+        self._launcher.receive_pending()  # commands that came along with `Start`
+        while not self._job.done:
+            self.run_once()
+        report = self._job.finish()
+        self._output.drain()
+        self._launcher.send(report)
+        while self._launcher.open and (self._launcher.backlog or self._buffer.backlog):
+            self.loop.run_once()
+
+    def advance(self) -> None:
+        self._job.advance()
+
+    def output_backlog(self) -> int:
+        return self._buffer.backlog
+
+    def on_signal(self, number: int) -> None:
+        (self._job.notify if number in USER_SIGNALS else self._job.stop)(number)
+
+    def _on_command(self, command: Command) -> None:
+        handle_command(self._job, command)
+
+    def _on_launcher_lost(self) -> None:
+        self._launcher.close()
+        self._job.stop(signal.SIGKILL)
 
 
 def main() -> None:
-    owner_pid = os.getppid()
     linux.on_parent_death(signal.SIGCONT)  # an agent that somebody stopped must still clean up
-    channel: Channel[Command] = Channel(socket.socket(fileno=0), Command)
-    try:
-        start = channel.receive()
-    except EOFError:
-        return
-    assert isinstance(start, Start)
-    if start.cluster is None:  # a coordinator must not adopt the process that runs srun
-        linux.adopt_orphans()
-    output, stdin, *_ = *channel.descriptors, None
-    assert output is not None
-
-    def obey(order: Command) -> None:
-        match order:
-            case Stop(number):
-                job.stop(number)
-            case Notify(number):
-                job.notify(number)
-            case Suspend():
-                job.suspend()
-            case Resume():
-                job.resume()
-
-    def lose_owner() -> None:
-        owner.close()
-        job.stop(signal.SIGKILL)
-
-    def on_signal(number: int) -> None:
-        if number in USER_SIGNALS:
-            job.notify(number)
-        elif number != signal.SIGCHLD:  # which only has to wake the loop
-            job.stop(number)
-
-    loop, children = Loop(), Children()
-    numbers = [signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, *USER_SIGNALS]
-    for number in (signal.SIGHUP, signal.SIGQUIT):
-        if signal.getsignal(number) != signal.SIG_IGN:  # under nohup, ranks inherit that
-            numbers.append(number)
-    loop.on_signals(numbers, on_signal)
-    loop.on_exit(owner_pid, lose_owner)
-    owner = Connection(loop, channel, obey, lose_owner)
-    relay = OutputReader(loop, partial(SendBuffer, loop, socket.socket(fileno=output)))
-    job: WorkerGroup | Coordinator
-    if start.cluster is None:
-        job = WorkerGroup(loop, children, relay, start, stdin, owner.send)
-    else:
-        from ringway.launch.multinode import coordinator
-
-        job = coordinator.Coordinator(loop, relay, start, stdin, owner.send)
-    try:
-        owner.receive_pending()  # on orders that came with the start
-        while not job.done:
-            loop.run_once()
-            children.reap()
-            job.advance()
-        report = job.finish()
-    except BaseException:
-        processes.kill(processes.descendants)
-        raise
-
-    relay.drain()
-    owner.send(report)
-    while owner.open and (owner.backlog or relay.backlog):
-        loop.run_once()
-    os._exit(0)  # the owner is waiting, and there is nothing for the interpreter to tidy
+    with suppress(EOFError):
+        LauncherAgent(Channel(take_stdin(), Command), os.getppid()).run()

@@ -1,4 +1,4 @@
-"""Where a job's ranks and their agent tell each other what has happened."""
+"""The agent's socket for its ranks. They report failures on it, and are notified of others'."""
 
 import os
 import socket
@@ -29,174 +29,172 @@ RankConnection = Connection[Request]
 
 
 class RankServer:
-    """Enters what the ranks say in the roster. Only `Dropped` calls for a decision."""
+    """Records the ranks' messages in the worker table, and sends them notifications.
+
+    Only `Dropped` needs a decision, which `on_dropped` makes. In a multi-node job, what one server
+    passes to `send_to_peers` must reach `handle` of all the others.
+    """
 
     def __init__(
         self,
         loop: Loop,
-        job: str,
-        roster: WorkerTable,
+        node: int,
+        workers: WorkerTable,
         on_dropped: Callable[[Worker, str], None],
-        node: int = 0,
-        tell: Callable[[Notification], None] = lambda notification: None,
+        send_to_peers: Callable[[Notification], None],
     ) -> None:
-        """If the job spans nodes, all the other rank servers must `hear` what this one tells."""
-        self._node = node
-        self._tell = tell
-        self._told: set[Notification] = set()
         self._loop = loop
-        self._roster = roster
+        self._node = node
+        self._workers = workers
         self._on_dropped = on_dropped
+        self._send_to_peers = send_to_peers
+        self._listener: Listener | None = None
+        # What ranks that connect later must still learn:
         self._ended: list[messages.RankEnded] = []
         self._losses: list[messages.Evict | messages.Died] = []
         self._waiting: dict[int, tuple[messages.ProcessId, ...]] = {}  # by node
-        self._directions: messages.RendezvousAddress | None = None
-        self._kit: tuple[messages.JoinState, list[int]] | None = None
-        self._visitors: list[RankConnection] = []
+        self._address: messages.RendezvousAddress | None = None
+        self._join_state: tuple[messages.JoinState, list[int]] | None = None  # with descriptors
+        self._drops_sent: set[Notification] = set()
+        self._connections: list[RankConnection] = []
         self._subscribers: dict[RankConnection, Worker] = {}
-        self._want_kit: set[RankConnection] = set()
-        self._want_directions: set[RankConnection] = set()
-        self._listener = Listener(loop, unix.listen(unix.agent_address(job, node)), self._welcome)
+        self._want_join_state: set[RankConnection] = set()
+        self._want_address: set[RankConnection] = set()
 
-    def post_ending(self, notice: messages.RankEnded) -> None:
-        """Tell all who are connected, and all who connect later."""
-        self._spread(notice)
+    def listen(self, job: str) -> None:
+        """Start accepting the connections of that job's ranks. Raises OSError."""
+        sock = unix.listen(unix.agent_address(job, self._node))
+        self._listener = Listener(self._loop, sock, self._on_connection)
 
-    def post_loss(self, notice: messages.Evict) -> None:
-        """Tell all subscribers, and all who subscribe later."""
-        self._spread(notice)
+    def publish(self, notification: Notification) -> None:
+        """Handle a notification from this node, and send it to the job's other nodes."""
+        if notification not in self._drops_sent:  # every survivor reports whom it has dropped
+            self._send_to_peers(notification)
+        if isinstance(notification, messages.Dropped):
+            self._drops_sent.add(notification)
+        self.handle(notification)
 
-    def post_death(self, worker: Worker) -> None:
-        """Vouch to all subscribers, also later ones, that none of that rank's engines is left."""
-        self.catch_up()
-        how = worker.ending().how
-        self._spread(messages.Died(worker.rank, worker.number, how, True, tuple(worker.estranged)))
+    def publish_death(self, worker: Worker) -> None:
+        """Give all subscribers, later ones too, the proof that no engine of a worker is left."""
+        self.receive_pending()
+        how, lost_contact = worker.exit().how, tuple(worker.lost_contact)
+        self.publish(messages.Died(worker.rank, worker.incarnation, how, True, lost_contact))
 
-    def post_waiting(self) -> None:
-        """If that has changed."""
-        if (process_ids := self._roster.waiting) != self._waiting.get(self._node, ()):
-            self._spread(NodeWaiting(self._node, process_ids))
+    def publish_waiting(self) -> None:
+        """Publish which of this node's replacements are ready to join, if that has changed."""
+        if (process_ids := self._workers.waiting) != self._waiting.get(self._node, ()):
+            self.publish(NodeWaiting(self._node, process_ids))
 
-    def hear(self, notification: Notification) -> None:
-        """Act on what has happened, on this node or another."""
-        workers = self._roster.workers
+    def handle(self, notification: Notification) -> None:
+        """Act on a notification from any node. Ranks that connect or subscribe later get it too."""
+        workers = self._workers.all
         match notification:
             case messages.RendezvousAddress():
-                self._directions = notification
-                self._answer()
+                self._address = notification
+                self._answer_waiting()
             case messages.RankEnded():
                 self._ended.append(notification)
-                for visitor in self._visitors:
-                    visitor.send(notification)
+                for connection in self._connections:
+                    connection.send(notification)
             case messages.Evict() | messages.Died():
                 self._losses.append(notification)
-                self._publish(notification)
+                self._send_to_subscribers(notification)
             case NodeWaiting(node, process_ids):
                 self._waiting[node] = process_ids
-                self._publish(self._all_waiting())
+                self._send_to_subscribers(self._all_waiting())
             case messages.GroupHealed(rank, newcomers):
-                self._roster.blame.pop(rank, None)
+                self._workers.blame.pop(rank, None)
                 for who in workers.keys() & newcomers:
                     workers[who].admitted = True
-            case messages.Dropped(rank, number, reason) if worker := workers.get((rank, number)):
-                self._on_dropped(worker, reason)
-                self.post_waiting()
+            case messages.Dropped(rank, incarnation, reason) if (rank, incarnation) in workers:
+                self._on_dropped(workers[rank, incarnation], reason)
+                self.publish_waiting()
 
-    def catch_up(self) -> None:
-        """Hear the messages that are still in the sockets."""
-        for visitor in list(self._visitors):
-            visitor.receive_pending()
-        self._listener.accept_pending()
+    def receive_pending(self) -> None:
+        """Handle all messages that ranks have sent, without waiting for the loop."""
+        if self._listener is not None:
+            for connection in list(self._connections):
+                connection.receive_pending()
+            self._listener.accept_pending()
 
     def close(self) -> None:
-        for visitor in list(self._visitors):
-            self._dismiss(visitor)
-        self._listener.close()
-        for descriptor in self._kit[1] if self._kit else ():
-            os.close(descriptor)
-
-    def _spread(self, notification: Notification) -> None:
-        if notification not in self._told:  # every survivor reports whom it has dropped
-            self._tell(notification)
-        if isinstance(notification, messages.Dropped):
-            self._told.add(notification)
-        self.hear(notification)
+        if self._listener is not None:
+            for connection in list(self._connections):
+                self._disconnect(connection)
+            self._listener.close()
+            for descriptor in self._join_state[1] if self._join_state else ():
+                os.close(descriptor)
 
     def _all_waiting(self) -> messages.Waiting:
-        return messages.Waiting(
-            tuple(process_id for some in self._waiting.values() for process_id in some)
-        )
+        return messages.Waiting(tuple(one for some in self._waiting.values() for one in some))
 
-    def _publish(self, notice: framing.Message) -> None:
+    def _send_to_subscribers(self, message: framing.Message) -> None:
         for subscriber in self._subscribers:
-            subscriber.send(notice)
+            subscriber.send(message)
 
-    def _welcome(self, connection: socket.socket) -> None:
-        self._roster.called_init = True
-        # A rank tells each thing on a connection of its own, and the order matters.
-        for earlier in [one for one in self._visitors if one not in self._subscribers]:
+    def _on_connection(self, sock: socket.socket) -> None:
+        self._workers.called_init = True
+        # A rank sends each message on a connection of its own, and their order matters.
+        for earlier in [one for one in self._connections if one not in self._subscribers]:
             earlier.receive_pending()
-        visitor: RankConnection = Connection(
+        connection: RankConnection = Connection(
             self._loop,
-            framing.Channel(connection, Request),
-            lambda request: self._serve(visitor, request),
-            lambda: self._dismiss(visitor),
+            framing.Channel(sock, Request),
+            lambda request: self._on_request(connection, request),
+            lambda: self._disconnect(connection),
         )
-        self._visitors.append(visitor)
-        for notice in self._ended:
-            visitor.send(notice)
-        visitor.receive_pending()
+        self._connections.append(connection)
+        for notification in self._ended:
+            connection.send(notification)
+        connection.receive_pending()
 
-    def _dismiss(self, visitor: RankConnection) -> None:
-        visitor.close()
-        self._visitors.remove(visitor)
-        self._subscribers.pop(visitor, None)
-        self._want_kit.discard(visitor)
-        self._want_directions.discard(visitor)
-        for descriptor in visitor.channel.descriptors:
+    def _disconnect(self, connection: RankConnection) -> None:
+        connection.close()
+        self._connections.remove(connection)
+        self._subscribers.pop(connection, None)
+        self._want_join_state.discard(connection)
+        self._want_address.discard(connection)
+        for descriptor in connection.channel.descriptors:
             os.close(descriptor)
 
-    def _serve(self, visitor: RankConnection, request: Request) -> None:
-        workers = self._roster.workers
+    def _on_request(self, connection: RankConnection, request: Request) -> None:
+        find, channel = self._workers.all.get, connection.channel
         match request:
             case messages.FailureCause(rank, culprits, replacements):
-                numbers = dict(replacements)
-                self._roster.blame[rank] = culprits
-                if worker := workers.get((rank, numbers.get(rank, 0))):
-                    worker.blames |= {(other, numbers.get(other, 0)) for other in culprits}
-            case messages.GaveUp(rank, number) if worker := workers.get((rank, number)):
+                incarnations = dict(replacements)
+                self._workers.blame[rank] = culprits
+                if worker := find((rank, incarnations.get(rank, 0))):
+                    worker.blames |= {(other, incarnations.get(other, 0)) for other in culprits}
+            case messages.GaveUp(rank, incarnation) if worker := find((rank, incarnation)):
                 worker.gave_up = True
-            case messages.Subscribe(rank, number) if worker := workers.get((rank, number)):
+            case messages.Subscribe(rank, incarnation) if worker := find((rank, incarnation)):
                 worker.subscribed = True
-                worker.engines.add(unix.credentials(visitor.channel.socket)[0])
-                self._subscribers[visitor] = worker
-                for notice in (*self._losses, self._all_waiting()):
-                    visitor.send(notice)
-            case messages.LostContact(rank, number) if worker := self._subscribers.get(visitor):
-                worker.estranged.add((rank, number))
-            case messages.JoinState() if self._kit is None:
-                self._kit, visitor.channel.descriptors = (request, visitor.channel.descriptors), []
+                worker.engine_pids.add(unix.credentials(channel.socket)[0])
+                self._subscribers[connection] = worker
+                for message in (*self._losses, self._all_waiting()):
+                    connection.send(message)
+            case messages.LostContact(rank, incarnation) if connection in self._subscribers:
+                self._subscribers[connection].lost_contact.add((rank, incarnation))
+            case messages.JoinState() if self._join_state is None:
+                self._join_state, channel.descriptors = (request, channel.descriptors), []
             case messages.GetJoinState():
-                self._want_kit.add(visitor)
+                self._want_join_state.add(connection)
             case messages.GetRendezvousAddress():
-                self._want_directions.add(visitor)
-            case messages.Ready(process_id) if worker := workers.get(
-                (process_id.rank, process_id.incarnation)
-            ):
-                worker.process_id = process_id
-            case messages.Joined(process_id) if worker := workers.get(
-                (process_id.rank, process_id.incarnation)
-            ):
+                self._want_address.add(connection)
+            case messages.Ready(who) if worker := find((who.rank, who.incarnation)):
+                worker.process_id = who
+            case messages.Joined(who) if worker := find((who.rank, who.incarnation)):
                 worker.joined = True
-            case messages.GroupHealed(_, ()):
-                self.hear(request)
+            case messages.GroupHealed(_, ()):  # without newcomers, it concerns no other node
+                self.handle(request)
             case messages.RendezvousAddress() | messages.GroupHealed() | messages.Dropped():
-                self._spread(request)
-        self.post_waiting()
-        self._answer()
+                self.publish(request)
+        self.publish_waiting()
+        self._answer_waiting()
 
-    def _answer(self) -> None:
-        while self._directions is not None and self._want_directions:
-            self._want_directions.pop().send(self._directions)
-        while self._kit is not None and self._want_kit:
-            self._want_kit.pop().send(*self._kit)
+    def _answer_waiting(self) -> None:
+        """Answer the ranks that have asked for something, if it is known by now."""
+        while self._address is not None and self._want_address:
+            self._want_address.pop().send(self._address)
+        while self._join_state is not None and self._want_join_state:
+            self._want_join_state.pop().send(*self._join_state)

@@ -1,33 +1,35 @@
-"""Under --survive: says that a rank is lost, and starts its replacement."""
+"""Reports lost ranks and starts their replacements, under --survive."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import Literal, Protocol
+
+import msgspec
 
 from ringway.control.loop import Timers
 from ringway.launch.agent.spawn import SpawnError
 from ringway.launch.agent.terminate import Terminator
 from ringway.launch.agent.workers import Worker, WorkerTable
-from ringway.launch.messages import Allocation, Reallocate
 
-# Peers often drop a rank before it has quite ended, and its exit status says more than they can.
-_STATUS_PAUSE = 0.2  # seconds
+# Peers often drop a rank just before it ends, and its exit status says more than they can.
+_STATUS_DELAY = 0.2  # seconds
 
 
 class RestartBudget(Protocol):
-    """A job's restarts. Each has a number from 1 on, which becomes the replacement's life."""
+    """A job's restarts. Each has a number from 1 on, which is the replacement's incarnation."""
 
     def request(self, rank: int, then: Callable[[int | None], None]) -> None:
-        """`then` gets the number, at once or later, or None if no restart is left."""
+        """Take a restart. `then` gets its number, at once or later, or None if none is left."""
 
-    def release(self, incarnation: int) -> None: ...
+    def release(self, incarnation: int) -> None:
+        """Give back a restart that was not used."""
 
 
 class LocalBudget:
-    """The pool itself."""
+    """A `RestartBudget` that this process holds."""
 
     def __init__(self, count: int) -> None:
-        self._free = list(range(count, 0, -1))  # the lowest goes first
+        self._free = list(range(count, 0, -1))  # the lowest is taken first
 
     def request(self, rank: int, then: Callable[[int | None], None]) -> None:
         then(self._free.pop() if self._free else None)
@@ -36,133 +38,135 @@ class LocalBudget:
         self._free = sorted([*self._free, incarnation], reverse=True)
 
 
+class _Replacement(msgspec.Struct):
+    """A replacement that has a restart from the budget, and has not started yet."""
+
+    lost: Worker
+    incarnation: int
+    awaits: Literal["clean-up", "gpus", "timer"] = "clean-up"
+
+
 class RestartManager:
+    """Tells the user of each lost rank, and replaces it while restarts are left.
+
+    A replacement with GPUs first waits until the lost rank's processes are gone, and then for the
+    GPU monitor to choose its GPUs.
+    """
+
     def __init__(
         self,
         restarts: int,
-        pool: RestartBudget,
-        roster: WorkerTable,
+        budget: RestartBudget,
+        workers: WorkerTable,
         timers: Timers,
-        ender: Terminator,
-        say: Callable[[str], None],
-        launch: Callable[[int, int, Allocation | None], None],
+        terminator: Terminator,
+        print_line: Callable[[str], None],
+        spawn: Callable[[int, int, tuple[str, ...]], None],
     ) -> None:
-        self.ask_for_seat: Callable[[Reallocate], None] | None = (
-            None  # if a GPU monitor is watching
-        )
-        self.starting = 0  # replacements that have their seats, and wait for their turn
+        # Asks for a rank's new GPUs, which go to `on_gpus`. A job with GPUs must set it.
+        self.request_gpus: Callable[[int], None]
         self._restarts = restarts
-        self._roster = roster
+        self._budget = budget
+        self._workers = workers
         self._timers = timers
-        self._ender = ender
-        self._say = say
-        self._launch = launch
-        self._pool = pool
-        self._numbers: dict[int, int] = {}  # by rank: the restart that is claimed for it
-        self._due: dict[int, Worker] = {}  # by rank: whose replacement is decided, but not started
-        self._asked: set[int] = set()  # the ranks among those for which the GPU monitor seeks cards
-        self._swept: set[Worker] = set()  # nothing of these is running
+        self._terminator = terminator
+        self._print = print_line
+        self._spawn = spawn
+        self._pending: dict[int, _Replacement] = {}  # by rank
         self._closed = False
 
+    @property
+    def starting(self) -> bool:
+        """Whether a replacement has its GPUs, and is about to start."""
+        return any(replacement.awaits == "timer" for replacement in self._pending.values())
+
     def close(self) -> None:
-        """The job is ending."""
+        """Report and replace nothing more, since the job is ending."""
         self._closed = True
 
-    def mourn_soon(self, worker: Worker, how: str) -> None:
-        self._timers.call_later(_STATUS_PAUSE, lambda: self.mourn(worker, how))
+    def report_loss_soon(self, worker: Worker, how: str) -> None:
+        self._timers.call_later(_STATUS_DELAY, partial(self.report_loss, worker, how))
 
-    def mourn(self, worker: Worker, how: str) -> None:
-        """`how` completes "rank 3 ...". Only the first call for a process counts."""
-        if worker.mourned or self._closed:
+    def report_loss(self, worker: Worker, how: str) -> None:
+        """Report a worker's loss once, and try to replace it. `how` completes "rank 3 ..."."""
+        if worker.loss_reported or self._closed:
             return
-        worker.mourned = True
-        news = f"ringway: {worker.name} {how}"
-        if not self._roster.has_members:
-            self._say(f"{news}; no other rank is running.")
+        worker.loss_reported = True
+        loss = f"ringway: {worker.name} {how}"
+        if not self._workers.has_members:
+            self._print(f"{loss}; no other rank is running.")
         elif not self._restarts:
-            self._say(f"{news}; the job goes on without it.")
+            self._print(f"{loss}; the job goes on without it.")
         else:
-            self._pool.request(worker.rank, partial(self._replace, worker, news))
+            self._budget.request(worker.rank, partial(self._on_granted, worker, loss))
 
-    def _replace(self, worker: Worker, news: str, number: int | None) -> None:
-        if number is None:
-            self._say(f"{news}; the job goes on without it, as no restart is left.")
-            return
-        self._due[worker.rank], self._numbers[worker.rank] = worker, number
-        if not (worker.seat and worker.seat.gpus):
-            self._say(f"{news}; the job goes on, and a replacement starts ({self._count(number)}).")
-            self._start_soon(worker.rank, worker.seat)
-            return
-        self._say(f"{news}; the job goes on.")
-        if worker in self._swept or (worker.unfit and len(worker.seat.gpus) == 1):
-            self._find_seat(worker)  # a process that hangs on a failed card is in nobody's way
-        else:
-            self._ender.force_soon(worker)
+    def on_cleaned_up(self, worker: Worker) -> None:
+        """Note that no process of a lost rank is left, so its GPUs are free."""
+        worker.cleaned_up = True
+        replacement = self._pending.get(worker.rank)
+        if replacement and replacement.lost is worker and replacement.awaits == "clean-up":
+            self._ask_for_gpus(worker.rank)
 
-    def release(self, worker: Worker) -> None:
-        """Nothing of a lost rank is running any more, so its cards are free."""
-        self._swept.add(worker)
-        if self._due.get(worker.rank) is worker and worker.seat and worker.seat.gpus:
-            self._find_seat(worker)
-
-    def reseated(self, rank: int, seat: Allocation | None, reason: str) -> None:
-        if seat is not None:
-            self._start_soon(rank, seat)
+    def on_gpus(self, rank: int, gpus: tuple[str, ...], reason: str) -> None:
+        """Take the answer to `request_gpus`: the GPUs, or the reason why there are none."""
+        if gpus:
+            self._start_soon(rank, gpus)
         else:
             self._give_up(rank, reason)
 
-    def lose_gpu_monitor(self) -> None:
-        self.ask_for_seat = None
-        for rank in list(self._asked):
-            self._keep_seat(self._due[rank])
+    def on_gpu_monitor_lost(self) -> None:
+        """Answer the open requests without the monitor. A rank keeps its GPUs unless one failed."""
+        reason = "no spare GPU can be found without the health monitor"
+        for lost in [one.lost for one in self._pending.values() if one.awaits == "gpus"]:
+            self.on_gpus(lost.rank, () if lost.gpu_failure else lost.gpus, reason)
 
-    def _find_seat(self, worker: Worker) -> None:
-        if worker.rank in self._asked:
+    def _on_granted(self, worker: Worker, loss: str, incarnation: int | None) -> None:
+        if incarnation is None:
+            self._print(f"{loss}; the job goes on without it, as no restart is left.")
             return
-        self._asked.add(worker.rank)
-        if self.ask_for_seat is None:
-            self._keep_seat(worker)
+        self._pending[worker.rank] = _Replacement(worker, incarnation)
+        if not worker.gpus:
+            count = self._count(incarnation)
+            self._print(f"{loss}; the job goes on, and a replacement starts ({count}).")
+            self._start_soon(worker.rank, ())
+            return
+        self._print(f"{loss}; the job goes on.")
+        # A process that hangs on its only GPU, which has failed, is in nobody's way.
+        if worker.cleaned_up or (worker.gpu_failure and len(worker.gpus) == 1):
+            self._ask_for_gpus(worker.rank)
         else:
-            seats = [other.seat for other in self._roster.running if other.seat]
-            self.ask_for_seat(
-                Reallocate(worker.rank, [card for seat in seats for card in seat.gpus])
-            )
+            self._terminator.terminate_soon(worker)
 
-    def _keep_seat(self, worker: Worker) -> None:
-        seat = None if worker.unfit else worker.seat
-        self.reseated(worker.rank, seat, "no spare GPU can be found without the health monitor")
+    def _ask_for_gpus(self, rank: int) -> None:
+        if self._closed:
+            self._give_up(rank, "the job is ending")
+        else:
+            self._pending[rank].awaits = "gpus"
+            self.request_gpus(rank)
 
-    def _start_soon(self, rank: int, seat: Allocation | None) -> None:
-        """From a timer, so not while the job is suspended, and after other deaths are known."""
-        self.starting += 1
-        self._timers.call_later(0, lambda: self._start(rank, seat))
+    def _start_soon(self, rank: int, gpus: tuple[str, ...]) -> None:
+        """Start from a timer: not while the job is suspended, and after other deaths are known."""
+        self._pending[rank].awaits = "timer"
+        self._timers.call_later(0, partial(self._start, rank, gpus))
 
-    def _start(self, rank: int, seat: Allocation | None) -> None:
-        self.starting -= 1
-        if self._closed or not self._roster.has_members:
-            self._settle(rank)
+    def _start(self, rank: int, gpus: tuple[str, ...]) -> None:
+        if self._closed or not self._workers.has_members:
+            self._budget.release(self._pending.pop(rank).incarnation)
             return
         try:
-            self._launch(rank, self._numbers[rank], seat)
+            self._spawn(rank, self._pending[rank].incarnation, gpus)
         except SpawnError as error:
             self._give_up(rank, str(error))
             return
-        count = self._count(self._numbers.pop(rank))
-        self._settle(rank)
-        if seat and seat.gpus:
-            cards = ", ".join(seat.gpus)
-            self._say(f"ringway: a replacement of rank {rank} starts on {cards} ({count}).")
+        count = self._count(self._pending.pop(rank).incarnation)
+        if gpus:
+            names = ", ".join(gpus)
+            self._print(f"ringway: a replacement of rank {rank} starts on {names} ({count}).")
 
     def _give_up(self, rank: int, reason: str) -> None:
-        self._settle(rank)
+        self._budget.release(self._pending.pop(rank).incarnation)
         if not self._closed:
-            self._say(f"ringway: rank {rank} gets no replacement: {reason}.")
+            self._print(f"ringway: rank {rank} gets no replacement: {reason}.")
 
-    def _settle(self, rank: int) -> None:
-        self._due.pop(rank, None)
-        self._asked.discard(rank)
-        if rank in self._numbers:
-            self._pool.release(self._numbers.pop(rank))
-
-    def _count(self, number: int) -> str:
-        return f"restart {number} of {self._restarts}"
+    def _count(self, incarnation: int) -> str:
+        return f"restart {incarnation} of {self._restarts}"

@@ -2,11 +2,18 @@
 
 import errno
 import os
+import resource
+import signal
 import subprocess
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+from ringway import linux
+from ringway.launch import process_tags
+from ringway.launch.agent.output import OutputReader
 from ringway.launch.messages import STDERR, STDOUT, RankRange
 
 _RANK_VARIABLES = (b"RINGWAY_RANK", b"RANK")
@@ -20,6 +27,9 @@ _THREAD_VARIABLES = (
     b"BLIS_NUM_THREADS",
 )
 
+_DESCRIPTORS_PER_RANK = 3  # two pipes, and its connection to the rank server or a log file
+_OWN_DESCRIPTORS = 16
+
 _HINTS: dict[int | None, str] = {
     errno.EAGAIN: "raise the limit on processes (ulimit -u, or the cgroup's pids.max)",
     errno.EMFILE: "raise the limit on open files (ulimit -n)",
@@ -29,95 +39,155 @@ _HINTS: dict[int | None, str] = {
 
 
 class SpawnError(Exception):
-    """The message says why, for the user."""
+    """A rank cannot be started. The message is for the user."""
 
 
-def rank_variables(
-    environment: Mapping[bytes, bytes],
-    rank: int,
-    size: int,
-    threads: int,
-    share: RankRange | None = None,
-) -> dict[bytes, bytes]:
-    """With no `share`, all ranks are on this node."""
-    share = share or RankRange(0, 0, size)
-    variables = dict(environment)
-    variables[b"LOCAL_RANK"] = b"%d" % (rank - share.first)
-    variables[b"LOCAL_WORLD_SIZE"] = b"%d" % share.count
-    if share.count < size:
-        variables |= dict.fromkeys(_NODE_VARIABLES, b"%d" % share.node)
-    variables |= dict.fromkeys(_RANK_VARIABLES, b"%d" % rank)
-    variables |= dict.fromkeys(_SIZE_VARIABLES, b"%d" % size)
-    if not any(map(variables.get, _THREAD_VARIABLES)):
-        variables[b"OMP_NUM_THREADS"] = b"%d" % threads
-    return variables
+class WorkerSpec(NamedTuple):
+    """What the ranks of one job on this node run, and how the agent treats them."""
+
+    label: object  # names the job in the debug log
+    job: str  # the value of RINGWAY_JOB, which is the job's secret
+    command: Sequence[bytes]
+    environment: Mapping[bytes, bytes]
+    size: int  # of the whole job
+    rank_range: RankRange
+    grace: float  # seconds from the signal that ends the job to SIGKILL
+    folder: bytes | None  # None keeps the agent's
+    umask: int  # -1 keeps the agent's
+    stdin: int | None = None  # for rank 0; all others read /dev/null
+    survive: bool = False
+    restarts: int = 0
+    rank_server: bool = True  # whether the ranks can connect to the agent
+    process_tag: int | None = None  # tells the job's processes from those of the agent's other jobs
+    # This costs a fork in place of a vfork, and is safe only in an agent with one thread.
+    dies_with_agent: bool = False
 
 
-def gpu_variables(hands: Sequence[Sequence[str]], local_rank: int) -> dict[bytes, bytes]:
-    """Every rank sees all of the job's cards, since NCCL's peer access needs that.
+class Placement(NamedTuple):
+    """The cores and GPUs of one rank."""
 
-    The ranks' first cards come first, so that a rank's is "cuda:LOCAL_RANK". If some ranks share a
-    card and others do not, that cannot hold, since CUDA refuses a list that names a card twice.
+    cpus: Collection[int]  # empty leaves the rank unbound
+    threads: int  # OMP_NUM_THREADS, unless the environment sets a number of threads
+    gpus: tuple[str, ...] | None  # UUIDs; None, for all ranks, leaves the GPUs to the program
+
+
+class Spawner:
+    """Starts the processes of one worker group."""
+
+    def __init__(self, spec: WorkerSpec, output: OutputReader) -> None:
+        self.placements: dict[int, Placement] = {}  # by rank, in order
+        self._spec = spec
+        self._output = output
+        self._file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    def reserve_descriptors(self, other_ranks: int) -> None:
+        """Raise the limit on open files for these ranks and the `other_ranks` of other jobs.
+
+        Raises:
+            SpawnError: The hard limit is too low.
+        """
+        ranks = self._spec.rank_range.count + other_ranks
+        needed = _DESCRIPTORS_PER_RANK * ranks + _OWN_DESCRIPTORS
+        limit, hard = self._file_limits
+        # Without `_prepare_child`, the ranks inherit the limit. So it then rises only as needed.
+        ample = hard if self._spec.dies_with_agent else 2 * needed
+        if 0 <= limit < min(ample, hard):
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * ample, hard), hard))
+                limit = min(2 * ample, hard)
+        if 0 <= limit < needed:
+            others = f", {other_ranks} of them in other jobs," if other_ranks else ""
+            raise SpawnError(
+                f"{ranks} ranks{others} need {needed} open files, and the limit is {limit}; "
+                "raise it (ulimit -n)"
+            )
+
+    def spawn(self, rank: int, incarnation: int) -> subprocess.Popen[bytes]:
+        """Start a process of that rank. Raises SpawnError."""
+        spec, cpus = self._spec, self.placements[rank].cpus
+        variables = self._environment(rank, incarnation)
+        prepare = partial(self._prepare_child, os.getpid()) if spec.dies_with_agent else None
+        streams: list[int] = []
+        usual_cpus = os.sched_getaffinity(0) if cpus else ()
+        try:
+            streams += map(partial(self._output.open, rank, incarnation), (STDOUT, STDERR))
+            # The rank inherits this thread's CPUs and this process's tag from its first moment.
+            _bind(cpus)
+            if spec.process_tag is not None:
+                process_tags.apply(spec.process_tag)
+            return subprocess.Popen(
+                spec.command,
+                env=variables,
+                cwd=spec.folder,
+                umask=spec.umask,
+                stdin=spec.stdin if rank == 0 else None,  # the agent's own is /dev/null
+                stdout=streams[0],
+                stderr=streams[1],
+                process_group=0,  # so that a signal reaches its children too, as from a shell
+                preexec_fn=prepare,
+            )
+        except (OSError, ValueError) as error:
+            program = spec.command[0].decode(errors="replace")
+            why = _explain(error, spec.command[0], variables, spec.folder)
+            raise SpawnError(f"cannot start {program} as rank {rank}: {why}") from None
+        finally:
+            _bind(usual_cpus)
+            if spec.process_tag is not None:
+                process_tags.apply(process_tags.SERVICE)
+            for descriptor in streams:
+                os.close(descriptor)
+
+    def _environment(self, rank: int, incarnation: int) -> dict[bytes, bytes]:
+        spec, placement = self._spec, self.placements[rank]
+        local_rank = rank - spec.rank_range.first
+        variables = dict(spec.environment)
+        variables[b"LOCAL_RANK"] = b"%d" % local_rank
+        variables[b"LOCAL_WORLD_SIZE"] = b"%d" % spec.rank_range.count
+        if spec.rank_range.count < spec.size:
+            variables |= dict.fromkeys(_NODE_VARIABLES, b"%d" % spec.rank_range.node)
+        variables |= dict.fromkeys(_RANK_VARIABLES, b"%d" % rank)
+        variables |= dict.fromkeys(_SIZE_VARIABLES, b"%d" % spec.size)
+        if not any(map(variables.get, _THREAD_VARIABLES)):
+            variables[b"OMP_NUM_THREADS"] = b"%d" % placement.threads
+        if placement.gpus is not None:
+            by_rank = [other.gpus or () for other in self.placements.values()]
+            variables |= gpu_variables(by_rank, local_rank)
+        if incarnation:
+            variables[b"RINGWAY_RESTART_COUNT"] = b"%d" % incarnation
+        return variables
+
+    def _prepare_child(self, agent: int) -> None:
+        """Tie the new process to the agent's life, and restore its file limit. Runs before exec."""
+        linux.on_parent_death(signal.SIGKILL)
+        if os.getppid() != agent:  # the agent died before that call
+            os._exit(1)
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
+
+
+def gpu_variables(by_rank: Sequence[Sequence[str]], local_rank: int) -> dict[bytes, bytes]:
+    """Return the variables that give a rank its GPUs.
+
+    Every rank sees all of the job's GPUs on the node, since NCCL's peer access needs that. The
+    ranks' first GPUs come first, so that a rank's own is "cuda:LOCAL_RANK". That cannot hold if
+    some ranks share a GPU and others do not, since CUDA refuses a list that names a GPU twice.
     """
-    visible = list(dict.fromkeys(uuid for turn in zip(*hands, strict=True) for uuid in turn))
+    visible = list(dict.fromkeys(uuid for column in zip(*by_rank, strict=True) for uuid in column))
     return {
         b"CUDA_VISIBLE_DEVICES": ",".join(visible).encode(),
-        b"RINGWAY_GPUS": b",".join(b"%d" % visible.index(uuid) for uuid in hands[local_rank]),
+        b"RINGWAY_GPUS": b",".join(b"%d" % visible.index(uuid) for uuid in by_rank[local_rank]),
     }
-
-
-def spawn(
-    command: Sequence[bytes],
-    variables: Mapping[bytes, bytes],
-    rank: int,
-    *,
-    cpus: Collection[int],
-    stdin: int | None,
-    open_stream: Callable[[int], int],
-    folder: bytes | None = None,
-    umask: int = -1,
-    prepare: Callable[[], None] | None = None,
-) -> subprocess.Popen[bytes]:
-    """`open_stream` gives a descriptor for STDOUT or STDERR, which is closed here.
-
-    `prepare` runs in the new process. It costs a fork in place of a vfork, and is safe only in an
-    agent with one thread.
-    """
-    streams: list[int] = []
-    usual = os.sched_getaffinity(0)
-    try:
-        streams += map(open_stream, (STDOUT, STDERR))
-        _bind(cpus)  # the rank inherits this thread's, so it never sees another mask
-        return subprocess.Popen(
-            command,
-            env=variables,
-            cwd=folder,
-            umask=umask,
-            stdin=stdin,
-            stdout=streams[0],
-            stderr=streams[1],
-            process_group=0,  # so that a signal reaches its children too, as from a shell
-            preexec_fn=prepare,
-        )
-    except (OSError, ValueError) as error:
-        program = command[0].decode(errors="replace")
-        why = _why(error, command[0], variables, folder)
-        raise SpawnError(f"cannot start {program} as rank {rank}: {why}") from None
-    finally:
-        _bind(usual if cpus else ())
-        for descriptor in streams:
-            os.close(descriptor)
 
 
 def _bind(cpus: Collection[int]) -> None:
     if cpus:
-        with suppress(OSError):  # a sandbox may forbid it, and unbound is only slower
+        with suppress(OSError):  # a sandbox may forbid it, and an unbound rank is only slower
             os.sched_setaffinity(0, cpus)
 
 
-def _why(
+def _explain(
     error: Exception, program: bytes, variables: Mapping[bytes, bytes], folder: bytes | None
 ) -> str:
+    """Say why a program could not be started, with a hint where one helps."""
     if not isinstance(error, OSError):
         return str(error)
     if folder is not None and not os.access(folder + b"/.", os.X_OK):
@@ -125,7 +195,7 @@ def _why(
     if error.errno == errno.ENOENT:
         here = Path(os.fsdecode(folder or b"."))
         path = "." if b"/" in program else os.fsdecode(variables.get(b"PATH", os.defpath))
-        places = path.split(":")
-        if not any(os.access(here / place / os.fsdecode(program), os.F_OK) for place in places):
+        candidates = (here / entry / os.fsdecode(program) for entry in path.split(":"))
+        if not any(os.access(candidate, os.F_OK) for candidate in candidates):
             return "there is no such program"
     return f"{error.strerror}" + (f"; {_HINTS[error.errno]}" if error.errno in _HINTS else "")

@@ -1,378 +1,339 @@
-"""The life of one job on this host, from its first rank's start until no process of it is left.
+"""The state machine of one job's ranks on this node, under `ringway run` and in the queue alike.
 
-It records what happens, and leaves it to the owner to judge whether the job succeeded.
+A `WorkerGroup` records what happens. The launcher or the queue judges whether the job succeeded.
 """
 
 import signal
-from collections.abc import Callable
+from collections.abc import Sequence
+from enum import IntEnum, auto
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Protocol
 
-from msgspec.structs import replace
-
+from ringway import log
 from ringway.control import messages
-from ringway.control.loop import Loop, Timers
+from ringway.control.loop import Timers
 from ringway.errors import name_ranks
 from ringway.launch import processes
-from ringway.launch.agent.broadcasts import Broadcasts
-from ringway.launch.agent.children import Children
-from ringway.launch.agent.notifier import Notifier, protect_ranks
+from ringway.launch.agent.base import Agent
 from ringway.launch.agent.output import OutputReader
 from ringway.launch.agent.rank_server import RankServer
-from ringway.launch.agent.restarts import LocalBudget, RestartBudget, RestartManager
-from ringway.launch.agent.spawn import SpawnError
-from ringway.launch.agent.starter import Starter
+from ringway.launch.agent.restarts import RestartBudget, RestartManager
+from ringway.launch.agent.spawn import Placement, Spawner, SpawnError, WorkerSpec
 from ringway.launch.agent.terminate import NOTICE_GRACE, TERM_GRACE, Terminator
 from ringway.launch.agent.workers import Worker, WorkerTable
-from ringway.launch.messages import (
-    Allocated,
-    Allocation,
-    AllocationFailed,
-    GpuFailed,
-    JobWarning,
-    MonitorEvent,
-    NodeStatus,
-    Notification,
-    RankExit,
-    Reallocated,
-    Report,
-    Start,
-)
-
-if TYPE_CHECKING:
-    from ringway.launch.agent.gpu_monitor_client import GpuMonitorClient
+from ringway.launch.messages import Notification, RankExit
 
 # In seconds:
-_CARD_RETRY = 0.05
-_HINT_AFTER = 3.0  # from Ctrl-C or a failure's SIGTERM until the user hears what the job waits for
-_ORPHAN_RETRY = 0.02
+_EVICTION_RETRY = 0.05
+_DEATH_RETRY = 0.02
+_HINT_AFTER = 3.0  # from Ctrl-C or a failure's SIGTERM until the user is told what the job awaits
 
 
-class PeerAgents(NamedTuple):
-    """The way to the agents of the job's other nodes."""
+class WorkerState(IntEnum):
+    """The state of a `WorkerGroup`. A group only moves down this list, and may skip states.
 
-    tell: Callable[[Notification | RankExit], None]
-    restarts: RestartBudget
+    STARTING     Ranks have yet to start. One starts in each turn of the loop.
+    RUNNING      All ranks have started.
+    FAILING      A rank has failed, here or on another node. The others have `NOTICE_GRACE` to
+                 notice that and end by themselves. Ranks that have yet to start still do.
+    STOPPING     The ranks have been told to end, and are killed after the grace period.
+                 No rank or replacement starts any more.
+    CLEANING_UP  No rank is running. The processes that the ranks left behind are being ended.
+    DONE         No process of the job is left.
+
+    The transitions:
+
+    STARTING -> RUNNING                     the last rank has started
+    STARTING, RUNNING -> FAILING            `fail`; under --survive only if no group can form
+    STARTING, RUNNING, FAILING -> STOPPING  `stop` or `kill`; a rank cannot start; under --survive,
+                                            only dropped ranks and replacements are left
+    FAILING -> STOPPING                     `NOTICE_GRACE` has passed
+    RUNNING, FAILING -> CLEANING_UP         no rank is running on any node
+    STOPPING -> CLEANING_UP                 no rank is running on this node
+    CLEANING_UP -> DONE                     `Runner.is_clean`
+    """
+
+    STARTING = auto()
+    RUNNING = auto()
+    FAILING = auto()
+    STOPPING = auto()
+    CLEANING_UP = auto()
+    DONE = auto()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Runner(Protocol):
+    """What differs between `ringway run` and the queue, beyond the `WorkerSpec`."""
+
+    def find_processes(self) -> set[int]:
+        """Return the job's living processes."""
+
+    def is_clean(self, killed: bool) -> bool:
+        """Return whether no process of the job is left. This is called often, so must be cheap.
+
+        `killed` says that all that `find_processes` finds has just been killed.
+        """
+
+    def send_to_peers(self, message: Notification | RankExit) -> None:
+        """Pass a message on to the job's other nodes, if it has any."""
+
+    def hint(self, text: str) -> None:
+        """Tell a user who is waiting why the job has not ended yet."""
 
 
 class WorkerGroup:
-    """Call `advance` after each turn of the loop, until it is `over`."""
+    """Starts, watches and stops one job's ranks on this node.
+
+    Call `start` once, `advance` after each turn of the loop, and `close` in the state DONE.
+    """
 
     def __init__(
         self,
-        loop: Loop,
-        children: Children,
-        relay: OutputReader,
-        start: Start,
-        stdin: int | None,
-        warn: Callable[[JobWarning], None],
-        company: PeerAgents | None = None,
+        agent: Agent,
+        spec: WorkerSpec,
+        runner: Runner,
+        output: OutputReader,
+        budget: RestartBudget,
     ) -> None:
-        self.done = False
-        self._children = children
-        self._relay = relay
-        self._start = start
-        self._warn = warn
-        self._timers = Timers(loop)
-        self._where = f"on {start.node.name}, " if start.node else ""
-        self._tell, pool = company or PeerAgents(lambda news: None, LocalBudget(start.restarts))
-        self._roster = WorkerTable(start.rank_range.count, start.rank_range.first)
-        if company is not None:
-            self._roster.elsewhere = NodeStatus.initial()
-        self._ender = Terminator(self._timers, self._roster, children.of_job)
-        self._broadcasts = Broadcasts(children, self._timers)
-        self._notifier = Notifier(self._roster, self._timers, self._broadcasts)
-        protect_ranks(start.command)
-        self._rank_server = RankServer(
-            loop, start.job, self._roster, self._on_dropped, start.rank_range.node, self._tell
+        self.state = WorkerState.STARTING
+        self.failed = False  # a rank has failed in a way that ends the job, here or on another node
+        self.start_error: str | None = None  # why not all ranks could be started
+        self.timers = timers = Timers(agent.loop)
+        self.workers = workers = WorkerTable(spec.rank_range.ranks)
+        self._children = agent.children
+        self._spec = spec
+        self._runner = runner
+        self._spawner = Spawner(spec, output)
+        self._terminator = Terminator(timers, workers, runner.find_processes)
+        self.rank_server = RankServer(
+            agent.loop, spec.rank_range.node, workers, self._on_dropped, runner.send_to_peers
         )
-        self._starter = Starter(start, relay, stdin)
-        self._replacer = RestartManager(
-            start.restarts, pool, self._roster, self._timers, self._ender, relay.print, self._launch
+        self.restarts = RestartManager(
+            spec.restarts, budget, workers, timers, self._terminator, output.print, self._spawn
         )
-        self._seated = False
-        self._failed_cards: dict[str, str] = {}
-        self._signal: int | None = None
-        self._refusal: str | None = None
-        self._failing = False  # the ranks are in their grace after a failure
-        self._winding_up = False  # only dropped ranks and replacements are left
-        self._forced = False  # the ranks have been told to end
-        self._signalling = False  # but they may not have had the signal yet
-        self._ranks_gone = False
+        self._had_work = True  # `workers.has_work`, as of the last turn
 
-        self._gpu_monitor: GpuMonitorClient[MonitorEvent] | None = None
-        if start.gpus is None:
-            self._seat(None)
-        elif start.gpus.per_rank == 0:
-            self._seat([Allocation(())] * start.rank_range.count)
-        else:
-            self._timers.call_later(0, lambda: self._post_gpu_monitor(loop))
+    def start(self, placements: Sequence[Placement], other_ranks: int = 0) -> None:
+        """Start the first rank now, and the others in the next turns of the loop.
+
+        Args:
+            placements: The cores and GPUs of each rank on this node.
+            other_ranks: How many ranks the agent runs for other jobs.
+        """
+        spec = self._spec
+        self._spawner.placements = dict(zip(spec.rank_range.ranks, placements, strict=True))
+        try:
+            self._spawner.reserve_descriptors(other_ranks)
+            if spec.rank_server:
+                self.rank_server.listen(spec.job)
+        except SpawnError as error:
+            self.abort_start(str(error))
+        except OSError as error:
+            self.abort_start(f"cannot open the agent's socket for the ranks: {error.strerror}")
+        self._start_next()
 
     def advance(self) -> None:
-        if self._roster.unstarted or self._signalling:
+        """Make the transitions that follow from the processes that have ended."""
+        workers = self.workers
+        if workers.unstarted or (workers.running and not self._spec.survive):
             return
-        # While other nodes work, a rank of ours may yet be replaced.
-        if self._roster.running or (self._roster.elsewhere.busy and not self._forced):
-            if self._start.survive and not self._forced:
-                self._review()
+        if self.state >= WorkerState.CLEANING_UP:
+            if self._runner.is_clean(False):
+                self._enter(WorkerState.DONE)
+        # While other nodes work, a rank of this node may yet be replaced.
+        elif self.state < WorkerState.STOPPING and (workers.running or workers.other_nodes.busy):
+            if self._spec.survive:
+                self._end_unneeded()
+        elif not workers.running:
+            self._enter(WorkerState.CLEANING_UP)
+            self._clean_up(False)
+
+    def abort_start(self, reason: str) -> None:
+        """End the job because not all of its ranks can start."""
+        self.start_error = reason
+        self._terminate()
+
+    def fail(self) -> None:
+        """End the job because a rank has failed, here or on another node."""
+        self.failed = True
+        if self._enter(WorkerState.FAILING):
+            self.timers.call_later(NOTICE_GRACE, self._end_survivors)
+
+    def prepare_stop(self) -> None:
+        """Start no more ranks, and count no exit as a failure. `stop` must follow."""
+        self._enter(WorkerState.STOPPING)
+        for worker in self.workers.running:
+            worker.forced = True
+
+    def stop(self, number: int, delivered: bool = False) -> None:
+        """Send the ranks this signal, unless it is already `delivered`; begin the grace period."""
+        grace = self._spec.grace
+        self._enter(WorkerState.STOPPING)
+        self._terminator.signal(self.workers.all.values(), number, delivered=delivered)
+        self.timers.call_later(grace, self._hint_overdue)
+        self._terminator.begin_grace(grace)
+        if number == signal.SIGINT and grace > _HINT_AFTER:
+            text = f"the ranks have {grace:g} s to end; Ctrl-C again kills them now."
+            self.timers.call_later(_HINT_AFTER, partial(self._runner.hint, text))
+
+    def kill(self) -> None:
+        """Kill the ranks now, without a grace period."""
+        self._enter(WorkerState.STOPPING)
+        self._terminator.end_grace()
+
+    def evict(self, gpu: str, reason: str) -> None:
+        """End the ranks that use a failed GPU. `reason` completes "GPU-… "."""
+        if self.workers.unstarted or self.restarts.starting:  # one of those may have the GPU
+            self.timers.call_later(_EVICTION_RETRY, partial(self.evict, gpu, reason))
             return
-        if not self._ranks_gone:
-            self._ranks_gone = True
-            self._replacer.close()
-            self._broadcasts.close()
-            if self._gpu_monitor is not None:
-                self._gpu_monitor.close()
-            self._ender.sweep_all(then=lambda: setattr(self, "done", True))
-        self.done |= not self._children.any
+        survive = self._spec.survive
+        for worker in list(self.workers.running):
+            if gpu in worker.gpus and not (worker.gpu_failure or worker.forced):
+                worker.gpu_failure = why = f"{gpu} {reason}"
+                self.rank_server.publish(messages.Evict(worker.rank, worker.incarnation, why))
+                # Under --survive, the other ranks and a replacement may be waiting for its end.
+                self._terminator.terminate_soon(worker, TERM_GRACE if survive else self._spec.grace)
+                if survive:
+                    worker.dropped = True
+                    self.rank_server.publish_waiting()
+                    self.restarts.report_loss(worker, f"was evicted: {why}")
 
-    def standing(self) -> NodeStatus:
-        return replace(self._roster.standing(), failing=self._failing)
+    def close(self) -> list[RankExit]:
+        """Release the group's timers and sockets. Return the ranks' exits, in order."""
+        self.timers.close()
+        self.rank_server.receive_pending()
+        self.rank_server.close()
+        return [worker.exit() for worker in self.workers.ended]
 
-    def hear(self, news: Notification | NodeStatus) -> None:
-        """From the job's other nodes."""
-        if isinstance(news, NodeStatus):
-            self._roster.elsewhere = news
-            if news.failing:
-                self._fail()
-        else:
-            self._rank_server.hear(news)
-
-    def finish(self) -> Report:
-        self._timers.close()
-        self._rank_server.catch_up()
-        self._rank_server.close()
-        return Report(
-            [worker.ending() for worker in self._roster.ended],
-            self._roster.blame,
-            self._signal,
-            self._refusal,
-            self._roster.called_init,
-            self._roster.failed_before_init,
-            self._failed_cards,
-        )
-
-    def stop(self, number: int) -> None:
-        """End the job with this signal. After the first, only SIGKILL changes anything."""
-        is_first, self._signal = self._signal is None, self._signal or number
-        self.resume()
-        if number == signal.SIGKILL:
-            self._start_no_more()
-            self._ender.end_grace()
-        elif is_first:
-            self._start_no_more()
-            self._signalling = True
-            for worker in self._roster.running:
-                worker.forced = True
-            self._broadcasts.check(number, partial(self._pass_on, number))
-
-    def notify(self, number: int) -> None:
-        """Pass SIGUSR1 or SIGUSR2 on to the ranks."""
-        self._notifier.notify(number)
-
-    def suspend(self) -> None:
-        self._timers.pause()
-        processes.freeze(self._children.of_job)
-
-    def resume(self) -> None:
-        if self._timers.paused:
-            self._timers.resume()
-            processes.send(self._children.of_job(), signal.SIGCONT)
-
-    def _pass_on(self, number: int, was_broadcast: bool) -> None:
-        self._signalling = False
-        self._ender.ask(self._roster.workers.values(), number, delivered=was_broadcast)
-        self._timers.call_later(self._start.grace, self._name_overdue)
-        self._ender.begin_grace(self._start.grace)
-        if number == signal.SIGINT and self._start.grace > _HINT_AFTER:
-            hint = f"the ranks have {self._start.grace:g} s to end; Ctrl-C again kills them now."
-            self._timers.call_later(
-                _HINT_AFTER, lambda: self._relay.print(f"ringway: {self._where}{hint}")
-            )
-
-    def _name_overdue(self) -> None:
-        if self._start.grace and (ranks := [worker.rank for worker in self._roster.running]):
-            self._relay.print(
-                f"ringway: {self._where}killing {name_ranks(ranks)} after the grace period of "
-                f"{self._start.grace:g} s (--grace)."
-            )
+    def _enter(self, state: WorkerState) -> bool:
+        """Move on to `state`. Return False if the group is already there, or beyond it."""
+        if state <= self.state:
+            return False
+        log.debug("%s: %s -> %s", self._spec.label, self.state, state)
+        self.state = state
+        if state >= WorkerState.STOPPING:
+            self.workers.unstarted.clear()
+            self.restarts.close()
+        return True
 
     # Starting
 
-    def _seat(self, seats: list[Allocation] | None) -> None:
-        self._seated = True
-        self._starter.seat(seats)
-        self._timers.call_later(0, self._start_next)
-
     def _start_next(self) -> None:
-        """One rank a turn, since a crowded machine takes seconds for all."""
-        if self._roster.unstarted:
-            try:
-                self._launch(self._roster.unstarted.popleft(), 0, None)
-            except SpawnError as error:
-                self._refuse(str(error))
-            else:
-                self._timers.call_later(0, self._start_next)
+        """Start only one rank, since an oversubscribed node takes seconds to start all."""
+        if not self.workers.unstarted:
+            return
+        try:
+            self._spawn(self.workers.unstarted.popleft(), 0)
+        except SpawnError as error:
+            self.abort_start(str(error))
+        if self.workers.unstarted:
+            self.timers.call_later(0, self._start_next)
+        else:
+            self._enter(WorkerState.RUNNING)
 
-    def _launch(self, rank: int, number: int, seat: Allocation | None) -> None:
-        process, seat = self._starter.start(rank, number, seat)
-        worker = Worker(rank, number, process.pid, seat, joined=number == 0)
-        self._roster.add(worker)
-        self._children.watch(process, lambda status: self._on_exit(worker, status))
+    def _spawn(self, rank: int, incarnation: int, new_gpus: tuple[str, ...] = ()) -> None:
+        """Start a process of that rank. A replacement may get other GPUs, but keeps the cores."""
+        placements = self._spawner.placements
+        if new_gpus:
+            placements[rank] = placements[rank]._replace(gpus=new_gpus)
+        process = self._spawner.spawn(rank, incarnation)
+        gpus = placements[rank].gpus or ()
+        worker = Worker(rank, incarnation, process.pid, gpus, joined=incarnation == 0)
+        self.workers.add(worker)
+        self._children.watch(process, partial(self._on_exit, worker))
 
-    def _refuse(self, reason: str) -> None:
-        self._refusal = reason
-        self._force()
-
-    # Failures
+    # Ending
 
     def _on_exit(self, worker: Worker, status: int) -> None:
-        self._roster.end(worker, status)
-        ending = worker.ending()
-        self._tell(ending)
-        self._rank_server.catch_up()  # on what it and the others had said by then
-        if worker.number == 0:  # only those are awaited while the first world forms
-            blamed = self._roster.blame.get(worker.rank, ())
-            self._rank_server.post_ending(messages.RankEnded(worker.rank, ending.how, blamed))
-        if not self._start.survive:
-            if ending.failed:
-                self._fail()
-            return
-        self._rank_server.post_waiting()
-        if self._roster.failed_before_init:
-            self._replacer.close()
-        self._vouch(worker)
-        if ending.failed or worker.dropped:
-            self._ender.sweep_group(worker, then=lambda: self._replacer.release(worker))
-        if ending.failed:
-            self._replacer.mourn(worker, ending.how)
-
-    def _vouch(self, worker: Worker) -> None:
-        """Tell the job of a rank's end. If it was a wrapper, the program must have ended too."""
-        if processes.send(worker.engines, 0):
-            self._timers.call_later(_ORPHAN_RETRY, lambda: self._vouch(worker))
-        elif worker.engines:
-            self._rank_server.post_death(worker)
-
-    def _on_dropped(self, worker: Worker, reason: str) -> None:
-        if self._start.survive and not worker.dropped:
-            worker.dropped = True
-            self._replacer.mourn_soon(worker, reason)
-
-    def _review(self) -> None:
-        """Under --survive: end those whom the job has no more use for."""
-        if self._roster.failed_before_init:
-            self._replacer.close()
-            self._fail()
-        elif self._roster.at_work:
-            self._winding_up = False
-            return
-        elif not self._winding_up:
-            self._winding_up = True
-            self._timers.call_later(NOTICE_GRACE, self._end_stragglers)
-        idle = [worker for worker in self._roster.running if not (worker.joined or worker.admitted)]
-        self._ender.force([worker for worker in idle if not worker.forced], signal.SIGKILL)
-
-    def _end_stragglers(self) -> None:
-        if not self._roster.at_work and not self._forced:  # a newcomer may have turned up
-            self._force()
-
-    def _fail(self) -> None:
-        if not self._failing:
-            self._failing = True
-            self._timers.call_later(NOTICE_GRACE, self._end_survivors)
+        self.workers.end(worker, status)
+        ended = worker.exit()
+        self._runner.send_to_peers(ended)
+        self.rank_server.receive_pending()  # its last messages may say whom it blames
+        # Only a rank's first process is awaited in the rendezvous.
+        if self._spec.rank_server and worker.incarnation == 0:
+            blamed = self.workers.blame.get(worker.rank, ())
+            self.rank_server.publish(messages.RankEnded(worker.rank, ended.how, blamed))
+        if self._spec.survive:
+            self._survive_exit(worker, ended)
+        elif ended.failed:
+            self.fail()
 
     def _end_survivors(self) -> None:
-        if not self._forced:
-            self._start_no_more()
-            self._ender.end_after_failure(self._start.grace)
-            if self._start.grace > _HINT_AFTER:
-                self._timers.call_later(_HINT_AFTER, self._name_awaited)
+        if self._enter(WorkerState.STOPPING):
+            self._terminator.end_after_failure(self._spec.grace)
+            if self._spec.grace > _HINT_AFTER:
+                self.timers.call_later(_HINT_AFTER, self._hint_awaited)
 
-    def _name_awaited(self) -> None:
-        ranks = [worker.rank for worker in self._roster.running]
-        if ranks or self._children.of_job():
+    def _terminate(self) -> None:
+        """End ranks that have no work to save, so need no grace period."""
+        self._enter(WorkerState.STOPPING)
+        self._terminator.terminate(self.workers.running)
+
+    def _clean_up(self, killed: bool) -> None:
+        if self._runner.is_clean(killed):
+            self._enter(WorkerState.DONE)
+        else:
+            self._terminator.clean_up_job(then=partial(self._clean_up, True))
+
+    def _hint_awaited(self) -> None:
+        ranks = [worker.rank for worker in self.workers.running]
+        if ranks or self._runner.find_processes():
             whom = name_ranks(ranks) if ranks else "the processes that the ranks started"
-            self._relay.print(
-                f"ringway: {self._where}the job has failed; waiting up to "
-                f"{self._start.grace - _HINT_AFTER:g} s for {whom} to end (--grace)."
+            self._runner.hint(
+                f"the job has failed; waiting up to {self._spec.grace - _HINT_AFTER:g} s "
+                f"for {whom} to end (--grace)."
             )
 
-    def _force(self) -> None:
-        """End ranks that have no work to save."""
-        self._start_no_more()
-        self._ender.force(self._roster.running)
-
-    def _start_no_more(self) -> None:
-        self._forced = True
-        self._roster.unstarted.clear()
-        self._replacer.close()
-
-    # GPUs
-
-    def _post_gpu_monitor(self, loop: Loop) -> None:
-        from ringway.launch.agent.gpu_monitor_client import GpuMonitorClient
-
-        try:
-            self._gpu_monitor = GpuMonitorClient(
-                loop,
-                self._children,
-                "ringway.launch.agent.gpu_monitor",
-                MonitorEvent,
-                self._on_finding,
-                self._on_blind,
+    def _hint_overdue(self) -> None:
+        if self._spec.grace and (ranks := [worker.rank for worker in self.workers.running]):
+            self._runner.hint(
+                f"killing {name_ranks(ranks)} after the grace period of "
+                f"{self._spec.grace:g} s (--grace)."
             )
-        except OSError as error:
-            self._on_blind(f"cannot start: {error.strerror}")
+
+    # Under --survive
+
+    def _survive_exit(self, worker: Worker, ended: RankExit) -> None:
+        self.rank_server.publish_waiting()
+        if self.workers.failed_before_init:
+            self.restarts.close()
+        self._confirm_death(worker)
+        if ended.failed or worker.dropped:
+            self._terminator.clean_up_rank(worker, partial(self.restarts.on_cleaned_up, worker))
+        if ended.failed:
+            self.restarts.report_loss(worker, ended.how)
+
+    def _confirm_death(self, worker: Worker) -> None:
+        """Tell the job that a rank has died. For a wrapper, wait until its program has too."""
+        if processes.send(worker.engine_pids, 0):
+            self.timers.call_later(_DEATH_RETRY, partial(self._confirm_death, worker))
+        elif worker.engine_pids:
+            self.rank_server.publish_death(worker)
+
+    def _on_dropped(self, worker: Worker, reason: str) -> None:
+        if self._spec.survive and not worker.dropped:
+            worker.dropped = True
+            self.restarts.report_loss_soon(worker, reason)
+
+    def _end_unneeded(self) -> None:
+        """End the processes that the job no longer waits for."""
+        workers = self.workers
+        if workers.failed_before_init:
+            self.restarts.close()
+            self.fail()
         else:
-            self._gpu_monitor.send(self._start)
+            had_work, self._had_work = self._had_work, workers.has_work
+            if self._had_work:
+                return
+            if had_work:
+                self.timers.call_later(NOTICE_GRACE, self._end_dropped)
+        self._terminator.kill(
+            [one for one in workers.running if not (one.joined or one.admitted or one.forced)]
+        )
 
-    def _on_finding(self, finding: MonitorEvent) -> None:
-        match finding:
-            case Allocated(seats, concerns):
-                for concern in concerns:
-                    self._warn(JobWarning(self._where + concern))
-                self._seat(seats)
-                assert self._gpu_monitor is not None
-                if seats is None:
-                    self._gpu_monitor.close()
-                else:
-                    self._replacer.ask_for_seat = self._gpu_monitor.send
-            case AllocationFailed(reason):
-                self._refuse(reason)
-            case JobWarning(text):
-                self._relay.print(f"warning: {self._where}{text}")
-            case GpuFailed():
-                self._evict(finding)
-            case Reallocated(rank, seat, reason):
-                self._replacer.reseated(rank, seat, reason)
-
-    def _on_blind(self, how: str) -> None:
-        if not self._seated:
-            self._refuse(f"cannot choose GPUs: the health monitor {how}")
-        else:
-            self._on_finding(JobWarning(f"the health monitor {how}; the job goes on unwatched"))
-            self._replacer.lose_gpu_monitor()
-
-    def _evict(self, failure: GpuFailed) -> None:
-        self._failed_cards[failure.gpu] = failure.reason
-        if self._roster.unstarted or self._replacer.starting:  # the card's holder may be among them
-            self._timers.call_later(_CARD_RETRY, lambda: self._evict(failure))
-            return
-        for worker in list(self._roster.running):
-            if (
-                worker.seat
-                and failure.gpu in worker.seat.gpus
-                and not (worker.unfit or worker.forced)
-            ):
-                worker.unfit = f"{failure.gpu} {failure.reason}"
-                self._rank_server.post_loss(
-                    messages.Evict(worker.rank, worker.number, worker.unfit)
-                )
-                # Under --survive, the other ranks and a replacement may be waiting for its end.
-                self._ender.force_soon(
-                    worker, TERM_GRACE if self._start.survive else self._start.grace
-                )
-                if self._start.survive:
-                    worker.dropped = True
-                    self._rank_server.post_waiting()
-                    self._replacer.mourn(worker, f"was evicted: {worker.unfit}")
+    def _end_dropped(self) -> None:
+        # A replacement may have joined in the meantime.
+        if self.state < WorkerState.STOPPING and not self.workers.has_work:
+            self._terminate()

@@ -1,5 +1,10 @@
-"""An agent that serves all of a queue's jobs on one machine, and outlives the queue's server.
+"""The queue's agent, which runs all of a queue's jobs on one node.
 
-The scheduler uses `link`, `messages`, `logs`, `address` and `daemons`. The rest is the agent's
-side, which starts and ends ranks with the parts in `ringway.launch.agent`.
+    local, remote    the two programs: on the server's own machine, and on a cluster's node
+      base           what they share, on top of `launch.agent.base`
+        attempts     handles the server's commands, and keeps the journal
+          runner     one attempt, whose ranks run in a `WorkerGroup`
+        resources    the node's cores, memory and GPUs
+
+The scheduler uses only `client`, `messages`, `logs` and `daemon`.
 """

@@ -1,8 +1,8 @@
-"""The starts and ends that no server has acknowledged, in memory and in a file.
+"""The journal: the attempts' starts and ends that no server has acknowledged yet.
 
-A start is written before its first rank exists, and an end before it is told. Entries are not
+A start is written before its first rank exists, and an end before it is reported. Entries are not
 synced: they outlive the agent, and after a crash of the machine the journal says that it may have
-gaps. Room for an end is set aside before its start, so a full disk delays starts and loses no end.
+gaps. Space for an end is reserved before the start, so a full disk delays starts and loses no end.
 """
 
 import os
@@ -17,59 +17,60 @@ from ringway.control.framing import Message
 from ringway.launch.queue_agent.messages import Acknowledge, Attempt, Ended
 
 _HEAD = struct.Struct("!II")  # an entry's length and checksum; zeros follow the last
-_ROOM_PER_ATTEMPT = 1 << 10
-_SPARE_ROOM = 1 << 19  # when that is used up, the file is written anew
+_SPACE_PER_ATTEMPT = 1 << 10
+_SPARE_SPACE = 1 << 19  # when that is used up, the file is written anew
 
 
 class Started(Message, frozen=True):
-    """With the two signs by which a later agent finds the attempt's processes."""
+    """An attempt has started. A later agent finds its processes by `name` and `process_tag`."""
 
     attempt: Attempt
-    name: bytes  # RINGWAY_JOB
-    mark: int
+    name: bytes  # the value of RINGWAY_JOB
+    process_tag: int = msgspec.field(name="mark")
     time: float
 
 
 class Opened(Message, frozen=True):
-    """The first entry."""
+    """The first entry of the file."""
 
-    boot: str | None  # of the machine; None if the agent has synced the file and left
-    complete: bool
+    boot: str | None  # the machine's boot id; None if the agent has synced the file and exited
+    complete: bool  # no earlier start is missing
 
 
 Entry = Opened | Started | Ended | Acknowledge
 
 
 class NewerJournal(Exception):
-    """It has an intact entry that we cannot read, and would lose by writing the file anew."""
+    """The file has an intact entry that this version cannot read, and would lose in a rewrite."""
 
 
 class MemoryJournal:
     """A journal with no file, for an agent whose jobs end with its one server."""
 
     def __init__(self) -> None:
-        self.started: dict[Attempt, Started] = {}  # and not ended
+        self.started: dict[Attempt, Started] = {}  # those that have not ended
         self.ended: dict[Attempt, Ended] = {}
         self.complete = True  # no earlier start is missing
-        self.behind = False  # the file lacks something
+        self.stale = False  # the file lacks entries
 
     @property
     def unsaved(self) -> bool:
-        """Whether it holds an end that its file may yet get."""
+        """Whether an end is missing from the file, and can still be written to it."""
         return False
 
     def start(self, entry: Started) -> bool:
+        """Record a start. Return False if it cannot be written; the attempt must then not start."""
         self._apply(entry)
         return True
 
     def record(self, entry: Ended | Acknowledge) -> None:
         self._apply(entry)
 
-    def catch_up(self) -> None:
-        pass
+    def retry(self) -> None:
+        """Try again to bring a stale file up to date."""
 
     def close(self) -> None:
-        pass
+        """Sync the file, so that it counts as complete even after a reboot."""
 
     def _apply(self, entry: Entry) -> None:
         if isinstance(entry, Started):
@@ -83,46 +84,47 @@ class MemoryJournal:
 
 
 class Journal(MemoryJournal):
+    """A journal that is also kept in a file, of checksummed entries."""
+
     def __init__(self, path: Path) -> None:
-        """Raises NewerJournal, or OSError if the file cannot be read."""
+        """Load the file, if it exists. Raises NewerJournal, or OSError if it cannot be read."""
         super().__init__()
-        self.behind = True
+        self.stale = True
         self._path = path
         self._boot = _boot_id()
         self._file: int | None = None
         self._used = self._size = 0
         with suppress(FileNotFoundError):
             self._load(path.read_bytes())
-        self.catch_up()
+        self.retry()
 
     @property
     def unsaved(self) -> bool:
-        # A folder that has been deleted has no links, and will never take the file.
-        return bool(self.behind and self.ended and self._path.parent.stat().st_nlink)
+        # A deleted folder has no links, and the file can never be written to it.
+        return bool(self.stale and self.ended and self._path.parent.stat().st_nlink)
 
     def start(self, entry: Started) -> bool:
-        """False if it cannot be written; then the attempt must not start."""
-        needed = _ROOM_PER_ATTEMPT * (len(self.started) + len(self.ended) + 1)
+        needed = _SPACE_PER_ATTEMPT * (len(self.started) + len(self.ended) + 1)
         # A server that starts something has dealt with any gaps.
-        if self.behind or not self.complete or self._size - self._used < needed:
+        if self.stale or not self.complete or self._size - self._used < needed:
             if not self._rewrite(Opened(self._boot, True)):
                 return False
             self.complete = True
         self._append(entry)
-        if not self.behind:
+        if not self.stale:
             self._apply(entry)
-        return not self.behind
+        return not self.stale
 
     def record(self, entry: Ended | Acknowledge) -> None:
         self._apply(entry)
         self._append(entry)
 
-    def catch_up(self) -> None:
-        if self.behind:
+    def retry(self) -> None:
+        if self.stale:
             self._rewrite(Opened(self._boot, self.complete))
 
     def close(self) -> None:
-        self._rewrite(Opened(None, self.complete), room=0)
+        self._rewrite(Opened(None, self.complete), spare=0)
 
     def _apply(self, entry: Entry) -> None:
         if isinstance(entry, Opened):
@@ -141,24 +143,24 @@ class Journal(MemoryJournal):
                     raise NewerJournal("its journal was written by a newer ringway") from None
                 at += _HEAD.size + len(body)
             else:
-                # Look for the next entry: it may be all that tells of a job that still runs.
+                # Look for the next entry: it may be the only record of a job that still runs.
                 self.complete = False
                 at += 1
 
     def _append(self, entry: Entry) -> None:
-        if self._file is not None and not self.behind:
+        if self._file is not None and not self.stale:
             frame = _frame(entry)
             try:
-                self.behind = os.pwrite(self._file, frame, self._used) < len(frame)
+                self.stale = os.pwrite(self._file, frame, self._used) < len(frame)
             except OSError:
-                self.behind = True
+                self.stale = True
             self._used += len(frame)
 
-    def _rewrite(self, first: Opened, room: int = _SPARE_ROOM) -> bool:
-        """If it fails, the old file stays in use."""
+    def _rewrite(self, first: Opened, spare: int = _SPARE_SPACE) -> bool:
+        """Write a new file. If that fails, return False and keep using the old one."""
         entries: list[Entry] = [first, *self.started.values(), *self.ended.values()]
         data = b"".join(map(_frame, entries))
-        size = len(data) + (room and room + 2 * _ROOM_PER_ATTEMPT * len(entries))
+        size = len(data) + (spare and spare + 2 * _SPACE_PER_ATTEMPT * len(entries))
         draft = self._path.with_suffix(".new")
         try:
             with draft.open("wb") as file:
@@ -179,7 +181,7 @@ class Journal(MemoryJournal):
         _sync(self._path.parent)  # or a crash could bring back a file that says it is complete
         if self._file is not None:
             os.close(self._file)
-        self._file, self._used, self._size, self.behind = descriptor, len(data), size, False
+        self._file, self._used, self._size, self.stale = descriptor, len(data), size, False
         return True
 
 
@@ -189,7 +191,7 @@ def _frame(entry: Entry) -> bytes:
 
 
 def _body(data: bytes, at: int) -> bytes:
-    """Of the frame that starts there. Empty unless a whole one does."""
+    """Return the body of the frame at that offset, or no bytes if no intact frame starts there."""
     if (start := at + _HEAD.size) <= len(data):
         length, checksum = _HEAD.unpack_from(data, at)
         if (

@@ -1,6 +1,6 @@
 """The log files in an agent's folder: plain text, one for each stream of each attempt.
 
-A file appears with its first byte, so a silent task costs none.
+A file is created with its first byte, so a silent task costs no file.
 """
 
 import os
@@ -16,7 +16,7 @@ from ringway.launch.queue_agent.messages import LOG_CHUNK, Attempt
 class Log(Protocol):
     """Where an attempt's output goes."""
 
-    error: str  # why some was dropped; the job goes on regardless
+    error: str  # why some output was dropped; the job goes on regardless
 
     def write(self, stream: int, data: bytes) -> None: ...
 
@@ -24,7 +24,7 @@ class Log(Protocol):
 
 
 class LogFiles:
-    """A `Log` in that folder. It may be written again after `close`."""
+    """A `Log` that writes an attempt's files in a folder. It can be written again after `close`."""
 
     def __init__(self, folder: Path, attempt: Attempt) -> None:
         self.error = ""
@@ -48,14 +48,14 @@ class LogFiles:
         while self._files:
             try:
                 os.close(self._files.popitem()[1])
-            except OSError as error:  # NFS tells of a full disk only now
+            except OSError as error:  # NFS reports a full disk only now
                 self.error = str(error.strerror)
 
 
 def with_log_error(reason: str, error: str) -> str:
-    """The reason for an attempt's end, if its log has met that error."""
-    gap = f"some of its output is lost: {error}"
-    return f"{reason}; {gap}" if reason else gap
+    """Add to the reason for an attempt's end that its log has met this error."""
+    lost = f"some of its output is lost: {error}"
+    return f"{reason}; {lost}" if reason else lost
 
 
 def path(folder: Path, attempt: Attempt, stream: int) -> Path:
@@ -64,7 +64,7 @@ def path(folder: Path, attempt: Attempt, stream: int) -> Path:
 
 
 def read(folder: Path, attempt: Attempt, stream: int, offset: int = 0) -> bytes:
-    """At most LOG_CHUNK bytes from `offset` on, and none if no more has been written so far."""
+    """Return at most LOG_CHUNK bytes from `offset` on, or none if no more has been written yet."""
     try:
         with path(folder, attempt, stream).open("rb", buffering=0) as file:
             file.seek(offset)
@@ -74,5 +74,6 @@ def read(folder: Path, attempt: Attempt, stream: int, offset: int = 0) -> bytes:
 
 
 def remove(folder: Path, jobs: Iterable[int]) -> None:
+    """Delete all logs of these jobs."""
     for job in jobs:
         shutil.rmtree(folder / f"logs/{job}", ignore_errors=True)

@@ -1,13 +1,13 @@
-"""What a queue's server and a machine's agent say to each other.
+"""The messages between a queue's server and the agent of a node.
 
-On each connection the agent first sends `Attached`, and the server sends nothing before it has
-that. `NodeResources` follows once it is known, and again at each change. Every `Launch` leads to one
-`Ended`, which is told to each new server until one has sent `Acknowledge`.
+On each connection the agent first sends `Attached`, and the server sends no command before it has
+that. `NodeResources` follows once it is known, and again at each change. Every `Launch` leads to
+one `Ended`, which the agent repeats to each new server until one has sent `Acknowledge`.
 
-An agent that an engine has carried to a node has only one connection, which begins with `InitRemote`.
+A remote agent has only one connection, which begins with `InitRemote`.
 
-An agent may outlast an upgrade, and its journal holds `Ended` and `Acknowledge`. So keep the names
-of classes and fields, and give a new field a default.
+An agent may outlive an upgrade, and its journal holds `Ended` and `Acknowledge`. So keep the
+encoded names of classes and fields, and give a new field a default.
 """
 
 from typing import Literal, NamedTuple, Self
@@ -15,28 +15,29 @@ from typing import Literal, NamedTuple, Self
 from msgspec import field
 
 from ringway.control.framing import Message
+from ringway.launch.agent.gpu_messages import Gpu as Gpu
 from ringway.launch.grace import GRACE
 from ringway.launch.messages import Notification, RankExit, RankRange
 from ringway.topology.cpus import Core
 
 LINGER = 60.0  # seconds for which an agent stays with no job and no server
-LOG_CHUNK = 1 << 20
-RENEWALS_PER_LEASE = 20
+LOG_CHUNK = 1 << 20  # bytes
+RENEWALS_PER_LEASE = 20  # how often a remote agent asks for a new lease while one lasts
 
 
 class Attempt(NamedTuple):
-    """One run of one task. The server picks the numbers, and never uses the three again."""
+    """One run of one task. The server picks the numbers, and never reuses a combination."""
 
     job: int
     task: int  # its index in an array; otherwise any constant
     number: int
 
 
-# From the server:
+# Commands, from the server:
 
 
 class Program(Message, frozen=True):
-    """What the tasks of a job share. It holds until `Forget` or the end of the connection."""
+    """What all tasks of a job run. The agent keeps it until `Forget` or a new connection."""
 
     job: int
     command: list[bytes]
@@ -46,80 +47,81 @@ class Program(Message, frozen=True):
 
 
 class Forget(Message, frozen=True):
-    """That job's `Program` is not needed for now. Attempts that were launched are not affected."""
+    """Drop a job's `Program` for now. Attempts that were launched are not affected."""
 
     job: int
 
 
 class RankResources(Message, tag="Place", frozen=True, array_like=True):
-    """What one rank gets."""
+    """The cores and GPUs that one rank gets."""
 
     cpus: tuple[int, ...] = ()  # hardware threads, as in `Core.cpus`; none leaves it unbound
-    gpus: tuple[str, ...] = ()  # UUIDs, as many for each rank; ranks may share a card
+    gpus: tuple[str, ...] = ()  # UUIDs, as many for each rank; ranks may share a GPU
     threads: int = 1  # OMP_NUM_THREADS, unless the program's environment has a number of threads
 
 
 class NodePart(Message, tag="Span", frozen=True):
-    """An agent's part in an attempt that has ranks on several machines."""
+    """An agent's part in an attempt that has ranks on several nodes."""
 
-    share: RankRange
-    size: int
-    address: str  # of rank 0's machine
-    port: int  # there, for MASTER_PORT
+    rank_range: RankRange = field(name="share")
+    size: int  # of the whole attempt
+    address: str  # of rank 0's node
+    port: int  # on that node, for MASTER_PORT
 
 
 class Launch(Message, frozen=True):
     """Run the job's `Program`. Ignored if the attempt runs, or has an unacknowledged end."""
 
     attempt: Attempt
-    places: list[RankResources]  # by rank
+    ranks: list[RankResources] = field(name="places")  # those on this node
     variables: dict[bytes, bytes] = field(default_factory=dict)  # on top of the program's
     time_limit: float | None = None  # seconds
     grace: float = GRACE  # seconds from SIGTERM to SIGKILL
-    span: NodePart | None = None
+    part: NodePart | None = field(default=None, name="span")  # None if all ranks are on this node
 
 
 class Cancel(Message, frozen=True):
-    """SIGTERM, then SIGKILL after its grace. Ignored unless the attempt runs."""
+    """Send SIGTERM, and SIGKILL after the grace period. Ignored unless the attempt runs."""
 
     attempt: Attempt
 
 
 class Abort(Message, tag="Doom", frozen=True):
-    """A rank has failed. The server tells the attempt's other agents, which then end theirs."""
+    """A rank has failed. The server relays this to the attempt's other agents, which then fail."""
 
     attempt: Attempt
 
 
 class Notify(Message, tag="Posted", frozen=True):
-    """From one agent of an attempt, through the server, to its other agents."""
+    """A notification from one agent of an attempt, which the server relays to the others."""
 
     attempt: Attempt
     notification: Notification
 
 
 class LeaseGrant(Message, tag="Renew", frozen=True):
-    """The answer to the `LeaseRequest` of that time."""
+    """The answer to the `LeaseRequest` with the same `time`."""
 
     time: float
 
 
 class Acknowledge(Message, frozen=True):
-    """These ends are safely recorded. If the agent is killed, one may still be told again."""
+    """The server has recorded these ends. If the agent is killed, one may still be sent again."""
 
     attempts: list[Attempt]
 
 
 class Quit(Message, frozen=True):
-    """Cancel whatever runs, tell the ends, and exit. Unacknowledged ends stay in the journal."""
+    """Cancel all attempts, report the ends, and exit. Unacknowledged ends stay in the journal."""
 
 
 Command = Program | Forget | Launch | Cancel | Abort | Notify | LeaseGrant | Acknowledge | Quit
 
 
-# From the agent:
+# Events, from the agent:
 
-# "lost": its agent died under it. "gpu-failed" and "lost" are no fault of the job's.
+# "lost" means that the attempt's agent died or gave it up. Neither that nor "gpu-failed" is the
+# job's fault.
 Result = Literal["succeeded", "failed", "timed-out", "cancelled", "gpu-failed", "lost"]
 
 
@@ -133,15 +135,17 @@ class Ended(Message, frozen=True):
     started: float  # seconds since the epoch
     ended: float
     began: bool = True  # false if not even its first rank could be started
-    # With a `NodePart`, if nothing but its ranks has ended it: what it takes to find the first cause.
+    # What the server needs to find the first cause of a multi-node attempt's failure. These are
+    # set only for a `NodePart` that nothing but its own ranks has ended.
     exits: tuple[RankExit, ...] = field(default=(), name="endings")
     blame: tuple[tuple[int, tuple[int, ...]], ...] = ()
 
 
 class Attached(Message, frozen=True):
-    """An attempt in neither list never started, or was acknowledged.
+    """The agent's attempts. One that is in neither list never started, or was acknowledged.
 
-    No order of an earlier server acts from now on, so send `Program` and `Cancel` again.
+    The agent drops an earlier server's programs and unread commands, so the new server must send
+    `Program` and `Cancel` again.
     """
 
     pid: int  # the agent's
@@ -152,28 +156,19 @@ class Attached(Message, frozen=True):
     complete: bool = True
 
 
-class Gpu(Message, tag="Card", frozen=True):
-    uuid: str
-    name: str
-    cpus: tuple[int, ...] = field(name="near")  # the CPUs that are nearest, if known
-    state: str  # a `ringway.health.State`
-    usable: bool  # new work may go there
-    reasons: tuple[str, ...]  # for the state, the worst first
-
-
 class NodeResources(Message, tag="Machine", frozen=True):
-    """What the agent may use. Cards keep their places in the list."""
+    """The cores, memory and GPUs that the agent may use. A GPU keeps its position in the list."""
 
     cores: list[Core]  # those of the agent's affinity mask
     quota: float | None  # how many CPUs' worth of time the cgroup allows
     memory: int  # bytes, within the cgroup's limit
     gpus: list[Gpu] = field(default_factory=list)
-    bandwidths: list[list[float]] = field(default_factory=list)  # between them; 0 if unknown
+    bandwidths: list[list[float]] = field(default_factory=list)  # between the GPUs; 0 if unknown
     problem: str = ""  # why GPUs may be missing, or are not watched
 
 
 class LogText(Message, frozen=True):
-    """At most LOG_CHUNK bytes of output. A carried agent sends all of it so, in order."""
+    """At most LOG_CHUNK bytes of output. A remote agent sends all output this way, in order."""
 
     attempt: Attempt
     stream: int  # 1 for stdout, 2 for stderr
@@ -181,36 +176,38 @@ class LogText(Message, frozen=True):
 
 
 class LeaseRequest(Message, tag="Pulse", frozen=True):
-    """A carried agent asks for its lease to be renewed."""
+    """A remote agent asks for its lease to be renewed."""
 
-    time: float  # on its own clock
+    time: float  # on the agent's clock
 
 
 class Leaving(Message, frozen=True):
-    """A carried agent has been told to end. It starts nothing more, and its ends follow."""
+    """A remote agent has been told to end. It starts no more attempts, and stops the rest."""
 
 
 Event = Attached | NodeResources | Ended | LogText | Abort | Notify | LeaseRequest | Leaving
 
 
-# To a new agent, before all else:
+# The start of a new agent:
 
 
 class InitLocal(Message, tag="Settle", frozen=True):
+    """The first message to a local agent."""
+
     folder: bytes
-    linger: float
+    linger: float  # see LINGER
 
 
 class InitRemote(Message, tag="Enlist", frozen=True):
-    """In place of `InitLocal`, to a carried agent."""
+    """The first message to a remote agent."""
 
-    secret: bytes  # of the queue; the names of attempts follow from it
+    secret: bytes  # of the queue; the names of attempts are derived from it
     lease: float  # seconds
-    leftovers: list[Attempt]  # of earlier agents there: it ends them, and tells them as lost
+    leftovers: list[Attempt]  # of the node's earlier agents, to be killed and reported as lost
 
 
 class InitFailed(Message, tag="Unsettled", frozen=True):
-    """The agent's only message, if it cannot use its folder."""
+    """The only message of a local agent that cannot use its folder."""
 
     reason: str
 

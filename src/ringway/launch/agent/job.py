@@ -1,0 +1,223 @@
+"""One job of `ringway run` on this node: its GPUs, its cores and the signals that it gets."""
+
+import os
+import signal
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from msgspec.structs import replace
+
+from ringway.launch import processes
+from ringway.launch.agent.base import Agent
+from ringway.launch.agent.job_gpus import JobGpus
+from ringway.launch.agent.output import OutputReader
+from ringway.launch.agent.restarts import LocalBudget, RestartBudget
+from ringway.launch.agent.signals import BroadcastDetector, Notifier, protect_ranks
+from ringway.launch.agent.spawn import Placement, WorkerSpec
+from ringway.launch.agent.worker_group import WorkerGroup, WorkerState
+from ringway.launch.binding import assign_cores
+from ringway.launch.messages import (
+    Allocation,
+    Command,
+    JobWarning,
+    NodeStatus,
+    Notification,
+    Notify,
+    RankExit,
+    Report,
+    Resume,
+    Start,
+    Stop,
+    Suspend,
+)
+from ringway.topology.cpus import cpu_quota, usable_cores
+
+
+class Job(Protocol):
+    """A job as its agent drives it: a `JobRunner`, or the coordinator of a multi-node job."""
+
+    @property
+    def done(self) -> bool: ...
+    def advance(self) -> None: ...
+    def finish(self) -> Report: ...
+    def stop(self, number: int, /) -> None: ...
+    def notify(self, number: int, /) -> None: ...
+    def suspend(self) -> None: ...
+    def resume(self) -> None: ...
+
+
+def handle_command(job: Job, command: Command) -> None:
+    match command:
+        case Stop(number):
+            job.stop(number)
+        case Notify(number):
+            job.notify(number)
+        case Suspend():
+            job.suspend()
+        case Resume():
+            job.resume()
+
+
+class PeerAgents(NamedTuple):
+    """The link to the agents of a job's other nodes."""
+
+    send: Callable[[Notification | RankExit], None]
+    budget: RestartBudget  # the restarts that all nodes share
+
+
+class JobRunner:
+    """Runs the only job of an agent in a `WorkerGroup`.
+
+    Call `advance` after each turn of the loop until the job is `done`, and then `finish`.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        output: OutputReader,
+        start: Start,
+        stdin: int | None,
+        warn: Callable[[JobWarning], None],
+        peers: PeerAgents | None = None,
+    ) -> None:
+        node = start.node
+        spec = WorkerSpec(
+            f"the job on {node.name}" if node else "the job",
+            start.job,
+            start.command,
+            start.environment,
+            start.size,
+            start.rank_range,
+            start.grace,
+            folder=node.folder if node else None,
+            umask=node.umask if node else -1,
+            stdin=stdin,
+            survive=start.survive,
+            restarts=start.restarts,
+            dies_with_agent=True,
+        )
+        self._children = agent.children
+        self._output = output
+        self._start = start
+        self._warn = warn
+        self._peers = peers
+        self._where = f"on {node.name}, " if node else ""
+        self._signal: int | None = None  # that has stopped the job
+        budget = peers.budget if peers else LocalBudget(start.restarts)
+        self._group = group = WorkerGroup(agent, spec, self, output, budget)
+        if peers:
+            group.workers.other_nodes = NodeStatus.initial()
+        self._broadcasts = BroadcastDetector(agent.children, group.timers)
+        self._notifier = Notifier(group.workers, group.timers, self._broadcasts)
+        protect_ranks(start.command)
+
+        self._gpus: JobGpus | None = None
+        if start.gpus is None:
+            self._on_allocated(None)
+        elif start.gpus.per_rank == 0:
+            self._on_allocated([Allocation(())] * start.rank_range.count)
+        else:
+            self._gpus = JobGpus(agent, group, start, self._on_allocated, self._print_warning)
+
+    @property
+    def done(self) -> bool:
+        return self._group.state is WorkerState.DONE
+
+    def advance(self) -> None:
+        # Clean-up must not begin while it is open whether the ranks have had the stop signal.
+        if self._signal not in self._broadcasts.checking:
+            self._group.advance()
+        if self._group.state >= WorkerState.CLEANING_UP:
+            self._broadcasts.close()
+            if self._gpus is not None:
+                self._gpus.close()
+
+    def finish(self) -> Report:
+        exits, workers = self._group.close(), self._group.workers
+        return Report(
+            exits,
+            workers.blame,
+            self._signal,
+            self._group.start_error,
+            workers.called_init,
+            workers.failed_before_init,
+            self._gpus.failed if self._gpus else {},
+        )
+
+    def stop(self, number: int) -> None:
+        """End the job with this signal. After the first, only SIGKILL changes anything."""
+        is_first, self._signal = self._signal is None, self._signal or number
+        self.resume()
+        if number == signal.SIGKILL:
+            self._group.kill()
+        elif is_first:
+            self._group.prepare_stop()
+            self._broadcasts.check(number, partial(self._group.stop, number))
+
+    def notify(self, number: int) -> None:
+        """Pass SIGUSR1 or SIGUSR2 on to the ranks."""
+        self._notifier.notify(number)
+
+    def suspend(self) -> None:
+        self._group.timers.pause()
+        processes.freeze(self.find_processes)
+
+    def resume(self) -> None:
+        if self._group.timers.paused:
+            self._group.timers.resume()
+            processes.send(self.find_processes(), signal.SIGCONT)
+
+    def status(self) -> NodeStatus:
+        """Return what the job's other nodes must know of this one."""
+        return replace(self._group.workers.status(), failing=self._group.failed)
+
+    def on_peer_message(self, message: Notification | NodeStatus) -> None:
+        """Handle a message from the job's other nodes."""
+        if isinstance(message, NodeStatus):
+            self._group.workers.other_nodes = message
+            if message.failing:
+                self._group.fail()
+        else:
+            self._group.rank_server.handle(message)
+
+    # The `Runner` protocol
+
+    def find_processes(self) -> set[int]:
+        return self._children.job_processes()
+
+    def is_clean(self, killed: bool) -> bool:
+        return killed or not self._children.any  # a child that belongs to no job may stay
+
+    def send_to_peers(self, message: Notification | RankExit) -> None:
+        if self._peers:
+            self._peers.send(message)
+
+    def hint(self, text: str) -> None:
+        self._output.print(f"ringway: {self._where}{text}")
+
+    def _print_warning(self, text: str) -> None:
+        self._output.print(f"warning: {self._where}{text}")
+
+    def _on_allocated(self, gpus: list[Allocation] | None, warnings: Sequence[str] = ()) -> None:
+        """Give each rank cores near its GPUs, and start. None leaves the GPUs to the ranks."""
+        for text in warnings:
+            self._warn(JobWarning(self._where + text))
+        start, count = self._start, self._start.rank_range.count
+        quota, bind = cpu_quota(), start.bind
+        reserved = start.node.cpus if start.node else None
+        if reserved and reserved < len(os.sched_getaffinity(0)):
+            # The cluster backend has only counted CPUs, so its other jobs would bind to the same.
+            quota, bind = min(reserved, quota or reserved), False
+        local_cpus = [allocation.local_cpus for allocation in gpus or ()]
+        binding = assign_cores(usable_cores(), count, quota=quota, bind=bind, local_cpus=local_cpus)
+        placements = [
+            Placement(
+                binding.cpus[index] if binding.cpus else (),
+                binding.threads,
+                gpus[index].gpus if gpus else None,
+            )
+            for index in range(count)
+        ]
+        # A timer does not run while the job is suspended, and lets an early `Stop` come first.
+        self._group.timers.call_later(0, partial(self._group.start, placements))

@@ -1,0 +1,61 @@
+"""Finds the cores, memory and GPUs that a queue's agent offers, and follows the GPUs' health."""
+
+import os
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from ringway.launch.agent.base import Agent
+from ringway.launch.agent.gpu_messages import GpuSnapshot, MonitorEvent
+from ringway.launch.agent.gpu_monitor_client import RETRY_DELAY, GpuMonitorClient
+from ringway.launch.queue_agent.messages import NodeResources
+from ringway.topology.cpus import cpu_quota, memory_limit, usable_cores
+
+
+class ResourceMonitor:
+    """Calls `on_change` with the node's resources once they are known, and at each change.
+
+    The GPU monitor runs for as long as the node has GPUs.
+    """
+
+    def __init__(self, agent: Agent, on_change: Callable[[NodeResources], None]) -> None:
+        self.resources: NodeResources | None = None
+        self._on_change = on_change
+        self._loop = agent.loop
+        self._gpu_monitor = GpuMonitorClient(
+            agent, agent.loop, dict(os.environb), self._on_snapshot, self._on_lost
+        )
+        # The loop's thread must start it: a child of the main thread would count as an orphan.
+        self._loop.call_later(0, self._gpu_monitor.start)
+
+    def close(self) -> None:
+        self._gpu_monitor.stop()
+
+    def _on_snapshot(self, snapshot: MonitorEvent) -> None:
+        """Take over a snapshot. A GPU keeps its position in the list, even once it has gone."""
+        assert isinstance(snapshot, GpuSnapshot)
+        gpus = {
+            gpu.uuid: replace(gpu, state="failed", usable=False, reasons=("has disappeared",))
+            for gpu in (self.resources.gpus if self.resources else ())
+        } | {gpu.uuid: gpu for gpu in snapshot.gpus}
+        links = snapshot.bandwidths
+        bandwidths = [[links.get(one, {}).get(other, 0.0) for other in gpus] for one in gpus]
+        self._update(gpus=list(gpus.values()), bandwidths=bandwidths, problem=snapshot.problem)
+        if not gpus:
+            self._gpu_monitor.stop()
+            if snapshot.problem:
+                self._loop.call_later(RETRY_DELAY, self._gpu_monitor.start)
+
+    def _on_lost(self, how: str) -> None:
+        self._update(problem=f"the health monitor {how}")
+
+    def _update(self, **changes: object) -> None:
+        resources = replace(self.resources or _without_gpus(), **changes)
+        if resources != self.resources:
+            self.resources = resources
+            self._on_change(resources)
+
+
+def _without_gpus() -> NodeResources:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return NodeResources(usable_cores(), cpu_quota(), min(memory, memory_limit() or memory))

@@ -1,0 +1,171 @@
+"""One attempt on this node: its variables, its time limit, its processes and its result."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Collection
+from functools import partial
+
+from ringway import settings
+from ringway.launch import process_tags, processes
+from ringway.launch.agent.base import Agent
+from ringway.launch.agent.output import OutputReader
+from ringway.launch.agent.restarts import LocalBudget
+from ringway.launch.agent.spawn import Placement, WorkerSpec
+from ringway.launch.agent.worker_group import WorkerGroup, WorkerState
+from ringway.launch.messages import Notification, RankExit, RankRange
+from ringway.launch.outcome import explain, first_cause
+from ringway.launch.queue_agent.journal import Started
+from ringway.launch.queue_agent.log_writer import LogWriter
+from ringway.launch.queue_agent.logs import Log, with_log_error
+from ringway.launch.queue_agent.messages import Abort, Ended, Event, Launch, Notify, Program, Result
+
+JOB_VARIABLE = settings.JOB_VARIABLE.encode()
+
+_NO_RESTARTS = LocalBudget(0)
+
+
+class AttemptRunner:
+    """Runs one attempt in a `WorkerGroup`. Call `start`, and `finish` once the group is done."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        launch: Launch,
+        program: Program,
+        started: Started,
+        *,
+        port: int | None,
+        log: Log,
+        send: Callable[[Event], None],
+        orphans: Callable[[], Collection[int]],
+        all_tags: Collection[int],
+    ) -> None:
+        """Prepare the attempt.
+
+        Args:
+            port: The MASTER_PORT that the agent has chosen, if any.
+            send: Sends an event to the server.
+            orphans: Returns the orphans that the agent has adopted, of any attempt.
+            all_tags: The process tags of all of the agent's attempts, kept up to date.
+        """
+        self.launch = launch
+        self.started = started
+        self.port = port
+        self._children = agent.children
+        self._send = send
+        self._orphans = orphans
+        self._all_tags = all_tags
+        self._stopped: tuple[Result, str] | None = None  # why the agent has ended the attempt
+        self._is_gang = len(launch.ranks) > 1 or launch.part is not None
+
+        variables = program.environment | launch.variables | {JOB_VARIABLE: started.name}
+        if port:
+            variables[b"MASTER_PORT"] = b"%d" % port
+        if part := launch.part:
+            variables[b"MASTER_ADDR"] = part.address.encode()
+            variables.setdefault(b"MASTER_PORT", b"%d" % part.port)
+        spec = WorkerSpec(
+            launch.attempt,
+            started.name.decode(),
+            program.command,
+            variables,
+            part.size if part else len(launch.ranks),
+            part.rank_range if part else RankRange(0, 0, len(launch.ranks)),
+            launch.grace,
+            program.folder,
+            program.umask,
+            rank_server=self._is_gang,  # a single rank has no peers to be notified of
+            process_tag=started.process_tag,
+        )
+        self._log = LogWriter(agent.loop, log, tag=self._is_gang)
+        self._output = OutputReader(agent.pipes, self._log.write)
+        self.group = WorkerGroup(agent, spec, self, self._output, _NO_RESTARTS)
+
+    def start(self, other_ranks: int) -> None:
+        """Start the ranks, beside the `other_ranks` of the agent's other attempts."""
+        placements = [Placement(rank.cpus, rank.threads, rank.gpus) for rank in self.launch.ranks]
+        self.group.start(placements, other_ranks)
+        if (limit := self.launch.time_limit) is not None:
+            reason = f"reached its time limit of {limit:g} s"
+            self.group.timers.call_later(limit, partial(self.stop, "timed-out", reason))
+
+    def stop(self, result: Result, reason: str) -> None:
+        """End the attempt with SIGTERM. Whatever began its end first remains the cause."""
+        if self.group.state < WorkerState.STOPPING:
+            # A rank often dies of a failed GPU before the GPU monitor has seen the failure.
+            if not self.group.failed or result == "gpu-failed":
+                self._stopped = result, reason
+            self.group.stop(signal.SIGTERM)
+
+    def abandon(self, reason: str) -> None:
+        """Kill all of the attempt at once, since the server may be about to start it elsewhere."""
+        self.stop("lost", reason)
+        processes.freeze(self.find_processes)
+        processes.send(self.find_processes(), signal.SIGKILL)
+
+    def finish(self) -> Ended:
+        group = self.group
+        exits = group.close()
+        self._output.drain()
+        result, code, reason = self._judge(exits)
+        if error := self._log.close():
+            reason = with_log_error(reason, error)
+        # The server finds the first cause among the parts, unless the agent has ended this one.
+        details = self.launch.part is not None and not (self._stopped or group.start_error)
+        return Ended(
+            self.launch.attempt,
+            result,
+            code,
+            reason,
+            self.started.time,
+            time.time(),
+            began=bool(exits),
+            exits=tuple(exits) if details else (),
+            blame=tuple(group.workers.blame.items()) if details else (),
+        )
+
+    def _judge(self, exits: list[RankExit]) -> tuple[Result, int | None, str]:
+        """Return the attempt's result, exit code and reason."""
+        if self.group.start_error is not None:
+            return "failed", None, self.group.start_error
+        if self._stopped is not None:
+            result, reason = self._stopped
+            return result, next((one.exit_code for one in exits if one.status), 0), reason
+        if (cause := first_cause(exits, self.group.workers.blame)) is None:
+            return "succeeded", 0, ""
+        who = f"rank {cause.rank_exit.rank} " if self._is_gang else ""
+        return "failed", cause.rank_exit.exit_code, who + explain(cause)
+
+    # The `Runner` protocol
+
+    def find_processes(self) -> set[int]:
+        agent = os.getpid()
+        return processes.trees(lambda root: root.parent == agent and self._owns(root.pid))
+
+    def is_clean(self, killed: bool) -> bool:
+        orphans = self._orphans()
+        return not (orphans and processes.send(filter(self._owns, orphans), 0))
+
+    def send_to_peers(self, message: Notification | RankExit) -> None:
+        if self.launch.part is None:
+            return
+        if not isinstance(message, RankExit):
+            self._send(Notify(self.launch.attempt, message))
+        elif message.failed and not self.group.failed:
+            self._send(Abort(self.launch.attempt))
+
+    def hint(self, text: str) -> None:
+        """Do nothing, since no user is waiting at a terminal."""
+
+    def _owns(self, child: int) -> bool:
+        """Whether a child of the agent is this attempt's. Without a tag, weaker signs must do."""
+        if (tag := process_tags.of(child)) in self._all_tags:
+            return tag == self.started.process_tag
+        if tag == process_tags.SERVICE or child in self._children.helpers:
+            return False
+        return (
+            len(self._all_tags) == 1  # there is no other attempt that it could belong to
+            or processes.group(child) in [worker.pid for worker in self.group.workers.ended]
+            or b"%s=%s" % (JOB_VARIABLE, self.started.name) in processes.environment(child)
+        )
