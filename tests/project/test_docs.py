@@ -1,6 +1,6 @@
 """The README and the manual stay true: their code runs, their commands parse, their links lead.
 
-The blocks that need Slurm or Ray run where those do, in engine_manual_cases.py.
+The blocks that need Slurm or Ray run where those do, in tests/support/cases/manual.py.
 """
 
 import os
