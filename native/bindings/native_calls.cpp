@@ -108,11 +108,12 @@ size_t ranks(const GroupHandle& handle) { return handle.context().members.size()
 
 // Runs a collective. Returns `output`, or None if there is none.
 nb::object run(GroupHandle& handle, const Call& call, const Array& input, const Array& output) {
-  Collective collective(handle.context(), handle.plan_for(call), call);
+  const size_t bytes = call.count * element_size(call.dtype);
+  Collective collective(handle.context(), handle.plan_for(call, bytes), call);
   collective.input.base = input.data;
   collective.output.base = output.data;
   ++GroupHandle::collectives_started;
-  handle.run(collective, call.count * size_of(call.dtype));
+  handle.run(collective, bytes);
   return output ? output.borrow() : nb::none();
 }
 

@@ -50,10 +50,8 @@ bool is_nan(const Number& number) {
   return std::isnan(as_complex(number).real()) || std::isnan(as_complex(number).imag());
 }
 
-// Orders by the real part and then by the imaginary part, as NumPy does.
-std::partial_ordering compare(const Number& a, const Number& b) {
-  if (is_integer(a) && is_integer(b)) return as_integer(a) <=> as_integer(b);
-  if (is_integer(b)) return 0 <=> compare(b, a);
+// Orders by the real part and then by the imaginary part, as NumPy does. `b` is not an integer.
+std::partial_ordering compare_with_inexact(const Number& a, const Number& b) {
   const Complex x = as_complex(a);
   const Complex y = as_complex(b);
   if (x.real() != y.real()) return x.real() <=> y.real();
@@ -65,10 +63,17 @@ std::partial_ordering compare(const Number& a, const Number& b) {
   return x.imag() <=> y.imag();
 }
 
+std::partial_ordering compare(const Number& a, const Number& b) {
+  if (!is_integer(b)) return compare_with_inexact(a, b);
+  if (!is_integer(a)) return 0 <=> compare_with_inexact(b, a);
+  return as_integer(a) <=> as_integer(b);
+}
+
 // The first NaN wins, and so does the first of two equal numbers.
-const Number& choose(Op op, const Number& a, const Number& b) {
+Number choose(Op op, const Number& a, const Number& b) {
   if (is_nan(a) || is_nan(b)) return is_nan(a) ? a : b;
-  return (op == Op::kMin ? compare(a, b) > 0 : compare(a, b) < 0) ? b : a;
+  const bool b_wins = op == Op::kMin ? compare(a, b) > 0 : compare(a, b) < 0;
+  return b_wins ? b : a;
 }
 
 Number calculate_integers(Op op, WideInteger a, WideInteger b) {
