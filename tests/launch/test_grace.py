@@ -110,7 +110,7 @@ def test_a_signalled_node_keeps_its_grace_when_the_launcher_is_killed(tmp_path):
         body = CHECKPOINT.format(seconds=4) + "    print('x' * 10**6); touch('saved')"
         job = lab.start(1, body, "--engine", "slurm")
         read_until(job.stdout.fileno(), b"ready")
-        (coordinator,), (shim,) = lab.processes("agent.main"), lab.processes("backends.node_shim")
+        (coordinator,), (shim,) = lab.processes("agent_main"), lab.processes("backends.node_shim")
         shim.terminate()
         wait_until((tmp_path / "saving").exists)
         coordinator.kill()

@@ -97,7 +97,7 @@ def test_a_child_forked_by_the_launcher_does_not_hide_its_death(lab):
     job = lab.popen([sys.executable, "-c", launcher, script], stdin=reader)
     read_until(job.stdout.fileno(), b"ready")
     os.write(writer, b"\n")
-    wait_until(lambda: not lab.processes("agent.main"))
+    wait_until(lambda: not lab.processes("agent_main"))
     assert len(lab.processes()) == 1  # the forked child
     os.close(reader)
     os.close(writer)

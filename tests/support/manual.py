@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 from tests import ROOT
 from tests.support.launcher import Lab
 
-PATIENCE = 120  # seconds; only a failing test waits that long
+TIMEOUT = 120  # seconds; only a failing test waits that long
 
 DATA = {"csv", "json", "toml"}
 LANGUAGES = {"console", "diff", "python", "sh", "text", *DATA}
@@ -122,7 +122,7 @@ class Reader(Lab):
     """Works in a folder, with a home and a queue of its own, and with `ringway` on the PATH."""
 
     def __init__(self, folder):
-        super().__init__(folder, PATIENCE)
+        super().__init__(folder, TIMEOUT)
         self.env = {name: value for name, value in self.env.items() if not name.startswith("XDG_")}
         self.env |= {
             "HOME": str(folder),
@@ -162,5 +162,5 @@ class Reader(Lab):
         return self.popen([*enter, *bash], env, text=True)
 
     def _succeed(self, what, process):
-        out, err = process.communicate(timeout=PATIENCE)
+        out, err = process.communicate(timeout=TIMEOUT)
         assert process.returncode == 0, f"{what}\n{out}{err}"

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from ringway.control.process import Child, start_module
 from ringway.launch.masks import USER_SIGNALS, blocked
 
-_AGENT = "ringway.launch.agent.main"
+_AGENT = "ringway.launch.agent_main"
 
 _spare: list[Child] = []
 

@@ -8,6 +8,6 @@ never blocks on a reader, so it can always end the job.
       job.JobRunner                 one job of `ringway run` on this node: GPUs, cores, signals
         worker_group.WorkerGroup    the state machine that starts and stops the ranks
 
-`main` is the program for a launcher's job. `launch.multinode.agent` and `launch.queue_agent` build
+`launch.agent_main` runs a launcher's job. `launch.multinode.agent` and `launch.queue_agent` build
 the other three agent programs from the same parts.
 """
