@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE := $(shell find native -name '*.[ch]pp')
 
-.PHONY: demo test test-arm lint lint-python lint-native bench build clean
+.PHONY: demo test test-quick test-arm lint lint-python lint-native bench build clean
 
 demo: build .venv/group-demo
 	$(BIN)/ringway run -n 2 examples/train.py
@@ -15,6 +15,10 @@ demo: build .venv/group-demo
 # The whole suite runs in parallel. With ARGS, pytest gets just those: add `-n auto` if you like.
 test: build .venv/group-test
 	$(BIN)/pytest $(or $(ARGS),-n auto)
+
+# For everyday work: all but the slow tests.
+test-quick: build .venv/group-test
+	$(BIN)/pytest -n auto -m "not slow"
 
 # The native tests on an emulated Arm. Debian's g++-aarch64-linux-gnu and qemu-user provide the tools.
 ARM := aarch64-linux-gnu

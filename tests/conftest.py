@@ -11,31 +11,6 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support", "tests.oracles")
 
-# These start first, so that none of them is left to run alone at the end. Those that compute take
-# turns with those that mostly sleep.
-LONGEST = [
-    "test_native",
-    "test_torch_suite",
-    "test_network_failover",
-    "test_docs",
-    "test_slurm",
-    "test_ray",
-    "test_memory",
-    "test_network_paths",
-    "test_launch_hosts",
-    "test_collectives",
-    "test_heal_hosts",
-    "test_bench",
-    "test_faults_waiting",
-    "test_torch_launchers",
-    "test_queue_workers",
-    "test_torch_training",
-    "test_slurm_srun",
-    "test_torch_heal",
-    "test_joining_launchers",
-    "test_joining_hosts",
-]
-
 
 def pytest_addoption(parser):
     group = parser.getgroup("ringway")
@@ -48,7 +23,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "forked_ranks: ranks come from tests/support/forkserver.py")
     # Or each rank of each test would compile all that it imports from src and tests.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
@@ -70,5 +44,5 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(items):
-    places = {name: place for place, name in enumerate(LONGEST)}
-    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+    """Start the slow files first, so that none of them is left to run alone at the end."""
+    items.sort(key=lambda item: [not item.get_closest_marker(name) for name in ("native", "slow")])

@@ -14,6 +14,8 @@ from ringway.bench.sweep import ITEM_SIZES, Sweep, size_range
 from ringway.bench.values import PERIOD, Values
 from tests.support.cli import call
 
+pytestmark = pytest.mark.slow
+
 OTHERS = [
     ("bfloat16", "sum"),
     ("float16", "mean"),

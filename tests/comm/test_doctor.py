@@ -4,11 +4,15 @@ import json
 import os
 import socket
 
+import pytest
+
 from ringway import _engine
 from tests.support.faults import runner as runner
 from tests.support.launcher import RINGWAY
 from tests.support.network import site as site
 from tests.support.network import succeed
+
+pytestmark = [pytest.mark.slow, pytest.mark.hosts]
 
 DOCTOR = [*RINGWAY, "doctor"]
 

@@ -5,6 +5,8 @@ import pytest
 from tests.support.rendezvous import free_port
 from tests.support.rendezvous import site as site
 
+pytestmark = pytest.mark.slow
+
 every_method = pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 
 

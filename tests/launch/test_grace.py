@@ -13,6 +13,8 @@ from tests.support.cases.run import CHECKPOINT, COUNT_SIGNALS, finish
 from tests.support.fake_backend import FakeBackend
 from tests.support.launcher import RINGWAY, Lab, read_until, wait_until
 
+pytestmark = pytest.mark.slow
+
 BOTH = pytest.mark.parametrize("where", ["one node", "two nodes"])
 FOREVER = ("--grace", "1000")  # a test that waits for it fails
 

@@ -9,6 +9,8 @@ import pytest
 from ringway.launch import run_job
 from tests.support.launcher import LabInside, read_until
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
     import json, ringway
     incarnation = int(os.environ["RINGWAY_RESTART_COUNT"])

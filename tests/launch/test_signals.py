@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.launcher import TIMEOUT, Lab, read_until, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def lab(tmp_path):

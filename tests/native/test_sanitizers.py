@@ -22,7 +22,8 @@ ENVIRONMENT = os.environ | {
     "UBSAN_OPTIONS": "print_stacktrace=1",
 }
 
-pytestmark = pytest.mark.timeout(900)  # the first run compiles
+# The first run compiles the tests.
+pytestmark = [pytest.mark.slow, pytest.mark.native, pytest.mark.timeout(900)]
 
 
 def failure_of(*command: str | Path) -> str | None:

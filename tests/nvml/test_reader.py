@@ -12,6 +12,8 @@ from tests.support import fake_nvml
 from tests.support.fake_nvml import CRASH, DRIVER, HANG, LOST, GiB, Standin, workers
 from tests.support.launcher import wait_until
 
+pytestmark = pytest.mark.slow
+
 DEADLINE = 1.0
 
 

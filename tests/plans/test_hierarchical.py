@@ -16,6 +16,8 @@ from ringway.plans.steps import Buffer, Reduce, Send
 from tests.oracles.numpy_collectives import REDUCING, check_all, variants
 from tests.support import forkserver
 
+pytestmark = pytest.mark.slow
+
 
 def scattered(size, seed):
     """Hosts of unequal size whose ranks are not adjacent. Odd seeds give each at least two."""

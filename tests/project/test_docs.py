@@ -20,6 +20,8 @@ from tests.support.fake_nvml import Standin
 from tests.support.manual import LANGUAGES, PAGES, ROOT, TOOL, Reader, commands
 from tests.support.queue import own_queue
 
+pytestmark = [pytest.mark.slow, pytest.mark.hosts]
+
 # The commands in code blocks that are not run. They are checked like those in the text.
 NOT_RUN = {
     ("README.md", "pip install"): "it would compile the package, and change the environment",

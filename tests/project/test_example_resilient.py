@@ -10,6 +10,8 @@ from tests import ROOT
 from tests.support.digits import quick_loader
 from tests.support.launcher import Lab
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples"
 OPTIONS = "--steps", "300", "--pause", "0", "--save", "weights.npy"
 

@@ -9,6 +9,8 @@ from tests import ROOT
 from tests.support.digits import quick_loader
 from tests.support.launcher import Lab
 
+pytestmark = pytest.mark.slow
+
 TRAIN = ROOT / "examples" / "train.py"
 
 

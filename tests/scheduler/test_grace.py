@@ -5,10 +5,13 @@ import sys
 import time
 
 import msgspec
+import pytest
 
 from ringway.scheduler.protocol import Spec
 from tests.support import queue as queueing
 from tests.support.queue import output, processes_of, sh, states, until
+
+pytestmark = pytest.mark.slow
 
 queue, cli = queueing.queue, queueing.cli
 

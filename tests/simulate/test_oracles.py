@@ -10,6 +10,8 @@ from ringway.simulate import load_flows, run_flows
 from tests.oracles.exact_flows import solve
 from tests.support import hosts
 
+pytestmark = pytest.mark.slow
+
 FEATURES = ["priorities", "dependencies", "delays", "changes", "limits", "preemption", "cancelling"]
 
 

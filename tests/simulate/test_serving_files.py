@@ -9,6 +9,8 @@ from ringway.simulate.serving import Cache, Model, read_model, read_trace
 from tests import DATA
 from tests.support.cli import call
 
+pytestmark = pytest.mark.slow
+
 TRACES = sorted((DATA / "traces").glob("azure-*.csv"))
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 DENSE = {"num_hidden_layers": 32, "num_attention_heads": 32, "hidden_size": 4096}

@@ -15,6 +15,8 @@ import pytest
 
 from tests.support.launcher import TIMEOUT, Lab, wait_until
 
+pytestmark = pytest.mark.slow
+
 RANKS = 4
 HEARTBEAT_TIMEOUT = 1.0
 ROUNDS_PER_JOB = 50

@@ -8,7 +8,7 @@ import pytest
 from tests.support.faults import RankRunner, assert_prompt, summary
 from tests.support.faults import runner as runner
 
-pytestmark = pytest.mark.forked_ranks
+pytestmark = [pytest.mark.slow, pytest.mark.forked_ranks]
 
 REDUCING = ["allreduce", "reduce", "scan", "reduce_scatter"]
 ROOTED = ["reduce", "broadcast", "gather", "scatter"]

@@ -10,7 +10,7 @@ from ringway.settings import load
 from tests.support.faults import assert_prompt, summary
 from tests.support.faults import runner as runner
 
-pytestmark = pytest.mark.forked_ranks
+pytestmark = [pytest.mark.slow, pytest.mark.forked_ranks]
 
 
 def test_the_defaults():

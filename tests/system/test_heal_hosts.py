@@ -8,7 +8,7 @@ from tests.support.hosts import Nic
 from tests.support.network import site as site
 from tests.support.network import succeed
 
-pytestmark = pytest.mark.forked_ranks
+pytestmark = [pytest.mark.slow, pytest.mark.hosts, pytest.mark.forked_ranks]
 
 TRAINING = """
     world, steps = init(), []

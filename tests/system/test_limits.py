@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.faults import runner as runner
 
+pytestmark = pytest.mark.slow
+
 WORK = """
     def work():
         world = init()

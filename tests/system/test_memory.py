@@ -18,6 +18,8 @@ from ringway.units import GiB, MiB
 from tests.oracles.numpy_collectives import COLLECTIVES, Call, check_all, variants
 from tests.support import forkserver
 
+pytestmark = pytest.mark.slow
+
 
 def needs_memory(nbytes):
     short = psutil.virtual_memory().available < nbytes

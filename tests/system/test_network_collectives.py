@@ -6,7 +6,7 @@ import pytest
 from tests.support.network import MiB, succeed
 from tests.support.network import site as site
 
-pytestmark = pytest.mark.forked_ranks
+pytestmark = [pytest.mark.hosts, pytest.mark.forked_ranks]
 
 EVERY_CALL = """
     world = init()

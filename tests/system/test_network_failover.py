@@ -10,7 +10,7 @@ from tests.support.launcher import wait_until
 from tests.support.network import MiB, succeed
 from tests.support.network import site as site
 
-pytestmark = pytest.mark.forked_ranks
+pytestmark = [pytest.mark.slow, pytest.mark.hosts, pytest.mark.forked_ranks]
 
 RATE = "400mbit"  # so that a transfer is always under way
 UNTIL_STOPPED = """

@@ -9,7 +9,7 @@ from tests.support.faults import assert_prompt
 from tests.support.network import site as site
 from tests.support.network import succeed
 
-pytestmark = pytest.mark.forked_ranks
+pytestmark = [pytest.mark.slow, pytest.mark.hosts, pytest.mark.forked_ranks]
 
 ENDINGS = {
     "killed": ("die()", "died"),

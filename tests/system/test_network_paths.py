@@ -6,7 +6,7 @@ from tests.support.faults import assert_prompt
 from tests.support.network import PORT, MiB, succeed
 from tests.support.network import site as site
 
-pytestmark = pytest.mark.forked_ranks
+pytestmark = [pytest.mark.slow, pytest.mark.hosts, pytest.mark.forked_ranks]
 
 SUM = """
     world = init()

@@ -11,7 +11,7 @@ from tests.support.fake_nvml import Standin
 from tests.support.network import site as site
 from tests.support.network import succeed
 
-pytestmark = pytest.mark.forked_ranks
+pytestmark = [pytest.mark.slow, pytest.mark.hosts, pytest.mark.forked_ranks]
 
 LOWEST = {"inline_limit": 0, "eager_limit": 0, "single_copy_limit": 1}
 HIGHEST = {"inline_limit": "4KiB", "eager_limit": "16MiB", "single_copy_limit": "1GiB"}

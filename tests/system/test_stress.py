@@ -20,6 +20,8 @@ import ringway
 from ringway.units import MiB
 from tests.support.ranks import TIMEOUT, descriptors, memory_in_use, until
 
+pytestmark = pytest.mark.slow
+
 JOBS = {
     "2 ranks": (2, {}),
     "5 ranks": (5, {}),

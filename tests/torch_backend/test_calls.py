@@ -18,6 +18,8 @@ import ringway
 from tests.support.ranks import until
 from tests.support.torch_ranks import on_ranks, same
 
+pytestmark = [pytest.mark.slow, pytest.mark.torch]
+
 SIZE = 3
 RANKS = range(SIZE)
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.uint8)

@@ -9,6 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 from ringway.torch import ddp
 from tests.support.torch_ranks import on_ranks
 
+pytestmark = pytest.mark.torch
+
 
 @pytest.mark.parametrize("name", ddp.PRIVATE_NAMES)
 def test_pytorch_has_the_name(name):

@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 import ringway
 from tests.support.torch_ranks import on_ranks
 
+pytestmark = [pytest.mark.slow, pytest.mark.torch]
+
 SHORT = timedelta(seconds=0.3)
 TWO, THREE = torch.ones(2), torch.ones(3)
 REFUSALS = [

@@ -20,6 +20,8 @@ from tests.support.launcher import Lab
 from tests.support.rendezvous import free_port
 from tests.support.torch_ranks import on_ranks, same
 
+pytestmark = [pytest.mark.slow, pytest.mark.torch]
+
 EXAMPLE = ROOT / "examples" / "resilient_ddp.py"
 
 

@@ -9,6 +9,8 @@ from tests import ROOT
 from tests.support.launcher import Lab
 from tests.support.rendezvous import free_port
 
+pytestmark = [pytest.mark.slow, pytest.mark.torch]
+
 EXAMPLES = ROOT / "examples"
 
 PROGRAM = """

@@ -8,6 +8,8 @@ import pytest
 
 from tests import ROOT
 
+pytestmark = [pytest.mark.slow, pytest.mark.torch]
+
 RUNNER = ROOT / "tests/support/torch_suite.py"
 NEED_GLOO = {
     "test_get_backend",

@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tests.support.torch_ranks import on_ranks, same
 
+pytestmark = pytest.mark.torch
+
 
 def network(seed=0, sparse=False):
     torch.manual_seed(seed)

@@ -10,6 +10,8 @@ import pytest
 from tests.support.rendezvous import TOKEN
 from tests.support.rendezvous import site as site
 
+pytestmark = pytest.mark.slow
+
 # The variables of rank {n} of two.
 LAUNCHERS = {
     "ringway": "RINGWAY_JOB={job} RINGWAY_RANK={n} RINGWAY_SIZE=2 RANK={n} WORLD_SIZE=2",

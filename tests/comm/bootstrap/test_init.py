@@ -9,6 +9,8 @@ import pytest
 from tests.support.faults import runner as runner
 from tests.support.faults import summary
 
+pytestmark = pytest.mark.slow
+
 
 def test_names_load_on_use_and_a_rank_loads_only_what_it_needs(runner):
     script = """

@@ -9,7 +9,7 @@ from tests.support.rendezvous import STORE, WORK
 from tests.support.rendezvous import cluster as cluster
 from tests.support.rendezvous import site as site
 
-pytestmark = pytest.mark.forked_ranks
+pytestmark = [pytest.mark.slow, pytest.mark.hosts, pytest.mark.forked_ranks]
 
 ATTEMPT = 'attempt("work", work)'
 

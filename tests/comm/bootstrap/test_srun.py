@@ -11,6 +11,8 @@ from tests.support.launcher import read_until, wait_until
 from tests.support.rendezvous import site as site
 from tests.support.slurm_cluster import slurm as slurm
 
+pytestmark = [pytest.mark.slow, pytest.mark.hosts, pytest.mark.slurm]
+
 CPUS_PER_NODE = 4
 PYTHON = sys.executable
 LISTS = {

@@ -13,7 +13,7 @@ from tests.support.rendezvous import TOKEN, WORK, free_port
 from tests.support.rendezvous import cluster as cluster
 from tests.support.rendezvous import site as site
 
-pytestmark = pytest.mark.forked_ranks
+pytestmark = [pytest.mark.slow, pytest.mark.hosts, pytest.mark.forked_ranks]
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs torch")
 
 ATTEMPT = 'attempt("work", work)'

@@ -14,6 +14,8 @@ from ringway.comm.membership.consensus import Consensus, has_quorum
 from ringway.comm.membership.messages import Agreed, Closed, Healed, LossKind, Report
 from tests.oracles.consensus_model import DEAD, LEFT, SILENT, Job
 
+pytestmark = pytest.mark.slow
+
 
 def check(job):
     """Run the job, and check that no rank hangs, at most one side goes on, and survivors agree."""

@@ -8,6 +8,8 @@ from ringway.launch.messages import Allocation
 from tests.support.fake_nvml import HANG, Standin
 from tests.support.launcher import TIMEOUT, LabInside, read_until, wait_until
 
+pytestmark = pytest.mark.slow
+
 GPU = """
     incarnation = int(os.environ["RINGWAY_RESTART_COUNT"])
     gpu = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[int(os.environ["LOCAL_RANK"])]

@@ -11,6 +11,8 @@ from tests.support.cases.run import *  # noqa: F403
 from tests.support.launcher import Lab
 from tests.support.ray_cluster import ray as ray
 
+pytestmark = [pytest.mark.slow, pytest.mark.hosts, pytest.mark.ray]
+
 
 @pytest.fixture
 def engine():

@@ -17,6 +17,8 @@ from tests.support.cases.run import CHECKPOINT
 from tests.support.launcher import Lab, wait_until
 from tests.support.slurm_cluster import slurm as slurm
 
+pytestmark = [pytest.mark.slow, pytest.mark.hosts, pytest.mark.slurm]
+
 
 @pytest.fixture
 def engine():

@@ -16,6 +16,8 @@ from tests.support.fake_backend import FakeBackend
 from tests.support.fake_nvml import Standin
 from tests.support.launcher import RINGWAY, LabInside, read_until, wait_until
 
+pytestmark = [pytest.mark.slow, pytest.mark.hosts]
+
 LAUNCHER_ON_B = pytest.mark.parametrize("apart", ["launcher on b"], indirect=True)
 
 SLEEP = """

@@ -29,6 +29,8 @@ from tests.support.queue import (
     until,
 )
 
+pytestmark = [pytest.mark.slow, pytest.mark.hosts]
+
 queue, cli = queueing.queue, queueing.cli
 
 WHERE = "echo $PPID"  # prints the agent's pid
