@@ -28,6 +28,7 @@ NOT_RUN = {
     ("README.md", "make demo"): "it installs packages; test_examples.py runs its program",
     ("README.md", "make test"): "it is what runs this test",
     ("testing.md", "make test"): "it is what runs this test",
+    ("testing.md", "make test-quick"): "it is what runs this test",
     ("testing.md", "make lint"): "it takes minutes, and .ci/run runs it",
     ("performance.md", "make bench"): "it installs three MPIs, and needs a quiet machine",
 }

@@ -2,7 +2,7 @@
 
 import time
 
-from tests.support.manual import PAGES, PATIENCE, Reader
+from tests.support.manual import PAGES, TIMEOUT, Reader
 
 # Stand-ins for the user's programs.
 PROGRAMS = {
@@ -21,7 +21,7 @@ def _sbatch(reader, block, cluster):
     sbatch = [*cluster.enter, "sbatch", "--parsable", "--output=out", "batch.sh"]
     done = reader.call(sbatch, env=cluster.env | {"SHELLOPTS": "errexit:pipefail"})
     assert done.returncode == 0, f"{block}\n{done.stderr}"
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not cluster.idle():  # `sbatch --wait` looks only after 2 s, and then after 10 s
         assert time.monotonic() < deadline, f"{block} does not end"
         time.sleep(0.2)
