@@ -22,3 +22,12 @@ def test_each_change_of_state_is_logged(tmp_path, ranks, body, states):
         result = lab.run(ranks, body, env={"RINGWAY_LOG": "debug"})
     changes = re.findall(r"worker_group: the job: (\w+) -> (\w+)", result.stderr)
     assert changes == list(zip(["STARTING", *states.split()], states.split(), strict=False))
+
+
+def test_the_start_and_end_of_each_rank_are_logged(tmp_path):
+    with Lab(tmp_path) as lab:
+        body = "print(os.getpid(), flush=True); os.kill(os.getpid(), 9)"
+        result = lab.run(1, body, env={"RINGWAY_LOG": "debug"})
+    pid = result.stdout.split()[-1]
+    assert f"the job: rank 0 started as pid {pid}\n" in result.stderr
+    assert f"the job: rank 0, pid {pid}, was killed by SIGKILL" in result.stderr

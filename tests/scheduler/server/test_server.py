@@ -156,6 +156,16 @@ def test_the_debug_log_has_each_change_of_state(queue, monkeypatch):
     ]
 
 
+def test_the_debug_log_says_why_a_dependent_job_was_cancelled(queue, monkeypatch):
+    monkeypatch.setenv("RINGWAY_LOG", "debug")
+    first = queue.submit(["sleep", "100"])
+    second = queue.submit(["true"], after=[first])
+    queue.cancel(first)
+    assert states(queue, second) == ["cancelled"]
+    line = "job 2 cancelled: it depends on job 1, which was cancelled\n"
+    assert line in queue._state_dir.log.read_text()
+
+
 def test_work_follows_the_health_of_the_gpus(queue, tmp_path, monkeypatch):
     gpus = Standin(tmp_path, 4, nvlinks={(0, 2): 2, (1, 3): 2})
     gpus.set(0, temperature=95)

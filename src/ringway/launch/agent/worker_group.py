@@ -239,6 +239,7 @@ class WorkerGroup:
         if new_gpus:
             placements[rank] = placements[rank]._replace(gpus=new_gpus)
         process = self._spawner.spawn(rank, incarnation)
+        log.debug("%s: rank %d started as pid %d", self._spec.label, rank, process.pid)
         gpus = placements[rank].gpus or ()
         worker = Worker(rank, incarnation, process.pid, gpus, joined=incarnation == 0)
         self.workers.add(worker)
@@ -249,6 +250,7 @@ class WorkerGroup:
     def _on_exit(self, worker: Worker, status: int) -> None:
         self.workers.end(worker, status)
         ended = worker.exit()
+        log.debug("%s: rank %d, pid %d, %s", self._spec.label, worker.rank, worker.pid, ended.how)
         self._runner.send_to_peers(ended)
         self.rank_server.receive_pending()  # its last messages may say whom it blames
         # Only a rank's first process is awaited in the rendezvous.

@@ -244,6 +244,7 @@ class JobTable:
 
     def _cancel_dependent(self, entry: JobEntry, ref: Ref, state: State) -> None:
         reason = f"it depends on job {label(*ref)}, which {_OUTCOMES[state]}"
+        log.debug("job %d cancelled: %s", entry.id, reason)
         self._drop_waiting(entry, None, reason)
 
     def _wait_again(self, run: RunningAttempt, attempts: int, reason: str) -> None:
