@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import time
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -10,17 +11,25 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ringway.control import framing, messages, unix
+from ringway.control import framing, messages, process, unix
 from ringway.launch.queue_agent.messages import (
     Attached,
     Attempt,
     Cancel,
+    Ended,
+    Event,
+    InitRemote,
     Launch,
+    LeaseGrant,
+    LeaseRequest,
+    LogText,
     NodeResources,
     RankResources,
 )
 from tests.support.launcher import TIMEOUT, wait_until
 from tests.support.queue_agent import Server, is_alive, open_channel
+
+UNTIL_USR1 = "trap 'exit 0' USR1; echo $$; while :; do sleep 0.05; done"
 
 
 @pytest.fixture
@@ -132,3 +141,45 @@ def test_the_agent_sleeps_while_it_has_no_descriptor_to_accept_a_server_with(ser
     with channel:
         channel.socket.settimeout(TIMEOUT)
         assert isinstance(channel.receive(), Attached)
+
+
+def finish_unnoticed(agent, rank):
+    """Suspend the agent, and let a rank that runs `UNTIL_USR1` succeed meanwhile."""
+    os.kill(agent, signal.SIGSTOP)
+    wait_until(lambda: thread_states(agent) == {psutil.STATUS_STOPPED})
+    os.kill(rank, signal.SIGUSR1)
+    wait_until(lambda: not is_alive(rank))
+
+
+def test_a_job_that_has_succeeded_before_its_cancellation_keeps_its_result(server):
+    attempt = server.start(UNTIL_USR1)
+    finish_unnoticed(server.pid, *server.pids(attempt, 1))
+    server.send(Cancel(attempt))
+    os.kill(server.pid, signal.SIGCONT)
+    assert server.end(attempt).result == "succeeded"
+
+
+def test_a_job_that_has_succeeded_before_the_lease_ran_out_keeps_its_result(server):
+    program, lease = server.program(UNTIL_USR1), 2.0
+    agent, sock = process.start_module("ringway.launch.queue_agent.remote")
+    sock.settimeout(TIMEOUT)
+
+    def expect(kind):
+        while not isinstance(event := channel.receive(), kind):
+            if isinstance(event, LeaseRequest):
+                channel.send(LeaseGrant(event.time))
+        return event
+
+    try:
+        with framing.Channel(sock, Event) as channel:
+            channel.send(InitRemote(b"secret", lease, []))
+            expect(Attached)
+            channel.send(program)
+            channel.send(Launch(Attempt(program.job, 0, 1), [RankResources()]))
+            finish_unnoticed(agent.pid, int(expect(LogText).data))
+            time.sleep(lease)
+            agent.send_signal(signal.SIGCONT)
+            assert expect(Ended).result == "succeeded"
+    finally:
+        agent.send_signal(signal.SIGCONT)
+        agent.wait(TIMEOUT)

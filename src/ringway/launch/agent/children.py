@@ -17,7 +17,8 @@ class Children:
     """Reaps all children of this process. No other code may wait for them."""
 
     def __init__(self) -> None:
-        self.any = True  # as of the last `reap`; a subreaper without children has no descendants
+        # Whether the last `reap` left a child. A subreaper without children has no descendants.
+        self.any = True
         self._watched: dict[int, tuple[subprocess.Popen[bytes], Callable[[int], None]]] = {}
         self.helpers: set[int] = set()  # these and their descendants belong to no job
 

@@ -103,7 +103,7 @@ class JobRunner:
         self._warn = warn
         self._peers = peers
         self._where = f"on {node.name}, " if node else ""
-        self._signal: int | None = None  # that has stopped the job
+        self._signal: int | None = None  # the signal that has stopped the job
         budget = peers.budget if peers else LocalBudget(start.restarts)
         self._group = group = WorkerGroup(agent, spec, self, output, budget)
         if peers:
@@ -125,7 +125,7 @@ class JobRunner:
         return self._group.state is WorkerState.DONE
 
     def advance(self) -> None:
-        # Clean-up must not begin while it is open whether the ranks have had the stop signal.
+        # Clean-up must wait until it is known whether the ranks got the stop signal directly.
         if self._signal not in self._broadcasts.checking:
             self._group.advance()
         if self._group.state >= WorkerState.CLEANING_UP:

@@ -92,6 +92,7 @@ class AttemptManager:
             case Forget(job):
                 self._programs.pop(job, None)
             case Cancel(attempt):
+                self._agent.children.reap()  # an attempt that has already ended keeps its result
                 self._stop(attempt, "cancelled", "was cancelled")
             case Abort(attempt) if attempt in self._running:
                 self._running[attempt].group.fail()
@@ -109,6 +110,7 @@ class AttemptManager:
     def abandon(self, reason: str) -> None:
         """Kill all attempts at once, and refuse new ones until `blocked` is cleared."""
         self.blocked = reason
+        self._agent.children.reap()  # an attempt that has already ended keeps its result
         for runner in self._running.values():
             runner.abandon(reason)
 

@@ -92,7 +92,8 @@ class AttemptRunner:
 
     def stop(self, result: Result, reason: str) -> None:
         """End the attempt with SIGTERM. Whatever began its end first remains the cause."""
-        if self.group.state < WorkerState.STOPPING:
+        workers = self.group.workers
+        if self.group.state < WorkerState.STOPPING and (workers.running or workers.unstarted):
             # A rank often dies of a failed GPU before the GPU monitor has seen the failure.
             if not self.group.failed or result == "gpu-failed":
                 self._stopped = result, reason

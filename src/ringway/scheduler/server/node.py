@@ -31,9 +31,7 @@ class Node:
     def __init__(self, name: str, loop: Loop) -> None:
         self.name = name
         self.is_remote = name != LOCAL
-        self.resources: messages.NodeResources | None = (
-            None  # None until an agent has reported them
-        )
+        self.resources: messages.NodeResources | None = None  # until an agent reports them
         self.ready = False  # an agent is connected, and has reported the resources
         self.agent_error = ""  # why there is no agent
         self.early_events: list[Event] = []  # those that arrived before the node was ready
