@@ -12,11 +12,12 @@ GiB = 1 << 30
 # finite.
 LARGEST = 1e30
 
+# These patterns are compiled on first use, since every rank imports this module.
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?)\s*"
-_SIZE = re.compile(_NUMBER + r"(?:([kmgt])(ib|i|b)?|b)?")
-_RATE = re.compile(_NUMBER + r"(?:(?:([kKmMgGtT])(i)?)?(?:(B|b)(?:/s|ps)|(bit)s?(?:/s)?))?")
-_TIME = re.compile(_NUMBER + r"(\w*)")
-_CLOCK = re.compile(r"(?:(?:(\d+)-)?(\d+):(?=[0-5]\d:))?(\d+):([0-5]\d)")
+_SIZE = _NUMBER + r"(?:([kmgt])(ib|i|b)?|b)?"
+_RATE = _NUMBER + r"(?:(?:([kKmMgGtT])(i)?)?(?:(B|b)(?:/s|ps)|(bit)s?(?:/s)?))?"
+_TIME = _NUMBER + r"(\w*)"
+_CLOCK = r"(?:(?:(\d+)-)?(\d+):(?=[0-5]\d:))?(\d+):([0-5]\d)"
 _SECONDS = {
     "ns": Decimal("1e-9"),
     **dict.fromkeys(("us", "\N{MICRO SIGN}s", "\N{GREEK SMALL LETTER MU}s"), Decimal("1e-6")),
@@ -30,7 +31,7 @@ _SECONDS = {
 
 def parse_size(text: str) -> int:
     """Parse bytes: "64MiB", "64M" (both 2**26, as in nccl-tests), "64MB" (decimal) or "1e6"."""
-    match = _SIZE.fullmatch(text.strip().lower().replace("_", ""))
+    match = re.fullmatch(_SIZE, text.strip().lower().replace("_", ""))
     if match is None:
         raise ValueError(f"{text!r} is not a size; write it like 4096, 64KiB, 16M or 1e6")
     number, prefix, suffix = match.groups()
@@ -48,7 +49,7 @@ def format_size(nbytes: int) -> str:
 
 def parse_rate(text: str) -> float:
     """Parse bytes per second: "25GB/s", "100Gb/s" or "100Gbps" (both bits), or "1e9"."""
-    match = _RATE.fullmatch(text.strip().replace("_", ""))
+    match = re.fullmatch(_RATE, text.strip().replace("_", ""))
     if match is None:
         raise ValueError(f"{text!r} is not a rate; write it like 25GB/s (bytes) or 100Gb/s (bits)")
     number, prefix, binary, unit, bit = match.groups()
@@ -63,7 +64,7 @@ def format_rate(rate: float) -> str:
 
 def parse_seconds(text: str) -> float:
     """Parse seconds: "5us", "1.5ms", "10min", "2h" or "30"."""
-    match = _TIME.fullmatch(text.strip().lower().replace("_", ""))
+    match = re.fullmatch(_TIME, text.strip().lower().replace("_", ""))
     if match is None or match[2] not in _SECONDS:
         raise ValueError(f"{text!r} is not a time; write it like 5us, 1.5ms, 30s, 10min or 2h")
     return float(Decimal(match[1]) * _SECONDS[match[2]])
@@ -71,7 +72,7 @@ def parse_seconds(text: str) -> float:
 
 def parse_duration(text: str) -> float:
     """Parse seconds: "90", "2h", "1h30m", or Slurm's "90:00", "01:30:00", "2-12:00:00"."""
-    if clock := _CLOCK.fullmatch(text.strip()):
+    if clock := re.fullmatch(_CLOCK, text.strip()):
         days, hours, minutes, seconds = (float(part or 0) for part in clock.groups())
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
     parts = re.split(r"(?<=[dhmns])\s*(?=\d)", text.strip().lower())

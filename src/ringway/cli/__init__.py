@@ -7,8 +7,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from ringway.cli.output import show_warning
-
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command line, by default this process's, and exit with its code."""
@@ -17,7 +15,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if arguments[:1] == ["run"]:  # block these until `run_job` can pass them on
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGUSR2])
         _reduce_garbage_collection()
-    warnings.showwarning = show_warning
     try:
         if arguments and arguments[0] == "run":
             from ringway.launch.boot import agent_in_advance
@@ -37,6 +34,9 @@ def _reduce_garbage_collection() -> None:
 
 
 def _dispatch(arguments: list[str]) -> None:
+    from ringway.cli.output import show_warning  # late, so that a job's agent starts sooner
+
+    warnings.showwarning = show_warning
     # The usual `run -n N TARGET` has no options to parse, so it skips typer. Loading typer, with
     # the pydantic that it imports, adds about half to the CPU time of a short job.
     match arguments:

@@ -5,9 +5,9 @@ outlives the launcher for as long as it takes to end them. The launcher prints t
 forwards signals and decides the exit code. `messages` defines all that passes between the two.
 """
 
-from typing import TYPE_CHECKING
-
 from ringway import lazy
+
+TYPE_CHECKING = False  # importing typing would delay the start of the agent
 
 if TYPE_CHECKING:
     from ringway.launch.job import run_job

@@ -4,13 +4,12 @@ import os
 import signal
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
 from ringway.launch import processes
 from ringway.launch.agent.base import Agent
-from ringway.launch.agent.job_gpus import JobGpus
 from ringway.launch.agent.output import OutputReader
 from ringway.launch.agent.restarts import LocalBudget, RestartBudget
 from ringway.launch.agent.signals import BroadcastDetector, Notifier, protect_ranks
@@ -32,6 +31,9 @@ from ringway.launch.messages import (
     Suspend,
 )
 from ringway.topology.cpus import cpu_quota, usable_cores
+
+if TYPE_CHECKING:
+    from ringway.launch.agent.job_gpus import JobGpus
 
 
 class Job(Protocol):
@@ -118,7 +120,11 @@ class JobRunner:
         elif start.gpus.per_rank == 0:
             self._on_allocated([Allocation(())] * start.rank_range.count)
         else:
-            self._gpus = JobGpus(agent, group, start, self._on_allocated, self._print_warning)
+            from ringway.launch.agent import job_gpus  # a job without GPUs does not need it
+
+            self._gpus = job_gpus.JobGpus(
+                agent, group, start, self._on_allocated, self._print_warning
+            )
 
     @property
     def done(self) -> bool:
