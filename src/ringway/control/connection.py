@@ -11,6 +11,8 @@ from ringway.control.loop import Callback, Loop
 
 Incoming = TypeVar("Incoming")
 
+_SEND_FLAGS = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+
 
 class SendBuffer:
     """Sends messages without blocking, and drops them once the receiver has gone."""
@@ -43,8 +45,7 @@ class SendBuffer:
             return
         try:
             rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", self._descriptors))
-            flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
-            sent = self._socket.sendmsg([self._unsent], [rights] if rights[2] else [], flags)
+            sent = self._socket.sendmsg([self._unsent], [rights] if rights[2] else [], _SEND_FLAGS)
         except BlockingIOError:
             return
         except OSError as error:  # TCP has more errors that mean that the receiver has gone

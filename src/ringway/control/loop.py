@@ -76,10 +76,10 @@ class Loop:
         """
         waits = [_LONGEST_WAIT if timeout is None else min(timeout, _LONGEST_WAIT)]
         for timers in list(self._timer_groups):
-            if timers._remaining() <= 0:
+            if timers._due and timers._remaining() <= 0:
                 timers._due.pop(0)[1]()
                 waits.append(0)
-        waits += (timers._remaining() for timers in self._timer_groups)
+        waits += [timers._remaining() for timers in self._timer_groups if timers._due]
         self._removed.clear()
         for descriptor, events in self._poll.poll(max(0, min(waits)) * 1000):
             if descriptor in self._removed:  # its number may already belong to another file

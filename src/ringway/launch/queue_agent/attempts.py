@@ -186,8 +186,10 @@ class AttemptManager:
         if chosen or launch.part is not None:
             return None
         # A port that another attempt has been given looks free until that attempt opens it.
-        ports = (free_port() for _ in range(8))
-        return next((port for port in ports if port not in self._ports), None)
+        for _ in range(8):
+            if (port := free_port()) not in self._ports:
+                return port
+        return None
 
     def _current_orphans(self) -> list[int]:
         if self._orphans is None:

@@ -1,7 +1,7 @@
 """Chooses the CPUs and GPUs of a task's ranks, once the policy has found room for it. No I/O."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from ringway.launch.queue_agent.messages import Gpu
@@ -22,7 +22,7 @@ def allocate_ranks(
 
     `load` says how much of each CPU is already taken.
     """
-    taken = Counter(load)
+    taken = defaultdict(int, load)
     ranks = []
     for indices in rank_gpus:
         local_cpus = {cpu for index in indices for cpu in gpus[index].cpus}
@@ -39,7 +39,7 @@ def weight(cpus: float, count: int) -> int:
 
 
 def _choose_cpus(
-    cores: Sequence[Core], load: Counter[int], cpus: float, local_cpus: Collection[int]
+    cores: Sequence[Core], load: defaultdict[int, int], cpus: float, local_cpus: Collection[int]
 ) -> tuple[int, ...]:
     """Choose one rank's CPUs.
 
@@ -48,7 +48,10 @@ def _choose_cpus(
     """
     count = min(math.ceil(cpus), sum(len(core.cpus) for core in cores))
     room = WHOLE - weight(cpus, count)
-    free = Counter(core.node for core in cores for cpu in core.cpus if load[cpu] <= room)
+    free: defaultdict[int, int] = defaultdict(int)  # by NUMA node, the CPUs that have room
+    for core in cores:
+        for cpu in core.cpus:
+            free[core.node] += load[cpu] <= room
     ranking = []
     for index, core in enumerate(cores):
         busy = sum(load[cpu] for cpu in core.cpus)  # threads of one core slow each other
