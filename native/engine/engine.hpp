@@ -93,8 +93,9 @@ class Engine final : FrameHandler, Work {
   // Starts to monitor a peer that has joined. `port` is where it listens, or 0 if that is not
   // needed.
   void add_peer(Peer peer, uint16_t port);
-  // Fences a peer at the next tick.
-  void drop_peer(Peer peer);
+  // Fences a peer at the next tick. Returns false, and does not, if `accuser` is a peer that is
+  // itself reported as silent.
+  bool drop_peer(Peer peer, Peer accuser);
   // Whether a peer has fenced this process.
   bool evicted();
 

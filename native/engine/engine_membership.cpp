@@ -53,9 +53,9 @@ void Engine::add_peer(Peer peer, uint16_t port) {
   if (port != 0) transport_->set_port(peer, port);
 }
 
-void Engine::drop_peer(Peer peer) {
+bool Engine::drop_peer(Peer peer, Peer accuser) {
   const Progress::Guard guard(progress_);
-  failure_detector_.drop_peer(peer);
+  return failure_detector_.drop_peer(peer, accuser);
 }
 
 bool Engine::evicted() {

@@ -140,9 +140,11 @@ void FailureDetector::on_peer_failed(Peer from, const Header& header, Payload pa
   status.exit_reason.assign(reinterpret_cast<const char*>(payload.data), payload.length);
 }
 
-void FailureDetector::drop_peer(Peer peer) {
+bool FailureDetector::drop_peer(Peer peer, Peer accuser) {
+  if (accuser != config_.self && !is_trusted(accuser)) return false;
   PeerHealth& status = health(peer);
   if (status.reported_state == PeerState::kAlive) status.reported_state = PeerState::kFenced;
+  return true;
 }
 
 MembershipEvent FailureDetector::departure(Peer peer) {

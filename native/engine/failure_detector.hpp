@@ -44,7 +44,7 @@ class FailureDetector {
   // Starts to monitor a peer that joins, or that was in the job when this process joined.
   void add_peer(Peer peer) { health(peer).inactive = false; }
   // Fences a peer at the next check, because another rank has given up on it.
-  void drop_peer(Peer peer);
+  bool drop_peer(Peer peer, Peer accuser);
   // Whether to believe that peer when it reports another as silent. If two peers suspect each
   // other, only one of them has to be dropped.
   [[nodiscard]] bool is_trusted(Peer peer) { return !is_suspicion(health(peer).reported_state); }

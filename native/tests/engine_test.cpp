@@ -553,7 +553,8 @@ void a_report_by_a_dropped_rank_revokes_nothing() {
   const Config config = default_config(3);
   Transports transports = over_shared_memory(config);
   Rank observer(config, std::move(transports[0]));
-  observer.engine.drop_peer(1);
+  CHECK(observer.engine.drop_peer(1, 0));
+  CHECK(!observer.engine.drop_peer(2, 1));
   const FaultPtr suspicion = make_fault({.cause = Cause::kSilent, .observer = 1}, {2});
   const Header revoke{.context = observer.group().id, .type = FrameType::kRevoke};
   CHECK(try_send(*transports[1], 0, revoke, suspicion->encode()));

@@ -72,7 +72,7 @@ class Process:
     def __init__(self, job, process_id, host):
         self.job, self.process_id, self.peer, self.host = job, process_id, process_id.peer, host
         self.running, self.evicted = True, False
-        self.suspects, self.suspected, self.disconnected = set(), set(), set()
+        self.suspects, self.suspected, self.disconnected = {}, set(), set()
         self.who = process_id.rank, process_id.incarnation
         self.evidence, self.awaiting_proof, self.ever_awaited = Evidence(self.who), set(), set()
         self.losses = self.evidence.losses
@@ -259,7 +259,7 @@ class Process:
     def step(self, one):
         for peer, message in one.step():
             self.send(peer, one.epoch, message)
-        for peer in one.suspects - self.suspected:
+        for peer in one.suspects.keys() - self.suspected:
             self.suspected.add(peer)
             self.job.later(self, self.give_up_on, peer)
         if isinstance(one.final, Healed) and not one.ended:

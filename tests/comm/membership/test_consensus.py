@@ -271,7 +271,7 @@ def adopt_later_losses(self, adopt=Consensus._adopt_losses):
 def believe_suspects(self, adopt=Consensus._adopt_losses):
     adopt(self)
     for report in self._current_reports().values():
-        self.suspects |= report.losses.keys() - self.losses.keys()
+        self.suspects |= dict.fromkeys(report.losses.keys() - self.losses.keys())
 
 
 def join_on_one_welcome(welcomes, early, losses):

@@ -55,14 +55,18 @@ class Consensus:
     Args:
         me: This process's peer number.
         members: The group's peers, in rank order.
-        suspects: A set to which this adds the peers that other members report as silent. The caller
-            disconnects them, and then calls `mark_lost`. All groups of a rank share the set. Else,
-            when two peers accuse each other, each group might believe a different one.
+        suspects: Gets each peer that another member reports as silent, with that accuser. The
+            caller disconnects it, and then calls `mark_lost`. All groups of a rank share this.
+            Else, when two peers accuse each other, each group might believe a different one.
         awaiting_proof: The silent peers whose death may still be proven. The caller updates it.
     """
 
     def __init__(
-        self, me: int, members: Sequence[int], suspects: set[int], awaiting_proof: Container[int]
+        self,
+        me: int,
+        members: Sequence[int],
+        suspects: dict[int, int],
+        awaiting_proof: Container[int],
     ) -> None:
         self.me = me
         self.members = tuple(members)
@@ -191,7 +195,7 @@ class Consensus:
                 if loss.kind is not LossKind.SILENT:
                     self.mark_lost(peer, loss)
                 elif credible and peer not in self.losses:
-                    self.suspects.add(peer)
+                    self.suspects.setdefault(peer, sender)
 
     def _decide(self, own: Ballot) -> bool:
         """As the leader, decide this round if that is possible. Return whether it was."""

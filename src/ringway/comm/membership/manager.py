@@ -66,7 +66,7 @@ class MembershipManager:
         # By group id, the senders and messages for groups that this rank has not opened yet.
         self._early: dict[int, list[tuple[int, ConsensusMessage]]] = {}
         self._evidence = Evidence((job.rank, job.agent.incarnation))
-        self._suspects: set[int] = set()
+        self._suspects: dict[int, int] = {}
         self._drop_at: dict[int, float] = {}  # by peer, when the engine is to disconnect it
         self._awaiting_proof: dict[int, float] = {}  # by peer, the deadline for proof of its death
         self._ever_awaited: set[int] = set()
@@ -130,7 +130,7 @@ class MembershipManager:
         for event in events:
             self._handle_event(event)
         for peer in _pop_expired(self._drop_at):
-            self._engine.drop_peer(peer)
+            self._engine.drop_peer(peer, self._job.peer)
         _pop_expired(self._awaiting_proof)
         if self._admission is not None:
             self._try_to_join(self._admission)
@@ -237,8 +237,9 @@ class MembershipManager:
         """Advance one group's consensus, and release the calls that it has decided."""
         group, consensus = instance.group, instance.consensus
         self._send_all(group, consensus.step())
-        for peer in self._suspects - self._evidence.losses.keys():
-            self._engine.drop_peer(peer)
+        for peer in self._suspects.keys() - self._evidence.losses.keys():
+            if not self._engine.drop_peer(peer, self._suspects[peer]):
+                del self._suspects[peer]  # the engine has already believed the opposite accusation
         if consensus.final and not instance.finished:
             instance.finished = True
             self._finish(group, consensus, consensus.final)
