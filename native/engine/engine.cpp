@@ -100,6 +100,8 @@ void Engine::admit(Request& request) {
       return enqueue(static_cast<Collective&>(request));
     case Request::Type::kReceive:
       return p2p_.start(static_cast<Receive&>(request));
+    case Request::Type::kProbe:
+      return p2p_.start(static_cast<Probe&>(request));
     case Request::Type::kSend:
       if (!context.member_failure) return p2p_.start(static_cast<Send&>(request));
       progress_.finish(request, context.member_failure);
@@ -138,7 +140,27 @@ bool Engine::poll(Request& request) {
 
 bool Engine::wait(Request& request, Clock::duration limit) {
   const Progress::Guard guard(progress_);
-  return progress_.wait(request, limit);
+  Request* const only = &request;
+  WaitSet set({&only, 1}, WaitSet::Until::kAll);
+  return progress_.wait(set, limit);
+}
+
+bool Engine::try_probe(Probe& probe) {
+  const Progress::Guard guard(progress_);
+  Context& context = probe.context;
+  const auto ready = [&] { return context.revoked_by || context.closed || p2p_.is_ready(probe); };
+  // A step reads one frame from each peer, and the wanted message may lie behind others.
+  for (int steps = 0; steps < kDrainPolls && !ready() && progress_.step();) ++steps;
+  if (!ready()) {
+    // StallDetector sees only pending requests, so it would never fail a caller that keeps probing.
+    const FaultPtr failure = context.member_failure;
+    const int source = probe.wanted.rank;
+    if (!failure || (source != kAny && std::ranges::count(failure->ranks, source) == 0))
+      return false;
+    revoke(context, failure);
+  }
+  admit(probe);
+  return true;
 }
 
 bool Engine::notify(Request& request, int eventfd) {
@@ -167,6 +189,8 @@ void Engine::abandon(Request& request, Cause why) {
       make_fault({.cause = why, .observer = context.rank},
                  why == Cause::kDeadline ? awaited_by(request) : std::vector{context.rank});
   const bool unseen =
+      (request.type == Request::Type::kProbe &&
+       p2p_.withdraw(static_cast<Probe&>(request), fault)) ||
       (request.type == Request::Type::kSend && p2p_.withdraw(static_cast<Send&>(request), fault)) ||
       (request.type == Request::Type::kReceive &&
        p2p_.withdraw(static_cast<Receive&>(request), fault));
@@ -181,8 +205,11 @@ std::vector<int32_t> Engine::awaited(Request& request) {
 std::vector<int32_t> Engine::awaited_by(Request& request) {
   Context& context = request.context;
   if (request.type == Request::Type::kSend) return {static_cast<Send&>(request).to.rank};
-  if (request.type == Request::Type::kReceive) {
-    const int source = static_cast<Receive&>(request).wanted.rank;
+  const bool probes = request.type == Request::Type::kProbe;
+  const bool receives = probes || request.type == Request::Type::kReceive;
+  if (receives) {
+    const int source = probes ? static_cast<Probe&>(request).wanted.rank
+                              : static_cast<Receive&>(request).wanted.rank;
     if (source != kAny) return {source};
   } else if (const Collective* const running = context.running) {
     std::vector<int32_t> absent = context.absent_from(running->number);
@@ -191,7 +218,7 @@ std::vector<int32_t> Engine::awaited_by(Request& request) {
   }
   std::vector<int32_t> ranks;
   for (int rank = 0; rank < context.size(); ++rank) {
-    const bool needed = request.type == Request::Type::kReceive || p2p_.awaits(context, rank);
+    const bool needed = receives || p2p_.awaits(context, rank);
     if (needed && rank != context.rank && !context.member(rank).left) ranks.push_back(rank);
   }
   return ranks;

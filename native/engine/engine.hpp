@@ -7,9 +7,12 @@
 // revokes the group on all its members.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <span>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
@@ -30,7 +33,7 @@
 
 namespace ringway {
 
-// Any thread may call any method. Only `run`, `wait` and `stop` block.
+// Any thread may call any method. Only `run`, `stop` and the waits block.
 class Engine final : FrameHandler, Work {
  public:
   Engine(const Config& config, std::unique_ptr<Transport> transport);
@@ -51,12 +54,44 @@ class Engine final : FrameHandler, Work {
     const Progress::Guard guard(progress_);
     if (run_fast_path(request)) return true;
     admit(request);
-    if (progress_.spin(request)) return true;
-    slow();
-    return progress_.wait(request, limit);
+    return drive(std::array{&request}, WaitSet::Until::kAll, slow, limit);
+  }
+  // Like `run`, for two requests at once, as in a sendrecv. Returns whether both are done. If one
+  // fails, it returns early, and the caller must still wait for the other or abandon it.
+  template <class Slow>
+  bool run(Request& first, Request& second, const Slow& slow, Clock::duration limit) {
+    const Progress::Guard guard(progress_);
+    admit(first);
+    admit(second);
+    drive(std::array{&first, &second}, WaitSet::Until::kAllOrFault, slow, limit);
+    return first.done && second.done;
   }
   bool poll(Request& request);
   bool wait(Request& request, Clock::duration limit);
+  // The next three take started requests, of any groups of this engine. Like `run`, they spin, call
+  // `slow`, and wait up to `limit`. With a limit of zero they only poll. A failed request is done.
+  template <class Slow>
+  bool wait(Request& request, const Slow& slow, Clock::duration limit) {
+    return wait_all(std::array{&request}, slow, limit);
+  }
+  // Returns whether all are done.
+  template <class Slow>
+  bool wait_all(std::span<Request* const> requests, const Slow& slow, Clock::duration limit) {
+    const Progress::Guard guard(progress_);
+    return drive(requests, WaitSet::Until::kAll, slow, limit);
+  }
+  // Returns the index of the first request that is done, or nothing at the limit.
+  template <class Slow>
+  std::optional<size_t> wait_any(std::span<Request* const> requests, const Slow& slow,
+                                 Clock::duration limit) {
+    const Progress::Guard guard(progress_);
+    WaitSet set(requests, WaitSet::Until::kAny);
+    return drive(set, slow, limit) ? std::optional(set.index()) : std::nullopt;
+  }
+  // Runs a probe that has not been started, without waiting. Returns whether it is done, with a
+  // message or a fault. If not, the engine keeps no reference to it. The fault kLeft only means
+  // that no such message can come any more, and leaves the group usable.
+  bool try_probe(Probe& probe);
   // Makes the request signal `eventfd` when it is done.
   bool notify(Request& request, int eventfd);
   // Cancels a receive that has no message yet. Returns false if it is too late.
@@ -107,6 +142,24 @@ class Engine final : FrameHandler, Work {
   bool make_progress() override;
   [[nodiscard]] bool busy() const override;
   void tick(double elapsed) override;
+
+  template <class Slow>
+  bool drive(WaitSet& set, const Slow& slow, Clock::duration limit) {
+    if (progress_.is_over(set)) return true;
+    if (limit <= Clock::duration::zero()) {
+      progress_.step();
+      return progress_.is_over(set);
+    }
+    if (progress_.spin(set)) return true;
+    slow();
+    return progress_.wait(set, limit);
+  }
+  template <class Slow>
+  bool drive(std::span<Request* const> requests, WaitSet::Until until, const Slow& slow,
+             Clock::duration limit) {
+    WaitSet set(requests, until);
+    return drive(set, slow, limit);
+  }
 
   Context* find(uint64_t id);
   // Tries the fast path, and returns whether the request is done. If it is not, the caller must

@@ -52,7 +52,8 @@ IncomingPtr MatchQueue::find(const Address& wanted) const {
 }
 
 std::vector<IncomingPtr> MatchQueue::take_all() {
-  std::vector<IncomingPtr> all;
+  std::vector<IncomingPtr> all(taken.begin(), taken.end());
+  taken.clear();
   for (const auto& [key, message] : unexpected_) {
     if (std::get<1>(key) == kAny) all.push_back(message);
   }

@@ -12,6 +12,7 @@
 #include <string>
 #include <string_view>
 #include <tuple>
+#include <unordered_set>
 #include <vector>
 
 #include "engine/frame.hpp"
@@ -26,6 +27,12 @@ struct Address {
   uint8_t channel = 0;  // keeps arrays and objects apart
   int32_t tag = 0;      // or kAny, in a receive
   int32_t rank = 0;     // or kAny, in a receive
+
+  // Whether a receive that wants this address matches a message from `from`.
+  [[nodiscard]] bool matches(const Address& from) const {
+    return channel == from.channel && (tag == kAny || tag == from.tag) &&
+           (rank == kAny || rank == from.rank);
+  }
 };
 
 // The element type of a message or of a receive's buffer. Raw bytes match every type.
@@ -48,10 +55,31 @@ struct Send final : Request {
   const Address to;
   const std::byte* const data;
   const size_t size;
-  const bool blocking;  // whether its caller waits for it
+  const bool blocking;       // whether its caller waits for it
+  bool synchronous = false;  // the send is done only once a receive has matched it
   Datatype datatype;
   uint64_t id = 0;  // set when the envelope is sent; also the guard word of its RemoteBuffer
   size_t sent = 0;
+};
+
+struct IncomingMessage;
+using IncomingPtr = std::shared_ptr<IncomingMessage>;
+
+// Finds the message that a receive for `wanted` would get. It is done once that message's envelope
+// has arrived, and fails when that receive would fail for lack of a message.
+struct Probe final : Request {
+  Probe(Context& context, Address wanted, bool takes = false)
+      : Request(Type::kProbe, context), wanted(wanted), takes(takes) {}
+
+  const Address wanted;
+  // A matched probe takes the message out of the queue, and returns it in `message`. Only a Receive
+  // that is given that message can then get it.
+  const bool takes;
+  IncomingPtr message;
+  Address from;  // of the message, as are the next three
+  size_t size = 0;
+  Dtype dtype = Datatype::kRawBytes;
+  std::string dtype_name;  // only of an opaque dtype
 };
 
 struct Receive final : Request {
@@ -65,6 +93,9 @@ struct Receive final : Request {
   bool exact = false;      // the message must fill the buffer
   bool allocates = false;  // the receive has no buffer, and gets the message in `allocated`
   Bytes allocated;
+  // If set, the receive gets this message, which a matched probe of the same group has taken. If it
+  // does not fit, the receive fails, and the message can be given to another one.
+  IncomingPtr message;
   bool matched = false;
   Address from;  // of the message, as is `size`
   size_t size = 0;
@@ -91,6 +122,7 @@ struct IncomingMessage {
   uint64_t order = 0;
   bool eager = false;       // the message counts against its sender's eager budget
   bool awaits_cts = false;  // its payload has not been requested yet
+  bool arrived = false;     // its whole payload is here
   RemoteBuffer remote_buffer{};
   size_t received = 0;
   Bytes temp_buffer;  // holds the payload until there is a receive
@@ -105,7 +137,6 @@ struct IncomingMessage {
     if (receive != nullptr && receive->unpacker != nullptr) receive->unpacker->copy_up_to(received);
   }
 };
-using IncomingPtr = std::shared_ptr<IncomingMessage>;
 
 class MatchQueue {
  public:
@@ -119,7 +150,11 @@ class MatchQueue {
   void remove(const IncomingMessage& message);
   // Returns the oldest unexpected message that matches, or null.
   [[nodiscard]] IncomingPtr find(const Address& wanted) const;
+  // Returns the unexpected messages and those that matched probes have taken, and forgets them.
   std::vector<IncomingPtr> take_all();
+
+  std::vector<Probe*> probes;  // those that wait; each has a waiting thread, so there are few
+  std::unordered_set<IncomingPtr> taken;  // by matched probes, and not yet received
 
  private:
   // Channel, tag, source and order of arrival. Each message is stored under its tag and under kAny,

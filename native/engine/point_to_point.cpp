@@ -87,7 +87,8 @@ bool PointToPoint::send_envelope(Peer peer, PeerTraffic& to, Send& send) {
   if (send.datatype.dtype == kOpaque && !send_dtype_name(peer, send)) return false;
   const size_t cost = send.size + kEnvelopeCost;
   send.id = ++last_id_;
-  if (send.size <= config_.eager_limit && to.credit_used + cost <= eager_budget_) {
+  if (!send.synchronous && send.size <= config_.eager_limit &&
+      to.credit_used + cost <= eager_budget_) {
     if (!send_chunk(peer, send, FrameType::kEager)) return false;
     to.credit_used += cost;
     // Send all chunks of a non-blocking send now. The background thread may wait a millisecond for
@@ -185,7 +186,8 @@ void PointToPoint::send_to_self(Send& send) {
   const bool small = send.size <= config_.eager_limit && self.credit_used + cost <= eager_budget_;
   // A blocking send must be buffered whatever its size, or it would wait for its own caller to
   // receive.
-  if (message->awaits_cts && (send.blocking || small) && allocate_temp(*message)) {
+  if (message->awaits_cts && !send.synchronous && (send.blocking || small) &&
+      allocate_temp(*message)) {
     message->eager = true;
     self.credit_used += cost;
     fetch(message);
@@ -210,17 +212,65 @@ bool PointToPoint::withdraw(Send& send, const FaultPtr& why) {
 
 void PointToPoint::start(Receive& receive) {
   Context& context = receive.context;
-  if (const IncomingPtr message = context.match_queue.find(receive.wanted)) {
+  if (receive.message) {
+    if (!context.match_queue.taken.contains(receive.message)) {
+      // Another receive has already got the message.
+      progress_.finish(receive, make_fault({.cause = Cause::kCancelled}));
+    } else if (accept(receive.message, receive)) {
+      context.match_queue.taken.erase(receive.message);
+    }
+  } else if (const IncomingPtr message = context.match_queue.find(receive.wanted)) {
     if (accept(message, receive)) context.match_queue.remove(*message);
   } else if (has_left(context, receive.wanted.rank)) {
     progress_.finish(receive, left_fault(context, receive.wanted.rank));
   } else {
     context.match_queue.post(receive);
-    if (config_.networked && receive.wanted.rank != kAny) {
-      // Connect now, to find out if the source is unreachable.
-      transport_.connect(context.member(receive.wanted.rank).peer);
-    }
+    connect_to_source(context, receive.wanted);
   }
+}
+
+// Connects now, to find out if the source is unreachable.
+void PointToPoint::connect_to_source(Context& context, const Address& wanted) {
+  if (config_.networked && wanted.rank != kAny)
+    transport_.connect(context.member(wanted.rank).peer);
+}
+
+void PointToPoint::start(Probe& probe) {
+  Context& context = probe.context;
+  if (const IncomingPtr message = context.match_queue.find(probe.wanted)) {
+    answer(probe, message);
+  } else if (has_left(context, probe.wanted.rank)) {
+    progress_.finish(probe, left_fault(context, probe.wanted.rank));
+  } else {
+    context.match_queue.probes.push_back(&probe);
+    connect_to_source(context, probe.wanted);
+  }
+}
+
+bool PointToPoint::is_ready(const Probe& probe) {
+  Context& context = probe.context;
+  if (context.match_queue.find(probe.wanted) || has_left(context, probe.wanted.rank)) return true;
+  connect_to_source(context, probe.wanted);
+  return false;
+}
+
+void PointToPoint::answer(Probe& probe, const IncomingPtr& message) {
+  probe.from = message->from;
+  probe.size = message->envelope.size;
+  probe.dtype = message->dtype;
+  probe.dtype_name = message->dtype_name;
+  if (probe.takes) {
+    probe.message = message;
+    probe.context.match_queue.taken.insert(message);
+    probe.context.match_queue.remove(*message);
+  }
+  progress_.finish(probe);
+}
+
+bool PointToPoint::withdraw(Probe& probe, const FaultPtr& why) {
+  std::erase(probe.context.match_queue.probes, &probe);
+  progress_.finish(probe, why);
+  return true;
 }
 
 bool PointToPoint::withdraw(Receive& receive, const FaultPtr& why) {
@@ -307,6 +357,13 @@ void PointToPoint::match_or_queue(const IncomingPtr& message, Receive* receive) 
     if (accept(message, *receive)) return;
   }
   match_queue.add(message);
+  bool taken = false;
+  std::erase_if(match_queue.probes, [&](Probe* probe) {
+    if (taken || !probe->wanted.matches(message->from)) return false;
+    taken = probe->takes;
+    answer(*probe, message);
+    return true;
+  });
 }
 
 // Binds a message to a receive. If it does not fit, the receive fails, the message stays for
@@ -341,7 +398,7 @@ bool PointToPoint::accept(const IncomingPtr& message, Receive& receive) {
   message->receive = &receive;
   if (message->awaits_cts) {
     fetch(message);
-  } else if (message->received == size && std::ranges::count(reading_, message) == 0) {
+  } else if (message->arrived) {
     complete(*message);
   }
   return true;
@@ -382,6 +439,7 @@ void PointToPoint::on_chunk(Peer peer, uint64_t id, Payload payload) {
   message.add(payload.length);
   message.context->moved = true;
   if (message.received < message.envelope.size) return;
+  message.arrived = true;
   if (message.receive != nullptr) complete(message);
   incomplete.erase(found);
 }
@@ -406,6 +464,7 @@ bool PointToPoint::push_reads() {
     reading_.push_back(message);
     return true;
   }
+  message->arrived = true;
   if (own) {
     progress_.finish(*take_pending_rts(message->envelope.id));
   } else {
@@ -443,12 +502,13 @@ void PointToPoint::return_credit(Peer peer, size_t size) {
 // Closing and failure
 
 bool PointToPoint::awaits(Context& context, int rank) {
-  const auto receives = [&](const Receive* receive) { return receive->wanted.rank == rank; };
+  const auto receives = [&](const auto* request) { return request->wanted.rank == rank; };
   const auto sends = [&](const Send* send) {
     return &send->context == &context && send->to.rank == rank;
   };
   const PeerTraffic& with = traffic(context.member(rank).peer);
   return std::ranges::any_of(context.match_queue.posted(), receives) ||
+         std::ranges::any_of(context.match_queue.probes, receives) ||
          std::ranges::any_of(with.streaming, sends) ||
          std::ranges::any_of(pending_rts_, [&](auto& entry) { return sends(entry.second); }) ||
          std::ranges::any_of(with.incomplete, [&](auto& one) { return one->context == &context; });
@@ -480,11 +540,16 @@ void PointToPoint::on_close(Context& context, int rank) {
     const int source = receive->wanted.rank;
     if (has_left(context, source)) withdraw(*receive, left_fault(context, source));
   }
+  for (Probe* const probe : std::vector(context.match_queue.probes)) {
+    const int source = probe->wanted.rank;
+    if (has_left(context, source)) withdraw(*probe, left_fault(context, source));
+  }
 }
 
 void PointToPoint::close(Context& context, const FaultPtr& why) {
   while (!context.match_queue.posted().empty())
     withdraw(*context.match_queue.posted().front(), why);
+  while (!context.match_queue.probes.empty()) withdraw(*context.match_queue.probes.back(), why);
   for (const IncomingPtr& message : context.match_queue.take_all()) {
     if (std::exchange(message->eager, false)) return_credit(message->peer, message->envelope.size);
     if (message->awaits_cts && message->peer == config_.self) {

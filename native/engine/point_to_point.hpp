@@ -29,9 +29,13 @@ class PointToPoint {
 
   void start(Send& send);
   void start(Receive& receive);
+  void start(Probe& probe);
+  // Whether the probe would be done at once. If not, this prepares for a message from its source.
+  bool is_ready(const Probe& probe);
   // Ends a request that no peer has seen, with the fault `why`. Returns false if it is too late.
   bool withdraw(Send& send, const FaultPtr& why);
   bool withdraw(Receive& receive, const FaultPtr& why);
+  bool withdraw(Probe& probe, const FaultPtr& why);
 
   // `context` is null if the group is closed or revoked.
   void on_frame(Context* context, Peer peer, const Header& header, Payload payload);
@@ -77,6 +81,8 @@ class PointToPoint {
   void on_envelope(Context& context, Peer peer, const Header& header, Payload payload);
   void on_chunk(Peer peer, uint64_t id, Payload payload);
   void match_or_queue(const IncomingPtr& message, Receive* receive);
+  void connect_to_source(Context& context, const Address& wanted);
+  void answer(Probe& probe, const IncomingPtr& message);
   bool accept(const IncomingPtr& message, Receive& receive);
   static bool allocate_temp(IncomingMessage& message);
   void fetch(const IncomingPtr& message);

@@ -98,6 +98,7 @@ void Progress::finish(Request& request, FaultPtr fault) {
   // may be garbage.
   if (!fault && !stopped_ && transport_.fenced()) fault = make_fault({.cause = Cause::kEvicted});
   --pending_;
+  ++finished_;
   --request.context.pending;
   request.context.moved = true;
   request.fault = std::move(fault);
@@ -119,10 +120,10 @@ bool Progress::step() {
   return work_.make_progress();
 }
 
-bool Progress::spin(const Request& request) {
-  for (unsigned idle = 0; !request.done;) {
+bool Progress::spin(WaitSet& set) {
+  for (unsigned idle = 0; !is_over(set);) {
     const bool moved = step();
-    if (request.done) break;
+    if (is_over(set)) break;
     transport_.flush();
     if (++idle > spins_ + 2 || lock_.contended()) return false;
     if (!moved) cpu_relax();
@@ -130,13 +131,17 @@ bool Progress::spin(const Request& request) {
   return true;
 }
 
-bool Progress::wait(Request& request, Clock::duration limit) {
+bool Progress::wait(WaitSet& set, Clock::duration limit) {
   Clock::time_point now = Clock::now();
   const Clock::time_point end = now + limit;
   Clock::time_point last_move = now;
-  for (unsigned idle = 0; !request.done;) {
+  bool slept = true;
+  for (Request* const request : set.requests) {
+    slept &= std::exchange(request->slept, false) || request->done;
+  }
+  for (unsigned idle = 0; !is_over(set);) {
     const bool moved = step();
-    if (request.done) break;
+    if (is_over(set)) break;
     transport_.flush();
     idle = moved ? 0 : idle + 1;
     if (!moved && idle <= spins_ && !lock_.contended()) {
@@ -144,12 +149,14 @@ bool Progress::wait(Request& request, Clock::duration limit) {
       continue;
     }
     now = Clock::now();
-    if (now >= end) return false;
+    if (now >= end) {
+      for (Request* const request : set.requests) request->slept = slept;
+      return false;
+    }
     if (moved) last_move = now;
-    if (request.slept || now - last_move > kYieldFor ||
-        (!moved && !yield_policy_.should_yield(now))) {
-      request.slept = !moved;
-      if (request.slept) sleep(request, end - now);
+    if (slept || now - last_move > kYieldFor || (!moved && !yield_policy_.should_yield(now))) {
+      slept = !moved;
+      if (slept) sleep(set, end - now);
     } else if (!moved || lock_.contended()) {
       yield_core(now);
     }
@@ -167,13 +174,13 @@ void Progress::yield_core(Clock::time_point now) {
   yield_policy_.record(now, back);
 }
 
-void Progress::sleep(Request& request, Clock::duration limit) {
+void Progress::sleep(WaitSet& set, Clock::duration limit) {
   const bool polls = !std::exchange(polling_, true);
   ++asleep_;
-  ++request.sleepers;
+  for (Request* const request : set.requests) ++request->sleepers;
   end_driving();
-  if (request.done) {
-    // The final poll in `end_driving` has finished the request.
+  if (is_over(set)) {
+    // The final poll in `end_driving` has ended the wait.
   } else if (polls) {
     lock_.unlock();
     transport_.sleep(Waiter::kCaller, limit);
@@ -182,7 +189,7 @@ void Progress::sleep(Request& request, Clock::duration limit) {
     woken_.wait_for(lock_, limit);
   }
   if (polls) polling_ = false;
-  --request.sleepers;
+  for (Request* const request : set.requests) --request->sleepers;
   --asleep_;
   begin_driving();
 }

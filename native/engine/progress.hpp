@@ -18,6 +18,7 @@
 #include "engine/config.hpp"
 #include "engine/fault.hpp"
 #include "engine/request.hpp"
+#include "engine/wait_set.hpp"
 #include "engine/yield_policy.hpp"
 #include "transport/transport.hpp"
 
@@ -116,10 +117,11 @@ class Progress {
       cpu_relax();
     }
   }
-  // Drives the engine for some microseconds. Returns whether the request is done.
-  bool spin(const Request& request);
-  // Drives the engine until the request is done or `limit` has passed. Returns whether it is done.
-  bool wait(Request& request, Clock::duration limit);
+  bool is_over(WaitSet& set) const { return set.is_over(finished_); }
+  // Drives the engine for some microseconds. Returns whether the wait is over.
+  bool spin(WaitSet& set);
+  // Drives the engine until the wait is over or `limit` has passed. Returns whether it is over.
+  bool wait(WaitSet& set, Clock::duration limit);
 
  private:
   static constexpr unsigned kBriefSpins = 64;
@@ -128,7 +130,7 @@ class Progress {
   void end_driving();
   void arm_wakeup(Waiter who);
   void yield_core(Clock::time_point now);
-  void sleep(Request& request, Clock::duration limit);
+  void sleep(WaitSet& set, Clock::duration limit);
   void run_background();
   bool drive_background(Clock::time_point now, Clock::time_point& last_move);
 
@@ -141,7 +143,8 @@ class Progress {
 
   SpinLock lock_;
   size_t pending_ = 0;
-  int awake_ = 0;  // callers that are driving
+  uint64_t finished_ = 0;  // how many requests have finished
+  int awake_ = 0;          // callers that are driving
   int asleep_ = 0;
   bool polling_ = false;  // one sleeping caller waits in the transport; the others wait on `woken_`
   std::atomic<bool> wakeup_armed_{false};

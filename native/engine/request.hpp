@@ -23,7 +23,7 @@ using Bytes = std::unique_ptr<std::byte[], Free>;
 inline Bytes allocate(size_t size) { return Bytes(static_cast<std::byte*>(std::malloc(size + 1))); }
 
 struct Request {
-  enum class Type : uint8_t { kCollective, kSend, kReceive, kClosing };
+  enum class Type : uint8_t { kCollective, kSend, kReceive, kClosing, kProbe };
 
   Request(Type type, Context& context) : context(context), type(type) {}
   Request(const Request&) = delete;
