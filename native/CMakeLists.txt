@@ -23,7 +23,6 @@ add_library(ringway_engine STATIC
   engine/engine.cpp
   engine/engine_membership.cpp
   engine/failure_detector.cpp
-  engine/match_queue.cpp
   engine/plan_executor.cpp
   engine/point_to_point.cpp
   engine/progress.cpp

@@ -22,6 +22,9 @@ constexpr int kDrainPolls = 1024;
 // The fast path reads only the frames of its own peers. So one call in this many takes the general
 // path, which polls for all frames.
 constexpr uint32_t kCallsPerPoll = 64;
+// The progress of a larger request is never deferred. It takes long enough to be worth overlapping
+// with computation, and waking a thread costs little in comparison.
+constexpr size_t kLargestDeferred = size_t{1} << 20;
 
 // Whether the end of such a collective proves that every member has called it.
 constexpr bool synchronizes_all(Kind kind) {
@@ -68,26 +71,67 @@ std::shared_ptr<Context> Engine::open(uint64_t id, const std::vector<Peer>& peer
 
 bool Engine::start(Request& request) {
   const Progress::Guard guard(progress_);
+  if (run_fast_path(request, false)) return true;
   admit(request);
+  if (!request.done && is_urgent(request)) progress_.make_urgent(request);
   return request.done;
 }
 
-[[gnu::flatten]] bool Engine::run_fast_path(Request& request) {
+// A request is urgent if it is large, or if a peer may wait for it and be unable to demand
+// progress. A remote peer never can.
+bool Engine::is_urgent(const Request& request) const {
+  switch (request.type) {
+    case Request::Type::kCollective: {
+      const auto& collective = static_cast<const Collective&>(request);
+      if (collective.sent) return false;
+      if (config_.networked || request.context.running != &collective) return true;
+      const size_t blocks = collective.plan.blocks;
+      const size_t count =
+          std::max(collective.input.bound(blocks), collective.output.bound(blocks));
+      return count * collective.element > kLargestDeferred;
+    }
+    case Request::Type::kSend:
+      // A receiver knows nothing of a message whose envelope has not been sent.
+      return config_.networked || request.context.unsent > 0 ||
+             static_cast<const Send&>(request).size > kLargestDeferred;
+    case Request::Type::kReceive: {
+      const auto& receive = static_cast<const Receive&>(request);
+      if (!config_.networked) return std::max(receive.capacity, receive.size) > kLargestDeferred;
+      return receive.matched || receive.allocates || receive.capacity > config_.eager_limit;
+    }
+    default:
+      return true;
+  }
+}
+
+[[gnu::flatten]] bool Engine::run_fast_path(Request& request, bool waits) {
   if (request.type != Request::Type::kCollective) return false;
   auto& collective = static_cast<Collective&>(request);
   if (!collective.plan.is_exchange || request.unpacker != nullptr || !progress_.idle() ||
-      request.context.issued % kCallsPerPoll == 0 || !fast_path_.send(collective)) {
+      request.context.issued % kCallsPerPoll == 0 || !fast_path_.send(collective) ||
+      !receive_on_fast_path(collective, waits)) {
     return false;
   }
-  FastPath::Result result{};
-  progress_.spin_briefly([&] {
-    result = fast_path_.receive(collective);
-    return result != FastPath::Result::kWaiting;
-  });
-  if (result != FastPath::Result::kDone) return false;
   progress_.add(collective);
   complete(collective);
   return true;
+}
+
+void Engine::resume_fast_path(Request& request, bool waits) {
+  if (request.type != Request::Type::kCollective) return;
+  auto& collective = static_cast<Collective&>(request);
+  if (!FastPath::can_resume(collective) || !receive_on_fast_path(collective, waits)) return;
+  dequeue(collective);
+  complete(collective);
+}
+
+bool Engine::receive_on_fast_path(Collective& collective, bool waits) {
+  FastPath::Result result{};
+  progress_.spin_briefly([&] {
+    result = fast_path_.receive(collective);
+    return result != FastPath::Result::kWaiting || !waits;
+  });
+  return result == FastPath::Result::kDone;
 }
 
 void Engine::admit(Request& request) {
@@ -125,7 +169,14 @@ void Engine::enqueue(Collective& collective) {
     if (fault) return revoke(context, fault);
   }
   activate(context);
-  advance(context);
+  if (!collective.sent) advance(context);
+}
+
+void Engine::dequeue(Collective& collective) {
+  Context& context = collective.context;
+  context.running = collective.next;
+  if (context.running == nullptr) context.newest = nullptr;
+  executor_.retire(collective);
 }
 
 void Engine::activate(Context& context) {
@@ -133,9 +184,7 @@ void Engine::activate(Context& context) {
 }
 
 bool Engine::poll(Request& request) {
-  const Progress::Guard guard(progress_);
-  if (!request.done) progress_.step();
-  return request.done;
+  return wait(request, [] {}, Clock::duration::zero());
 }
 
 bool Engine::wait(Request& request, Clock::duration limit) {
@@ -166,6 +215,7 @@ bool Engine::try_probe(Probe& probe) {
 bool Engine::notify(Request& request, int eventfd) {
   const Progress::Guard guard(progress_);
   request.notify = eventfd;
+  if (!request.done) progress_.make_urgent(request);
   return request.done;
 }
 
@@ -292,7 +342,19 @@ bool Engine::make_progress() {
 }
 
 bool Engine::busy() const {
-  return eager_polling_ || !control_queue_.empty() || p2p_.busy() || transport_->busy();
+  // Direct reads usually belong to pending requests, whose urgency then decides.
+  return eager_polling_ || !control_queue_.empty() || (p2p_.busy() && !progress_.has_pending()) ||
+         transport_->busy();
+}
+
+void Engine::demand_progress() {
+  p2p_.demand_progress();
+  for (const std::shared_ptr<Context>& context : active_) {
+    const Collective* const running = context->running;
+    if (running != nullptr && running->blocked_on >= 0) {
+      transport_->demand_progress(context->member(running->blocked_on).peer);
+    }
+  }
 }
 
 bool Engine::advance(Context& context) {
@@ -317,9 +379,7 @@ bool Engine::advance_running(Context& context) {
   if (collective->unpacker != nullptr && !collective->unpacker->step()) {
     return collective->runnable = true;
   }
-  context.running = collective->next;
-  if (context.running == nullptr) context.newest = nullptr;
-  executor_.retire(*collective);
+  dequeue(*collective);
   complete(*collective);
   return true;
 }

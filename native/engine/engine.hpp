@@ -46,14 +46,17 @@ class Engine final : FrameHandler, Work {
   std::shared_ptr<Context> open(uint64_t id, const std::vector<Peer>& peers);
 
   // `start`, `run`, `poll`, `wait` and `notify` return whether the request is done.
+  //
+  // Starts a request, which then progresses even while its caller computes. See Progress.
   bool start(Request& request);
   // Starts the request and spins for some microseconds. If it is not done by then, calls `slow` and
   // waits up to `limit`.
   template <class Slow>
   bool run(Request& request, const Slow& slow, Clock::duration limit) {
     const Progress::Guard guard(progress_);
-    if (run_fast_path(request)) return true;
+    if (run_fast_path(request, true)) return true;
     admit(request);
+    if (request.done) return true;
     return drive(std::array{&request}, WaitSet::Until::kAll, slow, limit);
   }
   // Like `run`, for two requests at once, as in a sendrecv. Returns whether both are done. If one
@@ -78,6 +81,7 @@ class Engine final : FrameHandler, Work {
   template <class Slow>
   bool wait_all(std::span<Request* const> requests, const Slow& slow, Clock::duration limit) {
     const Progress::Guard guard(progress_);
+    if (requests.size() == 1) resume_fast_path(*requests[0], limit > Clock::duration::zero());
     return drive(requests, WaitSet::Until::kAll, slow, limit);
   }
   // Returns the index of the first request that is done, or nothing at the limit.
@@ -141,13 +145,14 @@ class Engine final : FrameHandler, Work {
   void on_frame(Peer from, const Header& header, Payload payload) override;
   bool make_progress() override;
   [[nodiscard]] bool busy() const override;
+  void demand_progress() override;
   void tick(double elapsed) override;
 
   template <class Slow>
   bool drive(WaitSet& set, const Slow& slow, Clock::duration limit) {
     if (progress_.is_over(set)) return true;
     if (limit <= Clock::duration::zero()) {
-      progress_.step();
+      progress_.poll();
       return progress_.is_over(set);
     }
     if (progress_.spin(set)) return true;
@@ -164,9 +169,14 @@ class Engine final : FrameHandler, Work {
   Context* find(uint64_t id);
   // Tries the fast path, and returns whether the request is done. If it is not, the caller must
   // `admit` it, even if the fast path has begun it.
-  bool run_fast_path(Request& request);
+  bool run_fast_path(Request& request, bool waits);
+  // Tries to finish a collective that `start` has begun on the fast path.
+  void resume_fast_path(Request& request, bool waits);
+  bool receive_on_fast_path(Collective& collective, bool waits);
+  [[nodiscard]] bool is_urgent(const Request& request) const;
   void admit(Request& request);
   void enqueue(Collective& collective);
+  void dequeue(Collective& collective);
   void activate(Context& context);
   bool advance(Context& context);
   bool advance_running(Context& context);

@@ -49,6 +49,11 @@ class FastPath {
     return true;
   }
 
+  // Whether `receive` may still finish a call that was queued after `send`.
+  static bool can_resume(const Collective& c) {
+    return c.sent && !c.done && !c.workspace && is_eligible(c.context);
+  }
+
   // Runs the second round, if the next frame from each peer belongs to this call.
   Result receive(Collective& c) {
     Context& context = c.context;

@@ -3,19 +3,19 @@
 // matched oldest first.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
-#include <deque>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <tuple>
 #include <unordered_set>
+#include <utility>
 #include <vector>
 
 #include "engine/frame.hpp"
+#include "engine/match_list.hpp"
 #include "engine/request.hpp"
 
 namespace ringway {
@@ -32,6 +32,16 @@ struct Address {
   [[nodiscard]] bool matches(const Address& from) const {
     return channel == from.channel && (tag == kAny || tag == from.tag) &&
            (rank == kAny || rank == from.rank);
+  }
+  // The address as one number. A rank has fewer than 24 bits.
+  [[nodiscard]] uint64_t key() const {
+    return uint64_t{static_cast<uint32_t>(tag)} << 32U | static_cast<uint32_t>(rank) << 8U |
+           channel;
+  }
+  // The keys of all wanted addresses that match a message from this address.
+  [[nodiscard]] std::array<uint64_t, 4> matching_keys() const {
+    return {key(), Address{channel, kAny, rank}.key(), Address{channel, tag, kAny}.key(),
+            Address{channel, kAny, kAny}.key()};
   }
 };
 
@@ -100,6 +110,9 @@ struct Receive final : Request {
   Address from;  // of the message, as is `size`
   size_t size = 0;
 
+  MatchLinks<Receive, 1> position;  // while it is posted
+
+  [[nodiscard]] std::array<uint64_t, 1> keys() const { return {wanted.key()}; }
   // Returns why the receive cannot take a message of this size and type, or nothing if it can. An
   // empty message fits any dtype.
   [[nodiscard]] std::optional<Cause> rejection(size_t bytes, const Datatype& sent) const {
@@ -113,23 +126,38 @@ struct Receive final : Request {
 
 // A message whose envelope has arrived. Its payload may still be on the way.
 struct IncomingMessage {
-  Context* context = nullptr;
+  IncomingMessage(Context& context, Address from, Peer peer, Envelope envelope,
+                  const Datatype& type)
+      : context(&context),
+        from(from),
+        peer(peer),
+        envelope(envelope),
+        dtype(type.dtype),
+        dtype_name(type.name) {}
+
+  Context* context;
   Address from;
-  Peer peer = 0;
-  Envelope envelope{};
-  Dtype dtype = Datatype::kRawBytes;
-  std::string dtype_name;  // only of an opaque dtype
-  uint64_t order = 0;
+  Peer peer;
+  Envelope envelope;
+  Dtype dtype;
+  std::string dtype_name;   // only of an opaque dtype
   bool eager = false;       // the message counts against its sender's eager budget
   bool awaits_cts = false;  // its payload has not been requested yet
   bool arrived = false;     // its whole payload is here
   RemoteBuffer remote_buffer{};
   size_t received = 0;
-  Bytes temp_buffer;  // holds the payload until there is a receive
+  // Holds the payload until there is a receive. It points to one of the next two, or is null.
+  std::byte* temp = nullptr;
+  Bytes temp_buffer;
+  std::array<std::byte, 64> small_buffer;
   Receive* receive = nullptr;
+  // While the message is unexpected: its place in the queue, and the queue's reference to it.
+  MatchLinks<IncomingMessage, 4> position;
+  IncomingPtr queued;
 
+  [[nodiscard]] std::array<uint64_t, 4> keys() const { return from.matching_keys(); }
   [[nodiscard]] std::byte* destination() const {
-    return (receive != nullptr ? receive->data : temp_buffer.get()) + received;
+    return (receive != nullptr ? receive->data : temp) + received;
   }
   // Records that `bytes` more have been written to the destination.
   void add(size_t bytes) {
@@ -140,30 +168,46 @@ struct IncomingMessage {
 
 class MatchQueue {
  public:
-  void post(Receive& receive) { posted_.push_back(&receive); }
-  void withdraw(Receive& receive);
-  [[nodiscard]] const std::deque<Receive*>& posted() const { return posted_; }
+  void post(Receive& receive) { posted_.add(receive); }
+  void withdraw(Receive& receive) { posted_.remove(receive); }
+  [[nodiscard]] std::vector<Receive*> posted() const { return posted_.entries(); }
   // Removes and returns the oldest posted receive that matches, or null.
-  Receive* match(const Address& from);
+  Receive* match(const Address& from) {
+    Receive* const receive =
+        posted_.find([&](const Receive& one) { return one.wanted.matches(from); },
+                     [&] { return from.matching_keys(); });
+    if (receive != nullptr) posted_.remove(*receive);
+    return receive;
+  }
 
-  void add(const IncomingPtr& message);
-  void remove(const IncomingMessage& message);
+  void add(const IncomingPtr& message) {
+    message->queued = message;
+    unexpected_.add(*message);
+  }
+  // Removes an unexpected message, and returns the queue's reference to it.
+  IncomingPtr remove(IncomingMessage& message) {
+    unexpected_.remove(message);
+    return std::move(message.queued);
+  }
   // Returns the oldest unexpected message that matches, or null.
-  [[nodiscard]] IncomingPtr find(const Address& wanted) const;
+  IncomingMessage* find(const Address& wanted) {
+    return unexpected_.find([&](const IncomingMessage& one) { return wanted.matches(one.from); },
+                            [&] { return std::array{wanted.key()}; });
+  }
   // Returns the unexpected messages and those that matched probes have taken, and forgets them.
-  std::vector<IncomingPtr> take_all();
+  std::vector<IncomingPtr> take_all() {
+    std::vector<IncomingPtr> all(taken.begin(), taken.end());
+    taken.clear();
+    while (IncomingMessage* const message = unexpected_.oldest()) all.push_back(remove(*message));
+    return all;
+  }
 
   std::vector<Probe*> probes;  // those that wait; each has a waiting thread, so there are few
   std::unordered_set<IncomingPtr> taken;  // by matched probes, and not yet received
 
  private:
-  // Channel, tag, source and order of arrival. Each message is stored under its tag and under kAny,
-  // so that no search has to walk through many other messages.
-  using Key = std::tuple<uint8_t, int32_t, int32_t, uint64_t>;
-
-  std::deque<Receive*> posted_;
-  std::map<Key, IncomingPtr> unexpected_;
-  uint64_t last_order_ = 0;
+  MatchList<Receive> posted_;
+  MatchList<IncomingMessage> unexpected_;
 };
 
 }  // namespace ringway

@@ -25,6 +25,8 @@ Header envelope_for(const Send& send, FrameType type) {
   return header;
 }
 
+Peer peer_of(const Send& send) { return send.context.member(send.to.rank).peer; }
+
 Header reply(FrameType type, Envelope envelope) {
   Header header{.type = type};
   header.envelope = envelope;
@@ -53,15 +55,29 @@ PointToPoint::PointToPoint(Transport& transport, ControlQueue& control_queue, Pr
       progress_(progress),
       config_(config),
       eager_budget_(config.pool_size() / static_cast<size_t>(config.peers)),
+      traffic_(static_cast<size_t>(config.peers)),
       // Ids are also guard words, so they must not resemble data that may later replace them in
       // memory.
       last_id_(uint64_t{std::random_device{}() | 1U} << 31) {}
 
-PointToPoint::PeerTraffic& PointToPoint::traffic(Peer peer) {
-  const auto index = static_cast<size_t>(peer);
-  if (index >= traffic_.size()) traffic_.resize(index + 1);
-  if (!traffic_[index]) traffic_[index] = std::make_unique<PeerTraffic>();
-  return *traffic_[index];
+[[gnu::noinline]] PointToPoint::PeerTraffic& PointToPoint::add_traffic(Peer peer) {
+  PeerTraffic& added = *(traffic_[static_cast<size_t>(peer)] = std::make_unique<PeerTraffic>());
+  added.local = transport_.is_local(peer);
+  added.frame_limit = config_.frame_limit(added.local);
+  return added;
+}
+
+void PointToPoint::engage(Peer peer) {
+  if (!std::exchange(traffic(peer).engaged, true)) engaged_.push_back(peer);
+}
+
+void PointToPoint::demand_progress() {
+  std::erase_if(engaged_, [&](Peer peer) {
+    PeerTraffic& with = traffic(peer);
+    with.engaged = with.scheduled || with.pending_rts > 0 || !with.incomplete.empty();
+    if (with.engaged && peer != config_.self) transport_.demand_progress(peer);
+    return !with.engaged;
+  });
 }
 
 // Sending
@@ -81,6 +97,7 @@ void PointToPoint::start(Send& send) {
 
 void PointToPoint::schedule(Peer peer) {
   if (!std::exchange(traffic(peer).scheduled, true)) sending_.push_back(peer);
+  engage(peer);
 }
 
 bool PointToPoint::send_envelope(Peer peer, PeerTraffic& to, Send& send) {
@@ -91,9 +108,8 @@ bool PointToPoint::send_envelope(Peer peer, PeerTraffic& to, Send& send) {
       to.credit_used + cost <= eager_budget_) {
     if (!send_chunk(peer, send, FrameType::kEager)) return false;
     to.credit_used += cost;
-    // Send all chunks of a non-blocking send now. The background thread may wait a millisecond for
-    // the core once the caller resumes its work.
-    while (!send.blocking && send.sent < send.size && send_chunk(peer, send, FrameType::kChunk)) {
+    // Send all chunks that have room now, so that the send needs no further progress.
+    while (send.sent < send.size && send_chunk(peer, send, FrameType::kChunk)) {
     }
     if (send.sent == send.size) {
       progress_.finish(send);
@@ -107,14 +123,20 @@ bool PointToPoint::send_envelope(Peer peer, PeerTraffic& to, Send& send) {
   // copy. A single copy is better if the sender has resumed its work or has no core to wait on.
   const bool allows_read = config_.single_copy_limit > 0 &&
                            send.size >= config_.single_copy_limit &&
-                           (config_.oversubscribed || !send.blocking) && transport_.is_local(peer);
+                           (config_.oversubscribed || !send.blocking) && to.local;
   const RemoteBuffer remote_buffer = expose_buffer(send.data, send.id);
   if (!try_send(transport_, peer, envelope_for(send, FrameType::kRts),
                 std::as_bytes(std::span(&remote_buffer, allows_read ? 1 : 0)))) {
     return false;
   }
-  pending_rts_.emplace(send.id, &send);
+  add_pending_rts(peer, send);
   return true;
+}
+
+void PointToPoint::add_pending_rts(Peer peer, Send& send) {
+  pending_rts_.emplace(send.id, &send);
+  ++traffic(peer).pending_rts;
+  engage(peer);
 }
 
 bool PointToPoint::send_dtype_name(Peer peer, const Send& send) {
@@ -128,11 +150,12 @@ bool PointToPoint::send_dtype_name(Peer peer, const Send& send) {
 }
 
 bool PointToPoint::send_chunk(Peer peer, Send& send, FrameType type) {
-  const size_t even = (send.size / kChunksPerMessage + 63) & ~size_t{63};
-  const bool local = transport_.is_local(peer);
-  const size_t most =
-      std::min(local ? std::max(even, kSmallestChunk) : SIZE_MAX, config_.frame_limit(local));
-  const size_t length = std::min(most, send.size - send.sent);
+  const PeerTraffic& to = traffic(peer);
+  size_t length = std::min(send.size - send.sent, to.frame_limit);
+  if (length > kSmallestChunk && to.local) {
+    const size_t even = (send.size / kChunksPerMessage + 63) & ~size_t{63};
+    length = std::min(length, std::max(even, kSmallestChunk));
+  }
   if (length > config_.inline_limit && transport_.congested(peer)) return false;
   if (!try_send(transport_, peer, envelope_for(send, type), {send.data + send.sent, length})) {
     return false;
@@ -170,16 +193,11 @@ bool PointToPoint::push_sends() {
 void PointToPoint::send_to_self(Send& send) {
   Context& context = send.context;
   send.id = ++last_id_;
-  pending_rts_.emplace(send.id, &send);
+  add_pending_rts(config_.self, send);
   const auto message = std::make_shared<IncomingMessage>(
-      IncomingMessage{.context = &context,
-                      .from = send.to,
-                      .peer = config_.self,
-                      .envelope = {send.size, send.id},
-                      .dtype = send.datatype.dtype,
-                      .dtype_name = std::string(send.datatype.name),
-                      .awaits_cts = true,
-                      .remote_buffer = expose_buffer(send.data, send.id)});
+      context, send.to, config_.self, Envelope{send.size, send.id}, send.datatype);
+  message->awaits_cts = true;
+  message->remote_buffer = expose_buffer(send.data, send.id);
   match_or_queue(message, context.match_queue.match(send.to));
   PeerTraffic& self = traffic(config_.self);
   const size_t cost = send.size + kEnvelopeCost;
@@ -196,11 +214,13 @@ void PointToPoint::send_to_self(Send& send) {
 
 Send* PointToPoint::take_pending_rts(uint64_t id) {
   const auto entry = pending_rts_.extract(id);
-  return entry ? entry.mapped() : nullptr;
+  if (!entry) return nullptr;
+  --traffic(peer_of(*entry.mapped())).pending_rts;
+  return entry.mapped();
 }
 
 bool PointToPoint::withdraw(Send& send, const FaultPtr& why) {
-  if (std::erase(traffic(send.context.member(send.to.rank).peer).unsent, &send) == 0) {
+  if (std::erase(traffic(peer_of(send)).unsent, &send) == 0) {
     return false;
   }
   --send.context.unsent;
@@ -219,8 +239,8 @@ void PointToPoint::start(Receive& receive) {
     } else if (accept(receive.message, receive)) {
       context.match_queue.taken.erase(receive.message);
     }
-  } else if (const IncomingPtr message = context.match_queue.find(receive.wanted)) {
-    if (accept(message, receive)) context.match_queue.remove(*message);
+  } else if (IncomingMessage* const message = context.match_queue.find(receive.wanted)) {
+    if (accept(message->queued, receive)) context.match_queue.remove(*message);
   } else if (has_left(context, receive.wanted.rank)) {
     progress_.finish(receive, left_fault(context, receive.wanted.rank));
   } else {
@@ -237,8 +257,8 @@ void PointToPoint::connect_to_source(Context& context, const Address& wanted) {
 
 void PointToPoint::start(Probe& probe) {
   Context& context = probe.context;
-  if (const IncomingPtr message = context.match_queue.find(probe.wanted)) {
-    answer(probe, message);
+  if (IncomingMessage* const message = context.match_queue.find(probe.wanted)) {
+    answer(probe, *message);
   } else if (has_left(context, probe.wanted.rank)) {
     progress_.finish(probe, left_fault(context, probe.wanted.rank));
   } else {
@@ -249,20 +269,20 @@ void PointToPoint::start(Probe& probe) {
 
 bool PointToPoint::is_ready(const Probe& probe) {
   Context& context = probe.context;
-  if (context.match_queue.find(probe.wanted) || has_left(context, probe.wanted.rank)) return true;
+  if (context.match_queue.find(probe.wanted) != nullptr || has_left(context, probe.wanted.rank))
+    return true;
   connect_to_source(context, probe.wanted);
   return false;
 }
 
-void PointToPoint::answer(Probe& probe, const IncomingPtr& message) {
-  probe.from = message->from;
-  probe.size = message->envelope.size;
-  probe.dtype = message->dtype;
-  probe.dtype_name = message->dtype_name;
+void PointToPoint::answer(Probe& probe, IncomingMessage& message) {
+  probe.from = message.from;
+  probe.size = message.envelope.size;
+  probe.dtype = message.dtype;
+  probe.dtype_name = message.dtype_name;
   if (probe.takes) {
-    probe.message = message;
-    probe.context.match_queue.taken.insert(message);
-    probe.context.match_queue.remove(*message);
+    probe.message = probe.context.match_queue.remove(message);
+    probe.context.match_queue.taken.insert(probe.message);
   }
   progress_.finish(probe);
 }
@@ -322,32 +342,42 @@ void PointToPoint::on_envelope(Context& context, Peer peer, const Header& header
   Datatype type{.dtype = header.dtype};
   if (type.dtype == kOpaque) type.name = context.member(from.rank).dtype_received;
   Receive* const receive = context.match_queue.match(from);
-  if (receive != nullptr && eager && payload.length == size && !receive->allocates &&
-      !receive->rejection(size, type)) {
-    copy_bytes(receive->data, payload.data, size);  // the usual case needs no bookkeeping
-    receive->from = from;
-    receive->size = size;
-    return_credit(peer, size);
-    return deliver(*receive);
+  const bool whole = eager && payload.length == size;
+  if (receive != nullptr && whole && deliver_whole(*receive, from, type, payload)) {
+    return return_credit(peer, size);
   }
 
   const auto message =
-      std::make_shared<IncomingMessage>(IncomingMessage{.context = &context,
-                                                        .from = from,
-                                                        .peer = peer,
-                                                        .envelope = header.envelope,
-                                                        .dtype = type.dtype,
-                                                        .dtype_name = std::string(type.name),
-                                                        .eager = eager,
-                                                        .awaits_cts = !eager});
+      std::make_shared<IncomingMessage>(context, from, peer, header.envelope, type);
+  message->eager = eager;
+  message->awaits_cts = !eager;
   if (!eager && payload.length == sizeof(RemoteBuffer)) {
     std::memcpy(&message->remote_buffer, payload.data, sizeof(RemoteBuffer));
   }
   match_or_queue(message, receive);
-  if (eager && (message->receive != nullptr || allocate_temp(*message))) {
+  if (eager && (message->receive != nullptr || allocate_temp(*message)) &&
+      !store_chunk(*message, payload)) {
     traffic(peer).incomplete.push_front(message);
-    on_chunk(peer, message->envelope.id, payload);
+    engage(peer);
   }
+}
+
+// Finishes a receive with a message that came in one frame, which needs no IncomingMessage. Returns
+// false, and does nothing, if the receive cannot take the message.
+bool PointToPoint::deliver_whole(Receive& receive, const Address& from, const Datatype& type,
+                                 Payload payload) {
+  if (receive.allocates) {
+    receive.allocated = allocate(payload.length);
+    if (!receive.allocated) return false;
+    receive.data = receive.allocated.get();
+  } else if (receive.rejection(payload.length, type)) {
+    return false;
+  }
+  copy_bytes(receive.data, payload.data, payload.length);
+  receive.from = from;
+  receive.size = payload.length;
+  deliver(receive);
+  return true;
 }
 
 // Gives a new message to the first matching receive that it fits, or else queues it as unexpected.
@@ -361,7 +391,7 @@ void PointToPoint::match_or_queue(const IncomingPtr& message, Receive* receive) 
   std::erase_if(match_queue.probes, [&](Probe* probe) {
     if (taken || !probe->wanted.matches(message->from)) return false;
     taken = probe->takes;
-    answer(*probe, message);
+    answer(*probe, *message);
     return true;
   });
 }
@@ -371,7 +401,7 @@ void PointToPoint::match_or_queue(const IncomingPtr& message, Receive* receive) 
 bool PointToPoint::accept(const IncomingPtr& message, Receive& receive) {
   const size_t size = message->envelope.size;
   if (receive.allocates) {
-    if (!allocate_temp(*message)) {
+    if (!allocate_temp(*message, true)) {
       progress_.finish(receive, receive.context.deferred_fault);
       return false;
     }
@@ -388,7 +418,7 @@ bool PointToPoint::accept(const IncomingPtr& message, Receive& receive) {
     if (message->awaits_cts && allocate_temp(*message)) fetch(message);
     return false;
   } else {
-    copy_bytes(receive.data, message->temp_buffer.get(), message->received);
+    copy_bytes(receive.data, message->temp, message->received);
     message->temp_buffer.reset();
   }
   receive.from = message->from;
@@ -404,12 +434,21 @@ bool PointToPoint::accept(const IncomingPtr& message, Receive& receive) {
   return true;
 }
 
-// Gives the message a temporary buffer. If there is no memory, returns false and has the group
-// revoked.
-bool PointToPoint::allocate_temp(IncomingMessage& message) {
+// Gives the message a temporary buffer, which with `on_heap` a receive can take over. If there is
+// no memory, returns false and has the group revoked.
+bool PointToPoint::allocate_temp(IncomingMessage& message, bool on_heap) {
   const size_t size = message.envelope.size;
-  if (!message.temp_buffer) message.temp_buffer = allocate(size);
   if (message.temp_buffer) return true;
+  if (!on_heap && size <= message.small_buffer.size()) {
+    message.temp = message.small_buffer.data();
+    return true;
+  }
+  message.temp_buffer = allocate(size);
+  if (message.temp_buffer) {
+    copy_bytes(message.temp_buffer.get(), message.temp, message.received);
+    message.temp = message.temp_buffer.get();
+    return true;
+  }
   Context& context = *message.context;
   context.deferred_fault = make_fault({.cause = Cause::kNoMemory, .sizes = {size}}, {context.rank});
   return false;
@@ -425,6 +464,7 @@ void PointToPoint::fetch(const IncomingPtr& message) {
 void PointToPoint::send_cts(const IncomingPtr& message) {
   message->received = 0;
   traffic(message->peer).incomplete.push_back(message);
+  engage(message->peer);
   control_queue_.send(message->peer, reply(FrameType::kCts, message->envelope));
 }
 
@@ -432,16 +472,20 @@ void PointToPoint::on_chunk(Peer peer, uint64_t id, Payload payload) {
   std::deque<IncomingPtr>& incomplete = traffic(peer).incomplete;
   const auto found = std::ranges::find(incomplete, id, [](auto& one) { return one->envelope.id; });
   if (found == incomplete.end()) return;  // its group has been closed or revoked
-  IncomingMessage& message = **found;
+  if (store_chunk(**found, payload)) incomplete.erase(found);
+}
+
+// Returns whether that was the last chunk.
+bool PointToPoint::store_chunk(IncomingMessage& message, Payload payload) {
   const Kernels& kernels = best_kernels();
   const auto copy = message.envelope.size >= cache_limit() ? kernels.stream : kernels.copy;
   copy(message.destination(), payload.data, payload.length);
   message.add(payload.length);
   message.context->moved = true;
-  if (message.received < message.envelope.size) return;
+  if (message.received < message.envelope.size) return false;
   message.arrived = true;
   if (message.receive != nullptr) complete(message);
-  incomplete.erase(found);
+  return true;
 }
 
 bool PointToPoint::push_reads() {
@@ -522,7 +566,10 @@ void PointToPoint::fail_sends(const std::function<bool(const Send&)>& chosen, co
     progress_.finish(*send, why);
     return true;
   };
-  std::erase_if(pending_rts_, [&](auto& entry) { return ends(entry.second); });
+  std::erase_if(pending_rts_, [&](auto& entry) {
+    if (chosen(*entry.second)) --traffic(peer_of(*entry.second)).pending_rts;
+    return ends(entry.second);
+  });
   for (const Peer peer : sending_) {
     PeerTraffic& to = traffic(peer);
     std::erase_if(to.unsent, [&](Send* send) {
@@ -536,7 +583,7 @@ void PointToPoint::fail_sends(const std::function<bool(const Send&)>& chosen, co
 void PointToPoint::on_close(Context& context, int rank) {
   fail_sends([&](const Send& send) { return &send.context == &context && send.to.rank == rank; },
              left_fault(context, rank), false);
-  for (Receive* const receive : std::deque(context.match_queue.posted())) {
+  for (Receive* const receive : context.match_queue.posted()) {
     const int source = receive->wanted.rank;
     if (has_left(context, source)) withdraw(*receive, left_fault(context, source));
   }
@@ -547,8 +594,7 @@ void PointToPoint::on_close(Context& context, int rank) {
 }
 
 void PointToPoint::close(Context& context, const FaultPtr& why) {
-  while (!context.match_queue.posted().empty())
-    withdraw(*context.match_queue.posted().front(), why);
+  for (Receive* const receive : context.match_queue.posted()) withdraw(*receive, why);
   while (!context.match_queue.probes.empty()) withdraw(*context.match_queue.probes.back(), why);
   for (const IncomingPtr& message : context.match_queue.take_all()) {
     if (std::exchange(message->eager, false)) return_credit(message->peer, message->envelope.size);

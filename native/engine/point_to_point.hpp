@@ -46,6 +46,9 @@ class PointToPoint {
   }
   [[nodiscard]] bool busy() const { return !reading_.empty(); }
 
+  // Calls Transport::demand_progress for the peers that must act before a transfer can go on.
+  void demand_progress();
+
   // Whether a request of the group waits for that rank.
   bool awaits(Context& context, int rank);
   // Fails the requests that wait for a member that has closed the group.
@@ -65,10 +68,20 @@ class PointToPoint {
     size_t credit_used = 0;              // of this rank's eager budget with the peer
     size_t credit_owed = 0;              // to the peer, for eager messages that were received
     bool scheduled = false;              // in sending_
+    bool local = false;
+    size_t frame_limit = 0;
+    size_t pending_rts = 0;  // how many sends wait for kCts or kFin
+    bool engaged = false;    // in engaged_
   };
 
-  PeerTraffic& traffic(Peer peer);
+  PeerTraffic& traffic(Peer peer) {
+    PeerTraffic* const known = traffic_[static_cast<size_t>(peer)].get();
+    return known != nullptr ? *known : add_traffic(peer);
+  }
+  PeerTraffic& add_traffic(Peer peer);
   void schedule(Peer peer);
+  void engage(Peer peer);
+  void add_pending_rts(Peer peer, Send& send);
   bool push_sends();
   bool send_envelope(Peer peer, PeerTraffic& to, Send& send);
   bool send_dtype_name(Peer peer, const Send& send);
@@ -79,12 +92,14 @@ class PointToPoint {
                   bool streaming_too);
 
   void on_envelope(Context& context, Peer peer, const Header& header, Payload payload);
+  bool deliver_whole(Receive& receive, const Address& from, const Datatype& type, Payload payload);
   void on_chunk(Peer peer, uint64_t id, Payload payload);
+  bool store_chunk(IncomingMessage& message, Payload payload);
   void match_or_queue(const IncomingPtr& message, Receive* receive);
   void connect_to_source(Context& context, const Address& wanted);
-  void answer(Probe& probe, const IncomingPtr& message);
+  void answer(Probe& probe, IncomingMessage& message);
   bool accept(const IncomingPtr& message, Receive& receive);
-  static bool allocate_temp(IncomingMessage& message);
+  static bool allocate_temp(IncomingMessage& message, bool on_heap = false);
   void fetch(const IncomingPtr& message);
   void send_cts(const IncomingPtr& message);
   bool push_reads();
@@ -100,6 +115,8 @@ class PointToPoint {
   std::vector<std::unique_ptr<PeerTraffic>> traffic_;
   // The peers that have queued sends.
   std::vector<Peer> sending_;
+  // The peers with which a transfer may be unfinished.
+  std::vector<Peer> engaged_;
   // The sends that wait for kCts or kFin, by id.
   std::unordered_map<uint64_t, Send*> pending_rts_;
   // The messages that are being read from their sender's memory.

@@ -22,6 +22,11 @@ constexpr unsigned kNetworkedSpins = 100;
 // How long a caller yields before it sleeps. Waking takes tens of microseconds, which is negligible
 // only after a wait this long.
 constexpr auto kYieldFor = 2ms;
+// How long a caller waits without progress, or how often it polls, before it demands progress from
+// its peers. An oversubscribed rank does so only when it sleeps, since its peers are often merely
+// waiting for a core.
+constexpr auto kDemandAfter = 50us;
+constexpr uint64_t kDemandAfterPolls = 64;
 // The background thread shares a core with the user's computation, so it stops spinning much
 // sooner.
 constexpr auto kBackgroundSpin = 30us;
@@ -99,6 +104,8 @@ void Progress::finish(Request& request, FaultPtr fault) {
   if (!fault && !stopped_ && transport_.fenced()) fault = make_fault({.cause = Cause::kEvicted});
   --pending_;
   ++finished_;
+  urgent_ -= request.urgent ? 1 : 0;
+  polls_ = 0;
   --request.context.pending;
   request.context.moved = true;
   request.fault = std::move(fault);
@@ -154,6 +161,7 @@ bool Progress::wait(WaitSet& set, Clock::duration limit) {
       return false;
     }
     if (moved) last_move = now;
+    if (spins_ > 0 && now - last_move > kDemandAfter) set_demanding(true);
     if (slept || now - last_move > kYieldFor || (!moved && !yield_policy_.should_yield(now))) {
       slept = !moved;
       if (slept) sleep(set, end - now);
@@ -196,18 +204,47 @@ void Progress::sleep(WaitSet& set, Clock::duration limit) {
 
 void Progress::begin_driving() {
   ++awake_;
-  if (wakeup_armed_.load(std::memory_order_relaxed) && !stopped_) arm_wakeup(Waiter::kNobody);
+  if (stopped_) return;
+  if (wakeup_armed_.load(std::memory_order_relaxed)) arm_wakeup(Waiter::kNobody);
+  if (deferring_.load(std::memory_order_relaxed)) {
+    deferring_.store(false, std::memory_order_relaxed);
+    transport_.resume_progress();
+  }
 }
 
-void Progress::end_driving() {
+// Returns false if a peer demands progress.
+bool Progress::defer() {
+  deferring_.store(true, std::memory_order_relaxed);
+  if (transport_.defer_progress()) return true;
+  deferring_.store(false, std::memory_order_relaxed);
+  return false;
+}
+
+void Progress::set_demanding(bool on) {
+  if (on) {
+    work_.demand_progress();
+  } else if (demanding_) {
+    transport_.end_demands();
+  }
+  demanding_ = on;
+}
+
+void Progress::end_driving(bool may_defer) {
   --awake_;
   if (stopped_) return;
   transport_.flush();
-  if (awake_ > 0 || (pending_ == 0 && !work_.busy())) return;
+  if (awake_ > 0) return;
+  if (!work_.busy()) {
+    if (pending_ == 0) return set_demanding(false);
+    if (may_defer && urgent_ == 0 && asleep_ == 0 && defer()) {
+      return set_demanding(polls_ > kDemandAfterPolls);
+    }
+  }
   const Waiter next_waiter = polling_ ? Waiter::kCaller : Waiter::kBackground;
   arm_wakeup(next_waiter);
   if (step()) transport_.wake(next_waiter);
   transport_.flush();
+  set_demanding(pending_ > 0);
 }
 
 void Progress::arm_wakeup(Waiter who) {
@@ -237,9 +274,9 @@ void Progress::run_background() {
 bool Progress::drive_background(Clock::time_point now, Clock::time_point& last_move) {
   const std::unique_lock hold(lock_, std::try_to_lock);
   if (!hold) {
-    // A caller that holds the lock and has armed a wake-up is about to leave, and may have left
-    // work for this thread.
-    if (!wakeup_armed_.load()) return false;
+    // A caller that holds the lock and has armed a wake-up or deferred progress is about to leave,
+    // and may have left work for this thread.
+    if (!wakeup_armed_.load() && !deferring_.load()) return false;
     sched_yield();
     return true;
   }
@@ -249,7 +286,7 @@ bool Progress::drive_background(Clock::time_point now, Clock::time_point& last_m
   if (moved) last_move = now;
   if (!polling_ && (moved || (spins_ > 0 && now - last_move < kBackgroundSpin))) return true;
   ++awake_;
-  end_driving();
+  end_driving(false);
   return false;
 }
 

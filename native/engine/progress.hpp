@@ -4,6 +4,11 @@
 // awake caller leaves or sleeps, it arms a wake-up, so that the next event wakes a sleeping caller
 // or, if there is none and requests are pending, the background thread. The background thread also
 // sends heartbeats, and requests a tick at fixed intervals.
+//
+// Most started requests are waited for at once, and waking a thread would cost many times more than
+// they do. So unless a pending request is urgent, the last caller defers progress: it arms nothing.
+// The background thread then takes over at its next tick, or as soon as a local peer that has
+// waited for this rank for a while demands progress.
 #pragma once
 
 #include <sched.h>
@@ -60,6 +65,8 @@ class Work {
   virtual bool make_progress() = 0;
   // Whether there is work that belongs to no request.
   [[nodiscard]] virtual bool busy() const = 0;
+  // Calls Transport::demand_progress for the peers that pending requests depend on.
+  virtual void demand_progress() = 0;
   // Runs periodic checks. `elapsed` is the number of seconds since the last tick.
   virtual void tick(double elapsed) = 0;
 
@@ -100,14 +107,22 @@ class Progress {
   //
   // Counts a request as pending.
   void add(Request& request);
+  // Keeps the background thread ready to drive the engine until this pending request is done.
+  void make_urgent(Request& request) { urgent_ += std::exchange(request.urgent, true) ? 0 : 1; }
   // Marks a request as done, and wakes whoever waits for it.
   void finish(Request& request, FaultPtr fault = nullptr);
+  [[nodiscard]] bool has_pending() const { return pending_ > 0; }
   // Whether no request is pending and no tick is due.
   [[nodiscard]] bool idle() const {
     return pending_ == 0 && !tick_due_.load(std::memory_order_relaxed);
   }
   // Runs a tick if one is due, and a bounded amount of work. Returns whether anything happened.
   bool step();
+  // Like `step`, for a caller that polls instead of waiting.
+  bool poll() {
+    ++polls_;
+    return step();
+  }
   // Calls `ready` until it returns true, for a microsecond or two at most, without driving the
   // engine.
   template <class Ready>
@@ -127,7 +142,9 @@ class Progress {
   static constexpr unsigned kBriefSpins = 64;
 
   void begin_driving();
-  void end_driving();
+  void end_driving(bool may_defer = true);
+  bool defer();
+  void set_demanding(bool on);
   void arm_wakeup(Waiter who);
   void yield_core(Clock::time_point now);
   void sleep(WaitSet& set, Clock::duration limit);
@@ -143,11 +160,15 @@ class Progress {
 
   SpinLock lock_;
   size_t pending_ = 0;
+  size_t urgent_ = 0;      // how many of the pending requests are urgent
+  uint64_t polls_ = 0;     // since a request last finished
   uint64_t finished_ = 0;  // how many requests have finished
   int awake_ = 0;          // callers that are driving
   int asleep_ = 0;
   bool polling_ = false;  // one sleeping caller waits in the transport; the others wait on `woken_`
   std::atomic<bool> wakeup_armed_{false};
+  std::atomic<bool> deferring_{false};
+  bool demanding_ = false;
   bool stopped_ = false;
   std::condition_variable_any woken_;
 

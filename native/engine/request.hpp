@@ -32,7 +32,8 @@ struct Request {
   Context& context;
   const Type type;
   bool done = false;
-  bool slept = false;  // a wait for it has reached sleeping, so the next wait sleeps at once
+  bool urgent = false;  // its progress must not be deferred; see Progress
+  bool slept = false;   // a wait for it has reached sleeping, so the next wait sleeps at once
   // How many threads sleep while they wait for this request.
   int sleepers = 0;
   int notify = -1;               // an eventfd to signal when it is done

@@ -252,8 +252,8 @@ void allreduces() {
   }
 }
 
-// A non-blocking call never takes the fast path, and a message frame in the way makes a call fall
-// back.
+// A plain wait leaves a started call to the executor, and a message frame in the way makes a call
+// fall back.
 void the_fast_path_and_the_executor_mix() {
   std::atomic<int> fast_path_calls = 0;
   for (const Config& config : {default_config(2), default_config(3), small_budget_config(3)}) {
@@ -263,9 +263,12 @@ void the_fast_path_and_the_executor_mix() {
       Random own(rank.self + 1);
       for (int round = 0; round < 1000; ++round) {
         Allreduce call(rank.group(), plan, shared.below(size_t{2} << shared.below(10)), true);
-        if (own.below(8) == 0) {
+        if (const size_t way = own.below(8); way == 0) {
           rank.engine.start(call.request);
           rank.wait(call.request);
+        } else if (way < 3) {
+          rank.engine.start(call.request);
+          CHECK(rank.engine.wait(call.request, [] {}, kForever));
         } else {
           rank.run(call.request);
         }
@@ -444,7 +447,250 @@ void an_empty_message_to_oneself_behind_a_long_one() {
   CHECK(rank.group().pending == 0);
 }
 
+// Matching
+
+// The model is a plain list of each kind, searched from the start.
+void matching_agrees_with_a_model() {
+  Context group(1, {0}, default_config(1), true);
+  for (int seed = 0; seed < 12; ++seed) {
+    Random random(seed);
+    MatchQueue queue;
+    std::vector<std::unique_ptr<Receive>> posted;
+    std::vector<IncomingPtr> unexpected;
+    const size_t tags = size_t{2} << (seed % 6);
+    const auto pick = [&](size_t limit, bool wildcard) {
+      return wildcard && random.below(8) == 0 ? kAny : static_cast<int32_t>(random.below(limit));
+    };
+    for (int step = 0; step < 3000; ++step) {
+      const bool receives = random.below(8) < (step / 300 % 2 == 0 ? 1U : 7U);
+      const Address address{static_cast<uint8_t>(random.below(2)), pick(tags, receives),
+                            pick(3, receives)};
+      if (!posted.empty() && random.below(16) == 0) {
+        const auto chosen = posted.begin() + static_cast<ptrdiff_t>(random.below(posted.size()));
+        queue.withdraw(**chosen);
+        posted.erase(chosen);
+      } else if (receives) {
+        const auto found =
+            std::ranges::find_if(unexpected, [&](auto& one) { return address.matches(one->from); });
+        CHECK(queue.find(address) == (found == unexpected.end() ? nullptr : found->get()));
+        if (found == unexpected.end()) {
+          queue.post(*posted.emplace_back(std::make_unique<Receive>(group, address, nullptr, 0)));
+        } else {
+          CHECK(queue.remove(**found) == *found);
+          unexpected.erase(found);
+        }
+      } else {
+        const auto found =
+            std::ranges::find_if(posted, [&](auto& one) { return one->wanted.matches(address); });
+        CHECK(queue.match(address) == (found == posted.end() ? nullptr : found->get()));
+        if (found == posted.end()) {
+          queue.add(unexpected.emplace_back(
+              std::make_shared<IncomingMessage>(group, address, 0, Envelope{}, Datatype{})));
+        } else {
+          posted.erase(found);
+        }
+      }
+    }
+    CHECK(queue.posted().size() == posted.size() && queue.take_all() == unexpected);
+  }
+}
+
+void a_search_looks_at_few_entries() {
+  Context group(1, {0}, default_config(1), true);
+  constexpr int kCount = 2000;
+  std::deque<Receive> receives;
+  MatchList<Receive> list;
+  for (int tag = 0; tag < kCount; ++tag) {
+    list.add(receives.emplace_back(group, Address{.tag = tag}, nullptr, 0));
+  }
+  int looked_at = 0;
+  for (; !receives.empty(); receives.pop_back()) {
+    const Address from = receives.back().wanted;
+    const auto matches = [&](const Receive& one) {
+      ++looked_at;
+      return one.wanted.matches(from);
+    };
+    CHECK(list.find(matches, [&] { return from.matching_keys(); }) == &receives.back());
+    list.remove(receives.back());
+  }
+  CHECK(looked_at < 10 * kCount);
+}
+
+void a_synchronous_send_waits_for_its_receive() {
+  Job job(default_config(2));
+  for (const int to : {0, 1}) {
+    for (const size_t size : {size_t{0}, size_t{8}, kMiB}) {
+      Outgoing out(job[0].group(), to, 3, size, true);
+      out.request.synchronous = true;
+      CHECK(!job[0].engine.start(out.request));
+      Probe probe(job[to].group(), {.tag = kAny, .rank = kAny});
+      CHECK(!job[to].run(probe) && probe.size == size && probe.from.tag == 3);
+      CHECK(!job[0].engine.wait(out.request, 5ms));
+      Incoming in(job[to].group(), 0, 3, size);
+      job[to].run(in.request);
+      CHECK(in.right(3, size) && !job[0].wait(out.request));
+    }
+  }
+}
+
+void an_empty_synchronous_message_outlives_a_rejection() {
+  Job job(default_config(2));
+  Outgoing out(job[0].group(), 1, 0, 0);
+  out.request.synchronous = true;
+  job[0].engine.start(out.request);
+  Incoming exact(job[1].group(), 0, 0, 8);
+  exact.request.exact = true;
+  CHECK(is(job[1].run(exact.request), Cause::kTooShort));
+  Incoming in(job[1].group(), 0, 0, 0);
+  CHECK(!job[1].run(in.request) && !job[0].wait(out.request));
+  job.run([](Rank& rank) { send_around_ring(rank, 1, 8, true); });
+  CHECK(job[1].group().pending == 0);
+}
+
+void a_matched_probe_takes_its_message() {
+  Job job(default_config(2));
+  Rank& rank = job[1];
+  for (const size_t size : {size_t{8}, 100 * kKiB, kMiB}) {
+    Probe none(rank.group(), {.tag = kAny, .rank = 0});
+    CHECK(!rank.engine.try_probe(none));
+    Probe taking(rank.group(), {.tag = kAny, .rank = kAny}, true);
+    CHECK(!rank.engine.start(taking));
+    CHECK(rank.engine.awaited(taking) == std::vector{0});
+    Outgoing first(job[0].group(), 1, 1, size);
+    Outgoing second(job[0].group(), 1, 2, size);
+    job[0].engine.start(first.request);
+    job[0].engine.start(second.request);
+    CHECK(!rank.wait(taking) && taking.from.tag == 1 && taking.size == size);
+    Probe next(rank.group(), {.tag = kAny, .rank = 0});
+    while (!rank.engine.try_probe(next)) std::this_thread::yield();
+    CHECK(!next.fault && next.from.tag == 2);
+    Incoming other(rank.group(), kAny, kAny, size);
+    rank.run(other.request);
+    CHECK(other.right(2, size));
+
+    Incoming tight(rank.group(), kAny, kAny, size - 1);
+    Incoming in(rank.group(), kAny, kAny, 0);
+    Incoming again(rank.group(), kAny, kAny, size);
+    in.request.allocates = true;
+    tight.request.message = in.request.message = again.request.message = taking.message;
+    CHECK(is(rank.run(tight.request), Cause::kTooLong));
+    rank.run(in.request);
+    CHECK(in.right(1, size));
+    CHECK(is(rank.run(again.request), Cause::kCancelled));
+    CHECK(!job[0].wait(first.request) && !job[0].wait(second.request));
+  }
+}
+
+void failures_reach_probes_and_waits_for_many() {
+  Job job(default_config(2));
+  job.run([](Rank& rank) { send_around_ring(rank, 0, 8, true); });
+  Rank& rank = job[0];
+  const Address wanted{.rank = 1};
+  Probe abandoned(rank.group(), wanted);
+  rank.engine.start(abandoned);
+  rank.engine.abandon(abandoned, Cause::kDeadline);
+  CHECK(is(abandoned.fault, Cause::kDeadline, 1));
+
+  Probe of_closed(rank.group(), wanted);
+  Probe of_dead(rank.group(1), wanted);
+  const std::array<Request*, 2> both{&of_dead, &of_closed};
+  for (Request* const request : both) rank.engine.start(*request);
+  CHECK(!job[1].close());
+  CHECK(rank.engine.wait_any(both, [] {}, kForever) == 1 && is(of_closed.fault, Cause::kLeft, 1));
+  job[1].engine.stop(PeerState::kRaised, "ValueError");
+  CHECK(rank.engine.wait_all(both, [] {}, kForever) && is(of_dead.fault, Cause::kRaised, 1));
+  Probe polled(rank.group(2), wanted);
+  while (!rank.engine.try_probe(polled)) std::this_thread::yield();
+  CHECK(is(polled.fault, Cause::kRaised, 1));
+}
+
+void waiting_for_any_and_all() {
+  Job(default_config(2)).run([](Rank& rank) {
+    const auto nothing = [] {};
+    std::deque<Incoming> ins;
+    std::vector<Request*> requests;
+    for (int group = 0; rank.self == 0 && group < 3; ++group) {
+      requests.push_back(&ins.emplace_back(rank.group(group), 1, 5, 8).request);
+      rank.engine.start(*requests.back());
+    }
+    if (rank.self == 0) CHECK(!rank.engine.wait_any(requests, nothing, 1ms));
+    for (const int group : {2, 1, 0}) {
+      send_around_ring(rank, 0, 8, true);
+      if (rank.self == 1) {
+        std::this_thread::sleep_for(5ms);  // long enough for the other rank to fall asleep
+        Outgoing out(rank.group(group), 0, 5, 8);
+        rank.run(out.request);
+      } else if (group > 0) {
+        CHECK(rank.engine.wait_any(requests, nothing, kForever) == group);
+        CHECK(!rank.engine.wait_all(requests, nothing, 0ms));
+        requests.pop_back();
+      } else {
+        CHECK(rank.engine.wait_all(requests, nothing, kForever));
+      }
+    }
+    for (const Incoming& in : ins) CHECK(in.right(5, 8));
+  });
+}
+
+void two_requests_run_at_once() {
+  Job(default_config(3)).run([](Rank& rank) {
+    for (const size_t size : {size_t{8}, 100 * kKiB, 2 * kMiB}) {
+      Incoming in(rank.group(), rank.previous(), 0, size);
+      Outgoing out(rank.group(), rank.next(), 0, size, true);
+      CHECK(rank.engine.run(in.request, out.request, [] {}, kForever));
+      CHECK(in.right(0, size) && !out.request.fault);
+    }
+  });
+  Job job(default_config(2));
+  CHECK(!job[1].close());
+  Incoming never(job[0].group(), 0, 0, 8);
+  Outgoing out(job[0].group(), 1, 0, kMiB, true);
+  CHECK(!job[0].engine.run(never.request, out.request, [] {}, kForever));
+  CHECK(is(out.request.fault, Cause::kLeft, 1) && job[0].engine.cancel(never.request));
+}
+
 // Threads
+
+// Rank 1 starts its requests and makes no further call until rank 0 is done.
+void deferred_requests_progress_for_a_peer_that_waits() {
+  Job job(default_config(2));
+  const Plan plans[] = {sliced(job[0]), sliced(job[1])};
+  for (const size_t size : {size_t{8}, 300 * kKiB}) {
+    Incoming in(job[1].group(), 0, 0, size);
+    job[1].engine.start(in.request);
+    CHECK(in.request.urgent == (networked && size > 8));
+    Outgoing out(job[0].group(), 1, 0, size, true);
+    out.request.synchronous = true;
+    CHECK(!job[0].run(out.request));
+    CHECK(!job[1].wait(in.request) && in.right(0, size));
+
+    Allreduce early(job[1].group(), plans[1], size / 8);
+    job[1].engine.start(early.request);
+    CHECK(early.request.urgent == networked);
+    allreduce(job[0], job[0].group(), plans[0], size / 8);
+    job[1].wait(early.request);
+    CHECK(early.right());
+  }
+}
+
+void small_started_calls_need_no_thread() {
+  Job(default_config(2)).run([](Rank& rank) {
+    const Plan plan = one_shot(rank);
+    int fast_path_calls = 0;
+    for (int round = 0; round < 50; ++round) {
+      Incoming in(rank.group(), rank.previous(), 0, 800);
+      Outgoing out(rank.group(), rank.next(), 0, 800);
+      rank.engine.start(in.request);
+      CHECK(rank.engine.start(out.request) || round == 0 || networked);
+      CHECK(!rank.wait(in.request) && !rank.wait(out.request) && !in.request.urgent);
+      Allreduce call(rank.group(), plan, 5);
+      rank.engine.start(call.request);
+      CHECK(rank.engine.wait(call.request, [] {}, kForever) && call.right());
+      if (call.request.sent && !call.request.urgent) ++fast_path_calls;
+    }
+    CHECK(fast_path_calls > 0);
+  });
+}
 
 void several_threads_in_each_rank() {
   for (const Config& config : {default_config(2), small_budget_config(3)}) {
@@ -737,6 +983,16 @@ void run_all(std::string_view filter) {
                     TEST(a_flood_keeps_its_order),
                     TEST(a_message_too_long_stays),
                     TEST(an_empty_message_to_oneself_behind_a_long_one),
+                    TEST(matching_agrees_with_a_model),
+                    TEST(a_search_looks_at_few_entries),
+                    TEST(a_synchronous_send_waits_for_its_receive),
+                    TEST(an_empty_synchronous_message_outlives_a_rejection),
+                    TEST(a_matched_probe_takes_its_message),
+                    TEST(failures_reach_probes_and_waits_for_many),
+                    TEST(waiting_for_any_and_all),
+                    TEST(two_requests_run_at_once),
+                    TEST(deferred_requests_progress_for_a_peer_that_waits),
+                    TEST(small_started_calls_need_no_thread),
                     TEST(several_threads_in_each_rank),
 
                     TEST(the_background_thread_drives),

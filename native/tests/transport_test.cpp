@@ -364,6 +364,19 @@ void room_wakes_a_sender() {
   }
 }
 
+void a_demand_wakes_a_peer_that_defers() {
+  Job job(default_config(2));
+  if (!job[0]->is_local(1)) return;
+  CHECK(job[1]->defer_progress());
+  job[0]->demand_progress(1);
+  job[0]->demand_progress(1);
+  job[1]->sleep(Waiter::kBackground, kForever);
+  job[1]->resume_progress();
+  CHECK(!job[1]->defer_progress());
+  job[0]->end_demands();
+  CHECK(job[1]->defer_progress());
+}
+
 void wake_and_limit() {
   Job job(default_config(2));
   for (const Waiter who : {Waiter::kCaller, Waiter::kBackground}) {
@@ -526,6 +539,7 @@ void run_all(std::string_view filter) {
                     TEST(congestion),
                     TEST(a_peer_that_does_not_read_blocks_no_other),
                     TEST(no_wake_up_is_lost),
+                    TEST(a_demand_wakes_a_peer_that_defers),
                     TEST(wake_and_limit),
                 });
     // Between hosts, the remaining cases need an exchange of frames, so tcp_test.cpp tests them.

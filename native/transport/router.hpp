@@ -48,6 +48,12 @@ class Router final : public Transport {
   void arm_wakeup(Waiter who) override;
   void sleep(Waiter who, std::chrono::nanoseconds limit) override;
   void wake(Waiter who) override { shm_.wake(who); }
+  bool defer_progress() override { return shm_.defer_progress(); }
+  void resume_progress() override { shm_.resume_progress(); }
+  void demand_progress(Peer from) override {
+    if (is_local(from)) shm_.demand_progress(local_index(from));
+  }
+  void end_demands() override { shm_.end_demands(); }
 
   void attach() override { shm_.attach(); }
   void heartbeat() override { shm_.heartbeat(); }

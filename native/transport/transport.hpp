@@ -129,6 +129,17 @@ class Transport {
   virtual void sleep(Waiter who, std::chrono::nanoseconds limit) = 0;
   virtual void wake(Waiter who) = 0;
 
+  // A rank may leave requests pending with no wake-up armed, as long as no local peer needs it.
+  // None of the next four makes a system call, except to wake such a rank.
+  //
+  // Lets a peer's `demand_progress` wake the background thread, until `resume_progress`. Returns
+  // false, and does nothing, if a peer demands progress already.
+  virtual bool defer_progress() = 0;
+  virtual void resume_progress() = 0;
+  // Keeps a local peer from deferring progress, until `end_demands`. A remote peer is not told.
+  virtual void demand_progress(Peer from) = 0;
+  virtual void end_demands() = 0;
+
   // The background thread calls `attach` once and then `heartbeat` at intervals, both without the
   // lock. If that thread ends before `leave`, peers see a crash.
   virtual void attach() = 0;

@@ -38,6 +38,9 @@ struct SegmentHeader {
   std::atomic<uint32_t> liveness;  // see LivenessFutex
   int32_t pid;
   DoorbellName doorbells[2];  // of a caller, and of the background thread
+  // Twice the number of peers that demand progress, plus 1 while this rank defers it. Peers touch
+  // it only after a long wait, so it stays in this rank's cache.
+  alignas(kLinePair) std::atomic<uint32_t> demands;
   alignas(kLinePair) std::atomic<uint64_t> heartbeat_count;
   alignas(kLinePair) std::atomic<uint64_t> newest_cell;
   std::atomic<uint32_t> boxes_acquired;

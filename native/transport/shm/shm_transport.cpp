@@ -28,6 +28,9 @@ constexpr size_t kSlotsKept = kSlotsPerBox + kSlotsPerBox / 2;
 // A peer counts as congested when this many staged payloads are in flight to it.
 constexpr size_t kCongestedAt = 8;
 constexpr int kRecordsPerPoll = 32;
+// The parts of SegmentHeader::demands.
+constexpr uint32_t kDeferring = 1;
+constexpr uint32_t kOneDemand = 2;
 
 constexpr size_t doorbell_index(Waiter who) { return who == Waiter::kCaller ? 0 : 1; }
 
@@ -354,6 +357,28 @@ void ShmTransport::sleep(Waiter who, std::chrono::nanoseconds limit, int also) {
   doorbells_[doorbell_index(who)].sleep(limit, also);
 }
 
+bool ShmTransport::defer_progress() {
+  uint32_t none = 0;
+  return own_header_.demands.compare_exchange_strong(none, kDeferring);
+}
+
+void ShmTransport::resume_progress() { own_header_.demands.fetch_sub(kDeferring); }
+
+void ShmTransport::demand_progress(Peer from) {
+  if (std::exchange(pair_with(from).demanded, true)) return;
+  demanded_.push_back(from);
+  const uint32_t before = region_.segment_header(from).demands.fetch_add(kOneDemand);
+  if (before == kDeferring) ring(from, Waiter::kBackground);
+}
+
+void ShmTransport::end_demands() {
+  for (const Peer peer : demanded_) {
+    pair_with(peer).demanded = false;
+    region_.segment_header(peer).demands.fetch_sub(kOneDemand);
+  }
+  demanded_.clear();
+}
+
 // Liveness
 
 void ShmTransport::attach() {
@@ -363,6 +388,7 @@ void ShmTransport::attach() {
 
 void ShmTransport::leave(PeerState how, std::string_view exit_reason) {
   left_ = true;
+  end_demands();
   pending_returns_.clear();
   exit_reason.copy(own_header_.exit_reason, sizeof own_header_.exit_reason - 1);
   PeerState alive = PeerState::kAlive;

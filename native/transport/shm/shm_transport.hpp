@@ -55,6 +55,10 @@ class ShmTransport final : public Transport {
   // Like the other `sleep`, but also wakes when the descriptor `also` is readable.
   void sleep(Waiter who, std::chrono::nanoseconds limit, int also);
   void wake(Waiter who) override { ring(self_, who); }
+  bool defer_progress() override;
+  void resume_progress() override;
+  void demand_progress(Peer from) override;
+  void end_demands() override;
 
   void attach() override;
   void heartbeat() override { own_header_.heartbeat_count.fetch_add(1, std::memory_order_relaxed); }
@@ -81,6 +85,7 @@ class ShmTransport final : public Transport {
     uint32_t records_until_box = 0;  // records to send before acquiring a fast box
     bool no_box_left = false;        // the peer had no free fast box
     bool needs_wakeup = false;       // in to_ring_
+    bool demanded = false;           // in demanded_
     bool forgotten = false;
   };
   struct Inbox {
@@ -113,6 +118,7 @@ class ShmTransport final : public Transport {
   std::vector<Pair> pairs_;
   std::vector<Inbox> inboxes_;  // never reallocated, because `pairs_` points into it
   std::vector<Peer> to_ring_;
+  std::vector<Peer> demanded_;         // the peers whose progress this rank demands
   std::vector<Peer> pending_returns_;  // peers whose buffers wait for room to be returned
   bool left_ = false;
   Peer blocked_on_ = -1;  // the last peer for which there was no room
