@@ -101,7 +101,7 @@ def idle(options: Options) -> Result:
     return Result(f"CPU use of a rank that waits {IDLE_SECONDS} s", "%", [row], ours, [], verdicts)
 
 
-def torch_calls(options: Options) -> Result:
+def torch_allreduce(options: Options) -> Result:
     sizes = options.sizes or list(SIZES)
     return pytorch.all_reduce(options.ours[0], sizes, options.rounds or 11)
 
@@ -160,7 +160,8 @@ DEFAULT: dict[str, Suite] = {
     "rails": network.rails,
     "recovery": failures.recovery,
     "agree": failures.agree,
-    "torch": torch_calls,
+    "torch": torch_allreduce,
+    "torch-calls": lambda options: pytorch.calls(options.ours[0], options.rounds or 21),
     "torch-steps": torch_steps,
     "queue": lambda options: queue.throughput(options.rounds or 3),
     "queue-chain": lambda options: queue.chain(options.rounds or 3),

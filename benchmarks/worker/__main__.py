@@ -16,6 +16,7 @@ from benchmarks.worker.adapters import ADAPTERS
 from benchmarks.worker.flags import Flags
 from benchmarks.worker.protocol import IDLE_SECONDS, Reply, Turn
 from benchmarks.worker.timing import Case, idle_share
+from benchmarks.worker.torch_calls import TORCH_CALLS, TorchCall
 
 
 def serve(adapter_name: str, folder: Path, cores: list[int]) -> None:
@@ -26,8 +27,10 @@ def serve(adapter_name: str, folder: Path, cores: list[int]) -> None:
     flags = Flags(folder / "flags", adapter.rank, adapter.size, oversubscribed=oversubscribed)
 
     @lru_cache(maxsize=1)
-    def prepare(operation: str, nbytes: int) -> Case:
+    def prepare(operation: str, nbytes: int) -> Case | TorchCall:
         gc.collect()  # a compiled loop and its arrays form a cycle
+        if operation in TORCH_CALLS:
+            return TorchCall(operation, adapter, flags)
         return Case(operation, nbytes, adapter, flags)
 
     gc.freeze()

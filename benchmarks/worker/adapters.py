@@ -90,9 +90,35 @@ def pytorch(backend: str, folder: Path) -> Adapter:
     return Adapter(rank, size, calls, _methods(dist, calls), torch.from_numpy)
 
 
+def null_backend(folder: Path) -> Adapter:
+    from benchmarks.worker.null_backend import NAME
+
+    return pytorch(NAME, folder)
+
+
+def deepspeed(folder: Path) -> Adapter:
+    import torch
+    import torch.distributed as dist
+    from deepspeed.ops.op_builder import ShareMemCommBuilder  # type: ignore[import-not-found]
+
+    gloo = pytorch("gloo", folder)
+    # DeepSpeed names its shared memory after these two variables, and never removes it.
+    os.environ.update(MASTER_ADDR=folder.name, MASTER_PORT="0", LOCAL_SIZE=str(gloo.size))
+    try:
+        ShareMemCommBuilder().load(verbose=False).initialize(gloo.size, gloo.rank)
+        dist.barrier()  # All ranks have now mapped the files.
+    finally:
+        for file in Path("/dev/shm").glob(f"deepspeed_*_{folder.name}_0_*"):
+            file.unlink(missing_ok=True)
+    names = {"all_reduce": torch.ops.deepspeed.inference_all_reduce_.default}
+    return Adapter(gloo.rank, gloo.size, {"allreduce": "all_reduce(x)"}, names, torch.from_numpy)
+
+
 ADAPTERS = {
     "ringway": ringway,
     "mpi": mpi,
     "gloo": partial(pytorch, "gloo"),
     "torch": partial(pytorch, "ringway"),
+    "null": null_backend,
+    "deepspeed": deepspeed,
 }
