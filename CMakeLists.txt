@@ -15,11 +15,21 @@ find_package(nanobind CONFIG REQUIRED)
 # NOSTRIP leaves symbols for profilers in the build folder. Installing strips them.
 nanobind_add_module(_engine NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   native/bindings/module.cpp  # first, since it defines NumPy's API table for the others
+  native/bindings/arguments.cpp
+  native/bindings/arrays.cpp
+  native/bindings/collectives.cpp
   native/bindings/flows.cpp
   native/bindings/group_handle.cpp
   native/bindings/membership.cpp
-  native/bindings/native_calls.cpp
-  native/bindings/native_method.cpp)
+  native/bindings/messages.cpp
+  native/bindings/native_method.cpp
+  native/bindings/numbers.cpp
+  native/bindings/object_collectives.cpp
+  native/bindings/object_messages.cpp
+  native/bindings/operation.cpp
+  native/bindings/pickles.cpp
+  native/bindings/request_object.cpp
+  native/bindings/waits.cpp)
 set_target_properties(_engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(_engine PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(_engine PRIVATE ringway_engine Python::NumPy)

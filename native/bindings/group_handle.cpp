@@ -36,6 +36,8 @@ RequestInfo info_of(const Request& request) {
     info.number = static_cast<const Collective&>(request).number;
   } else if (request.type == Request::Type::kSend) {
     info.address = static_cast<const Send&>(request).to;
+  } else if (request.type == Request::Type::kProbe) {
+    info.address = static_cast<const Probe&>(request).wanted;
   } else if (request.type == Request::Type::kReceive) {
     info.address = static_cast<const Receive&>(request).wanted;
     info.datatype = static_cast<const Receive&>(request).datatype;
@@ -138,12 +140,26 @@ void GroupHandle::run(Request& request, size_t bytes) {
   if (!done || request.fault) wait_or_abort(request, done ? 0 : std::min(kSlice, timeout));
 }
 
+void GroupHandle::run(Request& first, Request& second, size_t bytes) {
+  Engine& running = engine();
+  bool done = false;
+  {
+    WithoutGil gil(bytes > kBytesWithGil);
+    done = running.run(second, first, [&] { gil.release(); }, slice(timeout));
+  }
+  if (done && !first.fault && !second.fault) return;
+  wait_or_abort(first, done ? 0 : std::min(kSlice, timeout));
+  wait_or_abort(second, 0);
+}
+
 void GroupHandle::finish(Request& request) { wait_or_abort(request, 0); }
 
 // Waits for a blocking call. After a timeout or a signal it abandons the request, and raises.
 void GroupHandle::wait_or_abort(Request& request, double waited) {
   try {
-    if (!await(request, timeout, waited)) engine().abandon(request, Cause::kDeadline);
+    if (!await(std::array{&request}, SIZE_MAX, timeout, waited)) {
+      engine().abandon(request, Cause::kDeadline);
+    }
   } catch (...) {
     if (engine_handle_->is_owner()) engine().abandon(request, Cause::kInterrupted);
     throw;
@@ -151,17 +167,29 @@ void GroupHandle::wait_or_abort(Request& request, double waited) {
   if (request.fault) raise(request, *request.fault, timeout);
 }
 
-void GroupHandle::wait(Request& request, double limit, double waited) {
-  if (!await(request, limit, waited)) {
-    const Fault late{{.cause = Cause::kDeadline, .observer = context_->rank},
-                     engine().awaited(request)};
-    if (!engine().poll(request)) raise(request, late, limit);
-  }
+void GroupHandle::wait(Request& request, size_t bytes, double limit) {
+  wait_any(std::array{&request}, bytes, limit);
   if (request.fault) raise(request, *request.fault, timeout);
 }
 
+size_t GroupHandle::wait_any(std::span<Request* const> requests, size_t bytes, double limit) {
+  if (const std::optional<size_t> index = await(requests, bytes, limit, 0)) return *index;
+  raise_unless_done(*requests[0], limit);
+  return 0;
+}
+
+// Raises the DeadlineError of a wait, and leaves the request pending.
+void GroupHandle::raise_unless_done(Request& request, double waited) {
+  const Fault late{{.cause = Cause::kDeadline, .observer = context_->rank},
+                   engine().awaited(request)};
+  if (!engine().poll(request)) raise(request, late, waited);
+}
+
 double GroupHandle::check_timeout(Request& request, double waited) {
-  if (waited >= timeout) wait(request, timeout, waited);
+  if (waited >= timeout) {
+    raise_unless_done(request, timeout);
+    if (request.fault) raise(request, *request.fault, timeout);
+  }
   double warn_at = engine().config().warn_after;
   while (warn_at < waited) warn_at *= 2;
   return std::min(timeout, warn_at == waited ? warn(request, waited) : warn_at);
@@ -173,22 +201,31 @@ double GroupHandle::warn(Request& request, double waited) {
   return 2 * waited;
 }
 
-// Waits in slices without the GIL, and checks for signals between them. Returns false at `limit`.
-bool GroupHandle::await(Request& request, double limit, double waited) {
+// Waits in slices without the GIL, and checks for signals between them. Returns the index of a
+// request that is done, or nothing at `limit`.
+std::optional<size_t> GroupHandle::await(std::span<Request* const> requests, size_t bytes,
+                                         double limit, double waited) {
   double warn_at = engine().config().warn_after;
-  for (bool done = engine().poll(request); !done;) {
-    if (PyErr_CheckSignals() < 0) throw nb::python_error();
-    if (waited >= limit) return false;
-    if (waited >= warn_at) warn_at = warn(request, warn_at);
+  // A caller that has already waited may have been woken by a signal.
+  if (waited > 0 && PyErr_CheckSignals() < 0) throw nb::python_error();
+  for (;;) {
     Engine& waiting = engine();
-    const Clock::time_point start = Clock::now();
+    Clock::time_point start;
     {
-      const WithoutGil gil;
-      done = waiting.wait(request, slice(limit - waited));
+      WithoutGil gil(false);
+      const auto slow = [&] {
+        if (start == Clock::time_point()) start = Clock::now();
+        gil.release();
+      };
+      if (bytes > kBytesWithGil) slow();
+      if (const auto index = waiting.wait_any(requests, slow, slice(limit - waited))) return index;
     }
+    if (start == Clock::time_point()) waited = limit;  // so little was left that it only polled
     waited += std::min(Seconds(Clock::now() - start).count(), kLongestSlice);
+    if (PyErr_CheckSignals() < 0) throw nb::python_error();
+    if (waited >= limit) return std::nullopt;
+    if (waited >= warn_at) warn_at = warn(*requests[0], warn_at);
   }
-  return true;
 }
 
 void GroupHandle::raise(const Request& request, const Fault& fault, double waited) {

@@ -8,8 +8,10 @@
 
 #include <array>
 #include <cstddef>
+#include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "engine/engine.hpp"
@@ -53,6 +55,15 @@ struct RequestInfo {
   Datatype datatype;  // of a receive's buffer
 };
 
+// Keeps a group's ringway.Requests, and so their buffers, alive even if the program drops them.
+// request_object.cpp maintains it.
+struct PendingRequests {
+  std::vector<nb::object> requests;
+  size_t starts = 0;  // since the ended requests were last released
+  // By cause, the first request that failed through wrong use, in case nobody waits for it.
+  std::map<Cause, nb::object> usage_errors;
+};
+
 class GroupHandle {
  public:
   // `planner` is a ringway.comm.planner.Planner, and `formatter` a
@@ -63,6 +74,13 @@ class GroupHandle {
   [[nodiscard]] EngineHandle& engine_handle() const { return *engine_handle_; }
   [[nodiscard]] Engine& engine() const { return engine_handle_->get(); }
   [[nodiscard]] Context& context() const { return *context_; }
+  [[nodiscard]] size_t rank() const { return static_cast<size_t>(context_->rank); }
+  [[nodiscard]] size_t ranks() const { return context_->members.size(); }
+  // The Python object that owns this handle, as a borrowed reference.
+  PyObject* python_object() {
+    if (python_object_ == nullptr) python_object_ = nb::find(*this).ptr();
+    return python_object_;
+  }
 
   const Plan& plan_for(const Call& call) {
     return plan_for(call, call.count * element_size(call.dtype));
@@ -79,16 +97,22 @@ class GroupHandle {
 
   // Starts a request and waits for it. If this raises, the request is over.
   void run(Request& request, size_t bytes);
+  // Runs two requests at once. If this raises, the caller must abandon both.
+  void run(Request& first, Request& second, size_t bytes);
   // Like `run`, for a request that has already been started.
   void finish(Request& request);
   // Waits for a request. It raises after `limit` seconds or on a signal, but leaves the request
   // pending.
-  void wait(Request& request, double limit, double waited = 0);
+  void wait(Request& request, size_t bytes, double limit);
+  // Like `wait`, but returns the index of a request that is done, even if it has failed. The first
+  // request must be of this group, since warnings and the timeout's error describe it.
+  size_t wait_any(std::span<Request* const> requests, size_t bytes, double limit);
   // For a caller that has waited `waited` seconds by other means: warns or raises as `wait` would.
   // Returns the waiting time at which to call it again.
   double check_timeout(Request& request, double waited);
 
   double timeout;  // seconds
+  PendingRequests pending;
   // How many collectives this thread has started, on any group.
   static thread_local unsigned collectives_started;
 
@@ -98,12 +122,15 @@ class GroupHandle {
 
   [[gnu::cold]] void make_table(const Call& call);
   double warn(Request& request, double waited);
-  bool await(Request& request, double limit, double waited);
+  std::optional<size_t> await(std::span<Request* const> requests, size_t bytes, double limit,
+                              double waited);
   void wait_or_abort(Request& request, double waited);
+  void raise_unless_done(Request& request, double waited);
   [[noreturn]] void raise(const Request& request, const Fault& fault, double waited);
 
   std::shared_ptr<EngineHandle> engine_handle_;
   std::shared_ptr<Context> context_;
+  PyObject* python_object_ = nullptr;
   nb::object planner_;
   nb::object formatter_;
   std::array<std::vector<Table>, kCollectives> tables_;  // by kind, then root

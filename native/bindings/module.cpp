@@ -4,6 +4,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -19,12 +20,15 @@
 #include <cstring>
 #include <system_error>
 
+#include "bindings/arrays.hpp"
 #include "bindings/flows.hpp"
 #include "bindings/group_handle.hpp"
 #include "bindings/membership.hpp"
 #include "bindings/native_calls.hpp"
 #include "bindings/native_method.hpp"
 #include "bindings/operation.hpp"
+#include "bindings/request_object.hpp"
+#include "bindings/waits.hpp"
 #include "transport/router.hpp"
 #include "transport/shm/shm_transport.hpp"
 
@@ -33,48 +37,24 @@ namespace {
 
 using namespace nb::literals;
 
-// Returns the address of a NumPy array's data, the address that an int gives, or null for None.
-std::byte* memory(nb::handle given) {
-  if (given.is_none()) return nullptr;
-  if (PyArray_Check(given.ptr())) {
-    return static_cast<std::byte*>(PyArray_DATA(reinterpret_cast<PyArrayObject*>(given.ptr())));
-  }
-  return std::bit_cast<std::byte*>(nb::cast<uintptr_t>(given));
-}
-
-using Bounds = std::optional<std::vector<size_t>>;
-
-// The size by which a call's plan is chosen, which must be the same on all ranks.
-size_t planned_bytes(const Call& call, const Bounds& bounds) {
-  // A rank whose part is empty may not know the dtype, so all ranks assume a typical element size.
-  const bool may_be_untyped =
-      bounds && call.dtype != kOpaque && std::ranges::adjacent_find(*bounds) != bounds->end();
-  const bool typical = may_be_untyped && call.kind == Kind::kAllgather;
-  return call.count * (typical ? sizeof(double) : element_size(call.dtype));
-}
-
 std::unique_ptr<Operation> collective(GroupHandle& handle, uint8_t kind, uint8_t dtype,
                                       uint64_t count, nb::handle input, nb::handle output,
                                       uint8_t op, uint32_t root, uint32_t digest,
-                                      Bounds input_bounds, Bounds output_bounds) {
+                                      std::optional<Bounds> input_bounds,
+                                      std::optional<Bounds> output_bounds) {
   const Call call{.count = count,
                   .digest = digest & 0x7fffffffU,
-                  .uneven = input_bounds.has_value(),
                   .root = root & 0xfffffU,
                   .kind = Kind{kind},
                   .op = Op{op},
                   .dtype = Dtype{dtype}};
-  const Plan& plan = handle.plan_for(call, planned_bytes(call, input_bounds));
-  auto operation = std::make_unique<Operation>(
-      std::in_place_type<Collective>, handle, nb::make_tuple(nb::find(handle), input, output),
-      call.uneven ? SIZE_MAX : count * element_size(call.dtype), plan, call);
+  auto operation = std::make_unique<Operation>(handle);
+  operation->keep(nb::make_tuple(nb::find(handle), input, output));
   if (input_bounds && output_bounds) {
     operation->input_bounds = std::move(*input_bounds);
     operation->output_bounds = std::move(*output_bounds);
   }
-  auto& request = operation->as<Collective>();
-  request.input = {.base = memory(input), .bounds = operation->input_bounds};
-  request.output = {.base = memory(output), .bounds = operation->output_bounds};
+  operation->set_collective(call, address_of(input), address_of(output));
   return operation;
 }
 
@@ -96,20 +76,19 @@ Datatype read_datatype(nb::handle given) {
 
 std::unique_ptr<Operation> send(GroupHandle& handle, uint8_t channel, int32_t tag, int32_t dest,
                                 nb::handle data, size_t size, bool blocking, nb::handle datatype) {
-  auto operation = std::make_unique<Operation>(
-      std::in_place_type<Send>, handle, nb::make_tuple(nb::find(handle), data, datatype), size,
-      Address{channel, tag, dest}, memory(data), size, blocking);
-  operation->as<Send>().datatype = read_datatype(datatype);
+  auto operation = std::make_unique<Operation>(handle, blocking);
+  operation->keep(nb::make_tuple(nb::find(handle), data, datatype));
+  operation->set_send({channel, tag, dest}, address_of(data), size).datatype =
+      read_datatype(datatype);
   return operation;
 }
 
 std::unique_ptr<Operation> receive(GroupHandle& handle, uint8_t channel, int32_t tag,
                                    int32_t source, nb::handle data, size_t capacity,
                                    nb::handle datatype, bool exact) {
-  auto operation = std::make_unique<Operation>(
-      std::in_place_type<Receive>, handle, nb::make_tuple(nb::find(handle), data, datatype),
-      capacity, Address{channel, tag, source}, memory(data), capacity);
-  auto& request = operation->as<Receive>();
+  auto operation = std::make_unique<Operation>(handle);
+  operation->keep(nb::make_tuple(nb::find(handle), data, datatype));
+  Receive& request = operation->set_receive({channel, tag, source}, address_of(data), capacity);
   request.allocates = data.is_none();
   request.datatype = read_datatype(datatype);
   request.exact = exact;
@@ -119,36 +98,13 @@ std::unique_ptr<Operation> receive(GroupHandle& handle, uint8_t channel, int32_t
 // `views` are ringway.comm.arrays.StridedView.
 void unpack(Operation& operation, nb::handle source, const nb::list& views,
             const nb::object& owner) {
-  using Fields = std::vector<std::tuple<size_t, size_t, size_t>>;
-  std::vector<StridedView> read;
-  for (const nb::handle given : views) {
-    const auto [base, element, shape, strides, fields] = nb::cast<
-        std::tuple<nb::handle, size_t, std::vector<size_t>, std::vector<ptrdiff_t>, Fields>>(given);
-    StridedView& view = read.emplace_back(StridedView{.base = memory(base), .element = element});
-    for (size_t axis = 0; axis < shape.size(); ++axis) {
-      view.axes.push_back({shape[axis], strides.at(axis)});
-    }
-    for (const auto& [offset, size, swap] : fields) view.fields.push_back({offset, size, swap});
-  }
-  operation.unpack(memory(source), std::move(read), owner);
-}
-
-auto as_array(Bytes bytes, size_t size) {
-  std::byte* const data = bytes.release();
-  const nb::capsule owner(data, [](void* held) noexcept { std::free(held); });
-  return nb::ndarray<nb::numpy, uint8_t>(data, {size}, owner);
+  operation.keep(owner);
+  operation.unpack(address_of(source), read_views(views));
 }
 
 auto take_allocated(Operation& operation) {
   auto& request = operation.as<Receive>();
-  return as_array(std::move(request.allocated), request.size);
-}
-
-auto take_adopted(Operation& operation) {
-  auto& request = operation.as<Collective>();
-  const size_t size = request.output.bound(request.plan.blocks) * request.element;
-  return std::pair(as_array(std::move(request.allocated), size),
-                   static_cast<int>(request.call.dtype));
+  return array_of(std::move(request.allocated), request.size);
 }
 
 // NumPy cannot import bfloat16 through DLPack, so this returns the same memory as uint16.
@@ -187,6 +143,7 @@ void add_faults(nb::module_& module) {
       .value("COLLECTIVE", Request::Type::kCollective)
       .value("SEND", Request::Type::kSend)
       .value("RECEIVE", Request::Type::kReceive)
+      .value("PROBE", Request::Type::kProbe)
       .value("CLOSING", Request::Type::kClosing);
   nb::class_<Call>(module, "Call")
       .def_ro("count", &Call::count)
@@ -308,9 +265,14 @@ void add_engine(nb::module_& module) {
            "datatype"_a = nb::none(), "exact"_a = false)
       .def("closing",
            [](GroupHandle& handle) {
-             return std::make_unique<Operation>(std::in_place_type<Closing>, handle,
-                                                nb::find(handle), 0);
+             auto operation = std::make_unique<Operation>(handle);
+             operation->keep(nb::find(handle));
+             operation->set_closing();
+             return operation;
            })
+      .def("release_finished", RequestObject::release_finished)
+      .def("take_usage_errors",
+           [](GroupHandle& handle) { return std::exchange(handle.pending.usage_errors, {}); })
       .def("interrupt", [](GroupHandle& handle) { handle.engine().interrupt(handle.context()); });
 
   nb::class_<Operation>(module, "Operation")
@@ -326,7 +288,6 @@ void add_engine(nb::module_& module) {
       .def("cancel", &Operation::cancel)
       .def("abandon", &Operation::abandon)
       .def("take_allocated", take_allocated)
-      .def("take_adopted", take_adopted)
       .def("status", [](Operation& operation) {
         const auto& request = operation.as<Receive>();
         return nb::make_tuple(request.from.rank, request.from.tag, request.size);
@@ -351,9 +312,14 @@ NB_MODULE(_engine, module) {
   count_forks();
   add_faults(module);
   add_engine(module);
-  add_native_calls(module);
+  add_requests(module);
+  add_waits(module);
   add_native_methods(module);
   add_flows(module);
+  nb::list ops;
+  for (const char* const name : kOpNames) ops.append(name);
+  module.attr("OPS") = nb::tuple(ops);
+  module.attr("NO_RANK") = kNoRank;
   module.attr("KERNELS") = best_kernels().name;
   module.def("has_kernel", [](uint8_t dtype, uint8_t op) {
     return op < kOps && find_kernel(best_kernels(), Dtype{dtype}, Op{op}) != nullptr;

@@ -1,38 +1,61 @@
-// Native implementations of the common case of each blocking method of Group. A NativeMethod looks
-// one up by the method's name, and tries it before the Python body.
+// The implementations of Group's methods. A NativeMethod looks one up by the method's name.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include <array>
-#include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string_view>
-#include <vector>
 
-#include "bindings/group_handle.hpp"
+#include "bindings/arguments.hpp"
+#include "bindings/operation.hpp"
 
 namespace ringway::python {
 
-enum Parameter : uint8_t { kX, kOp, kRoot, kOut, kExclusive, kDest, kSource, kTag, kParameters };
-inline constexpr std::array<const char*, kParameters> kParameterNames = {
-    "x", "op", "root", "out", "exclusive", "dest", "source", "tag"};
-
-// The arguments of a call, by Parameter. An argument that was not given is null.
-using Arguments = std::array<PyObject*, kParameters>;
-
 struct NativeCall {
-  std::string_view name;
-  std::vector<Parameter> parameters;
-  // How many of the parameters may be passed by position.
-  size_t positional;
-  // Runs the call. For any but the common case, it does nothing and returns an invalid object.
-  nb::object (*run)(GroupHandle& handle, const Arguments& arguments);
+  std::string_view name;  // of the blocking method; the non-blocking one has an "i" before it
+  // Checks the arguments, and sets up `operation` for the caller to run or start. A call that takes
+  // several requests runs them here, and only sets the operation's value.
+  void (*prepare)(Operation& operation, const Arguments& given);
 };
 
-// Returns null if the method has no native implementation.
-const NativeCall* find_native_call(std::string_view name);
+std::span<const NativeCall> collective_calls();         // collectives.cpp
+std::span<const NativeCall> message_calls();            // messages.cpp
+std::span<const NativeCall> object_collective_calls();  // object_collectives.cpp
+std::span<const NativeCall> object_message_calls();     // object_messages.cpp
 
-void add_native_calls(nb::module_& module);
+inline constexpr std::array<const char*, kOps> kOpNames = {"sum", "mean", "prod", "min",
+                                                           "max", "and",  "or",   "xor"};
+
+// Why ringway itself calls a collective, as in src/ringway/comm/internal_calls.py. It becomes the
+// call's digest, so the call cannot match one that the program makes.
+enum class Purpose : uint8_t {
+  kAlltoall = 1,  // the exchange of the counts
+  kBroadcastObject,
+  kGatherObject,
+  kAllgatherObject,
+  kScatterObject,
+  kAlltoallObject,
+  kAllreduceObject,
+};
+
+// Describes a collective on raw bytes that ringway makes for that purpose.
+inline Call internal_call(Purpose purpose, Kind kind, size_t bytes, int root = 0) {
+  return Call{.count = bytes,
+              .digest = static_cast<uint8_t>(purpose),
+              .root = static_cast<uint32_t>(root) & 0xfffffU,
+              .kind = kind,
+              .dtype = Dtype::kUint8};
+}
+
+// Runs `steps`, and revokes the group if they raise. Use it once peers have seen a call begin.
+template <class Steps>
+void revoke_on_error(GroupHandle& handle, const Steps& steps) {
+  try {
+    steps();
+  } catch (...) {
+    if (handle.engine_handle().is_owner()) handle.engine().interrupt(handle.context());
+    throw;
+  }
+}
 
 }  // namespace ringway::python

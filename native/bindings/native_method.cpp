@@ -5,47 +5,91 @@
 
 #include <algorithm>
 #include <array>
-#include <climits>
 #include <cstddef>
-#include <new>
 #include <string_view>
 
 #include "bindings/group_handle.hpp"
 #include "bindings/native_calls.hpp"
+#include "bindings/request_object.hpp"
 
 namespace ringway::python {
 namespace {
+
+// The parameters of a method after `self`.
+struct Signature {
+  Arguments defaults{};
+  std::array<Parameter, kParameters> order{};
+  size_t count = 0;
+  size_t positional = 0;  // how many of them may be passed by position
+  uint32_t required = 0;  // a bit for each position in `order` that has no default
+};
 
 struct NativeMethod {
   PyObject ob_base;
   vectorcallfunc vectorcall;
   PyObject* dict;
   PyObject* function;
-  const NativeCall* native_call;  // null if the method has no native implementation
   bool collective;
+  const NativeCall* native_call;  // null if the Python function has the body
+  Signature signature;
 };
 
 PyTypeObject* method_type = nullptr;
 PyObject* handle_name = nullptr;
 std::array<PyObject*, kParameters> parameter_names{};
 
-// Sorts the arguments of a vectorcall by parameter. Returns false if they do not fit the signature.
-bool bind(const NativeCall& native_call, PyObject* const* args, size_t positional,
-          PyObject* keywords, Arguments& arguments) {
-  if (positional > native_call.positional) return false;
-  for (size_t index = 0; index < positional; ++index) {
-    arguments[native_call.parameters[index]] = args[index];
+Signature read_signature(nb::handle function) {
+  const nb::object code = function.attr("__code__");
+  const nb::object defaults = function.attr("__defaults__");
+  const nb::object keyword_defaults = function.attr("__kwdefaults__");
+  Signature signature{.positional = field<size_t>(code, "co_argcount") - 1};
+  signature.count = signature.positional + field<size_t>(code, "co_kwonlyargcount");
+  const size_t first_default = signature.positional - (defaults.is_none() ? 0 : nb::len(defaults));
+  for (size_t index = 0; index < signature.count; ++index) {
+    const nb::object name = code.attr("co_varnames")[index + 1];
+    const auto* const known = std::ranges::find(parameter_names, name.ptr());
+    if (known == parameter_names.end()) fail(PyExc_TypeError, "unknown parameter %R", name.ptr());
+    signature.order[index] = static_cast<Parameter>(known - parameter_names.begin());
+    PyObject*& value = signature.defaults[signature.order[index]];
+    if (index >= signature.positional) {
+      if (!keyword_defaults.is_none()) value = PyDict_GetItem(keyword_defaults.ptr(), name.ptr());
+    } else if (index >= first_default) {
+      value = PyTuple_GET_ITEM(defaults.ptr(), static_cast<Py_ssize_t>(index - first_default));
+    }
+    Py_XINCREF(value);
+    if (value == nullptr) signature.required |= 1U << index;
   }
+  return signature;
+}
+
+// Returns the position of the parameter with that name, or `signature.count` if there is none.
+size_t position_of(const Signature& signature, PyObject* name) {
+  // Keyword names in source code are interned, so comparing pointers is nearly always enough.
+  for (size_t index = 0; index < signature.count; ++index) {
+    if (parameter_names[signature.order[index]] == name) return index;
+  }
+  for (size_t index = 0; index < signature.count; ++index) {
+    if (PyUnicode_Compare(parameter_names[signature.order[index]], name) == 0) return index;
+  }
+  return signature.count;
+}
+
+// Sorts the arguments of a vectorcall by parameter. Returns false if they do not fit the signature.
+bool bind(const Signature& signature, PyObject* const* args, size_t positional, PyObject* keywords,
+          Arguments& arguments) {
+  if (positional > signature.positional) return false;
+  for (size_t index = 0; index < positional; ++index) {
+    arguments[signature.order[index]] = args[index];
+  }
+  uint32_t bound = (1U << positional) - 1;
   const Py_ssize_t count = keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0;
   for (Py_ssize_t index = 0; index < count; ++index) {
-    // Keyword names in source code are interned, so comparing pointers is enough. Any other name
-    // falls back to the Python method.
-    const auto found = std::ranges::find(native_call.parameters, PyTuple_GET_ITEM(keywords, index),
-                                         [](Parameter which) { return parameter_names[which]; });
-    if (found == native_call.parameters.end() || arguments[*found] != nullptr) return false;
-    arguments[*found] = args[positional + static_cast<size_t>(index)];
+    const size_t position = position_of(signature, PyTuple_GET_ITEM(keywords, index));
+    if (position == signature.count || (bound >> position & 1U) != 0) return false;
+    bound |= 1U << position;
+    arguments[signature.order[position]] = args[positional + static_cast<size_t>(index)];
   }
-  return true;
+  return (signature.required & ~bound) == 0;
 }
 
 // Returns `group._handle`. A group never changes its handle, so the last result is cached, together
@@ -61,33 +105,40 @@ GroupHandle* handle_of(PyObject* group) {
   return handle;
 }
 
-PyObject* call(PyObject* callable, PyObject* const* args, size_t flags, PyObject* keywords) {
+enum class Form : uint8_t { kBlocking, kNonBlocking, kPython };
+
+template <Form kForm>
+PyObject* call_method(PyObject* callable, PyObject* const* args, size_t flags, PyObject* keywords) {
   const NativeMethod& self = *reinterpret_cast<NativeMethod*>(callable);
   const auto count = static_cast<size_t>(PyVectorcall_NARGS(flags));
-  if (count == 0) return PyObject_Vectorcall(self.function, args, flags, keywords);
-  GroupHandle* const found = handle_of(args[0]);
-  if (found == nullptr) return nullptr;
-  GroupHandle& handle = *found;
+  if (count == 0) return PyErr_Format(PyExc_TypeError, "this method must be called on a group");
+  GroupHandle* const handle = handle_of(args[0]);
+  if (handle == nullptr) return nullptr;
 
-  const unsigned started = GroupHandle::collectives_started;
-  try {
-    Arguments arguments{};
-    if (self.native_call != nullptr &&
-        bind(*self.native_call, args + 1, count - 1, keywords, arguments)) {
-      if (nb::object result = self.native_call->run(handle, arguments))
-        return result.release().ptr();
+  const unsigned started = self.collective ? GroupHandle::collectives_started : 0;
+  PyObject* const result = to_python([&] {
+    Arguments given = self.signature.defaults;
+    // For arguments that do not fit, the Python function raises the usual TypeError.
+    if (kForm == Form::kPython || !bind(self.signature, args + 1, count - 1, keywords, given)) {
+      return nb::steal(PyObject_Vectorcall(self.function, args, flags, keywords));
     }
-    if (PyObject* result = PyObject_Vectorcall(self.function, args, flags, keywords)) return result;
-  } catch (nb::python_error& error) {
-    error.restore();
-  } catch (const std::bad_alloc&) {
-    PyErr_NoMemory();
+    if (kForm == Form::kBlocking) {
+      Operation operation(*handle);
+      self.native_call->prepare(operation, given);
+      operation.run();
+      return operation.result();
+    }
+    nb::object request = RequestObject::make(*handle);
+    self.native_call->prepare(RequestObject::of(request).operation, given);
+    RequestObject::of(request).start(std::array{given[kX], given[kOut]});
+    return request;
+  });
+  if (result == nullptr && self.collective && GroupHandle::collectives_started == started &&
+      handle->engine_handle().is_owner()) {
+    ++GroupHandle::collectives_started;  // so that an enclosing method does not refuse again
+    handle->engine().refuse(handle->context());
   }
-  if (self.collective && GroupHandle::collectives_started == started &&
-      handle.engine_handle().is_owner()) {
-    handle.engine().refuse(handle.context());
-  }
-  return nullptr;
+  return result;
 }
 
 PyObject* get(PyObject* self, PyObject* instance, PyObject* /*type*/) {
@@ -116,15 +167,32 @@ PyTypeObject* make_type() {
   return reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
 }
 
-nb::object wrap(const nb::callable& function, bool collective) {
-  const nb::object wrapper = nb::steal(PyType_GenericAlloc(method_type, 0));
-  if (!wrapper.is_valid()) throw nb::python_error();
+nb::object wrap(const nb::callable& function, vectorcallfunc vectorcall, bool collective,
+                const NativeCall* native_call) {
+  const nb::object wrapper = checked(PyType_GenericAlloc(method_type, 0));
   NativeMethod& method = *reinterpret_cast<NativeMethod*>(wrapper.ptr());
-  method.vectorcall = call;
+  method.vectorcall = vectorcall;
   method.function = function.inc_ref().ptr();
-  method.native_call = find_native_call(nb::cast<std::string_view>(function.attr("__name__")));
   method.collective = collective;
+  method.native_call = native_call;
+  if (native_call != nullptr) method.signature = read_signature(function);
   return nb::module_::import_("functools").attr("update_wrapper")(wrapper, function);
+}
+
+nb::object wrap_native(const nb::callable& function) {
+  const nb::object held = function.attr("__name__");
+  auto name = nb::cast<std::string_view>(held);
+  const bool blocking = !name.starts_with('i');
+  name.remove_prefix(blocking ? 0 : 1);
+  for (const auto& [calls, collective] :
+       {std::pair(collective_calls(), true), std::pair(object_collective_calls(), true),
+        std::pair(message_calls(), false), std::pair(object_message_calls(), false)}) {
+    const auto found = std::ranges::find(calls, name, &NativeCall::name);
+    if (found == calls.end()) continue;
+    return wrap(function, blocking ? call_method<Form::kBlocking> : call_method<Form::kNonBlocking>,
+                collective, &*found);
+  }
+  fail(PyExc_TypeError, "there is no native call for %R", held.ptr());
 }
 
 }  // namespace
@@ -134,8 +202,10 @@ void add_native_methods(nb::module_& module) {
   if (method_type == nullptr) throw nb::python_error();
   handle_name = PyUnicode_InternFromString("_handle");
   std::ranges::transform(kParameterNames, parameter_names.begin(), PyUnicode_InternFromString);
-  module.def("collective", [](const nb::callable& method) { return wrap(method, true); });
-  module.def("message", [](const nb::callable& method) { return wrap(method, false); });
+  module.def("native", wrap_native);
+  module.def("collective", [](const nb::callable& method) {
+    return wrap(method, call_method<Form::kPython>, true, nullptr);
+  });
 }
 
 }  // namespace ringway::python

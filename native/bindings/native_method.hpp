@@ -1,10 +1,10 @@
-// A NativeMethod wraps a method of Group, because a Python frame costs as much as a small
+// A NativeMethod stands in for a method of Group, because a Python frame costs as much as a small
 // allreduce.
 //
-// It runs the common case itself, through native_calls.hpp: contiguous NumPy arrays of a numeric
-// dtype, without counts. It raises no errors about arguments. Every other call, valid or not, goes
-// to the wrapped Python method. If that method is a collective and raises before the collective
-// starts, the wrapper calls Engine::refuse.
+// The decorator `native` takes the signature, the defaults and the docstring from a Python method
+// without a body, and runs the NativeCall of that name (native_calls.hpp). The decorator
+// `collective` runs the Python method itself. With either, a collective that raises before it
+// starts uses up its number through Engine::refuse.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -1,10 +1,18 @@
-// An Operation is a request as Python holds it. It keeps the Python objects alive whose memory the
-// request uses, and abandons the request if it is destroyed before the request is done.
+// An Operation is one call of the program: a request to the engine, the Python objects whose memory
+// that request uses, and the rule that gives the call's result.
+//
+// A blocking call keeps its Operation on the stack, and a non-blocking one in its ringway.Request
+// (request_object.hpp). C++ code makes a call from raw addresses like this:
+//
+//   Operation operation(handle);
+//   operation.set_collective(call, input, output);  // or set_send, or set_receive
+//   operation.run();
 #pragma once
 
 #include <nanobind/nanobind.h>
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <utility>
 #include <variant>
@@ -14,84 +22,128 @@
 
 namespace ringway::python {
 
+// Where each rank's block starts, and then where the last one ends. It is empty for equal blocks.
+using Bounds = std::vector<size_t>;
+
 class Operation {
  public:
-  // `owners` keeps the group's handle and the buffers alive.
-  template <class T, class... Arguments>
-  Operation(std::in_place_type_t<T> type, GroupHandle& handle, nb::object owners, size_t bytes,
-            Arguments&&... arguments)
-      : handle_(handle),
-        owners_(std::move(owners)),
-        bytes_(bytes),
-        request_(type, handle.context(), std::forward<Arguments>(arguments)...) {}
+  explicit Operation(GroupHandle& handle, bool blocking = true)
+      : handle(handle), blocking(blocking) {}
   Operation(const Operation&) = delete;
   Operation& operator=(const Operation&) = delete;
   ~Operation() { abandon(); }  // NOLINT(bugprone-exception-escape): better than a dangling request
 
+  // Call at most one of these, before the operation starts. Without any, it is done at once.
+  //
+  // For uneven blocks, set `input_bounds` first, and `output_bounds` if those differ.
+  Collective& set_collective(Call call, std::byte* input, std::byte* output);
+  Send& set_send(Address to, const std::byte* data, size_t size) {
+    return set<Send>(size, to, data, size, blocking);
+  }
+  Receive& set_receive(Address wanted, std::byte* data, size_t capacity) {
+    return set<Receive>(capacity, wanted, data, capacity);
+  }
+  void set_closing() { set<Closing>(0); }
+  // Makes the engine copy the result from `source` into these views, as part of the request.
+  void unpack(const std::byte* source, std::vector<StridedView> views) {
+    unpacker_ = std::make_unique<Unpacker>(source, std::move(views));
+  }
+  // Keeps an object alive for as long as the operation lives.
+  void keep(nb::object owner) {
+    if (kept_[1].is_valid()) [[unlikely]] {
+      owner = nb::make_tuple(kept_[1], owner);
+    }
+    kept_[kept_[0].is_valid() ? 1 : 0] = std::move(owner);
+  }
+
   template <class T>
   T& as() {
-    return std::get<T>(request_);
+    return std::get<T>(storage_);
   }
+  // The engine's request. It is null if the call has nothing to do.
+  [[nodiscard]] Request* request() const { return request_; }
+  [[nodiscard]] size_t bytes() const { return bytes_; }
+  // Whether an earlier method has found the operation done. This does not ask the engine.
+  [[nodiscard]] bool known_done() const { return done_; }
 
-  // Makes the engine copy the result into these views, which `owner` keeps alive. Call it before
-  // `start`.
-  void unpack(const std::byte* source, std::vector<StridedView> views, const nb::object& owner) {
-    owners_ = nb::make_tuple(owners_, owner);
-    request().unpacker = &unpacker_.emplace(source, std::move(views));
-  }
-
-  // Starts the request, and returns whether it is already done.
-  bool start() { return begin() ? handle_.engine().start(request()) : poll(); }
+  // Starts the operation, and returns whether it is already done.
+  bool start() { return begin() ? (done_ = handle.engine().start(*request_)) : poll(); }
+  // Starts the operation if need be, and waits. If this raises, the operation is over.
   void run() {
     if (begin()) {
-      handle_.run(request(), bytes_);
-    } else {
-      handle_.finish(request());
+      handle.run(*request_, bytes_);
+    } else if (!done_ || failed()) {
+      handle.finish(*request_);
     }
+    done_ = true;
   }
+  // Runs two operations of one group at once. If this raises, their destructors end them.
+  static void run_both(Operation& first, Operation& second);
+  // Waits for a started operation. A timeout or a signal raises, and leaves it pending.
   void wait(std::optional<double> timeout) {
-    handle_.wait(request(), timeout.value_or(handle_.timeout));
+    if (done_ && !failed()) return;
+    handle.wait(*request_, bytes_, timeout.value_or(handle.timeout));
+    done_ = true;
   }
-  double check_timeout(double waited) { return handle_.check_timeout(request(), waited); }
-  bool succeeded() { return poll() && !request().fault; }
+  bool poll() { return done_ || (done_ = handle.engine().poll(*request_)); }
+  // Call this only once the operation is done.
+  [[nodiscard]] bool failed() const { return request_ != nullptr && request_->fault; }
+  bool succeeded() { return poll() && !failed(); }
   // Returns the cause of a failure that is an error in the user's program and that no other call
   // would report.
-  std::optional<Cause> usage_error() {
-    if (!poll() || !request().fault) return std::nullopt;
-    const Cause cause = request().fault->info.cause;
-    const bool omitted = cause == Cause::kLeft && std::holds_alternative<Collective>(request_);
-    const bool unsuitable =
-        cause == Cause::kTooLong || cause == Cause::kTooShort || cause == Cause::kWrongDtype;
-    return omitted || unsuitable ? std::optional(cause) : std::nullopt;
-  }
-  bool poll() { return handle_.engine().poll(request()); }
-  bool notify(int eventfd) { return handle_.engine().notify(request(), eventfd); }
-  bool cancel() { return handle_.engine().cancel(as<Receive>()); }
+  std::optional<Cause> usage_error();
+  double check_timeout(double waited) { return handle.check_timeout(*request_, waited); }
+  bool notify(int eventfd) { return done_ || handle.engine().notify(*request_, eventfd); }
+  bool cancel() { return request_ != nullptr && handle.engine().cancel(as<Receive>()); }
+  // Ends the operation. If peers would be left waiting, this revokes the group.
   void abandon() {
-    if (started_ && handle_.engine_handle().is_owner()) {
-      handle_.engine_handle().engine->abandon(request(), Cause::kInterrupted);
+    if (started_ && !done_ && handle.engine_handle().is_owner()) {
+      handle.engine_handle().engine->abandon(*request_, Cause::kInterrupted);
     }
   }
 
-  std::vector<size_t> input_bounds;
-  std::vector<size_t> output_bounds;
+  // Returns the result of an operation that has succeeded.
+  nb::object result() {
+    if (finish != nullptr) return finish(*this);
+    return value.is_valid() ? value : nb::none();
+  }
+  // Visits the Python objects that the operation holds, for the garbage collector.
+  int traverse(visitproc visit, void* arg) const;
+
+  GroupHandle& handle;
+  const bool blocking;
+  bool is_receive = false;  // the program may cancel it
+  // `finish` computes the result, and may use `value`. Without it, the result is `value` or None.
+  nb::object (*finish)(Operation&) = nullptr;
+  nb::object value;
+  Bounds input_bounds;
+  Bounds output_bounds;
+  Number number;  // the memory of a reduction of numbers
 
  private:
-  Request& request() {
-    return std::visit([](Request& any) -> Request& { return any; }, request_);
+  template <class T, class... Values>
+  T& set(size_t bytes, Values&&... values) {
+    T& request = storage_.emplace<T>(handle.context(), std::forward<Values>(values)...);
+    request_ = &request;
+    bytes_ = bytes;
+    done_ = false;
+    return request;
   }
+  // Returns whether the caller must now give the request to the engine.
   bool begin() {
-    if (std::exchange(started_, true)) return false;
-    if (std::holds_alternative<Collective>(request_)) ++GroupHandle::collectives_started;
+    if (request_ == nullptr || std::exchange(started_, true)) return false;
+    request_->unpacker = unpacker_.get();
+    if (request_->type == Request::Type::kCollective) ++GroupHandle::collectives_started;
     return true;
   }
 
-  GroupHandle& handle_;
-  nb::object owners_;
-  size_t bytes_;
-  std::optional<Unpacker> unpacker_;
-  std::variant<Collective, Send, Receive, Closing> request_;
   bool started_ = false;
+  bool done_ = true;
+  size_t bytes_ = 0;
+  nb::object kept_[2];
+  std::unique_ptr<Unpacker> unpacker_;
+  Request* request_ = nullptr;
+  std::variant<std::monostate, Collective, Send, Receive, Closing> storage_;
 };
 
 }  // namespace ringway::python

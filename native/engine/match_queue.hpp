@@ -21,6 +21,9 @@
 namespace ringway {
 
 inline constexpr int32_t kAny = -1;
+// The payload of a message on this channel is fetched at once, even before its receive is posted.
+// So a sender must use it only for data that the receiver has already asked for.
+inline constexpr uint8_t kPrefetchedChannel = 3;
 
 // The channel, tag and rank by which messages and receives are matched.
 struct Address {

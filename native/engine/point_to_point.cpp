@@ -387,6 +387,10 @@ void PointToPoint::match_or_queue(const IncomingPtr& message, Receive* receive) 
     if (accept(message, *receive)) return;
   }
   match_queue.add(message);
+  if (message->from.channel == kPrefetchedChannel && message->peer != config_.self &&
+      message->awaits_cts && allocate_temp(*message)) {
+    fetch(message);
+  }
   bool taken = false;
   std::erase_if(match_queue.probes, [&](Probe* probe) {
     if (taken || !probe->wanted.matches(message->from)) return false;

@@ -10,7 +10,7 @@
 
 namespace ringway {
 
-// A number whose type may differ from rank to rank. src/ringway/comm/numbers.py writes and reads
+// A number whose type may differ from rank to rank. native/bindings/numbers.cpp writes and reads
 // it.
 struct Number {
   // In the order in which they are promoted. kNone is the result of reducing no numbers.

@@ -26,10 +26,11 @@ if TYPE_CHECKING:
     from ringway import torch as torch
     from ringway.comm.group import Group
     from ringway.comm.job import init
-    from ringway.comm.requests import Request, Status
+    from ringway.comm.requests import NO_RANK, Request, Status, wait_all, wait_any
     from ringway.launch.spawn_caller import spawn
 
 __all__ = [
+    "NO_RANK",
     "DeadlineError",
     "Error",
     "EvictedError",
@@ -43,16 +44,21 @@ __all__ = [
     "UnreachableError",
     "init",
     "spawn",
+    "wait_all",
+    "wait_any",
 ]
 
 # Loaded on first use, so that the launcher and the command line start without NumPy.
 _MODULES = {
     "Group": "comm.group",
+    "NO_RANK": "comm.requests",
     "Request": "comm.requests",
     "Status": "comm.requests",
     "__version__": "version",
     "init": "comm.job",
     "spawn": "launch.spawn_caller",
+    "wait_all": "comm.requests",
+    "wait_any": "comm.requests",
 }
 _SUBPACKAGES = ("health", "scheduler", "simulate", "topology", "torch")
 

@@ -1,30 +1,50 @@
 """The Python interface of the native engine. native/bindings/ implements it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from enum import Enum
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar, final
 
 import numpy as np
 from numpy.typing import NDArray
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+_Result = TypeVar("_Result", covariant=True)
 _Memory: TypeAlias = NDArray[Any] | int | None  # a contiguous array, or an address
 _Datatype: TypeAlias = tuple[int, str]  # see ringway.comm.dtypes.Datatype
 
 KERNELS: str  # the instruction set in use
 OPS: tuple[str, ...]  # the names of the reduction ops, by number
+NO_RANK: int  # the peer of a message call that does nothing
+
+def native(method: _Method, /) -> _Method:
+    """Replace a method that has no body with the C++ function of its name."""
 
 def collective(method: _Method, /) -> _Method:
-    """Wrap a collective method of Group, so that its common case runs without Python code."""
+    """Wrap a Python method, so that it uses up a collective's number if it raises before that."""
 
-def message(method: _Method, /) -> _Method:
-    """Wrap a send or receive method of Group, so that its common case runs without Python code."""
+@final
+class Request(Generic[_Result]):
+    """A non-blocking call. Do not touch its arrays until `wait` returns or `done` is true."""
 
-def set_dtype(numpy_number: int, dtype: int, /) -> None:
-    """Register the engine's dtype for a NumPy type number, so that wrapped methods accept it."""
+    def wait(self, timeout: float | None = None) -> _Result:
+        """Wait until the call has ended, and return what the blocking call would return."""
+    def done(self) -> bool:
+        """Return whether the call has ended, in success or not."""
+    def cancel(self) -> bool:
+        """Cancel a receive that has no message yet, and return whether that worked."""
+    def __await__(self) -> Generator[Any, None, _Result]: ...
+    def _poll(self) -> bool:
+        """Like `done`, without computing the result."""
+    def _notify(self, eventfd: int, /) -> bool:
+        """Signal `eventfd` (none if -1) once the call has ended. Return whether it has now."""
+    def _check_timeout(self, waited: float, /) -> float:
+        """Warn or raise as `wait` would after `waited` seconds. Return when to check again."""
 
-def set_status_type(named_tuple: type, /) -> None:
-    """Register the class of the status that a wrapped `recv` returns."""
+def wait_any(requests: Iterable[Request[Any] | None], timeout: float | None = None) -> int:
+    """Wait until one of the requests has ended, and return its index."""
+
+def wait_all(requests: Iterable[Request[Any] | None], timeout: float | None = None) -> list[Any]:
+    """Wait for each of the requests in turn, and return their results."""
 
 def has_kernel(dtype: int, op: int, /) -> bool: ...
 def can_read(pid: int, address: int, value: int, /) -> bool:
@@ -60,6 +80,7 @@ class RequestType(Enum):
     COLLECTIVE = ...
     SEND = ...
     RECEIVE = ...
+    PROBE = ...
     CLOSING = ...
 
 class Call:
@@ -256,6 +277,10 @@ class GroupHandle:
         """Revoke the group if a member has failed, even though no call has needed it yet."""
     def closing(self) -> Operation:
         """Prepare the operation that closes the group."""
+    def release_finished(self) -> int:
+        """Forget the group's requests that have ended. Return the number of those that remain."""
+    def take_usage_errors(self) -> dict[Cause, Request[Any]]:
+        """Return, by cause, the first released request that failed through wrong use."""
     def interrupt(self) -> None:
         """Revoke the group, because this rank has abandoned a call that it had started."""
 
@@ -289,8 +314,6 @@ class Operation:
         """Return the source, the tag and the size in bytes of a received message."""
     def take_allocated(self) -> NDArray[np.uint8]:
         """Return the message of a receive that had no buffer."""
-    def take_adopted(self) -> tuple[NDArray[np.uint8], int]:
-        """Return the result of a collective that began untyped, and the dtype that it adopted."""
 
 class Timeline:
     """Simulates flows in virtual time, without checking values. See native/flows/timeline.hpp."""

@@ -113,15 +113,13 @@ def test_a_decision_that_one_survivor_holds_reaches_all(runner, afterwards):
     ranks = runner.ranks(
         3,
         f"""
-        from ringway.comm.collectives import Purpose
-        from ringway.plans import Collective
+        from ringway.comm.internal_calls import Purpose
 
         world = init()
         pair = world.split(0 if rank < 2 else None)
         if rank == 1:
             # This rank votes and ignores the result, as if that had been lost.
-            vote = world._collectives.with_purpose(Purpose.AGREE)
-            vote.reduction(Collective.ALLREDUCE, np.zeros(1, np.int64), "sum", None).run()
+            world._handle.vote(int(Purpose.AGREE), 0)
             file_barrier("voted")
             wait_for_file("dead")
         attempt("agree", world.agree, True)

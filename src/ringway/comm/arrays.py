@@ -1,11 +1,10 @@
-"""Checks the users' buffers, and turns them into memory that the engine can use.
+"""Converts unusual buffers for native/bindings/arrays.cpp, which calls these functions by name.
 
 The engine takes contiguous memory in C order and native byte order. Any other array is copied to
 such memory, and the engine copies the result back as the last step of the call.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,37 +17,12 @@ Array = np.ndarray[Any, np.dtype[Any]]
 _DLPACK_HOST_DEVICES = (1, 3, 11)  # the CPU, and memory pinned by CUDA or ROCm
 
 
-def is_number(x: object) -> bool:
-    return isinstance(x, int | float | complex | np.generic)
-
-
 def view(x: Any, name: str) -> Array:
-    """Return the argument `name` as a NumPy array over the same memory. A number is copied."""
-    if isinstance(x, np.ndarray):
-        if type(x) is not np.ndarray:
-            _refuse_mask(x, name)
-        array = np.asarray(x)
-    elif is_number(x):
-        array = _from_number(x, name)
-    else:
-        array = _from_protocol(x, name)
-    if array.dtype.hasobject:
-        raise TypeError(
-            f"{name} has dtype {array.dtype}, whose elements are references; "
-            "use a numeric dtype, or the calls that end in _object"
-        )
-    return array
-
-
-def writable_view(x: Any, name: str) -> Array:
-    if is_number(x):
-        raise TypeError(f"{name} must be an array that can take the result, not a number")
-    array = view(x, name)
-    if not array.flags.writeable:
-        raise ValueError(f"{name} is read-only, and this call writes to it")
-    if not array.flags.c_contiguous and _overlaps_itself(array):
-        raise ValueError(f"{name} has elements that share their memory, and this call writes to it")
-    return array
+    """Return the argument `name` as a plain NumPy array over the same memory."""
+    if not isinstance(x, np.ndarray):
+        return _from_protocol(x, name)
+    _refuse_mask(x, name)
+    return np.asarray(x)
 
 
 def _refuse_mask(x: Array, name: str) -> None:
@@ -58,12 +32,6 @@ def _refuse_mask(x: Array, name: str) -> None:
             f"{name} is a masked array, and its mask cannot travel; use {name}.filled(value) and "
             f"{name}.mask as arrays of their own, or the calls that end in _object"
         )
-
-
-def _from_number(x: Any, name: str) -> Array:
-    if isinstance(x, int) and not -(2**63) <= x < 2**63:
-        raise ValueError(f"{name}={x} does not fit int64, in which Python's integers travel")
-    return np.array(x)
 
 
 def _from_protocol(x: Any, name: str) -> Array:
@@ -106,7 +74,9 @@ def _from_dlpack(x: Any, name: str) -> Array:
         raise TypeError(f"{name} cannot be shared through DLPack: {error}") from error
 
 
-def _overlaps_itself(array: Array) -> bool:
+def overlaps_itself(array: Array) -> bool:
+    if array.flags.c_contiguous:
+        return False
     axes = sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1)
     reach = array.itemsize
     for stride, length in axes:
@@ -161,89 +131,33 @@ def is_packed(array: Array) -> bool:
 
 
 def packed(array: Array) -> Array:
-    """Return the array itself if the engine can use it, and otherwise a copy that it can use."""
-    return array if is_packed(array) else array.astype(native(array.dtype), order="C")
+    """Return a copy that the engine can use."""
+    return array.astype(native(array.dtype), order="C")
 
 
 def address(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-def unaliased(source: Array, target: Array, *, unless_at: int | None = None) -> Array:
-    """Return `source`, or a copy if it overlaps `target`.
+def staging(array: Array, keep: bool) -> tuple[Array, list[StridedView]]:
+    """Return the memory that the engine fills in place of `array`, and the layout to unpack it to.
 
-    An overlap is allowed if `source` starts exactly `unless_at` bytes into `target`.
+    With `keep`, the memory starts with the array's values.
     """
-    if not np.may_share_memory(source, target) or address(source) - address(target) == unless_at:
-        return source
-    return source.copy()
+    memory = packed(array) if keep else np.empty(array.shape, native(array.dtype))
+    layout = StridedView(array, array.itemsize, array.shape, array.strides, _fields(array.dtype))
+    return memory, [layout]
 
 
-def out_view(out: Any, dtype: np.dtype[Any]) -> Array:
-    """Return a writable view of `out`, which must have that dtype unless it is empty."""
-    array = writable_view(out, "out")
-    if array.size and native(array.dtype) != native(dtype):
-        raise TypeError(f"out has dtype {array.dtype}, but x has dtype {dtype}")
-    return array
+def rounded(value: float, dtype: np.dtype[Any]) -> Any:
+    """Return the value as a scalar of a half-precision dtype. One too large becomes infinite."""
+    with np.errstate(over="ignore"):
+        return dtype.type(value)
 
 
-def own_part(x: Any, out: Any, rows: int = 0) -> Array:
-    """Return a view of `x`, for a call that joins the ranks' parts into `rows` rows (0: unknown).
-
-    An empty part takes the dtype and row length of `out`, since `np.array([])` specifies neither.
-    """
-    array = view(x, "x")
-    if out is None or array.size:
-        return array
-    result = view(out, "out")
-    shape = (0, result.size // rows) if rows and array.shape == (0,) else array.shape
-    return np.empty(shape, result.dtype)
-
-
-class OutputBuffer:
-    """The destination of a result. The engine writes to `memory`, which may be a temporary copy.
-
-    Args:
-        given: The caller's object, which the call returns.
-        array: A view of `given`.
-        keep: Whether `memory` must start with the values of `array`.
-    """
-
-    __slots__ = ("_array", "_given", "memory")
-
-    def __init__(self, given: Any, array: Array, *, keep: bool = False) -> None:
-        self._given = given
-        self._array = array
-        self.memory = (
-            packed(array)
-            if keep or is_packed(array)
-            else np.empty(array.shape, native(array.dtype))
-        )
-
-    @classmethod
-    def of(
-        cls, out: Any, dtype: np.dtype[Any], shape: tuple[int, ...], *, same_shape: bool = False
-    ) -> "OutputBuffer":
-        """Wrap `out` after checking its dtype and shape. If it is None, allocate an array."""
-        if out is None:
-            fresh = np.empty(shape, native(dtype))
-            return cls(fresh, fresh)
-        array = out_view(out, dtype)
-        if array.shape != shape if same_shape else array.size != math.prod(shape):
-            raise ValueError(f"out has shape {array.shape}, but the result has shape {shape}")
-        return cls(out, array)
-
-    def attach(self, operation: _engine.Operation) -> Callable[[], Any]:
-        """Have the operation write its result here, and return the function that returns it."""
-        array = self._array
-        if self.memory is not array:
-            layout = StridedView(
-                array, array.itemsize, array.shape, array.strides, _fields(array.dtype)
-            )
-            operation.unpack(self.memory, [layout], array)
-        return self._result
-
-    def _result(self) -> Any:
-        if isinstance(self._given, np.generic):
-            return self._array[()]
-        return self._array.item() if is_number(self._given) else self._given
+def store_number(value: Any, out: Array) -> None:
+    """Write a result to the 0-dimensional `out`, or raise if that would change its value."""
+    loses_part = np.iscomplexobj(value) and out.dtype.kind != "c"
+    if loses_part or (out.dtype.kind in "biu" and np.array(value, out.dtype) != value):
+        raise TypeError(f"out has dtype {out.dtype}, which cannot hold the result {value!r}")
+    out[()] = value

@@ -1,12 +1,10 @@
-"""Maps NumPy's dtypes and the reduction operators to the engine's numbers."""
+"""Maps NumPy's dtypes to the engine's numbers."""
 
 import zlib
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-
-from ringway import _engine
 
 # In the order of Dtype in native/kernels/kernels.hpp.
 NAMES = (
@@ -66,9 +64,7 @@ def _spell(dtype: np.dtype[Any]) -> str:
 def element_of(dtype: np.dtype[Any]) -> Element:
     if dtype.name not in NAMES:
         return Element(OPAQUE, dtype.itemsize, digest(_spell(dtype)))
-    code = NAMES.index(dtype.name)
-    _engine.set_dtype(dtype.num, code)  # bfloat16 has no number until ml_dtypes is loaded.
-    return Element(code, 1, 0)
+    return Element(NAMES.index(dtype.name), 1, 0)
 
 
 @cache
@@ -82,24 +78,3 @@ def dtype_of(code: int) -> np.dtype[Any]:
 def digest(*values: object) -> int:
     """Hash values that all ranks must share, for the engine to compare."""
     return zlib.crc32(repr(values).encode()) % HASHED | HASHED
-
-
-def op_code(op: str, dtype: np.dtype[Any]) -> int:
-    """Return the engine's number for `op`, after checking that it is defined for the dtype."""
-    if not isinstance(op, str):
-        raise TypeError(f"op must be one of {', '.join(_engine.OPS)}, as a string, not {op!r}")
-    if op not in _engine.OPS:
-        raise ValueError(f"op={op!r} is not one of {', '.join(_engine.OPS)}")
-    code = _engine.OPS.index(op)
-    element = element_of(dtype)
-    if element.code == OPAQUE:
-        raise TypeError(f"x has dtype {dtype}, which can be sent but not reduced")
-    # Only PyTorch's AVG rounds a mean of integers.
-    if not _engine.has_kernel(element.code, code) or (op == "mean" and dtype.kind in "iu"):
-        advice = "convert x to a float dtype" if op == "mean" else "it takes integers or bool"
-        raise TypeError(f"op={op!r} is not defined for x of dtype {dtype.name}; {advice}")
-    return code
-
-
-for _letter in np.typecodes["AllInteger"] + "?efdFD":
-    _engine.set_dtype(np.dtype(_letter).num, NAMES.index(np.dtype(_letter).name))

@@ -8,8 +8,7 @@ from typing import Protocol
 from ringway import _engine, errors
 from ringway._engine import Cause, PeerState, RequestType
 from ringway.comm import dtypes
-from ringway.comm.collectives import Purpose
-from ringway.comm.p2p import Channel
+from ringway.comm.internal_calls import Channel, Purpose
 from ringway.comm.peers import PeerTable
 from ringway.errors import name_ranks
 from ringway.plans import Collective
@@ -211,7 +210,8 @@ class ErrorFormatter:
         if request.type is RequestType.SEND:
             return f"sending {thing}{tag} to rank {request.rank} on {self._name}"
         source = f"rank {request.rank}" if request.rank >= 0 else "any rank"
-        return f"receiving {thing}{tag} from {source} on {self._name}"
+        verb = "probing for" if request.type is RequestType.PROBE else "receiving"
+        return f"{verb} {thing}{tag} from {source} on {self._name}"
 
     def name_ranks(self, ranks: list[int]) -> str:
         """Name ranks of this group, and add their ranks in the first world if those differ."""

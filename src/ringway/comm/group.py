@@ -1,25 +1,23 @@
 """`Group`: the calls that users make.
 
-The decorators `@collective` and `@message` put a native method in front of the Python one, which
-runs the common cases without entering Python (see native/bindings/). The Python body defines the
-behaviour; the native method is only faster.
+A method marked `@native` has only its signature and its docstring here. Its body is the C++ function
+that native/bindings/native_calls.hpp lists under its name.
 """
 
+# mypy: disable-error-code="empty-body"
 import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self, TypeVar, overload
 
 from ringway import errors
-from ringway._engine import collective, message
+from ringway._engine import collective, native
 from ringway.comm import lifecycle
 from ringway.comm.arguments import Counts
-from ringway.comm.arrays import is_number
 from ringway.comm.membership.calls import vote
 from ringway.comm.membership.thread import MembershipThread
 from ringway.comm.requests import Request, Status
 from ringway.comm.state import GroupState
-from ringway.plans import Collective
 
 T = TypeVar("T")
 
@@ -52,9 +50,6 @@ class Group:
         self._state = state
         self._job = state.job
         self._handle = state.handle  # The native methods look this attribute up by name.
-        self._collectives = state.collectives
-        self._messages = state.messages
-        self._objects = state.objects
         self._pending = state.pending
 
     @property
@@ -109,12 +104,11 @@ class Group:
 
     # Collectives
 
-    @collective
+    @native
     def barrier(self) -> None:
         """Wait until every rank has called this."""
-        self._collectives.barrier().run()
 
-    @collective
+    @native
     def allreduce(self, x: Any, op: str = "sum", *, out: Any = None) -> Any:
         """Combine all ranks' `x`, element by element. Every rank gets the same bits.
 
@@ -130,9 +124,8 @@ class Group:
             TypeError: `op` is not defined for the dtype of `x`.
             OverflowError: The numbers are integers, and the result needs more than 128 bits.
         """
-        return self._collectives.reduction(Collective.ALLREDUCE, x, op, out).run()
 
-    @collective
+    @native
     def reduce(self, x: Any, root: int = 0, op: str = "sum", *, out: Any = None) -> Any:
         """Combine all ranks' `x` on one rank.
 
@@ -143,9 +136,8 @@ class Group:
         Returns:
             On the root, what `allreduce` returns. On the other ranks, None.
         """
-        return self._collectives.reduction(Collective.REDUCE, x, op, out, root).run()
 
-    @collective
+    @native
     def scan(self, x: Any, op: str = "sum", *, exclusive: bool = False, out: Any = None) -> Any:
         """Combine the `x` of the ranks from 0 to this one.
 
@@ -156,10 +148,8 @@ class Group:
         Returns:
             `out` or `x`, whichever holds the result. For a number without `out`, a number.
         """
-        kind = Collective.EXSCAN if exclusive else Collective.SCAN
-        return self._collectives.reduction(kind, x, op, out).run()
 
-    @collective
+    @native
     def broadcast(self, x: Any, root: int = 0) -> Any:
         """Overwrite every rank's `x` with the root's.
 
@@ -170,9 +160,8 @@ class Group:
         Returns:
             `x`, or for a number, the root's number.
         """
-        return self._collectives.broadcast(x, root).run()
 
-    @collective
+    @native
     def allgather(self, x: Any, *, out: Any = None, counts: Counts | None = None) -> Any:
         """Collect all ranks' `x` on every rank.
 
@@ -185,9 +174,8 @@ class Group:
             `out`, or a new array. Its shape is `(size, *x.shape)`, or with `counts`, that of the
             parts joined along axis 0.
         """
-        return self._collectives.allgather(x, out, counts).run()
 
-    @collective
+    @native
     def gather(
         self, x: Any, root: int = 0, *, out: Any = None, counts: Counts | None = None
     ) -> Any:
@@ -200,9 +188,8 @@ class Group:
         Returns:
             On the root, what `allgather` returns. On the other ranks, None.
         """
-        return self._collectives.gather(x, root, out, counts).run()
 
-    @collective
+    @native
     def scatter(self, x: Any, root: int = 0, *, out: Any, counts: Counts | None = None) -> Any:
         """Divide axis 0 of the root's `x` among the ranks.
 
@@ -218,9 +205,8 @@ class Group:
         Raises:
             ValueError: Axis 0 does not divide evenly, or `counts` does not add up to its length.
         """
-        return self._collectives.scatter(x, root, out, counts).run()
 
-    @collective
+    @native
     def reduce_scatter(
         self, x: Any, op: str = "sum", *, out: Any = None, counts: Counts | None = None
     ) -> Any:
@@ -238,9 +224,8 @@ class Group:
         Raises:
             ValueError: Axis 0 does not divide evenly, or `counts` does not add up to its length.
         """
-        return self._collectives.reduce_scatter(x, op, out, counts).run()
 
-    @collective
+    @native
     def alltoall(
         self,
         x: Any,
@@ -264,72 +249,54 @@ class Group:
         Raises:
             ValueError: Axis 0 does not divide evenly, or the counts do not add up to its length.
         """
-        return self._collectives.alltoall(x, out, send_counts, recv_counts).run()
 
     # Non-blocking collectives
 
-    @collective
+    @native
     def ibarrier(self) -> Request[None]:
         """Start `barrier`, and return its `Request`."""
-        return self._pending.start(self._collectives.barrier())
 
-    @collective
+    @native
     def iallreduce(self, x: Any, op: str = "sum", *, out: Any = None) -> Request[Any]:
         """Start `allreduce`, and return its `Request`. If `x` is a number, leave out `out`."""
-        return self._start_reduction(Collective.ALLREDUCE, x, op, out)
 
-    @collective
+    @native
     def ireduce(self, x: Any, root: int = 0, op: str = "sum", *, out: Any = None) -> Request[Any]:
         """Start `reduce`, and return its `Request`. If `x` is a number, leave out `out`."""
-        return self._start_reduction(Collective.REDUCE, x, op, out, root)
 
-    @collective
+    @native
     def iscan(
         self, x: Any, op: str = "sum", *, exclusive: bool = False, out: Any = None
     ) -> Request[Any]:
         """Start `scan`, and return its `Request`. If `x` is a number, leave out `out`."""
-        kind = Collective.EXSCAN if exclusive else Collective.SCAN
-        return self._start_reduction(kind, x, op, out)
 
-    def _start_reduction(
-        self, kind: Collective, x: Any, op: str, out: Any, root: int = 0
-    ) -> Request[Any]:
-        if out is not None and is_number(x):
-            raise TypeError("x is a number, so wait() returns the result; leave out `out`")
-        return self._pending.start(self._collectives.reduction(kind, x, op, out, root), (x, out))
-
-    @collective
+    @native
     def ibroadcast(self, x: Any, root: int = 0) -> Request[Any]:
         """Start `broadcast`, and return its `Request`."""
-        return self._pending.start(self._collectives.broadcast(x, root), (x,))
 
-    @collective
+    @native
     def iallgather(self, x: Any, *, out: Any = None, counts: Counts | None = None) -> Request[Any]:
         """Start `allgather`, and return its `Request`."""
-        return self._pending.start(self._collectives.allgather(x, out, counts), (x, out))
 
-    @collective
+    @native
     def igather(
         self, x: Any, root: int = 0, *, out: Any = None, counts: Counts | None = None
     ) -> Request[Any]:
         """Start `gather`, and return its `Request`."""
-        return self._pending.start(self._collectives.gather(x, root, out, counts), (x, out))
 
-    @collective
+    @native
     def iscatter(
         self, x: Any, root: int = 0, *, out: Any, counts: Counts | None = None
     ) -> Request[Any]:
         """Start `scatter`, and return its `Request`."""
-        return self._pending.start(self._collectives.scatter(x, root, out, counts), (x, out))
 
-    @collective
+    @native
     def ireduce_scatter(
         self, x: Any, op: str = "sum", *, out: Any = None, counts: Counts | None = None
     ) -> Request[Any]:
         """Start `reduce_scatter`, and return its `Request`."""
-        return self._pending.start(self._collectives.reduce_scatter(x, op, out, counts), (x, out))
 
-    @collective
+    @native
     def ialltoall(
         self,
         x: Any,
@@ -342,29 +309,27 @@ class Group:
 
         If only `send_counts` is given, this waits while the ranks exchange their counts.
         """
-        prepared = self._collectives.alltoall(x, out, send_counts, recv_counts)
-        return self._pending.start(prepared, (x, out))
 
     # Messages
 
-    @message
+    @native
     def send(self, x: Any, dest: int, tag: int = 0) -> None:
         """Send the elements of `x`. A message above `eager_limit` waits until it is received.
 
         Args:
             x: An array or a number. Its shape is not sent.
-            dest: The rank that receives.
+            dest: The rank that receives. With `ringway.NO_RANK`, the call does nothing.
             tag: A number from 0 to 2**31 - 1, by which the receiver can choose the message.
         """
-        self._messages.send(x, dest, tag, blocking=True).run()
 
-    @message
+    @native
     def recv(self, x: Any, source: int | None = None, tag: int | None = None) -> Status:
         """Receive the oldest message that matches.
 
         Args:
             x: The array to write to. A shorter message leaves the rest of it unchanged.
-            source: The rank to receive from, or None for any.
+            source: The rank to receive from, or None for any. With `ringway.NO_RANK`, the call
+                returns at once, and its status has that source and no bytes.
             tag: The tag to receive, or None for any.
 
         Returns:
@@ -375,18 +340,25 @@ class Group:
             MessageMismatchError: The message and `x` differ in dtype, and neither is raw bytes
                 (uint8). It can still be received.
         """
-        status: Status = self._messages.receive(x, source, tag).run()
-        return status
 
-    @message
-    def sendrecv(self, x: Any, dest: int, out: Any, source: int | None, tag: int = 0) -> Status:
+    @native
+    def sendrecv(
+        self,
+        x: Any,
+        dest: int,
+        out: Any,
+        source: int | None,
+        tag: int = 0,
+        recv_tag: int | None = None,
+    ) -> Status:
         """Send and receive at the same time, so that a ring of these calls cannot deadlock.
 
         Args:
             x, dest: What to send and to whom, as for `send`.
             out: The array to receive into. It may overlap `x`.
-            source: The rank to receive from, or None for any.
-            tag: The tag of both messages.
+            source: The rank to receive from, as for `recv`.
+            tag: The tag of the message to send.
+            recv_tag: The tag to receive, or None for the same as `tag`.
 
         Returns:
             The received message's source, tag and size in bytes.
@@ -394,18 +366,56 @@ class Group:
         Raises:
             MessageTooLongError, MessageMismatchError: As for `recv`.
         """
-        return self._messages.exchange(x, dest, out, source, tag)
 
+    @overload
+    def probe(
+        self,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        wait: Literal[True] = True,
+        objects: bool = False,
+    ) -> Status: ...
+    @overload
+    def probe(
+        self,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        wait: bool,
+        objects: bool = False,
+    ) -> Status | None: ...
+    @native
+    def probe(
+        self,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        wait: bool = True,
+        objects: bool = False,
+    ) -> Status | None:
+        """Describe the message that a receive would get, without receiving it.
+
+        Args:
+            source, tag: As for `recv`.
+            wait: Whether to wait for such a message.
+            objects: Whether to look for a message of `send_object`, instead of one of `send`.
+
+        Returns:
+            The message's source, tag and size in bytes. Without `wait`, None if there is none.
+        """
+
+    @native
     def isend(self, x: Any, dest: int, tag: int = 0) -> Request[None]:
         """Start `send`, and return its `Request`."""
-        return self._pending.start(self._messages.send(x, dest, tag, blocking=False), (x,))
 
+    @native
     def irecv(self, x: Any, source: int | None = None, tag: int | None = None) -> Request[Status]:
         """Start `recv`, and return its `Request`, which can be cancelled."""
-        return self._pending.start(self._messages.receive(x, source, tag), (x,), receive=True)
 
     # Python objects
 
+    @native
     def send_object(self, obj: object, dest: int, tag: int = 0) -> None:
         """Send a Python object. Only `recv_object` can receive it.
 
@@ -413,7 +423,6 @@ class Group:
             obj: Anything that can be pickled. If it cannot be, pickle's own error is raised.
             dest, tag: As for `send`.
         """
-        self._objects.send(obj, dest, tag)
 
     @overload
     def recv_object(
@@ -423,6 +432,7 @@ class Group:
     def recv_object(
         self, source: int | None = None, tag: int | None = None, *, status: Literal[True]
     ) -> tuple[Any, Status]: ...
+    @native
     def recv_object(
         self, source: int | None = None, tag: int | None = None, *, status: bool = False
     ) -> Any:
@@ -435,10 +445,18 @@ class Group:
         Returns:
             The object, or with `status`, the object and its `Status`.
         """
-        received = self._objects.receive(source, tag)
-        return received if status else received[0]
 
-    @collective
+    @native
+    def isend_object(self, obj: object, dest: int, tag: int = 0) -> Request[None]:
+        """Start `send_object`, and return its `Request`. It sends a copy, so `obj` may change."""
+
+    @native
+    def irecv_object(
+        self, source: int | None = None, tag: int | None = None, *, status: bool = False
+    ) -> Request[Any]:
+        """Start `recv_object`, and return its `Request`, which can be cancelled."""
+
+    @native
     def broadcast_object(self, obj: Any = None, root: int = 0) -> Any:
         """Send the root's object to every rank.
 
@@ -449,9 +467,8 @@ class Group:
         Returns:
             The root's `obj`. The other ranks get a copy.
         """
-        return self._objects.broadcast(obj, root)
 
-    @collective
+    @native
     def gather_object(self, obj: T, root: int = 0) -> list[T] | None:
         """Collect an object from every rank on one rank.
 
@@ -462,9 +479,8 @@ class Group:
         Returns:
             On the root, the objects in rank order. On the other ranks, None.
         """
-        return self._objects.gather(obj, root)
 
-    @collective
+    @native
     def allgather_object(self, obj: T) -> list[T]:
         """Collect an object from every rank on every rank.
 
@@ -474,9 +490,8 @@ class Group:
         Returns:
             The objects in rank order.
         """
-        return self._objects.allgather(obj)
 
-    @collective
+    @native
     def scatter_object(self, objs: Sequence[Any] | None = None, root: int = 0) -> Any:
         """Send each rank one of the root's objects.
 
@@ -490,7 +505,33 @@ class Group:
         Raises:
             ValueError: The root has not given exactly one object for each rank.
         """
-        return self._objects.scatter(objs, root)
+
+    @native
+    def alltoall_object(self, objs: Sequence[Any]) -> list[Any]:
+        """Send an object to each rank, and receive one from each.
+
+        Args:
+            objs: One object for each rank, in rank order.
+
+        Returns:
+            The objects that the ranks have sent to this one, in rank order.
+
+        Raises:
+            ValueError: `objs` does not have exactly one object for each rank.
+        """
+
+    @native
+    def allreduce_object(self, obj: T, function: Callable[[T, T], T]) -> T:
+        """Combine all ranks' objects in rank order, as `functools.reduce` would.
+
+        Args:
+            obj: Anything that can be pickled.
+            function: Takes the result so far and the next rank's object, and returns the new
+                result. Every rank calls it on copies of the objects, which it may change.
+
+        Returns:
+            The last result.
+        """
 
     # Failures
 
@@ -590,7 +631,7 @@ class Group:
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is None:
             return self.close()
-        if self._pending.release_finished():
+        if self._handle.release_finished() + self._pending.release_finished():
             self._handle.interrupt()  # The unfinished calls may wait for peers that never come.
         with contextlib.suppress(errors.Error):
             return self.close()

@@ -6,7 +6,7 @@ import numpy as np
 
 from ringway import _engine, errors
 from ringway.comm import arguments
-from ringway.comm.collectives import Purpose
+from ringway.comm.internal_calls import Purpose
 from ringway.comm.membership.calls import await_successor
 from ringway.comm.membership.thread import MembershipThread
 from ringway.comm.state import GroupState, group_id
@@ -20,8 +20,8 @@ def split(
     own.append(arguments.integer(key, "key"))
     if not all(-(2**63) <= number < 2**63 for number in own):
         raise ValueError(f"color={color} and key={key} must fit 64 bits")
-    calls = parent.collectives.with_purpose(Purpose.SPLIT)
-    choices = calls.allgather(np.array(own, np.int64), None, None).run().tolist()
+    calls = parent.calls
+    choices = calls.allgather(np.array(own, np.int64), Purpose.SPLIT).tolist()
     parent.splits += 1
     group = None
     with calls.revoke_on_error():
@@ -30,7 +30,7 @@ def split(
             ranks.sort(key=lambda rank: choices[rank][2])
             group = parent.open_subgroup(ranks, group_id(parent.id, parent.splits))
         try:
-            calls.barrier().run()  # No rank may use the group before all have opened it.
+            calls.barrier(Purpose.SPLIT)  # No rank may use the group before all have opened it.
         except BaseException:
             if group is not None:  # Other ranks may have passed the barrier, and be using it.
                 group.handle.interrupt()
@@ -76,9 +76,10 @@ def finish_closing(group: GroupState) -> None:
     except (errors.Error, MemoryError):
         pass  # A rank that has made its last call need not fail because another rank did.
     finally:
+        group.handle.release_finished()
         group.pending.release_finished()
     failed, group.pending.usage_errors = group.pending.usage_errors, {}
-    for cause, operation in failed.items():
+    for cause, operation in [*group.handle.take_usage_errors().items(), *failed.items()]:
         if heals and cause is _engine.Cause.LEFT:
             continue  # In a job that heals, a member may leave calls unanswered.
         try:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ringway import errors
-from ringway.comm.collectives import Purpose
+from ringway.comm.internal_calls import Purpose
 from ringway.comm.state import GroupState
 from ringway.health.ordering import Strategy, by_merit, ring_order
 from ringway.health.status import State, Status
@@ -36,11 +36,11 @@ class Member(NamedTuple):
 
 def choose_order(group: GroupState, requested: str) -> list[int]:
     """Return the ranks in their new order. This is a collective call."""
-    calls = group.collectives.with_purpose(Purpose.REORDER)
+    calls = group.calls
     number = _STRATEGIES.index(Strategy(requested)) if _is_strategy(requested) else _INVALID
     view = zlib.crc32(ascii(os.environ.get("CUDA_VISIBLE_DEVICES")).encode())
     own = np.array([number, view], np.int64)
-    numbers, views = calls.allgather(own, None, None).run().T.tolist()
+    numbers, views = calls.allgather(own, Purpose.REORDER).T.tolist()
     # Check only after the allgather, so that all ranks raise and the group stays usable.
     strategy = Strategy(requested)
     if len(set(numbers)) > 1:
@@ -54,7 +54,7 @@ def choose_order(group: GroupState, requested: str) -> list[int]:
             first.setdefault(key, rank) for rank, key in enumerate(zip(hosts, views, strict=True))
         ]
         seen = _read_devices(group.job.settings) if group.rank in readers else None
-        reports = group.objects.gather((seen, group.job.gpus), 0)
+        reports = calls.gather_object((seen, group.job.gpus), 0)
         order = None
         if reports is not None:
             members = [
@@ -62,7 +62,7 @@ def choose_order(group: GroupState, requested: str) -> list[int]:
                 for host, reader, (_, gpus) in zip(hosts, readers, reports, strict=True)
             ]
             order = decide(members, strategy)
-        return list(group.objects.broadcast(order, 0))
+        return list(calls.broadcast_object(order, 0))
 
 
 def _read_devices(settings: Settings) -> Survey:

@@ -14,13 +14,11 @@ from typing import Any
 from ringway import _engine, errors
 from ringway.comm.agent_client import AgentClient, Notification
 from ringway.comm.bootstrap.startup import JobConfig
-from ringway.comm.collectives import Collectives
 from ringway.comm.error_messages import ErrorFormatter
-from ringway.comm.objects import Objects
-from ringway.comm.p2p import Messages
+from ringway.comm.internal_calls import InternalCalls
+from ringway.comm.operations import PendingRequests
 from ringway.comm.peers import PeerTable
 from ringway.comm.planner import Planner
-from ringway.comm.requests import PendingRequests
 from ringway.control import messages
 from ringway.plans import Placement
 from ringway.settings import Settings
@@ -151,9 +149,7 @@ class GroupState:
 
         self.formatter = ErrorFormatter(job, self.name, self.rank, peers)
         self.handle = _engine.GroupHandle(job.engine, id, peers, job.planner(peers), self.formatter)
-        self.collectives = Collectives(self.handle, self.rank, len(peers))
-        self.messages = Messages(self.handle, len(peers))
-        self.objects = Objects(self.collectives, self.messages)
+        self.calls = InternalCalls(self.handle)
         self.pending = PendingRequests()
 
         self.splits = 0  # counts the calls of `split`, for the subgroups' ids

@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.distributed_c10d import _world
 
 from _ringway_torch import NAME
-from ringway.comm.requests import Request
+from ringway.comm.operations import Request
 from ringway.torch import future_thread
 from ringway.torch.calls import Call, Calls
 from ringway.torch.membership import Membership

@@ -14,8 +14,8 @@ from torch.distributed import ReduceOp
 
 from ringway import _engine
 from ringway.comm import arguments
-from ringway.comm.collectives import shared_bounds
-from ringway.comm.p2p import Channel
+from ringway.comm.dtypes import digest as hashed
+from ringway.comm.internal_calls import Channel
 from ringway.plans import Collective
 from ringway.torch.buffers import OutputBuffer, common_dtype, packed, unaliased
 from ringway.torch.dtypes import Reduction, datatype_of, element_of
@@ -231,3 +231,13 @@ class Calls:
 
 def _bounds(counts: list[int], scale: int) -> list[int]:
     return [scale * bound for bound in accumulate(counts, initial=0)]
+
+
+def shared_bounds(bounds: list[int] | None, digest: int) -> tuple[list[int] | None, int]:
+    """Mix bounds on which all ranks must agree into the digest.
+
+    Equal parts give no bounds and the same digest, so the call matches one without counts.
+    """
+    if bounds is None or all(bound == index * bounds[1] for index, bound in enumerate(bounds)):
+        return None, digest
+    return bounds, hashed(digest, bounds)

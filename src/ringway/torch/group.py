@@ -27,7 +27,6 @@ _AllreduceOptions = dist.AllreduceOptions
 
 def counted(method: Method) -> Method:
     """Count a call that raises before it begins, so that the next cannot match the peers' call."""
-    method.__name__ = f"torch_{method.__name__}"  # Group's own names select native methods.
     return _engine.collective(method)
 
 

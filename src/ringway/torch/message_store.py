@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import Store
 
 from ringway import errors
 from ringway.comm.arguments import ANY
-from ringway.comm.p2p import Channel
+from ringway.comm.internal_calls import Channel
 from ringway.comm.state import GroupState
 
 _TAGS = 2**31

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from ringway import _engine, errors
-from ringway.comm.requests import Request
+from ringway.comm.operations import Request
 from ringway.torch import ddp, future_thread
 
 

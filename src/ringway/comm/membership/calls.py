@@ -6,8 +6,8 @@ Each function waits for the membership thread's decision, and turns it into a re
 import time
 
 from ringway import errors
-from ringway.comm.collectives import Purpose
 from ringway.comm.error_messages import evict, warn_still_waiting
+from ringway.comm.internal_calls import Purpose
 from ringway.comm.membership.manager import PendingDecision
 from ringway.comm.membership.messages import (
     Agreed,

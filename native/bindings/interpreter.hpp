@@ -1,0 +1,70 @@
+// Helpers for calling into Python and raising its exceptions.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <new>
+#include <stdexcept>
+
+namespace ringway::python {
+
+namespace nb = nanobind;
+
+// Takes over the new reference that a function of the C API has returned, or throws its error.
+inline nb::object checked(PyObject* result) {
+  if (result == nullptr) [[unlikely]] {
+    throw nb::python_error();
+  }
+  return nb::steal(result);
+}
+
+// Raises an exception. The format is that of PyUnicode_FromFormat.
+template <class... Values>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(PyObject* type, const char* format,
+                                                 Values... values) {
+  PyErr_Format(type, format, values...);
+  throw nb::python_error();
+}
+
+// Whether an optional argument was left out or is None.
+inline bool absent(PyObject* given) { return given == nullptr || given == Py_None; }
+
+// An attribute of a Python module, which is imported at the first use and then kept.
+class Imported {
+ public:
+  constexpr Imported(const char* module, const char* name) : module_(module), name_(name) {}
+
+  PyObject* get() {
+    if (object_ == nullptr) [[unlikely]] {
+      object_ = nb::getattr(nb::module_::import_(module_), name_).release().ptr();
+    }
+    return object_;
+  }
+  template <class... Values>
+  nb::object operator()(Values&&... values) {
+    return nb::handle(get())(std::forward<Values>(values)...);
+  }
+
+ private:
+  const char* module_;
+  const char* name_;
+  PyObject* object_ = nullptr;
+};
+
+// Runs the body of a function that Python calls without nanobind. Returns its result as a new
+// reference, or null after turning a C++ exception into a Python one.
+template <class Body>
+PyObject* to_python(const Body& body) noexcept {
+  try {
+    return body().release().ptr();
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+}  // namespace ringway::python
