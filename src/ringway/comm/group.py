@@ -1,7 +1,7 @@
 """`Group`: the calls that users make.
 
-A method marked `@native` has only its signature and its docstring here. Its body is the C++ function
-that native/bindings/native_calls.hpp lists under its name.
+A method marked `@native` has only its signature and its docstring here. Its body is the C++
+function that native/bindings/native_calls.hpp lists under its name.
 """
 
 # mypy: disable-error-code="empty-body"

@@ -1,6 +1,7 @@
 """How groups begin and end: `split`, `heal` and `close`."""
 
 import contextlib
+from typing import Any
 
 import numpy as np
 
@@ -79,7 +80,8 @@ def finish_closing(group: GroupState) -> None:
         group.handle.release_finished()
         group.pending.release_finished()
     failed, group.pending.usage_errors = group.pending.usage_errors, {}
-    for cause, operation in [*group.handle.take_usage_errors().items(), *failed.items()]:
+    unwaited: dict[_engine.Cause, Any] = {**failed, **group.handle.take_usage_errors()}
+    for cause, operation in unwaited.items():
         if heals and cause is _engine.Cause.LEFT:
             continue  # In a job that heals, a member may leave calls unanswered.
         try:
