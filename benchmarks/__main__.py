@@ -24,6 +24,11 @@ def parse_arguments() -> argparse.Namespace:
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: each once)")
     add("--rounds", type=int, help="instead of the suite's own number")
     add("--sizes", help="instead of the suite's own, such as 8,64K,1M")
+    add(
+        "--rows",
+        type=lambda text: text.split(","),
+        help="only these rows of the suites that go by size, such as 'sendrecv*,wait-any 8 B'",
+    )
     add("--peers", default=",".join(libraries.PEERS), help="or 'none' (default: %(default)s)")
     add(
         "--variant",
@@ -64,7 +69,7 @@ def main() -> int:
             peers.append(libraries.PEERS[name]())
         except BenchmarkError as error:
             problems.append(f"{name} is left out of the ratios: {error}")
-    options = Options(arguments.ours, peers, arguments.rounds, arguments.sizes)
+    options = Options(arguments.ours, peers, arguments.rounds, arguments.sizes, arguments.rows)
 
     results: dict[str, Result] = {}
     summary = []

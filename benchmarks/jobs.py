@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TextIO
 
@@ -101,7 +101,7 @@ class Job:
         self._ranks = ranks
 
     def take(self, turn: Turn) -> Reply:
-        """Have all ranks take a turn, and return the slowest one's reply."""
+        """Have all ranks take a turn, and return the slowest one's reply, with the sums of all."""
         case = f"{turn.operation} of {turn.nbytes} bytes"
         try:
             for rank in self._ranks:
@@ -112,7 +112,8 @@ class Job:
             raise self._processes.failure(f"{verb} in {case}") from error
         if wrong := sum(reply.wrong for reply in replies):
             raise BenchmarkError(f"{self.name} got {wrong} elements wrong in {case}")
-        return max(replies, key=lambda reply: reply.value)
+        sums = {rank: values for reply in replies for rank, values in reply.sums.items()}
+        return replace(max(replies, key=lambda reply: reply.value), sums=sums)
 
 
 @contextmanager

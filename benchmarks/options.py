@@ -11,3 +11,4 @@ class Options:
     peers: list[Library]
     rounds: int | None = None  # instead of the suite's own
     sizes: list[int] | None = None
+    rows: list[str] | None = None  # shell patterns for the labels of the rows to measure

@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+import numpy as np
+
+from benchmarks import BenchmarkError
 from benchmarks.jobs import Job
 from benchmarks.results import Row
 from benchmarks.worker.protocol import Turn
@@ -32,12 +35,25 @@ def measure(label: str, case: Turn, jobs: list[Job], rounds: int, turn_seconds: 
     """Time one case in each running job. The last round also checks the results."""
     turns = {job: fill_turn(job, case, turn_seconds) for job in jobs}
     row = Row(label, {job.name: [] for job in jobs}, nbytes=case.nbytes)
+    sums = {}
     for number, job in alternate(jobs, rounds):
         reply = job.take(replace(turns[job], check=number == rounds - 1))
         row.values[job.name].append(reply.value)
+        sums[job.name] = reply.sums
         if reply.flag_seconds is not None:
             row.flag_seconds.setdefault(job.name, []).append(reply.flag_seconds)
+    _compare(label, sums)
     return row
+
+
+def _compare(label: str, sums: dict[str, dict[str, list[float]]]) -> None:
+    """Raise unless every library's ranks ended an example with the same result, within rounding."""
+    (first, expected), *others = sums.items()
+    for name, got in others:
+        if got.keys() != expected.keys() or not all(
+            np.allclose(got[rank], expected[rank], rtol=1e-6, atol=0) for rank in got
+        ):
+            raise BenchmarkError(f"{name} and {first} got different results in {label}")
 
 
 def fill_turn(job: Job, case: Turn, turn_seconds: float) -> Turn:

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import partial
 
 from benchmarks import (
+    BenchmarkError,
     clusters,
     failures,
     jobs,
@@ -20,8 +22,8 @@ from benchmarks import (
 from benchmarks.libraries import Library
 from benchmarks.options import Options
 from benchmarks.results import Result, Row, Target, Verdict, at_least
-from benchmarks.worker.protocol import IDLE_SECONDS, Turn
-from ringway.units import MiB, format_size
+from benchmarks.worker.protocol import EXAMPLES, IDLE_SECONDS, OBJECT_OPERATIONS, Turn, grid_side
+from ringway.units import KiB, MiB, format_size
 
 SIZES = (8, *(4**power for power in range(3, 14)))  # 8 B, then 64 B to 64 MiB
 ODD_SIZES = (12, 1004, 40_004, 300_004, 3_000_004, 10_000_004)  # odd counts of float32
@@ -43,21 +45,28 @@ class Sweep:
     adapters: tuple[str, ...] = ("mpi", "gloo")  # of the peers that take part
     rounds: int = 11
     turn_seconds: float = 0.002
+    unit: str = "µs"
 
     def __call__(self, options: Options) -> Result:
         peers = [peer for peer in options.peers if peer.adapter in self.adapters]
         count = options.rounds or self.rounds
+        cases = dict(self._cases(options.sizes or sorted(self.sizes)))
+        patterns = options.rows or ["*"]
+        labels = [label for label in cases if any(fnmatchcase(label, one) for one in patterns)]
+        if not labels:
+            raise BenchmarkError(f"--rows matches none of {', '.join(cases)}")
         with ExitStack() as stack:
             entrants = [
                 stack.enter_context(jobs.running(library, self.ranks))
                 for library in options.ours + peers
             ]
             rows = [
-                rounds.measure(label, case, entrants, count, self.turn_seconds)
-                for label, case in self._cases(options.sizes or sorted(self.sizes))
+                rounds.measure(label, cases[label], entrants, count, self.turn_seconds)
+                for label in labels
             ]
         ours, rivals = _names(options.ours), _names(peers)
-        return Result(self.title, "µs", rows, ours, rivals, self.target.judge(rows, ours, rivals))
+        verdicts = self.target.judge(rows, ours, rivals)
+        return Result(self.title, self.unit, rows, ours, rivals, verdicts)
 
     def _cases(self, sizes: list[int]) -> Iterator[tuple[str, Turn]]:
         for operation in self.operations:
@@ -65,8 +74,14 @@ class Sweep:
                 yield operation, Turn(operation, 0)
                 continue
             prefix = f"{operation} " if len(self.operations) > 1 else ""
+            if operation in OBJECT_OPERATIONS:
+                yield prefix + "dict", Turn(operation, 0)  # it takes the place of the small arrays
             for nbytes in sizes:
-                yield prefix + format_size(nbytes), Turn(operation, nbytes)
+                if operation in EXAMPLES:
+                    side = grid_side(nbytes, self.ranks)
+                    yield f"{prefix}{side}x{side}", Turn(operation, nbytes)
+                elif operation not in OBJECT_OPERATIONS or nbytes >= KiB:
+                    yield prefix + format_size(nbytes), Turn(operation, nbytes)
 
 
 def start_up(options: Options) -> Result:
@@ -115,7 +130,7 @@ Suite = Callable[[Options], Result]
 _COLLECTIVES = Sweep(
     "Other collectives, 2 ranks",
     ("allgather", "broadcast", "reduce-scatter", "alltoall", "barrier"),
-    Target(mean=1.2, minimum=0.9),
+    Target(mean=2.1, minimum=1),
     rounds=7,
 )
 
@@ -123,7 +138,7 @@ DEFAULT: dict[str, Suite] = {
     "allreduce": Sweep(
         "Allreduce in place, 2 ranks",
         ("allreduce",),
-        Target(mean=2.5, minimum=1),
+        Target(mean=2.7, minimum=1.7),
         SIZES + ODD_SIZES,
     ),
     "rewrite": Sweep(
@@ -134,7 +149,31 @@ DEFAULT: dict[str, Suite] = {
     ),
     "collectives": _COLLECTIVES,
     "messages": Sweep(
-        "One-way message time, by ping-pong", ("message",), Target(mean=1.2, minimum=0.9)
+        "One-way message time, by ping-pong", ("message",), Target(mean=1.6, minimum=1)
+    ),
+    "everyday": Sweep(
+        "Everyday calls, 2 ranks",
+        (
+            "sendrecv",
+            "isend-irecv",
+            "wait-any",
+            "iallreduce",
+            "alltoall-counts",
+            *OBJECT_OPERATIONS,
+        ),
+        Target(mean=1.5, minimum=1),
+        (8, KiB, 16 * KiB, 128 * KiB, MiB),
+        adapters=("mpi",),
+    ),
+    "examples": Sweep(
+        "The examples' whole solves, from a barrier after start-up, 2 ranks",
+        tuple(EXAMPLES),
+        Target(mean=1.3, minimum=1),
+        (8 * 10_000, 8 * 100_000),  # bytes of float64: 10,000 and 100,000 points for each rank
+        adapters=("mpi",),
+        rounds=7,
+        turn_seconds=0.02,
+        unit="ms",
     ),
     "crowded": Sweep(
         "Allreduce in place, 8 ranks on 2 cores, MPI set to yield",

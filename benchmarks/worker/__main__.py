@@ -14,7 +14,8 @@ from pathlib import Path
 
 from benchmarks.worker.adapters import ADAPTERS
 from benchmarks.worker.flags import Flags
-from benchmarks.worker.protocol import IDLE_SECONDS, Reply, Turn
+from benchmarks.worker.programs import Program
+from benchmarks.worker.protocol import EXAMPLES, IDLE_SECONDS, Reply, Turn
 from benchmarks.worker.timing import Case, idle_share
 from benchmarks.worker.torch_calls import TORCH_CALLS, TorchCall
 
@@ -27,10 +28,12 @@ def serve(adapter_name: str, folder: Path, cores: list[int]) -> None:
     flags = Flags(folder / "flags", adapter.rank, adapter.size, oversubscribed=oversubscribed)
 
     @lru_cache(maxsize=1)
-    def prepare(operation: str, nbytes: int) -> Case | TorchCall:
+    def prepare(operation: str, nbytes: int) -> Case | Program | TorchCall:
         gc.collect()  # a compiled loop and its arrays form a cycle
         if operation in TORCH_CALLS:
             return TorchCall(operation, adapter, flags)
+        if operation in EXAMPLES:
+            return Program(operation, nbytes, adapter, flags)
         return Case(operation, nbytes, adapter, flags)
 
     gc.freeze()

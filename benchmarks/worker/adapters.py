@@ -2,12 +2,15 @@
 
 A call is source text, as for `timeit`, so that no wrapper stands between the timed loop and the
 library. It may use the adapter's `names`, the buffers `x` and `out`, and the other rank, `peer`.
+Some operations have further names, which `Case` in timing.py gives them.
 """
 
 import os
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.float32]
+
+REQUESTS = 4  # the receives among which "wait-any" waits
 
 
 @dataclass(frozen=True)
@@ -26,16 +31,30 @@ class Adapter:
     calls: dict[str, str]
     names: dict[str, Any]
     wrap: Callable[[Array], Any] = lambda array: array
+    wrap_counts: Callable[[Array, list[int]], Any] = lambda array, counts: array
+    # The group of all ranks, once for each way to pickle. With objects, the fastest one counts.
+    worlds: list[Any] = field(default_factory=list)
+    example: Callable[[str], Any] = lambda name: import_module(f"examples.{name}").solve
+
+
+def _wait_any(receive: str, send: str, wait_any: str, wait_all: str) -> str:
+    """Spell an exchange of several messages, whose receives are completed one at a time."""
+
+    def start(call: str, buffer: str) -> str:
+        return ", ".join(f"{call}({buffer}{tag}, peer, {tag})" for tag in range(REQUESTS))
+
+    starts = [f"receives = [{start(receive, 'out')}]", f"sends = [{start(send, 'x')}]"]
+    return "; ".join([*starts, *[wait_any] * REQUESTS, f"{wait_all}(sends)"])
 
 
 def _methods(target: object, calls: dict[str, str]) -> dict[str, Any]:
-    """Return the bound methods that the calls begin with."""
-    names = (call.partition("(")[0] for call in calls.values())
+    """Return the bound methods that the calls use."""
+    names = re.findall(r"(\w+)\(", " ".join(calls.values()))
     return {name: getattr(target, name) for name in names if hasattr(target, name)}
 
 
 def ringway(folder: Path) -> Adapter:
-    from ringway import init
+    from ringway import init, wait_all, wait_any
 
     world = init()
     calls = {
@@ -48,12 +67,26 @@ def ringway(folder: Path) -> Adapter:
         "send": "send(x, peer, 0)",
         "recv": "recv(out, peer, 0)",
         "agree": "agree(True)",
+        "sendrecv": "sendrecv(x, peer, out, peer)",
+        "isend-irecv": "wait_all([irecv(out, peer, 0), isend(x, peer, 0)])",
+        "iallreduce": "iallreduce(x).wait()",
+        "alltoall-counts": "alltoall(x, out=out, send_counts=counts, recv_counts=counts)",
+        "wait-any": _wait_any(
+            "irecv", "isend", "receives.pop(wait_any(receives)).wait()", "wait_all"
+        ),
+        "allgather-object": "received[:] = world.allgather_object(obj)",
+        "send-object": "world.send_object(obj, peer, 0)",
+        "recv-object": "received[0] = world.recv_object(peer, 0)",
     }
-    return Adapter(world.rank, world.size, calls, _methods(world, calls))
+    names = _methods(world, calls) | {"wait_all": wait_all, "wait_any": wait_any}
+    return Adapter(world.rank, world.size, calls, names, worlds=[world])
 
 
 def mpi(folder: Path) -> Adapter:
     from mpi4py import MPI  # type: ignore[import-not-found]
+    from mpi4py.util import pkl5  # type: ignore[import-not-found]
+
+    from benchmarks.worker import mpi_examples
 
     world = MPI.COMM_WORLD
     calls = {
@@ -65,10 +98,28 @@ def mpi(folder: Path) -> Adapter:
         "barrier": "Barrier()",
         "send": "Send(x, peer, 0)",
         "recv": "Recv(out, peer, 0)",
+        "sendrecv": "Sendrecv(x, peer, 0, out, peer, 0)",
+        "isend-irecv": "Waitall([Irecv(out, peer, 0), Isend(x, peer, 0)])",
+        "iallreduce": "Iallreduce(IN_PLACE, x).Wait()",
+        "alltoall-counts": "Alltoallv(x, out)",
+        "wait-any": _wait_any("Irecv", "Isend", "Waitany(receives)", "Waitall"),
+        "allgather-object": "received[:] = world.allgather(obj)",
+        "send-object": "world.send(obj, peer, 0)",
+        "recv-object": "received[0] = world.recv(None, peer, 0)",
     }
-    names = _methods(world, calls) | {"IN_PLACE": MPI.IN_PLACE}
-    # A ready buffer and its type spare mpi4py from inspecting the array in every call.
-    return Adapter(world.rank, world.size, calls, names, lambda x: (MPI.buffer(x), MPI.FLOAT))
+    names = _methods(world, calls) | _methods(MPI.Request, calls) | {"IN_PLACE": MPI.IN_PLACE}
+    pkl5.pickle.THRESHOLD = 0  # pkl5 then sends every array out of band, and plain pickle none
+    return Adapter(
+        world.rank,
+        world.size,
+        calls,
+        names,
+        # A ready buffer and its type spare mpi4py from inspecting the array in every call.
+        wrap=lambda x: (MPI.buffer(x), MPI.FLOAT),
+        wrap_counts=lambda x, counts: (MPI.buffer(x), counts, MPI.FLOAT),
+        worlds=[world, pkl5.Intracomm(world)],
+        example=partial(getattr, mpi_examples),
+    )
 
 
 def pytorch(backend: str, folder: Path) -> Adapter:

@@ -1,8 +1,10 @@
-"""The arrays of an operation, and what they must hold afterwards."""
+"""The arrays or objects of an operation, and what they must hold afterwards."""
+
+from typing import Any
 
 import numpy as np
 
-from benchmarks.worker.adapters import Array
+from benchmarks.worker.adapters import REQUESTS, Array
 
 PERIOD = 8191  # a prime, so that a misplaced segment never lands on equal values
 
@@ -30,8 +32,9 @@ class Buffers:
         part = max(count // size, 1)
         mine = slice(rank * part, (rank + 1) * part)
         ranks = range(size)
+        self.counts: list[int] = []
         match operation:
-            case "allreduce":
+            case "allreduce" | "iallreduce":
                 expected = np.add.reduce([_values(peer, count) for peer in ranks])
             case "broadcast":
                 expected = _values(0, count)
@@ -44,17 +47,31 @@ class Buffers:
             case "alltoall":
                 count = part * size
                 expected = np.concatenate([_values(peer, count)[mine] for peer in ranks])
-            case "message":
+            case "alltoall-counts":
+                # A rank keeps a smaller part than it sends to each of the others.
+                kept, sent = part - part // 2, part + part // 2
+                self.counts = [kept if peer == rank else sent for peer in ranks]
+                count = sum(self.counts)
+                starts = [rank * sent + (kept - sent if peer < rank else 0) for peer in ranks]
+                expected = np.concatenate(
+                    [_values(peer, count)[starts[peer] :][: self.counts[peer]] for peer in ranks]
+                )
+            case "message" | "sendrecv" | "isend-irecv":
+                expected = _values(rank ^ 1, count)
+            case "wait-any":
+                count *= REQUESTS
                 expected = _values(rank ^ 1, count)
             case "barrier" | "agree":
                 expected = _values(rank, 0)
             case _:
                 raise ValueError(f"unknown operation {operation!r}")
 
-        self.accumulates = operation == "allreduce"
+        self.accumulates = operation in ("allreduce", "iallreduce")
         self.source = _values(rank, count)
         self.x = self.source.copy()
-        self.out = self.x if operation in ("allreduce", "broadcast") else np.empty_like(expected)
+        self.out = (
+            self.x if self.accumulates or operation == "broadcast" else np.empty_like(expected)
+        )
         self._expected = expected
         self._size = size
 
@@ -70,3 +87,31 @@ class Buffers:
             # Exact when the rank count is a power of two, as in every suite.
             expected = np.ldexp(expected, (calls - 1) * (self._size - 1).bit_length())
         return int(np.count_nonzero(self.out != expected))
+
+
+def _object(rank: int, nbytes: int) -> dict[str, Any]:
+    small = {"rank": rank, "step": 1000, "loss": 0.25, "phase": "train"}
+    return small | {"weights": _values(rank, nbytes // 4)} if nbytes else small
+
+
+class Objects:
+    """One rank's object and those it receives: small dicts, with an array unless `nbytes` is 0."""
+
+    accumulates = False
+
+    def __init__(self, operation: str, nbytes: int, rank: int, size: int) -> None:
+        senders = range(size) if operation == "allgather-object" else [rank ^ 1]
+        self.own = _object(rank, nbytes)
+        self._expected = [_object(sender, nbytes) for sender in senders]
+        self.received: list[dict[str, Any]] = [{} for _ in senders]
+
+    def reset(self) -> None:
+        self.received[:] = [{} for _ in self._expected]
+
+    def count_wrong(self, calls: int) -> int:
+        """Count the values in the received objects that are not what was sent."""
+        return sum(
+            int(np.count_nonzero(got.get(key) != value))
+            for got, expected in zip(self.received, self._expected, strict=True)
+            for key, value in expected.items()
+        )

@@ -1,13 +1,22 @@
 """The messages between the benchmark harness and a rank: one line of JSON each way per turn."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
 IDLE_SECONDS = 3
+OBJECT_OPERATIONS = ("allgather-object", "send-object")
+# With each, the last argument of its `solve`: the steps, the iterations and the tolerance.
+EXAMPLES = {"halo_exchange": 200, "task_farm": 100, "conjugate_gradients": 1e-6}
+
+
+def grid_side(nbytes: int, ranks: int) -> int:
+    """Return the side of an example's square grid that has `nbytes` of float64 for each rank."""
+    return max(math.isqrt(nbytes // 8 * ranks), ranks)
 
 
 @dataclass(frozen=True)
 class Turn:
-    """Time `calls` calls of one operation on `nbytes` of float32."""
+    """Time `calls` calls of one operation on `nbytes` of float32, or solves of one example."""
 
     operation: str
     nbytes: int
@@ -22,3 +31,5 @@ class Reply:
     value: float  # seconds per call; for "idle", the share of a core
     flag_seconds: float | None  # how long a flag took from one core to the other, just before
     wrong: int  # elements
+    # An example's result, as the sums of the columns and rows of each rank's part.
+    sums: dict[str, list[float]] = field(default_factory=dict)
