@@ -1,7 +1,9 @@
 // Helpers for calling into Python and raising its exceptions.
 #pragma once
 
+#include <cxxabi.h>
 #include <nanobind/nanobind.h>
+#include <unistd.h>
 
 #include <new>
 #include <stdexcept>
@@ -29,6 +31,18 @@ template <class... Values>
 // Whether an optional argument was left out or is None.
 inline bool absent(PyObject* given) { return given == nullptr || given == Py_None; }
 
+// Returns `body()`, which runs Python code. During shutdown, Python ends a daemon thread that asks
+// for the GIL by unwinding its stack. This blocks such a thread forever instead, since our callers'
+// destructors would free Python objects without the GIL.
+template <class Body>
+auto run_python(const Body& body) {
+  try {
+    return body();
+  } catch (const abi::__forced_unwind&) {
+    for (;;) pause();
+  }
+}
+
 // An attribute of a Python module, which is imported at the first use and then kept.
 class Imported {
  public:
@@ -36,13 +50,14 @@ class Imported {
 
   PyObject* get() {
     if (object_ == nullptr) [[unlikely]] {
-      object_ = nb::getattr(nb::module_::import_(module_), name_).release().ptr();
+      const nb::object module = checked(run_python([&] { return PyImport_ImportModule(module_); }));
+      object_ = nb::getattr(module, name_).release().ptr();
     }
     return object_;
   }
   template <class... Values>
   nb::object operator()(Values&&... values) {
-    return nb::handle(get())(std::forward<Values>(values)...);
+    return run_python([&] { return nb::handle(get())(std::forward<Values>(values)...); });
   }
 
  private:
@@ -56,7 +71,7 @@ class Imported {
 template <class Body>
 PyObject* to_python(const Body& body) noexcept {
   try {
-    return body().release().ptr();
+    return run_python(body).release().ptr();
   } catch (nb::python_error& error) {
     error.restore();
   } catch (const std::bad_alloc&) {

@@ -131,7 +131,8 @@ void prepare_allreduce_object(Operation& operation, const Arguments& given) {
                        Pickled::dump(given[kObj], SIZE_MAX));
   operation.value = all.load(0);
   for (size_t rank = 1; rank < operation.handle.ranks(); ++rank) {
-    operation.value = function(operation.value, all.load(rank));
+    const nb::object next = all.load(rank);
+    operation.value = run_python([&] { return function(operation.value, next); });
   }
 }
 

@@ -55,7 +55,7 @@ PyObject* call_dumps(Imported& dumps, PyObject* object) {
   static PyObject* const kKeywords =
       Py_BuildValue("(N)", PyUnicode_InternFromString("buffer_callback"));
   PyObject* const arguments[] = {object, kProtocol, kCallback};
-  return PyObject_Vectorcall(dumps.get(), arguments, 2, kKeywords);
+  return run_python([&] { return PyObject_Vectorcall(dumps.get(), arguments, 2, kKeywords); });
 }
 
 // Whether the pickler has failed on an object that cannot be imported by name, like a lambda.
@@ -132,7 +132,7 @@ nb::object Pickled::load() const {
   const nb::object pickle =
       checked(body.size() < 1024 ? PyBytes_FromStringAndSize(start, std::ssize(body))
                                  : PyMemoryView_FromMemory(start, std::ssize(body), PyBUF_READ));
-  if (buffers.empty()) return checked(PyObject_CallOneArg(loads.get(), pickle.ptr()));
+  if (buffers.empty()) return checked(run_python([&] { return PyObject_CallOneArg(loads.get(), pickle.ptr()); }));
   nb::list owners;
   for (const OwnedMemory& buffer : buffers) owners.append(buffer.owner);
   return loads(pickle, nb::arg("buffers") = owners);

@@ -1,7 +1,10 @@
 """Python objects between real processes."""
 
+import operator
 import threading
+import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -62,6 +65,72 @@ def in_collectives(world):
         assert same(world.allgather_object(own), objs)
         assert same(world.gather_object(own, root), objs if is_root else None)
         assert same(world.scatter_object(objs if is_root else None, root), own)
+        got = world.alltoall_object([[rank, own] for rank in range(world.size)])
+        assert same(got, [[world.rank, obj] for obj in objs])
+        assert same(world.allreduce_object([own], operator.add), objs)
+
+
+def of_every_size_around_one_round(world):
+    ranks = range(world.size)
+    for size in range(180, 230):
+        objs = [bytes([rank]) * (size + 7 * rank) for rank in ranks]
+        own = objs[world.rank]
+        assert world.broadcast_object(own) == objs[0]
+        assert world.allgather_object(own) == objs
+        assert world.gather_object(own) == (None if world.rank else objs)
+        assert world.scatter_object(objs) == own
+        assert world.alltoall_object([own] * world.size) == objs
+
+
+def reduced_in_rank_order(world):
+    assert world.allreduce_object(str(world.rank), operator.add) == "012"[: world.size]
+    assert world.allreduce_object((-world.rank, world.rank), min)[1] == world.size - 1
+    own = [world.rank]
+    assert world.allreduce_object(own, operator.iadd) == list(range(world.size))
+    assert own == [world.rank]
+    if world.size > 1:
+        with pytest.raises(ZeroDivisionError):
+            world.allreduce_object(0, operator.truediv)
+
+
+def without_blocking(world):
+    after, before = (world.rank + 1) % world.size, (world.rank - 1) % world.size
+    for obj, expected in zip(samples(world.rank), samples(before), strict=True):
+        sent = world.isend_object(obj, after, 3)
+        got, status = ringway.wait_all([world.irecv_object(status=True), sent])[0]
+        assert same(got, expected)
+        assert status[:2] == (before, 3)
+        world.barrier()
+        # A posted receive lets a blocking send finish, before anybody waits for that receive.
+        receive = world.irecv_object(before)
+        world.send_object(obj, after)
+        world.barrier()
+        assert same(receive.wait(), expected)
+        assert receive.wait() is receive.wait()
+    changing = [pattern(MiB)]
+    sent = world.isend_object(changing, after)
+    changing[0][:] = 0
+    assert same(world.recv_object(), [pattern(MiB)])
+    assert sent.wait() is None
+    assert world.irecv_object(tag=9).cancel()
+
+
+class SlowToLoad:
+    def __reduce__(self):
+        return slow_list, ()
+
+
+def slow_list():
+    time.sleep(0.05)
+    return []
+
+
+def one_request_is_unpickled_once_for_all_threads(world):
+    receive = world.irecv_object(world.rank)
+    world.send_object(SlowToLoad(), world.rank)
+    with ThreadPoolExecutor(3) as pool:
+        first, *others = pool.map(lambda _: receive.wait(), range(3))
+    assert all(other is first for other in others)
 
 
 def apart_from_arrays(world):
@@ -94,6 +163,23 @@ def errors_leave_the_group_usable(world):
     world.send_object([Unloadable(), pattern(MiB)], world.rank)
     with pytest.raises(ValueError, match="not a number"):
         world.recv_object(world.rank)
+    receive = world.irecv_object(world.rank)
+    world.send_object([Unloadable(), pattern(MiB)], world.rank)
+    assert receive.done()
+    for _ in range(2):
+        with pytest.raises(ValueError, match="not a number"):
+            receive.wait()
+    for error, text, call in [
+        (TypeError, "pickle", lambda: world.isend_object(threading.Lock(), after)),
+        (ValueError, "dest=-1", lambda: world.isend_object(1, -1)),
+        (ValueError, "tag=-1", lambda: world.irecv_object(tag=-1)),
+        (TypeError, "function must be", lambda: world.allreduce_object(1, "sum")),
+        (ValueError, "objs has 5", lambda: world.alltoall_object([0] * 5)),
+        (TypeError, "not a dict", lambda: world.alltoall_object({0: 0})),
+        (TypeError, "one object per rank", lambda: world.alltoall_object(None)),
+    ]:
+        with pytest.raises(error, match=text):
+            call()
     assert world.allgather_object(world.rank) == list(range(world.size))
 
 
@@ -112,6 +198,10 @@ def test_objects(n):
         sent_with_wildcards_in_order,
         picked_by_tag,
         in_collectives,
+        of_every_size_around_one_round,
+        reduced_in_rank_order,
+        without_blocking,
+        one_request_is_unpickled_once_for_all_threads,
         apart_from_arrays,
         errors_leave_the_group_usable,
         with_no_importable_name,
@@ -129,6 +219,7 @@ def test_large_buffers_are_not_copied():
             (lambda: world.scatter_object([obj, obj]), (0, 1)),
             (lambda: world.gather_object(obj), (1, 0)),
             (lambda: world.allgather_object(obj), (1, 1)),
+            (lambda: world.alltoall_object([obj, obj]), (1, 1)),
         ]
         tracemalloc.start()
         for call, arrays in calls:
