@@ -132,7 +132,8 @@ nb::object Pickled::load() const {
   const nb::object pickle =
       checked(body.size() < 1024 ? PyBytes_FromStringAndSize(start, std::ssize(body))
                                  : PyMemoryView_FromMemory(start, std::ssize(body), PyBUF_READ));
-  if (buffers.empty()) return checked(run_python([&] { return PyObject_CallOneArg(loads.get(), pickle.ptr()); }));
+  if (buffers.empty())
+    return checked(run_python([&] { return PyObject_CallOneArg(loads.get(), pickle.ptr()); }));
   nb::list owners;
   for (const OwnedMemory& buffer : buffers) owners.append(buffer.owner);
   return loads(pickle, nb::arg("buffers") = owners);

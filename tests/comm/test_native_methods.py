@@ -24,7 +24,7 @@ def ordinary_calls_run_no_python_code(world):
         world.scan(3, exclusive=True)
         world.allreduce(np.float32(1))
         world.broadcast(2.5)
-        world.allgather(x[: world.rank + 1], counts=(1, 2))
+        world.allgather(x[: 2 - other], counts=(1, 2))
         world.alltoall(x, send_counts=[2, 2])
         world.ialltoall(x, out=y, send_counts=counts, recv_counts=counts).wait()
         world.reduce_scatter(x, counts=[1, 3])
@@ -42,7 +42,7 @@ def ordinary_calls_run_no_python_code(world):
     calls()
     sys.setprofile(None)
     gc.enable()
-    assert entered == [calls.__code__]
+    assert entered == [calls.__code__], entered
 
 
 def arguments_bind_as_in_python(world):
@@ -97,5 +97,3 @@ def test_help_describes_the_native_methods():
     for documented in (ringway.Group.probe, ringway.Request.wait, ringway.wait_any):
         assert "Returns:" in inspect.getdoc(documented)
     assert ringway.Request[int].__origin__ is ringway.Request
-
-

@@ -115,7 +115,8 @@ def test_probing_for_a_rank_that_has_left():
     def check(world):
         group = world.split(0)
         if world.rank == 1:
-            return group.close()
+            group.close()
+            return
         with pytest.raises(ringway.RankFailedError):
             group.probe(1)
         group.close()

@@ -65,8 +65,8 @@ def a_failed_request_has_ended(world):
 def another_thread_or_a_signal_ends_the_wait(world):
     requests = [world.irecv_object(world.rank, tag) for tag in (0, 1)]
     signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
     with pytest.raises(KeyboardInterrupt):
-        signal.setitimer(signal.ITIMER_REAL, 0.05)
         ringway.wait_any(requests)
     sender = threading.Timer(0.05, world.send_object, ("late", world.rank, 1))
     sender.start()

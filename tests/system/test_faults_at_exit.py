@@ -118,3 +118,23 @@ def test_a_rank_that_the_program_went_on_without_has_omitted_no_call(runner, car
     """
     survivor, _ = runner.ranks(2, body)
     assert survivor.wait() == 0, survivor.output()
+
+
+def test_a_daemon_thread_may_be_unpickling_at_exit(runner):
+    body = """
+        import threading
+
+        class Slow:
+            def __reduce__(self):
+                return time.sleep, (0.001,)
+
+        class Lingers:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.1)
+
+        world, lingers = init(), Lingers()
+        world.send_object([Slow() for _ in range(20_000)], rank)
+        threading.Thread(target=world.recv_object, daemon=True).start()
+        time.sleep(0.1)
+    """
+    assert not failures(runner.ranks(1, body))
