@@ -26,6 +26,8 @@ constexpr uint32_t kCallsPerPoll = 64;
 // with computation, and waking a thread costs little in comparison.
 constexpr size_t kLargestDeferred = size_t{1} << 20;
 
+[[gnu::noinline]] FaultPtr closed_fault() { return make_fault({.cause = Cause::kClosed}); }
+
 // Whether the end of such a collective proves that every member has called it.
 constexpr bool synchronizes_all(Kind kind) {
   return kind == Kind::kBarrier || kind == Kind::kAllreduce || kind == Kind::kAllgather ||
@@ -58,7 +60,7 @@ std::shared_ptr<Context> Engine::open(uint64_t id, const std::vector<Peer>& peer
   auto context =
       std::make_shared<Context>(id, peers, config_, std::ranges::all_of(peers, is_local));
   if (stopped_) {
-    context->revoked_by = make_fault({.cause = Cause::kClosed});
+    context->revoked_by = closed_fault();
   } else if (!contexts_.emplace(id, context).second) {
     throw std::invalid_argument("a group with this id is open");
   }
@@ -104,11 +106,9 @@ bool Engine::is_urgent(const Request& request) const {
   }
 }
 
-[[gnu::flatten]] bool Engine::run_fast_path(Request& request, bool waits) {
-  if (request.type != Request::Type::kCollective) return false;
-  auto& collective = static_cast<Collective&>(request);
-  if (!collective.plan.is_exchange || request.unpacker != nullptr || !progress_.idle() ||
-      request.context.issued % kCallsPerPoll == 0 || !fast_path_.send(collective) ||
+[[gnu::flatten]] bool Engine::run_collective_on_fast_path(Collective& collective, bool waits) {
+  if (!collective.plan.is_exchange || collective.unpacker != nullptr || !progress_.idle() ||
+      collective.context.issued % kCallsPerPoll == 0 || !fast_path_.send(collective) ||
       !receive_on_fast_path(collective, waits)) {
     return false;
   }
@@ -138,7 +138,7 @@ void Engine::admit(Request& request) {
   Context& context = request.context;
   progress_.add(request);
   if (context.revoked_by) return progress_.finish(request, context.revoked_by);
-  if (context.closed) return progress_.finish(request, make_fault({.cause = Cause::kClosed}));
+  if (context.closed) return progress_.finish(request, closed_fault());
   switch (request.type) {
     case Request::Type::kCollective:
       return enqueue(static_cast<Collective&>(request));
@@ -151,11 +151,16 @@ void Engine::admit(Request& request) {
       progress_.finish(request, context.member_failure);
       return revoke(context, context.member_failure);
     case Request::Type::kClosing:
-      context.closed = true;
-      context.closing = &static_cast<Closing&>(request);
-      p2p_.close(context, make_fault({.cause = Cause::kClosed}));
-      return activate(context);
+      return begin_closing(static_cast<Closing&>(request));
   }
+}
+
+[[gnu::noinline]] void Engine::begin_closing(Closing& closing) {
+  Context& context = closing.context;
+  context.closed = true;
+  context.closing = &closing;
+  p2p_.close(context, closed_fault());
+  activate(context);
 }
 
 void Engine::enqueue(Collective& collective) {
@@ -416,7 +421,7 @@ bool Engine::advance_closing(Context& context) {
   } else {
     stall_detector_.send_final_status(context);
     progress_.finish(*std::exchange(context.closing, nullptr));
-    fail(context, make_fault({.cause = Cause::kClosed}));
+    fail(context, closed_fault());
   }
   return true;
 }
@@ -500,7 +505,7 @@ void Engine::stop(PeerState how, std::string_view exit_reason) {
   drive_until([&](bool late) {
     while (!contexts_.empty()) {
       const std::shared_ptr<Context> context = contexts_.begin()->second;
-      fail(*context, make_fault({.cause = Cause::kClosed}));
+      fail(*context, closed_fault());
     }
     if (!control_queue_.empty() && !late) return false;
     control_queue_.clear();

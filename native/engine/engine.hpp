@@ -169,7 +169,11 @@ class Engine final : FrameHandler, Work {
   Context* find(uint64_t id);
   // Tries the fast path, and returns whether the request is done. If it is not, the caller must
   // `admit` it, even if the fast path has begun it.
-  bool run_fast_path(Request& request, bool waits);
+  bool run_fast_path(Request& request, bool waits) {
+    return request.type == Request::Type::kCollective &&
+           run_collective_on_fast_path(static_cast<Collective&>(request), waits);
+  }
+  bool run_collective_on_fast_path(Collective& collective, bool waits);
   // Tries to finish a collective that `start` has begun on the fast path.
   void resume_fast_path(Request& request, bool waits);
   bool receive_on_fast_path(Collective& collective, bool waits);
@@ -181,6 +185,7 @@ class Engine final : FrameHandler, Work {
   bool advance(Context& context);
   bool advance_running(Context& context);
   void complete(Collective& collective);
+  void begin_closing(Closing& closing);
   bool advance_closing(Context& context);
   std::vector<int32_t> awaited_by(Request& request);
   // Fails the group's pending and future requests on this rank.

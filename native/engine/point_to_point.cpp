@@ -10,9 +10,10 @@ namespace {
 
 // Roughly the memory that an unreceived message takes apart from its payload.
 constexpr size_t kEnvelopeCost = 512;
-// A message goes in a few chunks, so that copying out overlaps with copying in.
+// A message goes in a few chunks, so that copying out overlaps with copying in. Each chunk costs
+// the receiver a further cache miss, which outweighs that gain for smaller ones.
 constexpr size_t kChunksPerMessage = 4;
-constexpr size_t kSmallestChunk = size_t{8} << 10;
+constexpr size_t kSmallestChunk = size_t{16} << 10;
 constexpr size_t kReadBytes = size_t{2} << 20;
 
 Header envelope_for(const Send& send, FrameType type) {
@@ -25,6 +26,15 @@ Header envelope_for(const Send& send, FrameType type) {
   return header;
 }
 
+Address address_of(const Context& context, Peer peer, const Header& header) {
+  return {header.lane, static_cast<int32_t>(header.number), context.rank_of(peer)};
+}
+
+Datatype datatype_of(Context& context, const Address& from, const Header& header) {
+  if (header.dtype != kOpaque) return {.dtype = header.dtype};
+  return {header.dtype, context.member(from.rank).dtype_received};
+}
+
 Peer peer_of(const Send& send) { return send.context.member(send.to.rank).peer; }
 
 Header reply(FrameType type, Envelope envelope) {
@@ -33,7 +43,7 @@ Header reply(FrameType type, Envelope envelope) {
   return header;
 }
 
-FaultPtr left_fault(const Context& context, int rank) {
+[[gnu::noinline]] FaultPtr left_fault(const Context& context, int rank) {
   std::vector<int32_t> ranks;
   for (int other = 0; other < context.size(); ++other) {
     if (rank == kAny ? other != context.rank : other == rank) ranks.push_back(other);
@@ -82,16 +92,21 @@ void PointToPoint::demand_progress() {
 
 // Sending
 
-void PointToPoint::start(Send& send) {
+// This and `on_frame` are flattened, and what a small message does not need is kept out of line.
+// The calls between their many small parts would otherwise add a fifth to the instructions.
+[[gnu::flatten]] void PointToPoint::start(Send& send) {
   Context& context = send.context;
   if (has_left(context, send.to.rank))
     return progress_.finish(send, left_fault(context, send.to.rank));
   if (send.to.rank == context.rank) return send_to_self(send);
   const Peer peer = context.member(send.to.rank).peer;
   PeerTraffic& to = traffic(peer);
-  if (to.unsent.empty() && send_envelope(peer, to, send)) return;
-  to.unsent.push_back(&send);
-  ++context.unsent;
+  if (!to.unsent.empty() || !send_envelope(peer, to, send)) queue_unsent(peer, send);
+}
+
+[[gnu::noinline]] void PointToPoint::queue_unsent(Peer peer, Send& send) {
+  traffic(peer).unsent.push_back(&send);
+  ++send.context.unsent;
   schedule(peer);
 }
 
@@ -104,26 +119,36 @@ bool PointToPoint::send_envelope(Peer peer, PeerTraffic& to, Send& send) {
   if (send.datatype.dtype == kOpaque && !send_dtype_name(peer, send)) return false;
   const size_t cost = send.size + kEnvelopeCost;
   send.id = ++last_id_;
-  if (!send.synchronous && send.size <= config_.eager_limit &&
-      to.credit_used + cost <= eager_budget_) {
-    if (!send_chunk(peer, send, FrameType::kEager)) return false;
-    to.credit_used += cost;
-    // Send all chunks that have room now, so that the send needs no further progress.
-    while (send.sent < send.size && send_chunk(peer, send, FrameType::kChunk)) {
-    }
-    if (send.sent == send.size) {
-      progress_.finish(send);
-    } else {
-      to.streaming.push_front(&send);  // eager messages go ahead of large transfers
-      schedule(peer);
-    }
-    return true;
+  if (send.synchronous || send.size > config_.eager_limit ||
+      to.credit_used + cost > eager_budget_) {
+    return send_rts(peer, send);
   }
+  if (!send_chunk(peer, send, FrameType::kEager)) return false;
+  to.credit_used += cost;
+  if (send.sent == send.size) {
+    progress_.finish(send);
+  } else {
+    send_other_chunks(peer, send);
+  }
+  return true;
+}
+
+// Sends all chunks of an eager message that have room now, so that the send usually needs no
+// further progress. A receiver that spins copies each one out meanwhile.
+[[gnu::noinline]] void PointToPoint::send_other_chunks(Peer peer, Send& send) {
+  while (send_chunk(peer, send, FrameType::kChunk)) {
+    if (send.sent == send.size) return progress_.finish(send);
+  }
+  traffic(peer).streaming.push_front(&send);  // eager messages go ahead of large transfers
+  schedule(peer);
+}
+
+[[gnu::noinline]] bool PointToPoint::send_rts(Peer peer, Send& send) {
   // A sender that waits copies in while the receiver copies out, which is faster than a single
   // copy. A single copy is better if the sender has resumed its work or has no core to wait on.
   const bool allows_read = config_.single_copy_limit > 0 &&
                            send.size >= config_.single_copy_limit &&
-                           (config_.oversubscribed || !send.blocking) && to.local;
+                           (config_.oversubscribed || !send.blocking) && traffic(peer).local;
   const RemoteBuffer remote_buffer = expose_buffer(send.data, send.id);
   if (!try_send(transport_, peer, envelope_for(send, FrameType::kRts),
                 std::as_bytes(std::span(&remote_buffer, allows_read ? 1 : 0)))) {
@@ -139,7 +164,7 @@ void PointToPoint::add_pending_rts(Peer peer, Send& send) {
   engage(peer);
 }
 
-bool PointToPoint::send_dtype_name(Peer peer, const Send& send) {
+[[gnu::noinline]] bool PointToPoint::send_dtype_name(Peer peer, const Send& send) {
   std::string& last = send.context.member(send.to.rank).dtype_sent;
   if (last == send.datatype.name) return true;
   const Header header{.context = send.context.id, .type = FrameType::kDtype};
@@ -190,7 +215,7 @@ bool PointToPoint::push_sends() {
 }
 
 // A message to this rank itself is treated as a request to send, whose payload is read with memcpy.
-void PointToPoint::send_to_self(Send& send) {
+[[gnu::noinline]] void PointToPoint::send_to_self(Send& send) {
   Context& context = send.context;
   send.id = ++last_id_;
   add_pending_rts(config_.self, send);
@@ -300,16 +325,25 @@ bool PointToPoint::withdraw(Receive& receive, const FaultPtr& why) {
   return true;
 }
 
-void PointToPoint::on_frame(Context* context, Peer peer, const Header& header, Payload payload) {
+[[gnu::flatten]] void PointToPoint::on_frame(Context* context, Peer peer, const Header& header,
+                                             Payload payload) {
+  const bool is_envelope = header.type == FrameType::kEager || header.type == FrameType::kRts;
+  if (is_envelope && context != nullptr && !context->closed) {
+    on_envelope(*context, peer, header, payload);
+  } else {
+    on_other_frame(context, peer, header, payload);
+  }
+  if (payload.lease != kNoLease) transport_.release(peer, payload.lease);
+}
+
+[[gnu::noinline]] void PointToPoint::on_other_frame(Context* context, Peer peer,
+                                                    const Header& header, Payload payload) {
   const auto [size, id] = header.envelope;
   switch (header.type) {
-    case FrameType::kEager:
+    case FrameType::kEager:  // its group is closed or revoked
+      return_credit(peer, size);
+      break;
     case FrameType::kRts:
-      if (context != nullptr && !context->closed) {
-        on_envelope(*context, peer, header, payload);
-      } else if (header.type == FrameType::kEager) {
-        return_credit(peer, size);
-      }
       break;
     case FrameType::kDtype:
       if (context != nullptr) {
@@ -332,23 +366,26 @@ void PointToPoint::on_frame(Context* context, Peer peer, const Header& header, P
     default:
       traffic(peer).credit_used -= size;
   }
-  if (payload.lease != kNoLease) transport_.release(peer, payload.lease);
 }
 
 void PointToPoint::on_envelope(Context& context, Peer peer, const Header& header, Payload payload) {
-  const Address from{header.lane, static_cast<int32_t>(header.number), context.rank_of(peer)};
-  const bool eager = header.type == FrameType::kEager;
-  const size_t size = header.envelope.size;
-  Datatype type{.dtype = header.dtype};
-  if (type.dtype == kOpaque) type.name = context.member(from.rank).dtype_received;
+  const Address from = address_of(context, peer, header);
   Receive* const receive = context.match_queue.match(from);
-  const bool whole = eager && payload.length == size;
-  if (receive != nullptr && whole && deliver_whole(*receive, from, type, payload)) {
-    return return_credit(peer, size);
+  const bool whole = header.type == FrameType::kEager && payload.length == header.envelope.size;
+  if (receive != nullptr && whole &&
+      deliver_whole(*receive, from, datatype_of(context, from, header), payload)) {
+    return return_credit(peer, payload.length);
   }
+  add_message(context, peer, header, payload, receive);
+}
 
-  const auto message =
-      std::make_shared<IncomingMessage>(context, from, peer, header.envelope, type);
+// Starts to keep track of a message. `receive` is the posted receive that matches it, or null.
+[[gnu::noinline]] void PointToPoint::add_message(Context& context, Peer peer, const Header& header,
+                                                 Payload payload, Receive* receive) {
+  const Address from = address_of(context, peer, header);
+  const bool eager = header.type == FrameType::kEager;
+  const auto message = std::make_shared<IncomingMessage>(context, from, peer, header.envelope,
+                                                         datatype_of(context, from, header));
   message->eager = eager;
   message->awaits_cts = !eager;
   if (!eager && payload.length == sizeof(RemoteBuffer)) {
@@ -541,10 +578,12 @@ void PointToPoint::return_credit(Peer peer, size_t size) {
     return;
   }
   from.credit_owed += size + kEnvelopeCost;
-  if (from.credit_owed >= eager_budget_ / 4) {
-    control_queue_.send(peer,
-                        reply(FrameType::kEagerCredit, {std::exchange(from.credit_owed, 0), 0}));
-  }
+  if (from.credit_owed >= eager_budget_ / 4) send_credit(peer);
+}
+
+[[gnu::noinline]] void PointToPoint::send_credit(Peer peer) {
+  const size_t credit = std::exchange(traffic(peer).credit_owed, 0);
+  control_queue_.send(peer, reply(FrameType::kEagerCredit, {credit, 0}));
 }
 
 // Closing and failure

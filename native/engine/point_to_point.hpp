@@ -84,6 +84,9 @@ class PointToPoint {
   void add_pending_rts(Peer peer, Send& send);
   bool push_sends();
   bool send_envelope(Peer peer, PeerTraffic& to, Send& send);
+  bool send_rts(Peer peer, Send& send);
+  void send_other_chunks(Peer peer, Send& send);
+  void queue_unsent(Peer peer, Send& send);
   bool send_dtype_name(Peer peer, const Send& send);
   bool send_chunk(Peer peer, Send& send, FrameType type);
   void send_to_self(Send& send);
@@ -92,6 +95,10 @@ class PointToPoint {
                   bool streaming_too);
 
   void on_envelope(Context& context, Peer peer, const Header& header, Payload payload);
+  void add_message(Context& context, Peer peer, const Header& header, Payload payload,
+                   Receive* receive);
+  void on_other_frame(Context* context, Peer peer, const Header& header, Payload payload);
+  void send_credit(Peer peer);
   bool deliver_whole(Receive& receive, const Address& from, const Datatype& type, Payload payload);
   void on_chunk(Peer peer, uint64_t id, Payload payload);
   bool store_chunk(IncomingMessage& message, Payload payload);

@@ -53,6 +53,8 @@ void move_to_own_core(size_t home) {
   sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
+[[gnu::noinline]] FaultPtr evicted_fault() { return make_fault({.cause = Cause::kEvicted}); }
+
 unsigned spins_for(const Config& config) {
   if (config.oversubscribed) return 0;
   return config.networked ? kNetworkedSpins : kSpins;
@@ -98,18 +100,32 @@ void Progress::add(Request& request) {
   ++request.context.pending;
 }
 
-void Progress::finish(Request& request, FaultPtr fault) {
+void Progress::finish(Request& request) {
   // Peers reuse the buffers of a rank that they have fenced, so the data that such a rank has read
   // may be garbage.
-  if (!fault && !stopped_ && transport_.fenced()) fault = make_fault({.cause = Cause::kEvicted});
+  if (!stopped_ && transport_.fenced()) [[unlikely]] {
+    return finish(request, evicted_fault());
+  }
+  mark_done(request);
+}
+
+[[gnu::noinline]] void Progress::finish(Request& request, const FaultPtr& fault) {
+  request.fault = fault;
+  mark_done(request);
+}
+
+void Progress::mark_done(Request& request) {
   --pending_;
   ++finished_;
   urgent_ -= request.urgent ? 1 : 0;
   polls_ = 0;
   --request.context.pending;
   request.context.moved = true;
-  request.fault = std::move(fault);
   request.done = true;
+  if (request.notify >= 0 || request.sleepers > 0) wake_waiters(request);
+}
+
+[[gnu::noinline]] void Progress::wake_waiters(Request& request) {
   if (request.notify >= 0) eventfd_write(request.notify, 1);
   if (request.sleepers > 0) {
     woken_.notify_all();
@@ -118,13 +134,15 @@ void Progress::finish(Request& request, FaultPtr fault) {
 }
 
 bool Progress::step() {
-  if (tick_due_.load(std::memory_order_relaxed)) [[unlikely]] {
-    tick_due_.store(false, std::memory_order_relaxed);
-    const Clock::time_point now = Clock::now();
-    const Clock::duration gap = now - std::exchange(last_tick_, now);
-    work_.tick(std::chrono::duration<double>(std::min<Clock::duration>(gap, kLongestTick)).count());
-  }
+  if (tick_due_.load(std::memory_order_relaxed)) run_tick();
   return work_.make_progress();
+}
+
+[[gnu::noinline]] void Progress::run_tick() {
+  tick_due_.store(false, std::memory_order_relaxed);
+  const Clock::time_point now = Clock::now();
+  const Clock::duration gap = now - std::exchange(last_tick_, now);
+  work_.tick(std::chrono::duration<double>(std::min<Clock::duration>(gap, kLongestTick)).count());
 }
 
 bool Progress::spin(WaitSet& set) {
@@ -240,6 +258,11 @@ void Progress::end_driving(bool may_defer) {
       return set_demanding(polls_ > kDemandAfterPolls);
     }
   }
+  hand_over();
+}
+
+// Leaves the pending work to a sleeping caller or to the background thread.
+[[gnu::noinline]] void Progress::hand_over() {
   const Waiter next_waiter = polling_ ? Waiter::kCaller : Waiter::kBackground;
   arm_wakeup(next_waiter);
   if (step()) transport_.wake(next_waiter);

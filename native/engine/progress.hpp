@@ -110,7 +110,8 @@ class Progress {
   // Keeps the background thread ready to drive the engine until this pending request is done.
   void make_urgent(Request& request) { urgent_ += std::exchange(request.urgent, true) ? 0 : 1; }
   // Marks a request as done, and wakes whoever waits for it.
-  void finish(Request& request, FaultPtr fault = nullptr);
+  void finish(Request& request);
+  void finish(Request& request, const FaultPtr& fault);
   [[nodiscard]] bool has_pending() const { return pending_ > 0; }
   // Whether no request is pending and no tick is due.
   [[nodiscard]] bool idle() const {
@@ -141,8 +142,12 @@ class Progress {
  private:
   static constexpr unsigned kBriefSpins = 64;
 
+  void mark_done(Request& request);
+  void wake_waiters(Request& request);
+  void run_tick();
   void begin_driving();
   void end_driving(bool may_defer = true);
+  void hand_over();
   bool defer();
   void set_demanding(bool on);
   void arm_wakeup(Waiter who);
