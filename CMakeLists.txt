@@ -29,6 +29,9 @@ nanobind_add_module(_engine NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
   native/bindings/operation.cpp
   native/bindings/pickles.cpp
   native/bindings/request_object.cpp
+  native/bindings/tensor_pin.cpp
+  native/bindings/tensors.cpp
+  native/bindings/torch_calls.cpp
   native/bindings/waits.cpp)
 set_target_properties(_engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(_engine PRIVATE -Wall -Wextra -Wno-missing-field-initializers)

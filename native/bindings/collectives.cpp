@@ -114,19 +114,6 @@ Bounds in_elements(Bounds rows, const Array& x) {
   return rows;
 }
 
-// Mixes bounds on which all ranks must agree into the digest. Equal parts give no bounds and the
-// same digest, so the call matches one without counts.
-void share_bounds(Call& call, Bounds& bounds) {
-  uint64_t hash = call.digest;
-  bool equal = true;
-  for (size_t index = 0; index < bounds.size(); ++index) {
-    equal = equal && bounds[index] == index * bounds[1];
-    hash = (hash ^ (hash >> 32) ^ bounds[index]) * 0x9e3779b97f4a7c15U + 1;
-  }
-  if (equal) return bounds.clear();
-  call.digest = (static_cast<uint32_t>(hash >> 34) | kHashed) & 0x7fffffffU;
-}
-
 // Results
 
 // Makes `out` the result after checking it, or else a new array. Returns its memory.
@@ -361,6 +348,17 @@ void prepare_alltoall(Operation& operation, const Arguments& given) {
 }
 
 }  // namespace
+
+void share_bounds(Call& call, Bounds& bounds) {
+  uint64_t hash = call.digest;
+  bool equal = true;
+  for (size_t index = 0; index < bounds.size(); ++index) {
+    equal = equal && bounds[index] == index * bounds[1];
+    hash = (hash ^ (hash >> 32) ^ bounds[index]) * 0x9e3779b97f4a7c15U + 1;
+  }
+  if (equal) return bounds.clear();
+  call.digest = (static_cast<uint32_t>(hash >> 34) | kHashed) & 0x7fffffffU;
+}
 
 std::span<const NativeCall> collective_calls() {
   static constexpr NativeCall kCalls[] = {

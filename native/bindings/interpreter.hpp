@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
+#include <iterator>
 #include <new>
 #include <stdexcept>
 
@@ -63,6 +64,30 @@ class Imported {
  private:
   const char* module_;
   const char* name_;
+  PyObject* object_ = nullptr;
+};
+
+// The name of an attribute, which is interned at the first use.
+class Name {
+ public:
+  constexpr explicit Name(const char* text) : text_(text) {}
+
+  PyObject* get() {
+    if (object_ == nullptr) [[unlikely]] {
+      object_ = checked(PyUnicode_InternFromString(text_)).release().ptr();
+    }
+    return object_;
+  }
+  nb::object read(nb::handle owner) { return checked(PyObject_GetAttr(owner.ptr(), get())); }
+  // Calls the owner's method of this name.
+  template <class... Values>
+  nb::object call(nb::handle owner, const Values&... values) {
+    PyObject* const arguments[] = {owner.ptr(), values.ptr()...};
+    return checked(PyObject_VectorcallMethod(get(), arguments, std::size(arguments), nullptr));
+  }
+
+ private:
+  const char* text_;
   PyObject* object_ = nullptr;
 };
 

@@ -28,6 +28,7 @@
 #include "bindings/native_method.hpp"
 #include "bindings/operation.hpp"
 #include "bindings/request_object.hpp"
+#include "bindings/torch_calls.hpp"
 #include "bindings/waits.hpp"
 #include "transport/router.hpp"
 #include "transport/shm/shm_transport.hpp"
@@ -37,74 +38,26 @@ namespace {
 
 using namespace nb::literals;
 
-std::unique_ptr<Operation> collective(GroupHandle& handle, uint8_t kind, uint8_t dtype,
-                                      uint64_t count, nb::handle input, nb::handle output,
-                                      uint8_t op, uint32_t root, uint32_t digest,
-                                      std::optional<Bounds> input_bounds,
-                                      std::optional<Bounds> output_bounds) {
-  const Call call{.count = count,
-                  .digest = digest & 0x7fffffffU,
-                  .root = root & 0xfffffU,
-                  .kind = Kind{kind},
-                  .op = Op{op},
-                  .dtype = Dtype{dtype}};
-  auto operation = std::make_unique<Operation>(handle);
-  operation->keep(nb::make_tuple(nb::find(handle), input, output));
-  if (input_bounds && output_bounds) {
-    operation->input_bounds = std::move(*input_bounds);
-    operation->output_bounds = std::move(*output_bounds);
-  }
-  operation->set_collective(call, address_of(input), address_of(output));
-  return operation;
+nb::object send_bytes(GroupHandle& handle, uint8_t channel, int32_t tag, int32_t dest,
+                      const nb::bytes& data) {
+  nb::object request = RequestObject::make(handle);
+  Operation& operation = RequestObject::of(request).operation;
+  operation.keep(data);
+  operation.set_send({channel, tag, dest}, static_cast<const std::byte*>(data.data()), data.size());
+  RequestObject::of(request).start();
+  return request;
 }
 
-// Runs an in-place allreduce at an address, without the cost of making an Operation.
-void allreduce(GroupHandle& handle, uint8_t dtype, uint8_t op, uint64_t count, uintptr_t address) {
-  const Call call{.count = count, .kind = Kind::kAllreduce, .op = Op{op}, .dtype = Dtype{dtype}};
-  Collective request(handle.context(), handle.plan_for(call), call);
-  request.input.base = request.output.base = std::bit_cast<std::byte*>(address);
-  ++GroupHandle::collectives_started;
-  handle.run(request, count * element_size(call.dtype));
-}
-
-// Reads a ringway.comm.dtypes.Datatype, which must outlive the result. None means raw bytes.
-Datatype read_datatype(nb::handle given) {
-  if (given.is_none()) return {};
-  const auto [dtype, name] = nb::cast<std::pair<uint8_t, std::string_view>>(given);
-  return {Dtype{dtype}, name};
-}
-
-std::unique_ptr<Operation> send(GroupHandle& handle, uint8_t channel, int32_t tag, int32_t dest,
-                                nb::handle data, size_t size, bool blocking, nb::handle datatype) {
-  auto operation = std::make_unique<Operation>(handle, blocking);
-  operation->keep(nb::make_tuple(nb::find(handle), data, datatype));
-  operation->set_send({channel, tag, dest}, address_of(data), size).datatype =
-      read_datatype(datatype);
-  return operation;
-}
-
-std::unique_ptr<Operation> receive(GroupHandle& handle, uint8_t channel, int32_t tag,
-                                   int32_t source, nb::handle data, size_t capacity,
-                                   nb::handle datatype, bool exact) {
-  auto operation = std::make_unique<Operation>(handle);
-  operation->keep(nb::make_tuple(nb::find(handle), data, datatype));
-  Receive& request = operation->set_receive({channel, tag, source}, address_of(data), capacity);
-  request.allocates = data.is_none();
-  request.datatype = read_datatype(datatype);
-  request.exact = exact;
-  return operation;
-}
-
-// `views` are ringway.comm.arrays.StridedView.
-void unpack(Operation& operation, nb::handle source, const nb::list& views,
-            const nb::object& owner) {
-  operation.keep(owner);
-  operation.unpack(address_of(source), read_views(views));
-}
-
-auto take_allocated(Operation& operation) {
-  auto& request = operation.as<Receive>();
-  return array_of(std::move(request.allocated), request.size);
+nb::object receive_bytes(GroupHandle& handle, uint8_t channel, int32_t tag, int32_t source) {
+  nb::object request = RequestObject::make(handle);
+  Operation& operation = RequestObject::of(request).operation;
+  operation.set_receive({channel, tag, source}, nullptr, 0).allocates = true;
+  operation.is_receive = true;
+  operation.finish = [](Operation& done) -> nb::object {
+    return nb::bytes(done.as<Receive>().allocated.get(), done.as<Receive>().size);
+  };
+  RequestObject::of(request).start();
+  return request;
 }
 
 // NumPy cannot import bfloat16 through DLPack, so this returns the same memory as uint16.
@@ -255,14 +208,8 @@ void add_engine(nb::module_& module) {
       .def(nb::init<std::shared_ptr<EngineHandle>, uint64_t, const std::vector<Peer>&, nb::object,
                     nb::object>())
       .def_rw("timeout", &GroupHandle::timeout)
-      .def("collective", collective, "kind"_a, "dtype"_a, "count"_a, "input"_a.none(),
-           "output"_a.none(), "op"_a = 0, "root"_a = 0, "digest"_a = 0,
-           "input_bounds"_a = nb::none(), "output_bounds"_a = nb::none())
-      .def("allreduce", allreduce)
-      .def("send", send, "channel"_a, "tag"_a, "dest"_a, "data"_a, "size"_a, "blocking"_a,
-           "datatype"_a = nb::none())
-      .def("receive", receive, "channel"_a, "tag"_a, "source"_a, "data"_a.none(), "capacity"_a,
-           "datatype"_a = nb::none(), "exact"_a = false)
+      .def("send_bytes", send_bytes)
+      .def("receive_bytes", receive_bytes)
       .def("closing",
            [](GroupHandle& handle) {
              auto operation = std::make_unique<Operation>(handle);
@@ -276,22 +223,8 @@ void add_engine(nb::module_& module) {
       .def("interrupt", [](GroupHandle& handle) { handle.engine().interrupt(handle.context()); });
 
   nb::class_<Operation>(module, "Operation")
-      .def("unpack", unpack)
       .def("start", &Operation::start)
-      .def("run", &Operation::run)
-      .def("wait", &Operation::wait, "timeout"_a.none())
-      .def("poll", &Operation::poll)
-      .def("succeeded", &Operation::succeeded)
-      .def("usage_error", &Operation::usage_error)
-      .def("check_timeout", &Operation::check_timeout)
-      .def("notify", &Operation::notify)
-      .def("cancel", &Operation::cancel)
-      .def("abandon", &Operation::abandon)
-      .def("take_allocated", take_allocated)
-      .def("status", [](Operation& operation) {
-        const auto& request = operation.as<Receive>();
-        return nb::make_tuple(request.from.rank, request.from.tag, request.size);
-      });
+      .def("run", &Operation::run);
 }
 
 void translate(const std::exception_ptr& thrown, void* /*unused*/) {
@@ -315,6 +248,7 @@ NB_MODULE(_engine, module) {
   add_requests(module);
   add_waits(module);
   add_native_methods(module);
+  torch::add_torch_calls(module);
   add_flows(module);
   nb::list ops;
   for (const char* const name : kOpNames) ops.append(name);

@@ -47,6 +47,10 @@ inline Call internal_call(Purpose purpose, Kind kind, size_t bytes, int root = 0
               .dtype = Dtype::kUint8};
 }
 
+// Mixes bounds on which all ranks must agree into the digest. Equal parts give no bounds and the
+// same digest, so the call matches one without counts.
+void share_bounds(Call& call, Bounds& bounds);
+
 // Runs `steps`, and revokes the group if they raise. Use it once peers have seen a call begin.
 template <class Steps>
 void revoke_on_error(GroupHandle& handle, const Steps& steps) {

@@ -88,7 +88,6 @@ class Operation {
   bool poll() { return done_ || (done_ = handle.engine().poll(*request_)); }
   // Call this only once the operation is done.
   [[nodiscard]] bool failed() const { return request_ != nullptr && request_->fault; }
-  bool succeeded() { return poll() && !failed(); }
   // Returns the cause of a failure that is an error in the user's program and that no other call
   // would report.
   std::optional<Cause> usage_error();

@@ -70,6 +70,14 @@ PyObject* request_check_timeout(PyObject* self, PyObject* waited) {
   });
 }
 
+PyObject* request_abandon(PyObject* self, PyObject* /*unused*/) {
+  return to_python([&] {
+    RequestObject::of(self).operation.abandon();
+    RequestObject::of(self).poll();
+    return nb::none();
+  });
+}
+
 PyObject* request_await(PyObject* self) {
   static constinit Imported result_of("ringway.comm.awaiting", "result_of");
   return to_python([&] { return result_of(nb::handle(self)); });
@@ -133,7 +141,6 @@ RequestObject& RequestObject::of(nb::handle request) {
 }
 
 void RequestObject::start(std::span<PyObject* const> buffers) {
-  static constinit Imported pin("ringway.comm.pinning", "pin");
   PendingRequests& pending = operation.handle.pending;
   if (pending.requests.empty()) {
     pending.starts = 0;
@@ -147,16 +154,10 @@ void RequestObject::start(std::span<PyObject* const> buffers) {
   pending.requests.push_back(nb::borrow(self_));
   position_ = pending.requests.size() - 1;
 
-  const auto may_be_tensor = [](PyObject* buffer) {
-    return !absent(buffer) && !PyArray_Check(buffer) && !is_number(buffer) &&
-           PyObject_CheckBuffer(buffer) == 0;
-  };
-  if (operation.known_done() || std::ranges::none_of(buffers, may_be_tensor)) return;
-  nb::list given;
+  if (operation.known_done()) return;
   for (PyObject* const buffer : buffers) {
-    if (buffer != nullptr) given.append(nb::handle(buffer));
+    if (!absent(buffer) && !PyArray_CheckExact(buffer) && is_tensor(buffer)) pin(buffer);
   }
-  if (nb::object pinned = pin(given); !pinned.is_none()) pin_ = std::move(pinned);
 }
 
 nb::object RequestObject::wait(std::optional<double> timeout) {
@@ -164,7 +165,7 @@ nb::object RequestObject::wait(std::optional<double> timeout) {
   try {
     operation.wait(timeout);
   } catch (const nb::python_error&) {
-    if (pin_.is_valid()) poll();
+    if (!pin_.empty()) poll();
     throw;
   }
   finish();
@@ -188,7 +189,7 @@ void RequestObject::finish() {
   leave_pending();
   finishing_thread_ = PyThread_get_thread_ident();
   result_ = nb::steal(to_python([&] {
-    if (pin_.is_valid() && poll() && field<bool>(pin_, "moved")) {
+    if (poll() && pin_.moved()) {
       fail(PyExc_BufferError, "a tensor was moved, as by share_memory_(), while a call used it");
     }
     return operation.result();
@@ -215,12 +216,11 @@ bool RequestObject::cancel() {
 
 bool RequestObject::poll() {
   if (!operation.poll()) return false;
-  if (pin_.is_valid()) pin_.attr("release")();
+  if (!pin_.empty()) pin_.release();
   return true;
 }
 
 int RequestObject::traverse(visitproc visit, void* arg) const {
-  Py_VISIT(pin_.ptr());
   Py_VISIT(result_.ptr());
   Py_VISIT(error_.ptr());
   return operation.traverse(visit, arg);
@@ -271,6 +271,7 @@ void add_requests(nb::module_& module) {
       {"done", request_predicate<&RequestObject::done>, METH_NOARGS, kDoneDoc},
       {"cancel", request_predicate<&RequestObject::cancel>, METH_NOARGS, kCancelDoc},
       {"_poll", request_predicate<&RequestObject::poll>, METH_NOARGS, nullptr},
+      {"_abandon", request_abandon, METH_NOARGS, nullptr},
       {"_notify", request_notify, METH_O, nullptr},
       {"_check_timeout", request_check_timeout, METH_O, nullptr},
       {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, nullptr},

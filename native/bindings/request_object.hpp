@@ -17,6 +17,7 @@
 
 #include "bindings/interpreter.hpp"
 #include "bindings/operation.hpp"
+#include "bindings/tensor_pin.hpp"
 
 namespace ringway::python {
 
@@ -32,6 +33,8 @@ class RequestObject {
   // Starts the operation. Until it ends, the group keeps the request alive, and those of `buffers`
   // that are PyTorch tensors are pinned. Null entries are ignored.
   void start(std::span<PyObject* const> buffers = {});
+  // Pins a further tensor of a started request, until that ends.
+  void pin(PyObject* tensor) { pin_.add(tensor); }
   // Returns the call's result, or raises its error.
   nb::object wait(std::optional<double> timeout);
   bool done();
@@ -54,7 +57,7 @@ class RequestObject {
 
   PyObject* const self_;
   size_t position_ = kNotPending;  // in the group's pending requests
-  nb::object pin_;                 // a ringway.comm.pinning.Pin
+  TensorPin pin_;
   // `finish` runs once, and sets one of the next two.
   nb::object result_;
   nb::object error_;

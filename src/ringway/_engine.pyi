@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _Result = TypeVar("_Result", covariant=True)
-_Memory: TypeAlias = NDArray[Any] | int | None  # a contiguous array, or an address
 _Datatype: TypeAlias = tuple[int, str]  # see ringway.comm.dtypes.Datatype
 
 KERNELS: str  # the instruction set in use
@@ -35,6 +34,8 @@ class Request(Generic[_Result]):
     def __await__(self) -> Generator[Any, None, _Result]: ...
     def _poll(self) -> bool:
         """Like `done`, without computing the result."""
+    def _abandon(self) -> None:
+        """End the call. If peers would be left waiting, this revokes the group."""
     def _notify(self, eventfd: int, /) -> bool:
         """Signal `eventfd` (none if -1) once the call has ended. Return whether it has now."""
     def _check_timeout(self, waited: float, /) -> float:
@@ -220,55 +221,14 @@ class Engine:
     def evicted(self) -> bool: ...
 
 class GroupHandle:
-    """A group in the engine.
-
-    Its methods do not check their arguments. The operations that they return are not started yet.
-    """
+    """A group in the engine. Its methods do not check their arguments."""
 
     timeout: float
     def __init__(
         self, engine: Engine, id: int, peers: Sequence[int], planner: object, formatter: object, /
     ) -> None: ...
-    def collective(
-        self,
-        kind: int,
-        dtype: int,
-        count: int,
-        input: _Memory,
-        output: _Memory,
-        op: int = 0,
-        root: int = 0,
-        digest: int = 0,
-        input_bounds: Sequence[int] | None = None,
-        output_bounds: Sequence[int] | None = None,
-    ) -> Operation: ...
-    def allreduce(self, dtype: int, op: int, count: int, address: int, /) -> None:
-        """Run a blocking in-place allreduce at `address`, without making an Operation."""
-    def send(
-        self,
-        channel: int,
-        tag: int,
-        dest: int,
-        data: _Memory,
-        size: int,
-        blocking: bool,
-        datatype: _Datatype | None = None,
-    ) -> Operation:
-        """Prepare a send. Without a `datatype`, the message is raw bytes."""
-    def receive(
-        self,
-        channel: int,
-        tag: int,
-        source: int,
-        data: _Memory,
-        capacity: int,
-        datatype: _Datatype | None = None,
-        exact: bool = False,
-    ) -> Operation:
-        """Prepare a receive. If `data` is None, the engine allocates a buffer for the message.
-
-        With `exact`, the receive fails if the message does not fill the buffer.
-        """
+    def send_bytes(self, channel: int, tag: int, dest: int, data: bytes, /) -> Request[None]: ...
+    def receive_bytes(self, channel: int, tag: int, source: int, /) -> Request[bytes]: ...
     def vote(self, digest: int, ballot: int, /) -> int:
         """Return the sum of all members' ballots. The engine also keeps it for `last_vote`."""
     def last_vote(self) -> tuple[int, int]:
@@ -285,35 +245,45 @@ class GroupHandle:
         """Revoke the group, because this rank has abandoned a call that it had started."""
 
 class Operation:
-    """A request to the engine, which keeps the buffers that it uses alive."""
+    """The closing of a group, as a request to the engine."""
 
-    def unpack(self, source: _Memory, views: list[Any], owner: object, /) -> None:
-        """Make the engine copy the result from `source` into the views, as part of the request.
-
-        The views are ringway.comm.arrays.StridedView, and `owner` keeps their memory alive.
-        """
     def start(self) -> bool:
         """Start the operation, and return whether it is already done."""
     def run(self) -> None:
         """Start the operation if need be, and wait. If this raises, the operation is over."""
-    def wait(self, timeout: float | None) -> None:
-        """Wait for the operation. A timeout or a signal raises, and leaves it pending."""
-    def poll(self) -> bool: ...
-    def succeeded(self) -> bool: ...
-    def usage_error(self) -> Cause | None:
-        """Return the cause of a failure that is the program's error and no other call reports."""
-    def check_timeout(self, waited: float, /) -> float:
-        """Warn or raise as `wait` would after `waited` seconds. Return when to check again."""
-    def notify(self, eventfd: int, /) -> bool:
-        """Signal `eventfd` (none if -1) once the operation is done. Return whether it is now."""
-    def cancel(self) -> bool:
-        """Cancel a receive that has no message yet. Return False if it is too late."""
-    def abandon(self) -> None:
-        """End the operation. If peers would be left waiting, this revokes the group."""
-    def status(self) -> tuple[int, int, int]:
-        """Return the source, the tag and the size in bytes of a received message."""
-    def take_allocated(self) -> NDArray[np.uint8]:
-        """Return the message of a receive that had no buffer."""
+
+class TorchCalls:
+    """Checks and runs one group's calls on PyTorch's tensors.
+
+    A `tensor` or a `part` may be in a list of one. A `whole` is a single tensor, or a list that has
+    one for each rank, and `lists` holds one such list on the root. A blocking call returns None,
+    and any other a ringway.torch.work.Work.
+    """
+
+    batch: list[Any] | None  # if it is a list, each new Work is appended
+    @property
+    def undelivered(self) -> set[Request[Any]]:
+        """The requests whose result PyTorch has yet to copy into the caller's tensors."""
+    def __init__(self, handle: GroupHandle, /) -> None: ...
+    def barrier(self, asynchronous: bool, /) -> Any: ...
+    def reduce(self, tensor: Any, op: Any, root: int | None, asynchronous: bool, /) -> Any:
+        """Without a root, this is an allreduce."""
+    def broadcast(self, tensor: Any, root: int, asynchronous: bool, /) -> Any: ...
+    def allgather(self, whole: Any, part: Any, asynchronous: bool, /) -> Any: ...
+    def reduce_scatter(self, part: Any, whole: Any, op: Any, asynchronous: bool, /) -> Any: ...
+    def gather(self, lists: Any, part: Any, root: int, asynchronous: bool, /) -> Any: ...
+    def scatter(self, part: Any, lists: Any, root: int, asynchronous: bool, /) -> Any: ...
+    def alltoall(
+        self,
+        output_whole: Any,
+        input_whole: Any,
+        output_rows: Sequence[int],
+        input_rows: Sequence[int],
+        asynchronous: bool,
+        /,
+    ) -> Any: ...
+    def send(self, tensor: Any, dest: int, tag: int, /) -> Any: ...
+    def receive(self, tensor: Any, source: int | None, tag: int, /) -> Any: ...
 
 class Timeline:
     """Simulates flows in virtual time, without checking values. See native/flows/timeline.hpp."""

@@ -173,6 +173,9 @@ def unusual_tensors(rank):
     dist.all_reduce(x := torch.tensor([rank * 1j]).conj().imag, ReduceOp.MAX)  # negated lazily
     assert x.item() == 0
 
+    dist.group.WORLD.broadcast(x := torch.tensor([rank + 1j]).conj(), 1).wait()  # conjugated lazily
+    assert x.item() == 1 - 1j
+
     eighths = [values(peer, 4).to(torch.float8_e4m3fn) for peer in RANKS]
     dist.all_gather_single(out := torch.empty(12, 2, dtype=torch.float8_e4m3fn), eighths[rank])
     same(out.float(), torch.cat([values(peer, 4) for peer in RANKS]))
@@ -251,6 +254,19 @@ def resizing(rank):
             work.wait()
         assert bool((whole[0] == total).all() and (whole[1:, ::2] == total).all())
         assert bool((whole.resize_(9, 1 << 20)[0] == total).all())
+
+    own, parts = torch.full((2,), rank + 1.0), [torch.zeros(2), torch.zeros(2)]
+    if rank == 1:
+        dist.barrier(signals)
+    work = dist.all_gather(parts, own, async_op=True)
+    if rank == 0:
+        for tensor in (own, *parts):
+            with pytest.raises(RuntimeError, match="not resizable"):
+                tensor.untyped_storage().resize_(0)
+        dist.barrier(signals)
+    assert [part.tolist() for part in work.result()] == [[1, 1], [2, 2]]
+    for tensor in (own, *parts):
+        tensor.untyped_storage().resize_(0)
 
     x = torch.ones(4)
     if rank == 0:

@@ -29,6 +29,14 @@ REFUSALS = [
     (ValueError, "1 entries for 2 ranks", dist.all_gather, [torch.ones(4)], TWO),
     (ValueError, "must divide dimension 0", dist.all_to_all_single, TWO, TWO, [1, 1], [1, 2]),
     (ValueError, "to itself", dist.all_to_all_single, TWO, TWO, [2, 0], [1, 1]),
+    (ValueError, "must divide dimension 0", dist.all_to_all_single, TWO, TWO, [1, 1], [3, -1]),
+    (ValueError, "must divide dimension 0", dist.all_to_all_single, TWO, TWO, [1, 1], [2]),
+    (ValueError, "root=2 is not a rank", lambda group: group.broadcast(TWO, 2)),
+    (ValueError, "not a list of 2", lambda group: group.broadcast([TWO, TWO], 0)),
+    (ValueError, "of one size", dist.gather, TWO, [TWO, THREE], 0),
+    (TypeError, "takes tensors, not int", lambda group: group.broadcast([1], 0)),
+    (TypeError, "dense tensors", dist.broadcast, TWO.to_mkldnn(), 0),
+    (TypeError, "SUM is not defined", dist.all_reduce, TWO.to(torch.float8_e5m2)),
 ]
 
 
@@ -45,6 +53,20 @@ def refusals(rank):
 
 def test_wrong_arguments_are_refused_and_still_count_as_a_call():
     on_ranks(2, refusals)
+
+
+def refusal_within_a_batch(rank):
+    second = torch.ones(2) if rank else torch.ones(1).expand(2)
+    if rank == 0:
+        with pytest.raises(ValueError, match="expanded"):
+            dist.all_reduce_coalesced([torch.ones(2), second])
+    # Rank 0's next call must not pair with the second of rank 1's batch.
+    with pytest.raises(ringway.MismatchError, match="rank 0 made a call that raised"):
+        dist.all_reduce_coalesced([torch.ones(2), second] if rank else [torch.ones(2)])
+
+
+def test_a_refusal_within_a_batch_counts_as_a_call():
+    on_ranks(2, refusal_within_a_batch)
 
 
 def mismatches(rank):

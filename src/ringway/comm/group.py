@@ -50,7 +50,6 @@ class Group:
         self._state = state
         self._job = state.job
         self._handle = state.handle  # The native methods look this attribute up by name.
-        self._pending = state.pending
 
     @property
     def rank(self) -> int:
@@ -631,7 +630,7 @@ class Group:
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is None:
             return self.close()
-        if self._handle.release_finished() + self._pending.release_finished():
+        if self._handle.release_finished():
             self._handle.interrupt()  # The unfinished calls may wait for peers that never come.
         with contextlib.suppress(errors.Error):
             return self.close()

@@ -1,7 +1,6 @@
 """How groups begin and end: `split`, `heal` and `close`."""
 
 import contextlib
-from typing import Any
 
 import numpy as np
 
@@ -78,14 +77,11 @@ def finish_closing(group: GroupState) -> None:
         pass  # A rank that has made its last call need not fail because another rank did.
     finally:
         group.handle.release_finished()
-        group.pending.release_finished()
-    failed, group.pending.usage_errors = group.pending.usage_errors, {}
-    unwaited: dict[_engine.Cause, Any] = {**failed, **group.handle.take_usage_errors()}
-    for cause, operation in unwaited.items():
+    for cause, request in group.handle.take_usage_errors().items():
         if heals and cause is _engine.Cause.LEFT:
             continue  # In a job that heals, a member may leave calls unanswered.
         try:
-            operation.wait(0)
+            request.wait(0)
         except errors.Error as error:
             if type(error) not in reported:
                 error.add_note("The program did not wait for this call.")

@@ -16,7 +16,6 @@ from ringway.comm.agent_client import AgentClient, Notification
 from ringway.comm.bootstrap.startup import JobConfig
 from ringway.comm.error_messages import ErrorFormatter
 from ringway.comm.internal_calls import InternalCalls
-from ringway.comm.operations import PendingRequests
 from ringway.comm.peers import PeerTable
 from ringway.comm.planner import Planner
 from ringway.control import messages
@@ -150,7 +149,6 @@ class GroupState:
         self.formatter = ErrorFormatter(job, self.name, self.rank, peers)
         self.handle = _engine.GroupHandle(job.engine, id, peers, job.planner(peers), self.formatter)
         self.calls = InternalCalls(self.handle)
-        self.pending = PendingRequests()
 
         self.splits = 0  # counts the calls of `split`, for the subgroups' ids
         self.replacements_waiting = 0  # as of the last `agree`

@@ -1,23 +1,17 @@
-"""The base of the process group: its start and end, its names, and how it launches calls."""
+"""The base of the process group: its start and end, its names, and batches of calls."""
 
-import math
-from collections.abc import Sequence
-from functools import partial
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.distributed_c10d import _world
 
 from _ringway_torch import NAME
-from ringway.comm.operations import Request
-from ringway.torch import future_thread
-from ringway.torch.calls import Call, Calls
+from ringway import _engine
 from ringway.torch.membership import Membership
 from ringway.torch.nccl import Nccl
-from ringway.torch.work import Started, Work, advise
+from ringway.torch.work import Work, combined
 
 
 class GroupBase(dist.ProcessGroup):
@@ -43,10 +37,7 @@ class GroupBase(dist.ProcessGroup):
             membership = Membership.in_new_job(options.store, rank, size, timeout)
         self._membership: Membership = membership
         self._handle = membership.state.handle
-        self._pending = membership.state.pending
-        self._calls = Calls(self._handle, rank, size)
-        self._batch: list[dist.Work] | None = None  # while coalescing
-        self._undelivered: set[Request[None]] = set()  # calls whose result PyTorch must copy
+        self._calls = _engine.TorchCalls(self._handle)
         self._nccl = None
         if dist.is_nccl_available():
             store = PrefixStore(f"nccl/{membership.use}/", options.store)
@@ -67,66 +58,21 @@ class GroupBase(dist.ProcessGroup):
             self._nccl.group.abort()
         self._nccl = None
 
-    # Launching
-
-    def _launch(self, calls: Sequence[Call], outputs: Sequence[Tensor], opts: Any) -> Work | None:
-        """Start the calls and return their Work. If `opts` asks to block, run them instead.
-
-        PyTorch accepts None for a finished call only if it has asked for a blocking one.
-        """
-        if opts is None or opts.asyncOp:
-            return self._start(calls, outputs)
-        try:
-            for call in calls:
-                call.run()
-        except Exception as error:
-            advise(error)
-            raise
-        return None
-
-    def _start(
-        self, calls: Sequence[Call], outputs: Sequence[Tensor], untimed: bool = False
-    ) -> Work:
-        work = Work(list(map(self._start_call, calls)), outputs, untimed)
-        if self._batch is not None:
-            self._batch.append(work)
-        return work
-
-    def _start_call(self, call: Call) -> Started:
-        request = self._pending.start((call.operation, call.finish), call.tensors())
-        started = Started(call.operation, request)
-        if call.target is not None and call.target.needs_finish:
-            # The caller may never wait, and the result must not come long after the call's end.
-            self._undelivered.add(request)
-            future_thread.watch(partial(self._deliver, started))
-        return started
-
-    def _deliver(self, started: Started, eventfd: int) -> float | None:
-        """Copy the result once the call has ended. This is a `future_thread.Poller`."""
-        if not started.operation.notify(eventfd):
-            return math.inf
-        started.request.done()
-        self._undelivered.discard(started.request)
-        return None
-
     def _end_earlier_calls(self) -> None:
         """Deliver and release finished calls: as with Gloo, a barrier frees their tensors."""
-        for request in list(self._undelivered):
+        for request in list(self._calls.undelivered):
             request.done()
-        self._pending.release_finished()
+        self._handle.release_finished()
 
     def _start_coalescing(self, device: torch.device) -> None:
-        self._batch = []
+        self._calls.batch = []
 
     def _end_coalescing(self, device: torch.device) -> Work:
-        works, self._batch = self._batch or [], None
-        started: list[Started] = []
+        works, self._calls.batch = self._calls.batch or [], None
         for work in works:
-            if isinstance(work, Work):
-                started += work.started
-            else:
+            if not isinstance(work, Work):
                 work.wait()  # For NCCL, this only makes the current stream wait for the call.
-        return Work(started, [], any(isinstance(one, Work) and one.untimed for one in works))
+        return combined([work for work in works if isinstance(work, Work)], [])
 
     # PyTorch's C++ would get these from a backend object, which a group written in Python lacks.
 

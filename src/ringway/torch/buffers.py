@@ -1,22 +1,17 @@
-"""Gives the engine tensors in the form that it needs: contiguous, and in host memory.
+"""Copies tensors that the engine cannot use in place into contiguous host memory, and back.
 
-A tensor that has that form is used in place. Any other is copied, a CUDA tensor through pinned
-memory. Copies go through `.data`, which autograd and inference mode do not track. Holding `.data`
-also keeps the memory alive if the caller gives the tensor other memory during a call.
+native/bindings/tensors.cpp calls this for strided tensors, lazily negated ones, and those on a GPU,
+which go through page-locked memory. Copies go through `.data`, which autograd and inference mode do
+not track.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ringway import _engine
 from ringway.comm.arrays import StridedView
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether the tensor's values are simply the bytes at its address."""
-    return _is_addressable(tensor) and tensor.is_contiguous()
 
 
 def _is_addressable(tensor: Tensor) -> bool:
@@ -30,61 +25,35 @@ def _is_addressable(tensor: Tensor) -> bool:
 
 
 def packed(tensors: Sequence[Tensor]) -> Tensor:
-    """Return the tensors' values, one after another, in contiguous host memory."""
-    if len(tensors) == 1 and is_plain(tensors[0]):
-        return tensors[0].data
+    """Return a copy of the tensors' values, one after another, in contiguous host memory."""
     memory = _allocate(tensors)
     for part, tensor in _parts(memory, tensors):
         part.copy_(tensor.data)  # From a GPU, this waits for the work on the current stream.
     return memory
 
 
-def unaliased(source: Tensor, target: Tensor, unless_at: int | None = None) -> Tensor:
-    """Return `source`, or a copy if it overlaps `target` at any byte offset but `unless_at`."""
-    offset = source.data_ptr() - target.data_ptr()
-    if offset != unless_at and -source.nbytes < offset < target.nbytes:
-        return source.data.clone()
-    return source
+class Staging(NamedTuple):
+    """The memory that the engine fills in place of a call's outputs, and the way back to them."""
+
+    memory: Tensor
+    views: list[StridedView]  # of the outputs, if the engine itself can copy into them
+    deliver: Callable[[], None] | None  # if not, this copies into them after the call
 
 
-class OutputBuffer:
-    """The tensors that a call writes. The engine fills `memory`, which may be a temporary copy.
+def staging(tensors: Sequence[Tensor], keep: bool) -> Staging:
+    """With `keep`, the memory starts with the tensors' values."""
+    for tensor in tensors:
+        _check_writable(tensor)
+    memory = packed(tensors) if keep else _allocate(tensors)
+    if all(_is_addressable(tensor) or not tensor.numel() for tensor in tensors):
+        return Staging(memory, [_layout(tensor) for tensor in tensors if tensor.numel()], None)
+    copies = [
+        (part, tensor, torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None)
+        for part, tensor in _parts(memory, tensors)
+    ]
 
-    Args:
-        keep: Whether `memory` must start with the tensors' values.
-    """
-
-    def __init__(self, tensors: Sequence[Tensor], *, keep: bool = False) -> None:
-        self.unpacked: list[Tensor] = []  # the tensors, if the engine copies `memory` into them
-        self._copies: list[tuple[Tensor, Tensor, torch.cuda.Stream | None]] = []
-        if len(tensors) == 1 and is_plain(tensors[0]):
-            self.memory = tensors[0].data
-            return
-        for tensor in tensors:
-            _check_writable(tensor)
-        self.memory = packed(tensors) if keep else _allocate(tensors)
-        if all(_is_addressable(tensor) or not tensor.numel() for tensor in tensors):
-            self.unpacked = [tensor.data for tensor in tensors if tensor.numel()]
-            return
-        self._copies = [
-            (part, tensor, torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None)
-            for part, tensor in _parts(self.memory, tensors)
-        ]
-
-    @property
-    def needs_finish(self) -> bool:
-        """Whether only PyTorch can write the tensors, as for those on a GPU."""
-        return bool(self._copies)
-
-    def attach(self, operation: _engine.Operation) -> None:
-        """Have the operation copy its result from `memory` into the tensors."""
-        if self.unpacked:
-            layouts = list(map(_layout, self.unpacked))
-            operation.unpack(self.memory.data_ptr(), layouts, self.unpacked)
-
-    def finish(self) -> None:
-        """Copy the result into the tensors that the engine cannot write."""
-        for part, tensor, stream in self._copies:
+    def deliver() -> None:
+        for part, tensor, stream in copies:
             if stream is None:
                 tensor.data.copy_(part)
                 continue
@@ -92,6 +61,8 @@ class OutputBuffer:
             # blocks, so that every stream sees the result afterwards.
             with torch.cuda.stream(stream):
                 tensor.data.copy_(part)
+
+    return Staging(memory, [], deliver)
 
 
 def _layout(tensor: Tensor) -> StridedView:
@@ -110,19 +81,10 @@ def _allocate(tensors: Sequence[Tensor]) -> Tensor:
             raise TypeError("ringway takes no quantized tensors; pass their int_repr()")
     return torch.empty(
         sum(tensor.numel() for tensor in tensors),
-        dtype=common_dtype(tensors),
+        dtype=tensors[0].dtype,
         device="cpu",
         pin_memory=tensors[0].is_cuda,
     )
-
-
-def common_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
-    dtypes = {tensor.dtype for tensor in tensors}
-    if len(dtypes) != 1:
-        raise TypeError(
-            f"the tensors of a call must have one dtype, not {sorted(map(str, dtypes))}"
-        )
-    return dtypes.pop()
 
 
 def _parts(memory: Tensor, tensors: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:

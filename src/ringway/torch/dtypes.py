@@ -1,12 +1,14 @@
 """Maps PyTorch's dtypes and reduction operators to the engine's numbers."""
 
-from functools import cache
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.distributed import ReduceOp
 
 from ringway import _engine
-from ringway.comm.dtypes import NAMES, OPAQUE, Datatype, Element, digest
+from ringway.comm.dtypes import NAMES, OPAQUE, digest
+from ringway.torch.buffers import packed
 
 _CODES: dict[torch.dtype, int] = {getattr(torch, name): code for code, name in enumerate(NAMES)}
 _OPS = {
@@ -20,48 +22,26 @@ _OPS = {
     ReduceOp.BXOR: "xor",
 }
 
-# The pairs of a dtype and an operator that the engine can reduce, with its numbers for both.
-KERNELS = {
-    (dtype, op): (code, _engine.OPS.index(name))
-    for dtype, code in _CODES.items()
-    for op, name in _OPS.items()
-    if _engine.has_kernel(code, _engine.OPS.index(name))
-}
-
-# The same, keyed by a ReduceOp's hash, which is its kind's number. PyTorch's enums are slow keys.
-KERNELS_BY_HASH = {(dtype, op.value): kernel for (dtype, op), kernel in KERNELS.items()}
+# The engine's operators by a ReduceOp's hash, which is the number of its kind. Reading the kind
+# itself would be slower.
+OPS_BY_HASH = {op.value: _engine.OPS.index(name) for op, name in _OPS.items()}
 
 
-@cache
-def element_of(dtype: torch.dtype) -> Element:
+def describe(dtype: torch.dtype) -> tuple[int, int, int, int, str]:
+    """Return the fields of ElementType in native/bindings/tensors.hpp, from its `dtype` on."""
     if dtype in _CODES:
-        return Element(_CODES[dtype], 1, 0)
-    return Element(OPAQUE, dtype.itemsize, digest(str(dtype)))
+        return _CODES[dtype], 1, dtype.itemsize, 0, ""
+    name = str(dtype)
+    return OPAQUE, dtype.itemsize, dtype.itemsize, digest(name), name.removeprefix("torch.")
 
 
-@cache
-def datatype_of(dtype: torch.dtype) -> Datatype:
-    if dtype in _CODES:
-        return Datatype(_CODES[dtype])
-    return Datatype(OPAQUE, str(dtype).removeprefix("torch."))
+def premultiplied(tensors: Sequence[torch.Tensor], op: Any) -> torch.Tensor:
+    """Return the scaled values that PREMUL_SUM adds up. Refuse any other operator.
 
-
-class Reduction:
-    """An operator on one dtype. PREMUL_SUM is a sum of scaled copies."""
-
-    def __init__(self, op: ReduceOp, dtype: torch.dtype) -> None:
-        kind = op.op  # type: ignore[attr-defined]
-        self._factor = None
-        if kind == ReduceOp.PREMUL_SUM and dtype.is_floating_point:
-            kind, self._factor = ReduceOp.SUM, op.__getstate__()[1]  # type: ignore[index]
-        if (dtype, kind) not in KERNELS:
-            name = op.op.name  # type: ignore[attr-defined]
-            raise TypeError(f"ReduceOp.{name} is not defined for tensors of {dtype}")
-        _, self.code = KERNELS[dtype, kind]
-
-    def before(self, source: torch.Tensor) -> torch.Tensor:
-        """Return the tensor to reduce: `source`, or for PREMUL_SUM a scaled copy."""
-        if self._factor is None:
-            return source
-        factor = self._factor.item() if isinstance(self._factor, torch.Tensor) else self._factor
-        return source.data.mul(factor)
+    This gets every pair of an operator and a dtype for which the engine has no kernel.
+    """
+    dtype = tensors[0].dtype
+    if op.op != ReduceOp.PREMUL_SUM or not dtype.is_floating_point or dtype not in _CODES:
+        raise TypeError(f"ReduceOp.{op.op.name} is not defined for tensors of {dtype}")
+    factor = op.__getstate__()[1]
+    return packed(tensors).mul_(factor.item() if isinstance(factor, torch.Tensor) else factor)

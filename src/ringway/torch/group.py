@@ -1,7 +1,7 @@
 """The calls that PyTorch makes on a process group, under its names and with its arguments."""
 
 # PyTorch's stubs give these methods overloads for convenience, which PyTorch itself does not use.
-# mypy: disable-error-code="override, assignment"
+# mypy: disable-error-code="override, assignment, no-any-return"
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,15 +14,17 @@ from torch.distributed import ReduceOp
 from ringway import _engine
 from ringway.torch import sparse
 from ringway.torch.base import GroupBase
-from ringway.torch.calls import Tensors
-from ringway.torch.dtypes import KERNELS_BY_HASH
 from ringway.torch.nccl import gpu_of
-from ringway.torch.work import Work, advise
+from ringway.torch.work import Work, combined
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Item = TypeVar("Item")
 
+Tensors = Sequence[Tensor]
+
 _AllreduceOptions = dist.AllreduceOptions
+_DEFAULTS = _AllreduceOptions()  # A call without options is asynchronous, and a reduction is a sum.
+_DEFAULTS.asyncOp = True
 
 
 def counted(method: Method) -> Method:
@@ -38,12 +40,17 @@ def or_nccl(method: Method) -> Method:
 
     @functools.wraps(method)
     def route(self: GroupBase, *arguments: Any, **named: Any) -> Any:
+        first = arguments[0] if arguments else None
+        while type(first) is list and first:
+            first = first[0]
+        if getattr(first, "is_cpu", False):  # This spares most CPU calls the search below.
+            return method(self, *arguments, **named)
         device = gpu_of(arguments)
         if device is None or self._nccl is None or not (group := self._nccl.group_for(device)):
             return method(self, *arguments, **named)
         work = getattr(group, name)(*(given for given in arguments if given is not None), **named)
-        if work is not None and self._batch is not None:
-            self._batch.append(work)
+        if work is not None and self._calls.batch is not None:
+            self._calls.batch.append(work)
         return work
 
     return cast(Method, route)
@@ -62,111 +69,88 @@ class ProcessGroupRingway(GroupBase):
             op, opts = opts, dist.AllreduceOptions()
             opts.reduceOp = ReduceOp.SUM if op is None else op
         tensor = tensors[0] if type(tensors) is list and len(tensors) == 1 else _one(tensors)
-        # This is `Calls.allreduce`, inlined for the call whose latency matters most.
-        if tensor.is_cpu and not opts.asyncOp and not tensor.is_sparse:
-            kernel = KERNELS_BY_HASH.get((tensor.dtype, hash(opts.reduceOp)))
-            if (
-                kernel
-                and tensor.is_contiguous()
-                and not tensor.is_neg()
-                and (at := tensor.data_ptr())
-            ):
-                dtype, op = kernel
-                try:
-                    self._handle.allreduce(dtype, op, tensor.numel(), at)
-                except Exception as error:
-                    advise(error)
-                    raise
-                return None
         if tensor.is_sparse:
-            sparse.allreduce(self._calls, tensor, opts.reduceOp)
-            return self._launch([], [tensor], opts)
+            sparse.allreduce(self, tensor, opts.reduceOp)
+            return combined([], [tensor]) if opts.asyncOp else None
         return self._allreduce([tensor], opts)
 
     @or_nccl
     def _allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
-        return self._launch([self._calls.allreduce(tensors, opts.reduceOp)], tensors, opts)
+        return self._calls.reduce(tensors, opts.reduceOp, None, opts.asyncOp)
 
     @collective
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work | None:
-        calls = [self._calls.allreduce([tensor], _op(opts)) for tensor in tensors]
-        return self._launch(calls, tensors, opts)
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work | None:
+        arguments = [(tensor, opts.reduceOp, None) for tensor in tensors]
+        return self._coalesced(self._calls.reduce, arguments, tensors, opts)
 
     @collective
     def reduce(self, tensors: Tensors, opts: Any) -> Work | None:
-        call = self._calls.reduce(_only(tensors), opts.reduceOp, opts.rootRank)
-        return self._launch([call], tensors, opts)
+        return self._calls.reduce(tensors, opts.reduceOp, opts.rootRank, opts.asyncOp)
 
     @collective
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> Work | None:
-        root, opts = (opts, None) if isinstance(opts, int) else (opts.rootRank, opts)
-        tensor = _one(tensors)
-        return self._launch([self._calls.broadcast(tensor, root)], [tensor], opts)
+        if isinstance(opts, int):  # A direct call passes the root.
+            return self._calls.broadcast(tensors, opts, True)
+        return self._calls.broadcast(tensors, opts.rootRank, opts.asyncOp)
 
     @collective
-    def allgather(self, lists: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work | None:
-        outputs = self._by_rank(_only(lists))
-        return self._launch([self._calls.allgather(outputs, _only(inputs))], outputs, opts)
+    def allgather(
+        self, lists: Sequence[Tensors], inputs: Tensors, opts: Any = _DEFAULTS
+    ) -> Work | None:
+        return self._calls.allgather(_only(lists), inputs, opts.asyncOp)
 
     @collective
     def allgather_coalesced(
-        self, lists: Sequence[Tensors], inputs: Tensors, opts: Any = None
+        self, lists: Sequence[Tensors], inputs: Tensors, opts: Any = _DEFAULTS
     ) -> Work | None:
         """Gather several inputs. For each rank, `lists` holds one output tensor for each input."""
-        columns = zip(inputs, *self._by_rank(lists), strict=True)
-        calls = [self._calls.allgather(outputs, tensor) for tensor, *outputs in columns]
-        return self._launch(calls, [output for outputs in lists for output in outputs], opts)
+        arguments = [(outputs, tensor) for tensor, *outputs in zip(inputs, *lists, strict=True)]
+        results = [output for outputs in lists for output in outputs]
+        return self._coalesced(self._calls.allgather, arguments, results, opts)
 
     @collective
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work | None:
-        return self._launch([self._calls.allgather([output], tensor)], [output], opts)
+    def all_gather_single(
+        self, output: Tensor, tensor: Tensor, opts: Any = _DEFAULTS
+    ) -> Work | None:
+        return self._calls.allgather(output, tensor, opts.asyncOp)
 
     @collective
     def all_gather_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+        self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS
     ) -> Work | None:
-        pairs = zip(outputs, inputs, strict=True)
-        calls = [self._calls.allgather([output], tensor) for output, tensor in pairs]
-        return self._launch(calls, outputs, opts)
+        arguments = list(zip(outputs, inputs, strict=True))
+        return self._coalesced(self._calls.allgather, arguments, outputs, opts)
 
     @collective
     def reduce_scatter(
-        self, outputs: Tensors, lists: Sequence[Tensors], opts: Any = None
+        self, outputs: Tensors, lists: Sequence[Tensors], opts: Any = _DEFAULTS
     ) -> Work | None:
-        call = self._calls.reduce_scatter(_only(outputs), self._by_rank(_only(lists)), _op(opts))
-        return self._launch([call], outputs, opts)
+        return self._calls.reduce_scatter(outputs, _only(lists), opts.reduceOp, opts.asyncOp)
 
     @collective
     def reduce_scatter_single(
-        self, output: Tensor, tensor: Tensor, opts: Any = None
+        self, output: Tensor, tensor: Tensor, opts: Any = _DEFAULTS
     ) -> Work | None:
-        call = self._calls.reduce_scatter(output, [tensor], _op(opts))
-        return self._launch([call], [output], opts)
+        return self._calls.reduce_scatter(output, tensor, opts.reduceOp, opts.asyncOp)
 
     @collective
     def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+        self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS
     ) -> Work | None:
-        pairs = zip(outputs, inputs, strict=True)
-        calls = [self._calls.reduce_scatter(out, [tensor], _op(opts)) for out, tensor in pairs]
-        return self._launch(calls, outputs, opts)
+        arguments = [(*pair, opts.reduceOp) for pair in zip(outputs, inputs, strict=True)]
+        return self._coalesced(self._calls.reduce_scatter, arguments, outputs, opts)
 
     @collective
     def gather(self, lists: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work | None:
-        outputs = self._by_rank(_only(lists)) if opts.rootRank == self._calls.rank else []
-        call = self._calls.gather(outputs, _only(inputs), opts.rootRank)
-        return self._launch([call], outputs, opts)
+        return self._calls.gather(lists, inputs, opts.rootRank, opts.asyncOp)
 
     @collective
     def scatter(self, outputs: Tensors, lists: Sequence[Tensors], opts: Any) -> Work | None:
-        inputs = self._by_rank(_only(lists)) if opts.rootRank == self._calls.rank else []
-        call = self._calls.scatter(_only(outputs), inputs, opts.rootRank)
-        return self._launch([call], outputs, opts)
+        return self._calls.scatter(outputs, lists, opts.rootRank, opts.asyncOp)
 
     @collective
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work | None:
-        call = self._calls.alltoall(self._by_rank(outputs), self._by_rank(inputs), (), ())
-        return self._launch([call], outputs, opts)
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS) -> Work | None:
+        return self._calls.alltoall(outputs, inputs, (), (), opts.asyncOp)
 
     @collective
     def all_to_all_single(
@@ -175,16 +159,15 @@ class ProcessGroupRingway(GroupBase):
         tensor: Tensor,
         output_rows: Sequence[int],
         input_rows: Sequence[int],
-        opts: Any = None,
+        opts: Any = _DEFAULTS,
     ) -> Work | None:
-        call = self._calls.alltoall([output], [tensor], output_rows, input_rows)
-        return self._launch([call], [output], opts)
+        return self._calls.alltoall(output, tensor, output_rows, input_rows, opts.asyncOp)
 
     @counted
-    def barrier(self, opts: Any = None) -> Work | None:
+    def barrier(self, opts: Any = _DEFAULTS) -> Work | None:
         if self._nccl:
             self._nccl.synchronize()
-        work = self._launch([self._calls.barrier()], [], opts)
+        work = self._calls.barrier(opts.asyncOp)
         self._end_earlier_calls()
         return work
 
@@ -199,20 +182,25 @@ class ProcessGroupRingway(GroupBase):
     # ranks that both send first would deadlock there.
 
     def send(self, tensors: Tensors, dest: int, tag: int = 0) -> Work:
-        return self._start([self._calls.send(_only(tensors), dest, tag)], tensors, untimed=True)
+        return self._calls.send(tensors, dest, tag)
 
     def recv(self, tensors: Tensors, source: int | None, tag: int = 0) -> Work:
-        return self._start(
-            [self._calls.receive(_only(tensors), source, tag)], tensors, untimed=True
-        )
+        return self._calls.receive(tensors, source, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
-        return self.recv(tensors, None, tag)
+        return self._calls.receive(tensors, None, tag)
 
-    def _by_rank(self, items: Sequence[Item]) -> Sequence[Item]:
-        if len(items) != self._calls.size:
-            raise ValueError(f"the list has {len(items)} entries for {self._calls.size} ranks")
-        return items
+    def _coalesced(
+        self, call: Callable[..., Work], arguments: Sequence[Any], outputs: Tensors, opts: Any
+    ) -> Work | None:
+        """Make the call once with each tuple of arguments."""
+        works = [self._one_of_many(call, *each, opts.asyncOp) for each in arguments]
+        return combined(works, outputs) if opts.asyncOp else None
+
+    @counted
+    def _one_of_many(self, call: Callable[..., Work], *arguments: Any) -> Work:
+        """Count a refusal even though earlier calls of the same batch have begun."""
+        return call(*arguments)
 
 
 def _only(items: Sequence[Item]) -> Item:
@@ -224,7 +212,3 @@ def _only(items: Sequence[Item]) -> Item:
 
 def _one(tensors: Tensors | Tensor) -> Tensor:
     return tensors if isinstance(tensors, Tensor) else _only(tensors)
-
-
-def _op(opts: Any) -> ReduceOp:
-    return cast(ReduceOp, (opts or dist.AllreduceOptions()).reduceOp)

@@ -7,7 +7,6 @@ from datetime import timedelta
 from typing import Self
 
 import msgspec
-import numpy as np
 from torch._C._distributed_c10d import Store
 
 from ringway import errors
@@ -27,28 +26,21 @@ class Messenger:
 
     def __init__(self, group: GroupState, topic: int) -> None:
         self._handle = group.handle
-        self._pending = group.pending
         self._tag = topic % _TAGS
 
     def send(self, rank: int, message: object) -> None:
-        data = np.frombuffer(msgspec.msgpack.encode(message), np.uint8)
-        operation = self._handle.send(Channel.STORE, self._tag, rank, data, len(data), False)
-        self._pending.start((operation, lambda: None))
+        self._handle.send_bytes(Channel.STORE, self._tag, rank, msgspec.msgpack.encode(message))
 
     def receive(self, rank: int, seconds: float) -> bytes | None:
         """Return the oldest message from that rank, or None if none arrives in time."""
-        operation = self._handle.receive(Channel.STORE, self._tag, rank, None, 0)
-        operation.start()
+        request = self._handle.receive_bytes(Channel.STORE, self._tag, rank)
         try:
-            operation.wait(max(seconds, 0))
+            return request.wait(max(seconds, 0))
         except errors.DeadlineError:
-            if operation.cancel():
-                return None
-            operation.wait(None)
+            return None if request.cancel() else request.wait()
         except BaseException:
-            operation.abandon()
+            request._abandon()
             raise
-        return operation.take_allocated().tobytes()
 
 
 def wait_for_members(

@@ -6,10 +6,10 @@ from torch.distributed import ReduceOp
 
 from ringway import errors
 from ringway.comm.dtypes import digest
-from ringway.torch.calls import Calls
+from ringway.torch.base import GroupBase
 
 
-def allreduce(calls: Calls, tensor: Tensor, op: ReduceOp) -> None:
+def allreduce(group: GroupBase, tensor: Tensor, op: ReduceOp) -> None:
     """Reduce in place. It always waits, since the ranks must first exchange their sizes."""
     kind = op.op  # type: ignore[attr-defined]
     average = kind == ReduceOp.AVG and tensor.is_floating_point()
@@ -19,24 +19,22 @@ def allreduce(calls: Calls, tensor: Tensor, op: ReduceOp) -> None:
     indices, values = own.indices(), own.values()
     entries = torch.cat([_bytes(indices), _bytes(values)])
     signature = digest(tuple(own.shape), own.sparse_dim(), own.dtype, average)
-    headers = torch.empty(calls.size, 3, dtype=torch.int64, device="cpu")
-    calls.allgather(
-        [headers], torch.tensor([signature, len(values), len(entries)], device="cpu")
-    ).run()
+    headers = torch.empty(group.size(), 3, dtype=torch.int64, device="cpu")
+    header = torch.tensor([signature, len(values), len(entries)], device="cpu")
+    group._calls.allgather(headers, header, False)
     signatures, lengths, sizes = headers.T.tolist()
     if others := [rank for rank, theirs in enumerate(signatures) if theirs != signature]:
         raise errors.MismatchError(
-            f"rank {calls.rank} reduces a sparse {own.dtype} tensor of shape {list(own.shape)}, "
+            f"rank {group.rank()} reduces a sparse {own.dtype} tensor of shape {list(own.shape)}, "
             f"but the tensor or the operator differs on {errors.name_ranks(others)}"
         )
 
     try:
         parts = [entries.new_empty(size) for size in sizes]
-        call = calls.allgather(parts, entries)
+        group._calls.allgather(parts, entries, False)
     except BaseException:
-        calls.handle.interrupt()  # The others have seen the start of this call.
+        group._handle.interrupt()  # The others have seen the start of this call.
         raise
-    call.run()
 
     all_indices, all_values = [], []
     for part, length in zip(parts, lengths, strict=True):
@@ -48,7 +46,7 @@ def allreduce(calls: Calls, tensor: Tensor, op: ReduceOp) -> None:
     ).coalesce()
     # `.data` would not do: it has indices and values of its own.
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        tensor.copy_(total / calls.size if average else total)
+        tensor.copy_(total / group.size() if average else total)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

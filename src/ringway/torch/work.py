@@ -1,64 +1,58 @@
 """`Work`: what an asynchronous call returns to PyTorch."""
 
+import math
 import sys
 import threading
 import time
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from ringway import _engine, errors
-from ringway.comm.operations import Request
+from ringway import errors
+from ringway.comm.requests import Request
 from ringway.torch import ddp, future_thread
 
 
-def advise(error: Exception) -> None:
+def advise(error: BaseException) -> None:
     """Add to a timeout's message what a PyTorch user can do about it."""
     if isinstance(error, errors.DeadlineError):
         advice = "If that is no fault, pass a longer timeout to init_process_group or new_group."
         error.args = (f"{error}\n{advice}",)
 
 
-class Started(NamedTuple):
-    """A call under way."""
-
-    operation: _engine.Operation
-    request: Request[None]
+_future_lock = threading.RLock()  # The garbage collector may run code that uses a Work.
 
 
 class Work(dist.Work):
     """One or more calls under way. The engine's thread advances them.
 
-    Args:
-        untimed: Whether polling never runs into the group's timeout, as for a send or a receive.
+    Whoever makes a Work sets its two slots. It has no `__init__`, which would cost as much as a
+    small call.
     """
 
-    def __init__(
-        self, started: Sequence[Started], outputs: Sequence[Tensor], untimed: bool = False
-    ) -> None:
-        super().__init__()
-        self.untimed = untimed
-        self.started = started
-        self._outputs = list(outputs)
-        self._error: Exception | None = None
-        self._lock = threading.Lock()
-        self._promise: Future[list[Tensor]] | None = None  # None once it is completed
-        self._future: Future[list[Tensor]] | None = None
-        self._polled_since = self._next_check = 0.0
+    __slots__ = ("__dict__", "outputs", "requests")
+    outputs: list[Tensor]
+    requests: Sequence[Request[Any]]
+
+    untimed = False  # whether polling never runs into the group's timeout
+    _error: Exception | None = None
+    _promise: Future[list[Tensor]] | None = None  # None once it is completed
+    _future: Future[list[Tensor]] | None = None
+    _polled_since = _next_check = 0.0
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Wait for the calls. They go on after this `timeout`, but not after the group's."""
         if timeout:  # PyTorch passes zero for no timeout.
             deadline = time.monotonic() + timeout.total_seconds()
-            for operation, _ in self.started:
+            for request in self.requests:
                 try:
-                    operation.wait(max(round(deadline - time.monotonic(), 3), 0))
-                except errors.Error:
-                    if not operation.poll():
+                    request.wait(max(round(deadline - time.monotonic(), 3), 0))
+                except Exception:
+                    if not request._poll():
                         raise
         self._finish()
         if self._error is not None:
@@ -66,11 +60,11 @@ class Work(dist.Work):
         return True
 
     def is_completed(self) -> bool:
-        for operation, request in self.started:
+        for request in self.requests:
             if not request.done():
                 # If there is a future, the future thread checks the timeout.
                 if not self.untimed and self._future is None and self._error is None:
-                    self._check_timeout(operation)
+                    self._check_timeout(request)
                 return self._error is not None
         return True
 
@@ -84,22 +78,22 @@ class Work(dist.Work):
 
     def result(self) -> list[Tensor]:
         self.wait()
-        return self._outputs
+        return self.outputs
 
     def synchronize(self) -> None:
         self.wait()
 
     def _source_rank(self) -> int:
         self.wait()
-        return self.started[0].operation.status()[0]
+        return cast(int, self.requests[0].wait())
 
     source_rank = _source_rank
 
     def get_future(self) -> Future[list[Tensor]]:
-        with self._lock:
+        with _future_lock:
             if self._future is not None:
                 return self._future
-            gpus = {tensor.device for tensor in self._outputs if tensor.is_cuda}
+            gpus = {tensor.device for tensor in self.outputs if tensor.is_cuda}
             self._promise = Future(devices=list(gpus))
             # For C++, a future has succeeded even after `set_exception`, and DDP crashes on its
             # value. A future whose callback raises has really failed.
@@ -115,22 +109,22 @@ class Work(dist.Work):
 
     def _poll(self, eventfd: int) -> float | None:
         """Complete the future if the calls have ended. This is a `future_thread.Poller`."""
-        for operation, _ in self.started:
-            if operation.notify(eventfd):
+        for request in self.requests:
+            if request._notify(eventfd):
                 continue
-            if (seconds := self._check_timeout(operation)) is None:
+            if (seconds := self._check_timeout(request)) is None:
                 break
             return seconds
         self._finish()
         return None
 
-    def _check_timeout(self, operation: _engine.Operation) -> float | None:
+    def _check_timeout(self, request: Request[Any]) -> float | None:
         """Warn or fail as a wait would by now. Return the seconds to the next check, or None."""
         self._polled_since = self._polled_since or time.monotonic()
         waited = time.monotonic() - self._polled_since
         try:
             if waited >= self._next_check:
-                self._next_check = operation.check_timeout(self._next_check)
+                self._next_check = request._check_timeout(self._next_check)
         except Exception as error:
             self._fail(error)
             return None
@@ -140,22 +134,56 @@ class Work(dist.Work):
         """Wait for the calls to end, and complete the future."""
         if self._error is None:
             try:
-                for _, request in self.started:
+                for request in self.requests:
                     request.wait()
             except Exception as error:
                 self._fail(error)
-        with self._lock:
+        if self._promise is None:
+            return
+        with _future_lock:
             promise, self._promise = self._promise, None
         if promise is None:
             return
         if self._error is None:
-            promise.set_result(self._outputs)
+            promise.set_result(self.outputs)
         else:
             promise.set_exception(self._error)  # type: ignore[arg-type]
 
     def _fail(self, error: Exception) -> None:
         advise(error)
         self._error = self._error or error
-        for operation, request in self.started:
-            operation.abandon()  # Nothing may write to the tensors after the error.
-            request.done()  # This releases them.
+        for request in self.requests:
+            request._abandon()  # Nothing may write to the tensors after the error.
+            request.done()  # This delivers the result of a call that had already succeeded.
+
+
+class MessageWork(Work):
+    """A send or a receive, which can be polled for any length of time."""
+
+    untimed = True
+
+
+def combined(works: Sequence[Work], outputs: Sequence[Tensor]) -> Work:
+    """Return one Work that stands for all of these."""
+    whole = MessageWork() if any(work.untimed for work in works) else Work()
+    whole.requests = [request for work in works for request in work.requests]
+    whole.outputs = list(outputs)
+    return whole
+
+
+# Every call that ends at once and has no output, such as a small send, returns this Work.
+FINISHED = combined([], [])
+
+
+def deliver_when_done(request: Request[Any], undelivered: set[Request[Any]]) -> None:
+    """Have PyTorch copy the result soon after the call's end, since the caller may never wait."""
+
+    def poll(eventfd: int) -> float | None:
+        if not request._notify(eventfd):
+            return math.inf
+        request.done()
+        undelivered.discard(request)
+        return None
+
+    undelivered.add(request)
+    future_thread.watch(poll)
