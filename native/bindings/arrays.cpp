@@ -20,8 +20,10 @@ constinit std::array<std::optional<Dtype>, 512> known_dtypes{};
 constinit Imported element_of(kDtypesModule, "element_of");
 constinit Imported native_dtype(kArraysModule, "native");
 
-// Returns a packed copy of the array.
-Array packed_copy(const Array& array) {
+// The functions in this namespace are the rare cases, kept out of line so that the others are
+// short.
+
+[[gnu::noinline]] Array packed_copy(const Array& array) {
   static constinit Imported packed(kArraysModule, "packed");
   return Array(array.is_packed ? checked(PyArray_NewCopy(array.get(), NPY_CORDER))
                                : packed(array.object));
@@ -37,12 +39,50 @@ nb::object number_as_array(PyObject* number, const char* name) {
   return checked(PyArray_FromAny(number, nullptr, 0, 0, NPY_ARRAY_ENSURECOPY, nullptr));
 }
 
-nb::object convert(PyObject* given, const char* name) {
+[[gnu::noinline]] nb::object convert(PyObject* given, const char* name) {
   static constinit Imported from_any(kArraysModule, "view");
   if (PyBytes_CheckExact(given) || PyByteArray_CheckExact(given)) {
     return checked(PyArray_FromBuffer(given, PyArray_DescrFromType(NPY_UINT8), -1, 0));
   }
   return is_number(given) ? number_as_array(given, name) : from_any(nb::handle(given), name);
+}
+
+[[gnu::noinline]] Dtype look_up_dtype(PyArray_Descr* descr) {
+  return Dtype{field<uint8_t>(element_of(nb::handle(reinterpret_cast<PyObject*>(descr))), "code")};
+}
+
+[[gnu::noinline]] void inspect_opaque(Array& array) {
+  static constinit Imported is_packed(kArraysModule, "is_packed");
+  if (PyDataType_REFCHK(PyArray_DESCR(array.get()))) return;  // `view` refuses it
+  array.digest = field<uint32_t>(element_of(nb::handle(array.descr())), "digest");
+  array.is_packed = nb::cast<bool>(is_packed(array.object));
+}
+
+[[gnu::noinline]] bool overlaps_itself(const Array& array) {
+  static constinit Imported overlaps(kArraysModule, "overlaps_itself");
+  return nb::cast<bool>(overlaps(array.object));
+}
+
+[[gnu::noinline]] bool have_equal_dtypes(const Array& one, const Array& other) {
+  return native_dtype(nb::handle(one.descr())).equal(native_dtype(nb::handle(other.descr())));
+}
+
+// Returns packed memory from which the engine unpacks the result into `target`.
+[[gnu::noinline]] std::byte* stage_output(Operation& operation, const Array& target, bool keep) {
+  static constinit Imported staging(kArraysModule, "staging");
+  const auto [memory, views] =
+      nb::cast<std::pair<nb::object, nb::object>>(staging(target.object, keep));
+  operation.keep(memory);
+  operation.unpack(address_of(memory), read_views(views));
+  return address_of(memory);
+}
+
+[[gnu::noinline]] Datatype opaque_datatype(Operation& operation, const Array& array) {
+  static constinit Imported describe(kDtypesModule, "datatype_of");
+  const nb::object described = describe(nb::handle(array.descr()));
+  operation.keep(described);
+  const auto [dtype, name] = nb::cast<std::pair<uint8_t, std::string_view>>(described);
+  return {Dtype{dtype}, name};
 }
 
 }  // namespace
@@ -57,7 +97,7 @@ size_t Shape::count() const {
   return count;
 }
 
-nb::object Shape::as_tuple() const {
+[[gnu::noinline]] nb::object Shape::as_tuple() const {
   nb::list lengths;
   lengths.append(rows);
   for (const npy_intp length : row) lengths.append(length);
@@ -65,14 +105,12 @@ nb::object Shape::as_tuple() const {
 }
 
 Array::Array(nb::object ndarray) : object(std::move(ndarray)) {
-  static constinit Imported is_array_packed(kArraysModule, "is_packed");
   for (const npy_intp length : shape()) count *= static_cast<size_t>(length);
   dtype = dtype_of(PyArray_DESCR(get()));
   if (dtype != kOpaque) [[likely]] {
     is_packed = PyArray_IS_C_CONTIGUOUS(get()) && !PyArray_ISBYTESWAPPED(get());
-  } else if (!PyDataType_REFCHK(PyArray_DESCR(get()))) {
-    digest = field<uint32_t>(element_of(nb::handle(descr())), "digest");
-    is_packed = nb::cast<bool>(is_array_packed(object));
+  } else {
+    inspect_opaque(*this);
   }
 }
 
@@ -85,14 +123,11 @@ bool is_number(PyObject* given) {
 Dtype dtype_of(PyArray_Descr* descr) {
   const auto number = static_cast<size_t>(descr->type_num);
   if (number >= known_dtypes.size()) return kOpaque;
-  if (!known_dtypes[number]) [[unlikely]] {
-    const nb::object element = element_of(nb::handle(reinterpret_cast<PyObject*>(descr)));
-    known_dtypes[number] = Dtype{field<uint8_t>(element, "code")};
-  }
+  if (!known_dtypes[number]) known_dtypes[number] = look_up_dtype(descr);
   return *known_dtypes[number];  // NOLINT(bugprone-unchecked-optional-access)
 }
 
-PyArray_Descr* descr_of(Dtype dtype) {
+[[gnu::noinline]] PyArray_Descr* descr_of(Dtype dtype) {
   static constinit Imported by_code(kDtypesModule, "dtype_of");
   static constinit std::array<PyObject*, kDtypes> descrs{};
   PyObject*& descr = descrs.at(static_cast<size_t>(dtype));
@@ -112,7 +147,6 @@ Array view(PyObject* given, const char* name) {
 }
 
 Array writable_view(PyObject* given, const char* name) {
-  static constinit Imported overlaps_itself(kArraysModule, "overlaps_itself");
   if (is_number(given)) {
     fail(PyExc_TypeError, "%s must be an array that can take the result, not a number", name);
   }
@@ -120,7 +154,7 @@ Array writable_view(PyObject* given, const char* name) {
   if (!PyArray_ISWRITEABLE(array.get())) {
     fail(PyExc_ValueError, "%s is read-only, and this call writes to it", name);
   }
-  if (!array.is_packed && nb::cast<bool>(overlaps_itself(array.object))) {
+  if (!array.is_packed && overlaps_itself(array)) {
     fail(PyExc_ValueError, "%s has elements that share their memory, and this call writes to it",
          name);
   }
@@ -129,17 +163,14 @@ Array writable_view(PyObject* given, const char* name) {
 
 Array out_view(PyObject* out, const Array& x) {
   Array array = writable_view(out, "out");
-  const bool same =
-      array.dtype == x.dtype &&
-      (x.dtype != kOpaque ||
-       native_dtype(nb::handle(array.descr())).equal(native_dtype(nb::handle(x.descr()))));
+  const bool same = array.dtype == x.dtype && (x.dtype != kOpaque || have_equal_dtypes(array, x));
   if (!same && array.count > 0) {
     fail(PyExc_TypeError, "out has dtype %S, but x has dtype %S", array.descr(), x.descr());
   }
   return array;
 }
 
-Array new_array(const Array& like, Shape shape) {
+[[gnu::noinline]] Array new_array(const Array& like, Shape shape) {
   if (shape.row.size() >= NPY_MAXDIMS) {
     fail(PyExc_ValueError, "the result would have more than %d dimensions", NPY_MAXDIMS);
   }
@@ -168,16 +199,8 @@ void fail_out_shape(const Array& out, nb::handle shape) {
 }
 
 std::span<std::byte> use_as_output(Operation& operation, const Array& target, bool keep) {
-  static constinit Imported staging(kArraysModule, "staging");
   operation.keep(target.object);
-  if (target.is_packed) [[likely]] {
-    return {target.data(), target.bytes()};
-  }
-  const auto [memory, views] =
-      nb::cast<std::pair<nb::object, nb::object>>(staging(target.object, keep));
-  operation.keep(memory);
-  operation.unpack(address_of(memory), read_views(views));
-  return {address_of(memory), target.bytes()};
+  return {target.is_packed ? target.data() : stage_output(operation, target, keep), target.bytes()};
 }
 
 std::byte* use_as_input(Operation& operation, const Array& source, std::span<std::byte> output,
@@ -195,14 +218,7 @@ std::byte* use_as_input(Operation& operation, const Array& source, std::span<std
 }
 
 Datatype datatype_of(Operation& operation, const Array& array) {
-  static constinit Imported describe(kDtypesModule, "datatype_of");
-  if (array.dtype != kOpaque) [[likely]] {
-    return {array.dtype, {}};
-  }
-  const nb::object described = describe(nb::handle(array.descr()));
-  operation.keep(described);
-  const auto [dtype, name] = nb::cast<std::pair<uint8_t, std::string_view>>(described);
-  return {Dtype{dtype}, name};
+  return array.dtype != kOpaque ? Datatype{array.dtype, {}} : opaque_datatype(operation, array);
 }
 
 std::vector<StridedView> read_views(nb::handle views) {

@@ -141,7 +141,7 @@ bool lacks_dtype(const Array& x, PyObject* out, Shape shape) {
 }
 
 // Sets up a call whose result the engine allocates, in the dtype that the other ranks send.
-void set_untyped(Operation& operation, Call call, Shape shape) {
+[[gnu::noinline]] void set_untyped(Operation& operation, Call call, Shape shape) {
   call.dtype = kUntyped;
   operation.set_collective(call, nullptr, nullptr);
   operation.value = shape.as_tuple();
@@ -156,7 +156,7 @@ void set_untyped(Operation& operation, Call call, Shape shape) {
 
 // The calls
 
-void prepare_barrier(Operation& operation, const Arguments& given) {
+[[gnu::flatten]] void prepare_barrier(Operation& operation, const Arguments& given) {
   operation.set_collective(begin_call(Kind::kBarrier, operation, given), nullptr, nullptr);
 }
 
@@ -164,7 +164,8 @@ nb::object reduced_number(Operation& done) {
   return decode_number(done.number, done.as<Collective>().call.op, done.value.ptr());
 }
 
-void prepare_number_reduction(Operation& operation, const Arguments& given, Call call) {
+[[gnu::noinline]] void prepare_number_reduction(Operation& operation, const Arguments& given,
+                                                Call call) {
   static constinit Imported store_number("ringway.comm.arrays", "store_number");
   PyObject* const out = given[kOut];
   if (!absent(out) && !operation.blocking) {
@@ -192,7 +193,7 @@ void prepare_number_reduction(Operation& operation, const Arguments& given, Call
 
 // An allreduce, a reduce or a scan.
 template <Kind kKind>
-void prepare_reduction(Operation& operation, const Arguments& given) {
+[[gnu::flatten]] void prepare_reduction(Operation& operation, const Arguments& given) {
   const bool exclusive = kKind == Kind::kScan && read_flag(given, kExclusive);
   Call call = begin_call(exclusive ? Kind::kExscan : kKind, operation, given);
   if (is_number(given[kX])) return prepare_number_reduction(operation, given, call);
@@ -240,7 +241,7 @@ void prepare_broadcast(Operation& operation, const Arguments& given) {
 
 // An allgather or a gather.
 template <Kind kKind>
-void prepare_gather(Operation& operation, const Arguments& given) {
+[[gnu::flatten]] void prepare_gather(Operation& operation, const Arguments& given) {
   Call call = begin_call(kKind, operation, given);
   Array x = view(given[kX], "x");
   Bounds rows = absent(given[kCounts]) ? Bounds() : read_own_counts(operation, x, given);
@@ -264,7 +265,8 @@ void prepare_gather(Operation& operation, const Arguments& given) {
 }
 
 // Sets up the call on a rank that divides `x` and keeps one part.
-void set_division(Operation& operation, const Arguments& given, Call call, const Array& x) {
+[[gnu::flatten]] void set_division(Operation& operation, const Arguments& given, Call call,
+                                   const Array& x) {
   Bounds rows = read_division(operation, x, given, kCounts);
   const Shape shape{
       rows.empty() ? rows_of(x) / operation.handle.ranks() : own_length(operation, rows),
@@ -297,7 +299,8 @@ void prepare_reduce_scatter(Operation& operation, const Arguments& given) {
 }
 
 // Sets up an alltoall whose parts start at these rows. Both bounds are empty for equal parts.
-void set_alltoall(Operation& operation, Array x, PyObject* out, Bounds sent, Bounds received) {
+[[gnu::flatten]] void set_alltoall(Operation& operation, Array x, PyObject* out, Bounds sent,
+                                   Bounds received) {
   const size_t rows = received.empty() ? rows_of(x) : received.back();
   complete_empty_part(x, out, rows);
   const Shape shape{rows, x.shape().subspan(1)};

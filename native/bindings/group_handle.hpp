@@ -120,7 +120,7 @@ class GroupHandle {
   // The plans for one kind and root, in order of their size limits.
   using Table = std::vector<Plan>;
 
-  [[gnu::cold]] void make_table(const Call& call);
+  [[gnu::cold, gnu::noinline]] void make_table(const Call& call);
   double warn(Request& request, double waited);
   std::optional<size_t> await(std::span<Request* const> requests, size_t bytes, double limit,
                               double waited);

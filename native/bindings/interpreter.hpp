@@ -49,19 +49,18 @@ class Imported {
  public:
   constexpr Imported(const char* module, const char* name) : module_(module), name_(name) {}
 
-  PyObject* get() {
-    if (object_ == nullptr) [[unlikely]] {
-      const nb::object module = checked(run_python([&] { return PyImport_ImportModule(module_); }));
-      object_ = nb::getattr(module, name_).release().ptr();
-    }
-    return object_;
-  }
+  PyObject* get() { return object_ != nullptr ? object_ : load(); }
   template <class... Values>
-  nb::object operator()(Values&&... values) {
+  [[gnu::noinline]] nb::object operator()(Values&&... values) {
     return run_python([&] { return nb::handle(get())(std::forward<Values>(values)...); });
   }
 
  private:
+  [[gnu::cold, gnu::noinline]] PyObject* load() {
+    const nb::object module = checked(run_python([&] { return PyImport_ImportModule(module_); }));
+    return object_ = nb::getattr(module, name_).release().ptr();
+  }
+
   const char* module_;
   const char* name_;
   PyObject* object_ = nullptr;

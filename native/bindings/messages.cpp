@@ -32,17 +32,17 @@ std::span<std::byte> set_array_receive(Operation& operation, const Array& target
   return memory;
 }
 
-void prepare_send(Operation& operation, const Arguments& given) {
+[[gnu::flatten]] void prepare_send(Operation& operation, const Arguments& given) {
   const Array x = view(given[kX], "x");
   set_array_send(operation, x, read_destination(operation, given, kArrayChannel));
 }
 
-void prepare_recv(Operation& operation, const Arguments& given) {
+[[gnu::flatten]] void prepare_recv(Operation& operation, const Arguments& given) {
   const Array x = writable_view(given[kX], "x");
   set_array_receive(operation, x, read_origin(operation, given, kArrayChannel));
 }
 
-void prepare_sendrecv(Operation& receive, const Arguments& given) {
+[[gnu::flatten]] void prepare_sendrecv(Operation& receive, const Arguments& given) {
   Array x = view(given[kX], "x");
   const Array out = writable_view(given[kOut], "out");
   const Address to = read_destination(receive, given, kArrayChannel);
@@ -89,13 +89,28 @@ Address read_origin(const Operation& operation, const Arguments& given, Channel 
           read_peer(operation, given, kSource)};
 }
 
-nb::object make_status(Address from, size_t bytes) {
+[[gnu::noinline]] nb::object make_status(Address from, size_t bytes) {
+  // A Status is immutable, and making and freeing one costs more than the receive's own checks. So
+  // the recent ones are used again, as a loop receives the same kinds of message over and over.
+  struct Recent {
+    Address from;
+    size_t bytes = 0;
+    PyObject* status = nullptr;
+  };
+  static constinit std::array<Recent, 32> recents{};
+  Recent& recent = recents[(static_cast<size_t>(from.rank) * 7 + static_cast<size_t>(from.tag)) %
+                           recents.size()];
+  if (recent.status != nullptr && recent.from.rank == from.rank && recent.from.tag == from.tag &&
+      recent.bytes == bytes) {
+    return nb::borrow(recent.status);
+  }
   static constinit Imported named_tuple("ringway.comm.requests", "Status");
   auto* const type = reinterpret_cast<PyTypeObject*>(named_tuple.get());
   nb::object status = checked(type->tp_alloc(type, 3));
   PyTuple_SET_ITEM(status.ptr(), 0, checked(PyLong_FromLong(from.rank)).release().ptr());
   PyTuple_SET_ITEM(status.ptr(), 1, checked(PyLong_FromLong(from.tag)).release().ptr());
   PyTuple_SET_ITEM(status.ptr(), 2, checked(PyLong_FromSize_t(bytes)).release().ptr());
+  Py_XDECREF(std::exchange(recent, {from, bytes, status.inc_ref().ptr()}).status);
   return status;
 }
 

@@ -75,8 +75,9 @@ size_t position_of(const Signature& signature, PyObject* name) {
 }
 
 // Sorts the arguments of a vectorcall by parameter. Returns false if they do not fit the signature.
-bool bind(const Signature& signature, PyObject* const* args, size_t positional, PyObject* keywords,
-          Arguments& arguments) {
+[[gnu::always_inline]] inline bool bind(const Signature& signature, PyObject* const* args,
+                                        size_t positional, PyObject* keywords,
+                                        Arguments& arguments) {
   if (positional > signature.positional) return false;
   for (size_t index = 0; index < positional; ++index) {
     arguments[signature.order[index]] = args[index];

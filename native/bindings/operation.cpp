@@ -28,7 +28,7 @@ Collective& Operation::set_collective(Call call, std::byte* input, std::byte* ou
   return request;
 }
 
-void Operation::run_both(Operation& first, Operation& second) {
+[[gnu::noinline]] void Operation::run_both(Operation& first, Operation& second) {
   if (first.request_ != nullptr && second.request_ != nullptr) {
     first.begin();
     second.begin();

@@ -50,10 +50,13 @@ class Operation {
   }
   // Keeps an object alive for as long as the operation lives.
   void keep(nb::object owner) {
-    if (kept_[1].is_valid()) [[unlikely]] {
-      owner = nb::make_tuple(kept_[1], owner);
+    if (!kept_[0].is_valid()) {
+      kept_[0] = std::move(owner);
+    } else if (!kept_[1].is_valid()) {
+      kept_[1] = std::move(owner);
+    } else {
+      keep_another(owner);
     }
-    kept_[kept_[0].is_valid() ? 1 : 0] = std::move(owner);
   }
 
   template <class T>
@@ -127,6 +130,9 @@ class Operation {
     bytes_ = bytes;
     done_ = false;
     return request;
+  }
+  [[gnu::noinline]] void keep_another(nb::handle owner) {
+    kept_[1] = nb::make_tuple(kept_[1], owner);
   }
   // Returns whether the caller must now give the request to the engine.
   bool begin() {

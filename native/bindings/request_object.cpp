@@ -2,6 +2,8 @@
 
 #include <structmember.h>
 
+#include <algorithm>
+#include <array>
 #include <thread>
 
 #include "bindings/arrays.hpp"
@@ -27,12 +29,26 @@ struct RequestInstance {
 
 RequestInstance& instance_of(PyObject* self) { return *reinterpret_cast<RequestInstance*>(self); }
 
+// The memory of freed requests. It is too large for Python's own allocator of small objects.
+constinit std::array<PyObject*, 64> free_requests{};
+size_t free_request_count = 0;
+
+PyObject* allocate_request() {
+  if (free_request_count > 0)
+    return PyObject_Init(free_requests[--free_request_count], request_type);
+  return reinterpret_cast<PyObject*>(PyObject_GC_New(RequestInstance, request_type));
+}
+
 void request_dealloc(PyObject* self) {
   PyObject_GC_UnTrack(self);
   if (instance_of(self).weak_references != nullptr) PyObject_ClearWeakRefs(self);
   RequestObject::of(self).~RequestObject();
   Py_DECREF(instance_of(self).handle);
-  PyObject_GC_Del(self);
+  if (free_request_count < free_requests.size()) {
+    free_requests[free_request_count++] = self;
+  } else {
+    PyObject_GC_Del(self);
+  }
   Py_DECREF(request_type);
 }
 
@@ -124,8 +140,7 @@ Raises:
 
 nb::object RequestObject::make(GroupHandle& handle) {
   PyObject* const owner = handle.python_object();
-  nb::object self =
-      checked(reinterpret_cast<PyObject*>(PyObject_GC_New(RequestInstance, request_type)));
+  nb::object self = checked(allocate_request());
   RequestInstance& instance = instance_of(self.ptr());
   instance.weak_references = nullptr;
   instance.handle = Py_NewRef(owner);
