@@ -1,16 +1,26 @@
 #include "bindings/tensor_pin.hpp"
 
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <tuple>
 #include <unordered_map>
 #include <utility>
 
 namespace ringway::python {
 namespace {
 
+// A second storage for the memory of a tensor's own.
+struct Alias {
+  nb::object storage;
+  uintptr_t address = 0;
+  size_t bytes = 0;
+};
+
 // The memory of one storage, which any number of calls may be using.
 struct PinnedStorage {
   nb::object storage;
-  nb::object owner;  // null if the storage could not be resized anyway
-  nb::object address;
+  Alias owner;  // empty if the storage could not be resized anyway
   size_t users = 0;
 };
 
@@ -18,22 +28,33 @@ struct PinnedStorage {
 // since that would happen after Python has shut down.
 auto& pinned_storages = *new std::unordered_map<PyObject*, PinnedStorage>;
 
-constinit Name data_ptr_of_storage("data_ptr");
 constinit Name swap_data_ptr("_swap_data_ptr_");
 
-// Makes a second storage for the same memory, which does not own it yet.
-PinnedStorage prepare_pin(nb::object storage) {
+// Making an alias is the dearest step, and programs pass the same memory again and again. So an
+// alias that no longer owns its memory is kept, in a slot that depends on the address.
+Alias& spare_alias(uintptr_t address) {
+  static auto& spares = *new std::array<Alias, 61>;
+  return spares[address / 64 % spares.size()];
+}
+
+uintptr_t storage_address(nb::handle storage) {
+  static constinit Name data_ptr("data_ptr");
+  return nb::cast<uintptr_t>(data_ptr.call(storage));
+}
+
+// Returns an alias that does not own the memory yet, or an empty one if none is needed.
+Alias alias_of(nb::handle storage) {
   static constinit Imported construct("torch._C", "_construct_storage_from_data_pointer");
   static constinit Name resizable("resizable");
-  static constinit Name device("device");
   static constinit Name nbytes("nbytes");
-  PinnedStorage pinned;
-  if (resizable.call(storage).is(Py_True)) {
-    pinned.address = data_ptr_of_storage.call(storage);
-    pinned.owner = construct(pinned.address, device.read(storage), nbytes.call(storage));
+  if (!resizable.call(storage).is(Py_True)) return {};
+  const uintptr_t address = storage_address(storage);
+  const auto bytes = nb::cast<size_t>(nbytes.call(storage));
+  Alias& spare = spare_alias(address);
+  if (spare.storage.is_valid() && spare.address == address && spare.bytes == bytes) {
+    return std::exchange(spare, {});
   }
-  pinned.storage = std::move(storage);
-  return pinned;
+  return {construct(address, storage.attr("device"), bytes), address, bytes};
 }
 
 }  // namespace
@@ -53,12 +74,14 @@ void TensorPin::add(PyObject* tensor) {
   auto entry = pinned_storages.find(storage.ptr());
   if (entry == pinned_storages.end()) {
     // Making an object can run the garbage collector, and so another call may pin it first.
-    PinnedStorage prepared = prepare_pin(storage);
-    if (!pinned_storages.contains(storage.ptr()) && prepared.owner.is_valid()) {
-      swap_data_ptr.call(storage, prepared.owner);
+    Alias owner = alias_of(storage);
+    bool is_new = false;
+    std::tie(entry, is_new) = pinned_storages.try_emplace(storage.ptr(), storage);
+    if (is_new && owner.storage.is_valid()) {
+      swap_data_ptr.call(storage, owner.storage);
+      entry->second.owner = std::move(owner);
     }
-    entry = pinned_storages.try_emplace(storage.ptr(), std::move(prepared)).first;
-    ++entry->second.users;
+    ++entry->second.users;  // before an unused alias is freed, which can run Python code
   } else {
     ++entry->second.users;
   }
@@ -70,13 +93,16 @@ void TensorPin::release() {
     const auto entry = pinned_storages.find(storages_.back());
     storages_.pop_back();
     PinnedStorage& pinned = entry->second;
-    const bool swapped = pinned.owner.is_valid();
-    const bool moved = swapped && !data_ptr_of_storage.call(pinned.storage).equal(pinned.address);
+    const bool swapped = pinned.owner.storage.is_valid();
+    const bool moved = swapped && storage_address(pinned.storage) != pinned.owner.address;
     moved_ |= moved;
     if (--pinned.users > 0) continue;
     // Freeing a storage can run Python code, so it leaves the table first.
-    const auto removed = pinned_storages.extract(entry);
-    if (swapped && !moved) swap_data_ptr.call(removed.mapped().storage, removed.mapped().owner);
+    auto removed = pinned_storages.extract(entry);
+    if (!swapped || moved) continue;
+    Alias& alias = removed.mapped().owner;
+    swap_data_ptr.call(removed.mapped().storage, alias.storage);
+    std::swap(spare_alias(alias.address), alias);
   }
 }
 

@@ -1,10 +1,12 @@
 #include "bindings/tensors.hpp"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 #include "bindings/arrays.hpp"
 #include "bindings/tensor_pin.hpp"
@@ -16,45 +18,74 @@ constexpr const char* kBuffersModule = "ringway.torch.buffers";
 // A larger copy releases the GIL.
 constexpr size_t kCopyWithGil = size_t{256} << 10;
 
-const ElementType& type_of(PyObject* dtype) {
+const ElementType& type_of(nb::handle tensor) {
+  static constinit Name name_of_dtype("dtype");
   static constinit Imported describe("ringway.torch.dtypes", "describe");
   static auto& known = *new std::vector<const ElementType*>;
+  const nb::object dtype = name_of_dtype.read(tensor);
   for (const ElementType* const type : known) {
-    if (type->object == dtype) return *type;
+    if (type->object == dtype.ptr()) return *type;
   }
   const auto [code, scale, itemsize, digest, name] =
-      nb::cast<std::tuple<uint8_t, size_t, size_t, uint32_t, std::string>>(
-          describe(nb::handle(dtype)));
+      nb::cast<std::tuple<uint8_t, size_t, size_t, uint32_t, std::string>>(describe(dtype));
   return *known.emplace_back(
-      new ElementType{Py_NewRef(dtype), Dtype{code}, scale, itemsize, digest, name});
+      new ElementType{dtype.inc_ref().ptr(), Dtype{code}, scale, itemsize, digest, name});
 }
 
-// Returns the address of a plain tensor, and nothing for any other.
-std::optional<std::byte*> plain_address(const Tensor& tensor) {
-  static constinit Name is_cpu("is_cpu");
-  static constinit Name is_contiguous("is_contiguous");
-  static constinit Name is_neg("is_neg");
-  static constinit Name is_conj("is_conj");
-  static constinit Name is_quantized("is_quantized");
-  static constinit Name data_ptr("data_ptr");
-  const nb::handle object = tensor.object;
-  const Dtype dtype = tensor.type->dtype;
-  try {
-    if (!is_cpu.read(object).is(Py_True) || !is_contiguous.call(object).is(Py_True) ||
-        is_neg.call(object).is(Py_True)) {
-      return std::nullopt;
-    }
-    if ((dtype == Dtype::kComplex64 || dtype == Dtype::kComplex128 || dtype == kOpaque) &&
-        (is_conj.call(object).is(Py_True) || is_quantized.read(object).is(Py_True))) {
-      return std::nullopt;
-    }
-    auto* const data = static_cast<std::byte*>(PyLong_AsVoidPtr(data_ptr.call(object).ptr()));
-    // The address is 0 in a subclass that wraps other tensors.
-    return data != nullptr || tensor.count == 0 ? std::optional(data) : std::nullopt;
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_RuntimeError)) throw;
-    return std::nullopt;  // a sparse tensor has no strides and no address
+// The start of DLPack's DLPackExchangeAPI, in its major version 1.
+struct ExchangeApi {
+  uint32_t major_version;
+  uint32_t minor_version;
+  void* previous_version;
+  void* unused_functions[3];
+  int (*describe)(void* object, nb::dlpack::dltensor* tensor);
+};
+
+// Reads a tensor's address, shape and strides at once, for less than one Python attribute costs.
+// Returns false for a tensor that DLPack cannot describe, and for all if PyTorch is too old.
+bool read_dlpack(nb::handle object, nb::dlpack::dltensor& tensor) {
+  static constinit Imported capsule(kBuffersModule, "EXCHANGE_API");
+  static const ExchangeApi* api = nullptr;
+  if (api == nullptr) [[unlikely]] {
+    if (capsule.get() == Py_None) return false;
+    api = static_cast<ExchangeApi*>(PyCapsule_GetPointer(capsule.get(), "dlpack_exchange_api"));
+    if (api == nullptr) throw nb::python_error();
   }
+  if (api->major_version == 1 && api->describe(object.ptr(), &tensor) == 0) return true;
+  PyErr_Clear();
+  return false;
+}
+
+const ElementType& type_of(nb::handle tensor, nb::dlpack::dtype dtype) {
+  static auto& known = *new std::vector<std::pair<nb::dlpack::dtype, const ElementType*>>;
+  for (const auto& [key, type] : known) {
+    if (key == dtype) return *type;
+  }
+  const ElementType& type = type_of(tensor);
+  // DLPack describes the dtypes of less than a byte as if they had 8 bits.
+  if (dtype.bits > 8) known.emplace_back(dtype, &type);
+  return type;
+}
+
+// Fills in a tensor that is plain and not complex, or returns false.
+bool read_common_case(Tensor& tensor) {
+  static constinit Name is_neg("is_neg");
+  nb::dlpack::dltensor read;
+  if (!read_dlpack(tensor.object, read) || read.device.device_type != nb::device::cpu::value ||
+      read.data == nullptr ||
+      read.dtype.code == static_cast<uint8_t>(nb::dlpack::dtype_code::Complex)) {
+    return false;
+  }
+  int64_t count = 1;
+  for (int32_t axis = read.ndim - 1; axis >= 0; --axis) {
+    if (read.shape[axis] != 1 && read.strides[axis] != count) return false;
+    count *= read.shape[axis];
+  }
+  tensor.type = &type_of(tensor.object, read.dtype);
+  tensor.count = static_cast<size_t>(count);
+  tensor.data = static_cast<std::byte*>(read.data) + read.byte_offset;
+  tensor.is_plain = is_neg.call(tensor.object).is(Py_False);
+  return true;
 }
 
 size_t total_bytes(Tensors tensors) {
@@ -75,16 +106,16 @@ bool all_plain(Tensors tensors) { return std::ranges::all_of(tensors, &Tensor::i
 }  // namespace
 
 Tensor::Tensor(nb::handle given) : object(nb::borrow(given)) {
-  static constinit Name dtype("dtype");
-  static constinit Name numel("numel");
+  static constinit Imported plain_address(kBuffersModule, "plain_address");
   if (!is_tensor(given.ptr())) {
     fail(PyExc_TypeError, "ringway takes tensors, not %s", Py_TYPE(given.ptr())->tp_name);
   }
-  type = &type_of(dtype.read(given).ptr());
-  count = nb::cast<size_t>(numel.call(given));
-  const std::optional<std::byte*> address = plain_address(*this);
-  is_plain = address.has_value();
-  data = address.value_or(nullptr);
+  if (read_common_case(*this)) return;
+  type = &type_of(given);
+  count = nb::cast<size_t>(given.attr("numel")());
+  const nb::object address = plain_address(given);
+  is_plain = !address.is_none();
+  data = address_of(address);
 }
 
 Tensor read_one(nb::handle given) {
@@ -134,7 +165,7 @@ std::span<std::byte> Buffers::use_as_output(Tensors tensors, bool keep) {
   static constinit Imported staging(kBuffersModule, "staging");
   const size_t bytes = total_bytes(tensors);
   if (tensors.size() == 1 && tensors[0].is_plain) [[likely]] {
-    use_in_place(tensors[0].object);
+    use_in_place(tensors[0]);
     return {tensors[0].data, bytes};
   }
   std::byte* memory = nullptr;
@@ -157,9 +188,7 @@ std::span<std::byte> Buffers::use_as_output(Tensors tensors, bool keep) {
   }
   if (!views.empty()) {
     operation_.unpack(memory, std::move(views));
-    for (const Tensor& tensor : tensors) {
-      if (tensor.count > 0) use_in_place(tensor.object);
-    }
+    for (const Tensor& tensor : tensors) use_in_place(tensor);
   }
   return {memory, bytes};
 }
@@ -177,7 +206,7 @@ std::byte* Buffers::use_as_input(Tensors tensors, std::span<std::byte> output,
   if (tensors.size() == 1) [[likely]] {
     const bool overlaps = data < output.data() + output.size() && output.data() < data + bytes;
     if (!overlaps || (allowed_at && data == output.data() + *allowed_at)) {
-      use_in_place(tensors[0].object);
+      use_in_place(tensors[0]);
       return data;
     }
   }
@@ -196,8 +225,8 @@ std::byte* Buffers::allocate(size_t bytes) {
   return reinterpret_cast<std::byte*>(PyBytes_AS_STRING(memory.ptr()));
 }
 
-void Buffers::use_in_place(const nb::object& tensor) {
-  if (!operation_.blocking) in_place.push_back(tensor);
+void Buffers::use_in_place(const Tensor& tensor) {
+  if (!operation_.blocking && tensor.count > 0) in_place.push_back(tensor.object);
 }
 
 }  // namespace ringway::python::torch

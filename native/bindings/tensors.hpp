@@ -1,6 +1,6 @@
 // Turns PyTorch's tensors into memory that the engine can use.
 //
-// Nothing here is compiled against PyTorch: a tensor is read through its Python attributes. A plain
+// Nothing here is compiled against PyTorch: a tensor is read through DLPack. A plain
 // tensor, whose values are simply the bytes at its address in host memory, needs no Python code.
 // src/ringway/torch/buffers.py converts any other.
 #pragma once
@@ -32,8 +32,8 @@ struct Tensor {
   [[nodiscard]] size_t bytes() const { return count * type->itemsize; }
 
   nb::object object;
-  const ElementType* type;
-  size_t count;
+  const ElementType* type = nullptr;
+  size_t count = 0;
   std::byte* data = nullptr;  // of a plain tensor
   bool is_plain = false;
 };
@@ -68,7 +68,7 @@ class Buffers {
 
  private:
   std::byte* allocate(size_t bytes);
-  void use_in_place(const nb::object& tensor);
+  void use_in_place(const Tensor& tensor);
 
   Operation& operation_;
 };

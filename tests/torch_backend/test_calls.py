@@ -7,6 +7,7 @@ import threading
 import time
 from fractions import Fraction
 from functools import partial, reduce
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 
 import ringway
+from ringway.torch import buffers
 from tests.support.ranks import until
 from tests.support.torch_ranks import on_ranks, same
 
@@ -176,6 +178,12 @@ def unusual_tensors(rank):
     dist.group.WORLD.broadcast(x := torch.tensor([rank + 1j]).conj(), 1).wait()  # conjugated lazily
     assert x.item() == 1 - 1j
 
+    dist.all_reduce(x := torch.arange(6.0)[2:5].view(1, 3, 1).transpose(0, 2))
+    assert x.flatten().tolist() == [6, 9, 12]
+    dist.broadcast(torch.empty(2, dtype=torch.uint4), 0)  # DLPack calls it uint8
+    dist.all_reduce(x := torch.ones(2, dtype=torch.uint8))
+    assert x.tolist() == [3, 3]
+
     eighths = [values(peer, 4).to(torch.float8_e4m3fn) for peer in RANKS]
     dist.all_gather_single(out := torch.empty(12, 2, dtype=torch.float8_e4m3fn), eighths[rank])
     same(out.float(), torch.cat([values(peer, 4) for peer in RANKS]))
@@ -209,6 +217,36 @@ def unusual_tensors(rank):
 
 def test_unusual_tensors():
     on_ranks(SIZE, unusual_tensors)
+
+
+def reused_addresses(rank):
+    """Each receive is pinned, on memory that earlier ones had under other sizes."""
+    for length in (4, 4, 8, 2, 4) * 20:
+        x = torch.zeros(length)
+        for value in (1.0, 2.0):
+            work = dist.irecv(x, 0)
+            with pytest.raises(RuntimeError, match="not resizable"):
+                x.view(-1).resize_(100)
+            dist.isend(torch.full((length,), value), 0).wait()
+            work.wait()
+            assert x.untyped_storage().nbytes() == 4 * length
+        assert x.resize_(100)[:length].tolist() == [2.0] * length
+
+
+def test_pinning_leaves_a_storage_as_it_was():
+    on_ranks(1, reused_addresses)
+
+
+def without_dlpack(rank):
+    buffers.EXCHANGE_API = None
+    buffers.plain_address = Mock(wraps=buffers.plain_address)
+    check_reductions(rank, values, by_wait)
+    check_movements(rank, values, blocking)
+    assert buffers.plain_address.call_count > 20
+
+
+def test_a_release_of_pytorch_without_the_c_functions_of_dlpack():
+    on_ranks(SIZE, without_dlpack)
 
 
 def rebinding(rank):

@@ -13,6 +13,15 @@ from torch import Tensor
 
 from ringway.comm.arrays import StridedView
 
+# The C functions that describe a tensor. Older releases of PyTorch lack them, and there every
+# tensor goes through `plain_address`.
+EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+
+
+def plain_address(tensor: Tensor) -> int | None:
+    """Return the tensor's address if its values are simply the bytes there."""
+    return tensor.data_ptr() if _is_addressable(tensor) and tensor.is_contiguous() else None
+
 
 def _is_addressable(tensor: Tensor) -> bool:
     """Whether the engine can find the tensor's values by its address and strides."""
@@ -20,7 +29,8 @@ def _is_addressable(tensor: Tensor) -> bool:
         tensor.is_cpu
         and tensor.layout is torch.strided
         and not (tensor.is_neg() or tensor.is_conj() or tensor.is_quantized)
-        and tensor.data_ptr() != 0  # It is 0 in a subclass that wraps other tensors.
+        # The address is 0 in a subclass that wraps other tensors.
+        and (tensor.data_ptr() != 0 or not tensor.numel())
     )
 
 

@@ -72,10 +72,13 @@ class ProcessGroupRingway(GroupBase):
         if tensor.is_sparse:
             sparse.allreduce(self, tensor, opts.reduceOp)
             return combined([], [tensor]) if opts.asyncOp else None
-        return self._allreduce([tensor], opts)
+        if self._nccl and tensor.is_cuda:
+            return self._allreduce([tensor], opts)
+        return self._calls.reduce(tensor, opts.reduceOp, None, opts.asyncOp)
 
     @or_nccl
     def _allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
+        """Reduce a dense CUDA tensor."""
         return self._calls.reduce(tensors, opts.reduceOp, None, opts.asyncOp)
 
     @collective
