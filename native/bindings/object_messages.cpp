@@ -76,6 +76,12 @@ nb::object received_object(Operation& done) {
   return nb::make_tuple(pickled.load(), make_status(request.from, bytes));
 }
 
+bool announces_buffers(Operation& done) {
+  const auto& request = done.as<Receive>();
+  const Pickled pickled{.data = {{}, {request.allocated.get(), request.size}}};
+  return request.allocated && !pickled.buffer_sizes().empty();
+}
+
 void prepare_recv_object(Operation& operation, const Arguments& given) {
   const Address wanted = read_origin(operation, given, kObjectChannel);
   const bool with_status = read_flag(given, kStatus);
@@ -83,6 +89,7 @@ void prepare_recv_object(Operation& operation, const Arguments& given) {
   if (wanted.rank != kNoRank) {
     operation.set_receive(wanted, nullptr, 0).allocates = true;
     operation.finish = with_status ? received_object<true> : received_object<false>;
+    operation.has_more_messages = announces_buffers;
   } else if (with_status) {
     operation.value = nb::make_tuple(nb::none(), empty_status(wanted));
   }

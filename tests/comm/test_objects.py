@@ -11,7 +11,7 @@ import pytest
 
 import ringway
 from ringway.units import KiB, MiB
-from tests.support.ranks import on_ranks, pattern
+from tests.support.ranks import memory_in_use, on_ranks, pattern, until
 
 
 def samples(seed):
@@ -115,6 +115,23 @@ def without_blocking(world):
     assert world.irecv_object(tag=9).cancel()
 
 
+def an_object_that_has_arrived_outlasts_its_group(world):
+    with world.split(0) as group:
+        receive = group.irecv_object()
+        group.send_object(pattern(MiB), (world.rank + 1) % world.size)
+        group.barrier()
+    assert same(receive.wait(), pattern(MiB))
+
+
+def dropped_receives_do_not_pile_up(world):
+    obj, before = pattern(MiB), memory_in_use()
+    for _ in range(200):
+        world.irecv_object()
+        world.send_object(obj, (world.rank + 1) % world.size)
+        world.barrier()
+    assert memory_in_use() - before < 64 * MiB
+
+
 class SlowToLoad:
     def __reduce__(self):
         return slow_list, ()
@@ -201,6 +218,8 @@ def test_objects(n):
         of_every_size_around_one_round,
         reduced_in_rank_order,
         without_blocking,
+        an_object_that_has_arrived_outlasts_its_group,
+        dropped_receives_do_not_pile_up,
         one_request_is_unpickled_once_for_all_threads,
         apart_from_arrays,
         errors_leave_the_group_usable,
@@ -245,3 +264,17 @@ def test_a_root_that_is_refused_does_not_hang_the_others():
                     group.barrier()
 
     on_ranks(2, check)
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_an_object_that_has_arrived_outlasts_its_sender(transport):
+    def check(world):
+        with world.split(0) as group:
+            if world.rank == 0:
+                group.send_object([pattern(8 * MiB), pattern(MiB)], 1)
+            else:
+                receive, never = group.irecv_object(0), group.irecv_object(0, 1)
+                until(never.done)
+                assert same(receive.wait(), [pattern(8 * MiB), pattern(MiB)])
+
+    on_ranks(2, check, transport=transport)
