@@ -47,7 +47,6 @@ def wait_any(requests: Iterable[Request[Any] | None], timeout: float | None = No
 def wait_all(requests: Iterable[Request[Any] | None], timeout: float | None = None) -> list[Any]:
     """Wait for each of the requests in turn, and return their results."""
 
-def has_kernel(dtype: int, op: int, /) -> bool: ...
 def can_read(pid: int, address: int, value: int, /) -> bool:
     """Whether this process can read the memory of process `pid`, where `address` holds `value`."""
 

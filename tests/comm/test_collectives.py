@@ -199,5 +199,6 @@ def test_a_warm_plain_call_runs_no_python():
 
 
 def test_the_reference_covers_every_collective():
-    blocking = {name[1:] for name in vars(ringway.Group) if name[0] == "i"} - {"send", "recv"}
+    blocking = {name[1:] for name in vars(ringway.Group) if name[0] == "i"}
+    blocking -= {"send", "recv", "send_object", "recv_object"}
     assert blocking - {"barrier"} == set(COLLECTIVES) - {"exscan"}
