@@ -113,13 +113,18 @@ def test_a_decision_that_one_survivor_holds_reaches_all(runner, afterwards):
     ranks = runner.ranks(
         3,
         f"""
-        from ringway.comm.internal_calls import Purpose
+        from ringway._engine import native
+        from ringway.comm.internal_calls import InternalCalls, Purpose
+
+        class Calls(InternalCalls):
+            @native
+            def allreduce(self, x, op, purpose): ...
 
         world = init()
         pair = world.split(0 if rank < 2 else None)
         if rank == 1:
             # This rank votes and ignores the result, as if that had been lost.
-            world._handle.vote(int(Purpose.AGREE), 0)
+            Calls(world._handle).allreduce(np.zeros(1, np.int64), "sum", Purpose.AGREE)
             file_barrier("voted")
             wait_for_file("dead")
         attempt("agree", world.agree, True)
