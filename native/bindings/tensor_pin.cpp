@@ -3,7 +3,6 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <tuple>
 #include <unordered_map>
 #include <utility>
 
@@ -71,20 +70,12 @@ void TensorPin::add(PyObject* tensor) {
   static constinit Name untyped_storage("untyped_storage");
   const nb::object storage = untyped_storage.call(tensor);
   storages_.reserve(storages_.size() + 1);
-  auto entry = pinned_storages.find(storage.ptr());
-  if (entry == pinned_storages.end()) {
-    // Making an object can run the garbage collector, and so another call may pin it first.
-    Alias owner = alias_of(storage);
-    bool is_new = false;
-    std::tie(entry, is_new) = pinned_storages.try_emplace(storage.ptr(), storage);
-    if (is_new && owner.storage.is_valid()) {
-      swap_data_ptr.call(storage, owner.storage);
-      entry->second.owner = std::move(owner);
-    }
-    ++entry->second.users;  // before an unused alias is freed, which can run Python code
-  } else {
-    ++entry->second.users;
+  Alias owner = pinned_storages.contains(storage.ptr()) ? Alias() : alias_of(storage);
+  // Making an alias can run the garbage collector, and so another call may have pinned it since.
+  if (owner.storage.is_valid() && !pinned_storages.contains(storage.ptr())) {
+    swap_data_ptr.call(storage, owner.storage);
   }
+  ++pinned_storages.try_emplace(storage.ptr(), storage, std::move(owner)).first->second.users;
   storages_.push_back(storage.ptr());
 }
 
