@@ -39,7 +39,7 @@ RequestInfo info_of(const Request& request) {
   } else if (request.type == Request::Type::kProbe) {
     info.address = static_cast<const Probe&>(request).wanted;
   } else if (request.type == Request::Type::kReceive) {
-    info.address = static_cast<const Receive&>(request).wanted;
+    info.address = static_cast<const Receive&>(request).first_wanted;
     info.datatype = static_cast<const Receive&>(request).datatype;
   }
   return info;

@@ -13,8 +13,8 @@ namespace ringway::python {
 enum Channel : uint8_t {
   kArrayChannel,
   kObjectChannel,
-  kCollectiveChannel,                   // the large parts of the collectives on objects
-  kBufferChannel = kPrefetchedChannel,  // the large buffers of `send_object`
+  kCollectiveChannel,  // the large parts of the collectives on objects
+  kBufferChannel,      // the large buffers of `send_object`
 };
 
 // These check the tag and the peer of a send or a receive. The peer may be kNoRank.

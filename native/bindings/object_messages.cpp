@@ -1,10 +1,8 @@
 // Sends and receives Python objects.
 //
 // An object travels as one message, for which the engine allocates the receiver's buffer. Only a
-// blocking send has out-of-band buffers. They follow on kBufferChannel once a receive has matched
-// that message. The receiver's engine fetches them by itself, so an `irecv_object` needs no help
-// from its program to let the sender go on.
-#include <algorithm>
+// blocking send has out-of-band buffers, which follow as messages on kBufferChannel. For an
+// `irecv_object` the engine receives those too, and the request is done only when all have come.
 #include <list>
 
 #include "bindings/arrays.hpp"
@@ -22,14 +20,11 @@ void prepare_send_object(Operation& operation, const Arguments& given) {
   const Address to = read_destination(operation, given, kObjectChannel);
   if (to.rank == kNoRank) return;
   const auto tag = static_cast<int32_t>(objects_sent++ & INT32_MAX);
-  // A buffer makes the send wait for its receive, which a message up to the eager limit must not.
-  const size_t smallest = std::max(kMinOutOfBand, handle.engine().config().eager_limit + 1);
-  Pickled pickled = Pickled::dump(given[kObj], operation.blocking ? smallest : SIZE_MAX, tag);
-  Send& first = operation.set_send(to, pickled.data.bytes.data(), pickled.data.bytes.size());
+  Pickled pickled = Pickled::dump(given[kObj], operation.blocking ? kMinOutOfBand : SIZE_MAX, tag);
+  operation.set_send(to, pickled.data.bytes.data(), pickled.data.bytes.size());
   operation.keep(std::move(pickled.data.owner));
   if (pickled.buffers.empty()) return;
 
-  first.synchronous = to.rank != handle.context().rank;
   operation.run();
   revoke_on_error(handle, [&] {
     for (const OwnedMemory& buffer : pickled.buffers) {
@@ -40,46 +35,51 @@ void prepare_send_object(Operation& operation, const Arguments& given) {
   });
 }
 
-void receive_object_buffers(const Operation& first, Pickled& pickled, int32_t source) {
-  // A blocking call posts its receives before the buffers come. A non-blocking one is late, and
-  // takes over the memory into which the engine has fetched them.
-  if (first.blocking) pickled.allocate_buffers();
-  const std::vector<size_t> sizes = pickled.buffer_sizes();
+// Receives the buffers of a blocking call, into memory that NumPy allocates.
+void receive_buffers(GroupHandle& handle, Pickled& pickled, int32_t source) {
+  pickled.allocate_buffers();
   const Address wanted{kBufferChannel, pickled.buffer_tag(), source};
   std::list<Operation> receives;
-  for (size_t index = 0; index < sizes.size(); ++index) {
-    std::byte* const memory = first.blocking ? pickled.buffers[index].bytes.data() : nullptr;
-    Operation& receive = receives.emplace_back(first.handle);
-    receive.set_receive(wanted, memory, sizes[index]).allocates = !first.blocking;
+  for (const OwnedMemory& buffer : pickled.buffers) {
+    Operation& receive = receives.emplace_back(handle);
+    receive.set_receive(wanted, buffer.bytes.data(), buffer.bytes.size());
     receive.start();
   }
-  for (Operation& receive : receives) {
-    receive.run();
-    auto& request = receive.as<Receive>();
-    if (!request.allocates) continue;
-    pickled.buffers.push_back(
-        {array_of(std::move(request.allocated), request.size), {request.data, request.size}});
-  }
+  for (Operation& receive : receives) receive.run();
+}
+
+// The Receive::next_message of a non-blocking call. It runs without the GIL.
+std::optional<Address> next_buffer(const Receive& request) {
+  const std::vector<AllocatedMessage>& earlier = request.earlier;
+  const Pickled pickled{.data = {{},
+                                 earlier.empty()
+                                     ? std::span(request.data, request.size)
+                                     : std::span(earlier[0].bytes.get(), earlier[0].size)}};
+  if (earlier.size() == pickled.buffer_count()) return std::nullopt;
+  return Address{kBufferChannel, pickled.buffer_tag(), request.from.rank};
 }
 
 template <bool kWithStatus>
 nb::object received_object(Operation& done) {
   auto& request = done.as<Receive>();
-  const Bytes data = std::move(request.allocated);
-  Pickled pickled{.data = {{}, {data.get(), request.size}}};
-  if (!pickled.buffer_sizes().empty()) {
-    revoke_on_error(done.handle, [&] { receive_object_buffers(done, pickled, request.from.rank); });
+  std::vector<AllocatedMessage> messages = std::move(request.earlier);
+  AllocatedMessage last{request.from, std::move(request.allocated), request.size};
+  const AllocatedMessage& first = messages.empty() ? last : messages[0];
+  Pickled pickled{.data = {{}, {first.bytes.get(), first.size}}};
+  if (!messages.empty()) {
+    const auto add_buffer = [&](AllocatedMessage& message) {
+      const std::span bytes(message.bytes.get(), message.size);
+      pickled.buffers.push_back({array_of(std::move(message.bytes), message.size), bytes});
+    };
+    for (AllocatedMessage& message : std::span(messages).subspan(1)) add_buffer(message);
+    add_buffer(last);
+  } else if (pickled.buffer_count() > 0) {
+    revoke_on_error(done.handle, [&] { receive_buffers(done.handle, pickled, first.from.rank); });
   }
   if (!kWithStatus) return pickled.load();
-  size_t bytes = request.size;
+  size_t bytes = first.size;
   for (const OwnedMemory& buffer : pickled.buffers) bytes += buffer.bytes.size();
-  return nb::make_tuple(pickled.load(), make_status(request.from, bytes));
-}
-
-bool announces_buffers(Operation& done) {
-  const auto& request = done.as<Receive>();
-  const Pickled pickled{.data = {{}, {request.allocated.get(), request.size}}};
-  return request.allocated && !pickled.buffer_sizes().empty();
+  return nb::make_tuple(pickled.load(), make_status(first.from, bytes));
 }
 
 void prepare_recv_object(Operation& operation, const Arguments& given) {
@@ -87,9 +87,10 @@ void prepare_recv_object(Operation& operation, const Arguments& given) {
   const bool with_status = read_flag(given, kStatus);
   operation.is_receive = true;
   if (wanted.rank != kNoRank) {
-    operation.set_receive(wanted, nullptr, 0).allocates = true;
+    Receive& request = operation.set_receive(wanted, nullptr, 0);
+    request.allocates = true;
+    if (!operation.blocking) request.next_message = next_buffer;
     operation.finish = with_status ? received_object<true> : received_object<false>;
-    operation.has_more_messages = announces_buffers;
   } else if (with_status) {
     operation.value = nb::make_tuple(nb::none(), empty_status(wanted));
   }

@@ -118,8 +118,6 @@ class Operation {
   // `finish` computes the result, and may use `value`. Without it, the result is `value` or None.
   nb::object (*finish)(Operation&) = nullptr;
   nb::object value;
-  // If set, it tells whether `finish` has more messages to receive, and so needs the group open.
-  bool (*has_more_messages)(Operation&) = nullptr;
   Bounds input_bounds;
   Bounds output_bounds;
   Number number;  // the memory of a reduction of numbers

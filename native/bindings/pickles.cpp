@@ -11,9 +11,9 @@ namespace {
 
 // The sizes of the buffers follow it.
 struct PickleHeader {
-  uint32_t zero = 0;  // a pickle never starts with a zero byte
-  int32_t tag = 0;
-  size_t buffers = 0;
+  uint32_t odd : 1 = 1;  // a pickle starts with an even byte
+  uint32_t tag : 31 = 0;
+  uint32_t buffers = 0;
 
   [[nodiscard]] size_t bytes() const { return sizeof(PickleHeader) + buffers * sizeof(size_t); }
 };
@@ -69,7 +69,7 @@ bool needs_cloudpickle() {
 
 PickleHeader header_of(std::span<const std::byte> data) {
   PickleHeader header;
-  if (data[0] == std::byte{0}) std::memcpy(&header, data.data(), sizeof header);
+  if ((data[0] & std::byte{1}) != std::byte{0}) std::memcpy(&header, data.data(), sizeof header);
   return header;
 }
 
@@ -98,7 +98,8 @@ Pickled Pickled::dump(PyObject* object, size_t out_of_band, int32_t tag) {
     pickled.data = {std::move(pickle), body};
     return pickled;
   }
-  const PickleHeader header{.tag = tag, .buffers = pickled.buffers.size()};
+  const PickleHeader header{.tag = static_cast<uint32_t>(tag) & INT32_MAX,
+                            .buffers = static_cast<uint32_t>(pickled.buffers.size())};
   pickled.data = OwnedMemory::allocate(header.bytes() + body.size());
   std::byte* next = pickled.data.bytes.data();
   const auto append = [&](const auto& value) {
@@ -112,8 +113,10 @@ Pickled Pickled::dump(PyObject* object, size_t out_of_band, int32_t tag) {
 
 int32_t Pickled::buffer_tag() const { return header_of(data.bytes).tag; }
 
+size_t Pickled::buffer_count() const { return header_of(data.bytes).buffers; }
+
 std::vector<size_t> Pickled::buffer_sizes() const {
-  std::vector<size_t> sizes(header_of(data.bytes).buffers);
+  std::vector<size_t> sizes(buffer_count());
   if (!sizes.empty()) {
     std::memcpy(sizes.data(), &data.bytes[sizeof(PickleHeader)], sizes.size() * sizeof(size_t));
   }

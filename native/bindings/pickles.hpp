@@ -30,8 +30,9 @@ struct Pickled {
   // Buffers of at least `out_of_band` bytes stay out of the data.
   static Pickled dump(PyObject* object, size_t out_of_band = kMinOutOfBand, int32_t tag = 0);
 
-  // For a receiver that has the data: the tag and the sizes of the buffers that it must add.
+  // For a receiver that has the data: the tag, number and sizes of the buffers that it must add.
   [[nodiscard]] int32_t buffer_tag() const;
+  [[nodiscard]] size_t buffer_count() const;
   [[nodiscard]] std::vector<size_t> buffer_sizes() const;
   void allocate_buffers();
   [[nodiscard]] nb::object load() const;

@@ -263,14 +263,7 @@ size_t RequestObject::release_finished(GroupHandle& handle) {
     if (const auto cause = operation.usage_error()) pending.usage_errors.emplace(*cause, request);
   }
   for (const nb::object& request : ended) of(request).leave_pending();
-  for (const nb::object& request : ended) {
-    Operation& operation = of(request).operation;
-    of(request).poll();
-    if (operation.has_more_messages != nullptr && !operation.failed() &&
-        operation.has_more_messages(operation)) {
-      of(request).finish();
-    }
-  }
+  for (const nb::object& request : ended) of(request).poll();
   return pending.requests.size();
 }
 

@@ -21,9 +21,6 @@
 namespace ringway {
 
 inline constexpr int32_t kAny = -1;
-// The payload of a message on this channel is fetched at once, even before its receive is posted.
-// So a sender must use it only for data that the receiver has already asked for.
-inline constexpr uint8_t kPrefetchedChannel = 3;
 
 // The channel, tag and rank by which messages and receives are matched.
 struct Address {
@@ -95,17 +92,33 @@ struct Probe final : Request {
   std::string dtype_name;  // only of an opaque dtype
 };
 
+// A whole message, in memory that the engine has allocated.
+struct AllocatedMessage {
+  Address from;
+  Bytes bytes;
+  size_t size = 0;
+};
+
 struct Receive final : Request {
   Receive(Context& context, Address wanted, std::byte* data, size_t capacity)
-      : Request(Type::kReceive, context), wanted(wanted), data(data), capacity(capacity) {}
+      : Request(Type::kReceive, context),
+        first_wanted(wanted),
+        wanted(wanted),
+        data(data),
+        capacity(capacity) {}
 
-  const Address wanted;
+  const Address first_wanted;
+  Address wanted;  // only `next_message` changes it
   std::byte* data;
   size_t capacity;
   Datatype datatype;
   bool exact = false;      // the message must fill the buffer
   bool allocates = false;  // the receive has no buffer, and gets the message in `allocated`
   Bytes allocated;
+  // Lets a receive that allocates take several messages. The engine calls it after each one, on any
+  // thread. If it returns an address, that message moves to `earlier`, and the receive goes on.
+  std::optional<Address> (*next_message)(const Receive&) = nullptr;
+  std::vector<AllocatedMessage> earlier;
   // If set, the receive gets this message, which a matched probe of the same group has taken. If it
   // does not fit, the receive fails, and the message can be given to another one.
   IncomingPtr message;

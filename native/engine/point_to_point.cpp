@@ -320,9 +320,13 @@ bool PointToPoint::withdraw(Probe& probe, const FaultPtr& why) {
 
 bool PointToPoint::withdraw(Receive& receive, const FaultPtr& why) {
   if (receive.matched) return false;
+  fail_posted(receive, why);
+  return true;
+}
+
+void PointToPoint::fail_posted(Receive& receive, const FaultPtr& why) {
   receive.context.match_queue.withdraw(receive);
   progress_.finish(receive, why);
-  return true;
 }
 
 [[gnu::flatten]] void PointToPoint::on_frame(Context* context, Peer peer, const Header& header,
@@ -424,10 +428,6 @@ void PointToPoint::match_or_queue(const IncomingPtr& message, Receive* receive) 
     if (accept(message, *receive)) return;
   }
   match_queue.add(message);
-  if (message->from.channel == kPrefetchedChannel && message->peer != config_.self &&
-      message->awaits_cts && allocate_temp(*message)) {
-    fetch(message);
-  }
   bool taken = false;
   std::erase_if(match_queue.probes, [&](Probe* probe) {
     if (taken || !probe->wanted.matches(message->from)) return false;
@@ -567,7 +567,33 @@ void PointToPoint::complete(IncomingMessage& message) {
 
 void PointToPoint::deliver(Receive& receive) {
   if (receive.unpacker != nullptr) receive.unpacker->copy_all_touched(receive.size);
-  progress_.finish(receive);
+  if (receive.next_message == nullptr || !expect_next_message(receive)) progress_.finish(receive);
+}
+
+// Returns whether the receive needs another message. It is started again only later, because the
+// callers of this function are in the middle of changing the queues.
+[[gnu::noinline]] bool PointToPoint::expect_next_message(Receive& receive) {
+  const std::optional<Address> next = receive.next_message(receive);
+  if (!next) return false;
+  receive.earlier.push_back({receive.from, std::move(receive.allocated), receive.size});
+  receive.wanted = *next;
+  receive.message.reset();
+  receive.matched = true;
+  continuing_.push_back(&receive);
+  return true;
+}
+
+bool PointToPoint::continue_receives() {
+  while (!continuing_.empty()) {
+    Receive& receive = *continuing_.back();
+    continuing_.pop_back();
+    if (receive.context.closed && receive.context.match_queue.find(receive.wanted) == nullptr) {
+      progress_.finish(receive, make_fault({.cause = Cause::kClosed}));
+    } else {
+      start(receive);
+    }
+  }
+  return true;
 }
 
 // Returns eager credit for a received message, in batches of a quarter of the budget.
@@ -628,7 +654,7 @@ void PointToPoint::on_close(Context& context, int rank) {
              left_fault(context, rank), false);
   for (Receive* const receive : context.match_queue.posted()) {
     const int source = receive->wanted.rank;
-    if (has_left(context, source)) withdraw(*receive, left_fault(context, source));
+    if (has_left(context, source)) fail_posted(*receive, left_fault(context, source));
   }
   for (Probe* const probe : std::vector(context.match_queue.probes)) {
     const int source = probe->wanted.rank;
@@ -637,7 +663,8 @@ void PointToPoint::on_close(Context& context, int rank) {
 }
 
 void PointToPoint::close(Context& context, const FaultPtr& why) {
-  for (Receive* const receive : context.match_queue.posted()) withdraw(*receive, why);
+  continue_receives();
+  for (Receive* const receive : context.match_queue.posted()) fail_posted(*receive, why);
   while (!context.match_queue.probes.empty()) withdraw(*context.match_queue.probes.back(), why);
   for (const IncomingPtr& message : context.match_queue.take_all()) {
     if (std::exchange(message->eager, false)) return_credit(message->peer, message->envelope.size);

@@ -39,10 +39,11 @@ class PointToPoint {
 
   // `context` is null if the group is closed or revoked.
   void on_frame(Context* context, Peer peer, const Header& header, Payload payload);
-  // Moves queued sends and direct reads forward. Returns whether anything happened.
+  // Moves queued sends, direct reads and receives forward. Returns whether anything happened.
   bool push() {
     const bool sent = !sending_.empty() && push_sends();
-    return (!reading_.empty() && push_reads()) || sent;
+    const bool read = !reading_.empty() && push_reads();
+    return (!continuing_.empty() && continue_receives()) || read || sent;
   }
   [[nodiscard]] bool busy() const { return !reading_.empty(); }
 
@@ -112,6 +113,9 @@ class PointToPoint {
   bool push_reads();
   void complete(IncomingMessage& message);
   void deliver(Receive& receive);
+  bool expect_next_message(Receive& receive);
+  bool continue_receives();
+  void fail_posted(Receive& receive, const FaultPtr& why);
   void return_credit(Peer peer, size_t size);
 
   Transport& transport_;
@@ -128,6 +132,8 @@ class PointToPoint {
   std::unordered_map<uint64_t, Send*> pending_rts_;
   // The messages that are being read from their sender's memory.
   std::deque<IncomingPtr> reading_;
+  // The receives that have had one of several messages, and are yet to look for the next.
+  std::vector<Receive*> continuing_;
   uint64_t last_id_;
 };
 

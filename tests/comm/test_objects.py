@@ -1,6 +1,8 @@
 """Python objects between real processes."""
 
 import operator
+import pickle
+import struct
 import threading
 import time
 import tracemalloc
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 
 import ringway
+from ringway.comm.internal_calls import Channel
 from ringway.units import KiB, MiB
 from tests.support.ranks import memory_in_use, on_ranks, pattern, until
 
@@ -278,3 +281,69 @@ def test_an_object_that_has_arrived_outlasts_its_sender(transport):
                 assert same(receive.wait(), [pattern(8 * MiB), pattern(MiB)])
 
     on_ranks(2, check, transport=transport)
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_buffers_up_to_the_eager_limit_do_not_wait_for_their_receive(transport):
+    def check(world):
+        other = 1 - world.rank
+        for count, size in [(10, 100_000), (3, 256 * KiB)]:
+            objs = [[pattern(size, i + rank) for i in range(count)] for rank in (0, 1)]
+            for receive in (world.recv_object, lambda: world.irecv_object().wait()):
+                world.send_object(objs[world.rank], other)
+                assert same(receive(), objs[other])
+
+    on_ranks(2, check, transport=transport)
+
+
+def send_without_its_last_buffer(group):
+    """Send the first two messages of an object to rank 1. Return a function that sends the last."""
+    buffers = []
+    obj = [pattern(MiB, 1), pattern(MiB, 2)]
+    body = pickle.dumps(obj, protocol=5, buffer_callback=buffers.append)
+    tag = 5
+    data = struct.pack("IIQQ", 2 * tag + 1, 2, MiB, MiB) + body
+    group._handle.send_bytes(Channel.OBJECTS, 7, 1, data).wait()
+    group._handle.send_bytes(Channel.OBJECT_BUFFERS, tag, 1, bytes(obj[0])).wait()
+    return lambda: group._handle.send_bytes(Channel.OBJECT_BUFFERS, tag, 1, bytes(obj[1])).wait()
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_a_request_for_an_object_is_pending_until_its_last_buffer_has_come(transport):
+    def the_rest_comes(world):
+        if world.rank == 0:
+            send_the_rest = send_without_its_last_buffer(world)
+            world.barrier()
+            world.barrier()
+            send_the_rest()
+            return
+        receive = world.irecv_object(status=True)
+        world.barrier()
+        assert not receive.done()
+        assert not receive.cancel()
+        with pytest.raises(ringway.DeadlineError):
+            receive.wait(0.01)
+        with pytest.raises(ringway.DeadlineError):
+            ringway.wait_any([receive], 0.01)
+        for _ in range(20):
+            assert world.irecv_object(tag=9).cancel()
+        world.barrier()
+        obj, status = receive.wait()
+        assert same(obj, [pattern(MiB, 1), pattern(MiB, 2)])
+        assert status[:2] == (0, 7)
+
+    def one_side_closes(world):
+        for closer in (0, 1):
+            group = world.split(0)
+            receive = group.irecv_object() if world.rank else send_without_its_last_buffer(group)
+            world.barrier()
+            if world.rank == closer:
+                group.close()
+            if world.rank == 1:
+                until(receive.done)
+                with pytest.raises(ValueError if closer else ringway.Error):
+                    receive.wait()
+            world.barrier()
+            group.close()
+
+    on_ranks(2, the_rest_comes, one_side_closes, transport=transport)

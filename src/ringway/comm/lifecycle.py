@@ -57,7 +57,6 @@ def close(membership: MembershipThread, group: GroupState) -> None:
 
 def start_closing(membership: MembershipThread, group: GroupState) -> None:
     """Tell the other members that this rank is leaving the group, without waiting for them."""
-    group.handle.release_finished()  # An object that has arrived takes its buffers along.
     _close_in_engine(group)
     membership.close_group(group.id)
 
