@@ -48,38 +48,53 @@ void receive_buffers(GroupHandle& handle, Pickled& pickled, int32_t source) {
   for (Operation& receive : receives) receive.run();
 }
 
+// Returns a view of the object's data, which is the receive's first message.
+Pickled data_of(const Receive& request) {
+  if (request.earlier.empty()) return {.data = {{}, {request.data, request.size}}};
+  return {.data = {{}, {request.earlier[0].bytes.get(), request.earlier[0].size}}};
+}
+
 // The Receive::next_message of a non-blocking call. It runs without the GIL.
 std::optional<Address> next_buffer(const Receive& request) {
-  const std::vector<AllocatedMessage>& earlier = request.earlier;
-  const Pickled pickled{.data = {{},
-                                 earlier.empty()
-                                     ? std::span(request.data, request.size)
-                                     : std::span(earlier[0].bytes.get(), earlier[0].size)}};
-  if (earlier.size() == pickled.buffer_count()) return std::nullopt;
+  const Pickled pickled = data_of(request);
+  if (request.earlier.size() == pickled.buffer_count()) return std::nullopt;
   return Address{kBufferChannel, pickled.buffer_tag(), request.from.rank};
 }
 
+// Returns arrays that own the memory of the messages after the first.
+nb::list take_buffers(Receive& request) {
+  nb::list arrays;
+  for (AllocatedMessage& message : std::span(request.earlier).subspan(1)) {
+    arrays.append(array_of(std::move(message.bytes), message.size));
+  }
+  arrays.append(array_of(std::move(request.allocated), request.size));
+  return arrays;
+}
+
+// The operation keeps the messages until they are unpickled, so this can run again after Ctrl-C.
 template <bool kWithStatus>
 nb::object received_object(Operation& done) {
   auto& request = done.as<Receive>();
-  std::vector<AllocatedMessage> messages = std::move(request.earlier);
-  AllocatedMessage last{request.from, std::move(request.allocated), request.size};
-  const AllocatedMessage& first = messages.empty() ? last : messages[0];
-  Pickled pickled{.data = {{}, {first.bytes.get(), first.size}}};
-  if (!messages.empty()) {
-    const auto add_buffer = [&](AllocatedMessage& message) {
-      const std::span bytes(message.bytes.get(), message.size);
-      pickled.buffers.push_back({array_of(std::move(message.bytes), message.size), bytes});
-    };
-    for (AllocatedMessage& message : std::span(messages).subspan(1)) add_buffer(message);
-    add_buffer(last);
+  const Address from = request.earlier.empty() ? request.from : request.earlier[0].from;
+  Pickled pickled = data_of(request);
+  if (!request.earlier.empty()) {
+    if (!done.value.is_valid()) done.value = take_buffers(request);
+    for (const nb::handle array : done.value) {
+      pickled.buffers.push_back({nb::borrow(array), {address_of(array), nb::len(array)}});
+    }
   } else if (pickled.buffer_count() > 0) {
-    revoke_on_error(done.handle, [&] { receive_buffers(done.handle, pickled, first.from.rank); });
+    revoke_on_error(done.handle, [&] { receive_buffers(done.handle, pickled, from.rank); });
   }
-  if (!kWithStatus) return pickled.load();
-  size_t bytes = first.size;
-  for (const OwnedMemory& buffer : pickled.buffers) bytes += buffer.bytes.size();
-  return nb::make_tuple(pickled.load(), make_status(first.from, bytes));
+  nb::object result = pickled.load();
+  if (kWithStatus) {
+    size_t bytes = pickled.data.bytes.size();
+    for (const OwnedMemory& buffer : pickled.buffers) bytes += buffer.bytes.size();
+    result = nb::make_tuple(result, make_status(from, bytes));
+  }
+  request.earlier.clear();
+  request.allocated.reset();
+  done.value.reset();
+  return result;
 }
 
 void prepare_recv_object(Operation& operation, const Arguments& given) {

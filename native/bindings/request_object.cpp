@@ -211,11 +211,9 @@ void RequestObject::finish() {
   }));
   finishing_thread_ = 0;
   if (result_.is_valid()) return;
-  nb::python_error error;
-  error_ = nb::borrow(error.value());
-  if (error.matches(PyExc_Exception)) return;
-  error.restore();  // even `done` must pass on a KeyboardInterrupt
-  throw nb::python_error();
+  // Even `done` must pass on a KeyboardInterrupt. It is no result, so a later call tries again.
+  if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
+  error_ = nb::borrow(nb::python_error().value());
 }
 
 bool RequestObject::done() {

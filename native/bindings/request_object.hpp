@@ -58,7 +58,7 @@ class RequestObject {
   PyObject* const self_;
   size_t position_ = kNotPending;  // in the group's pending requests
   TensorPin pin_;
-  // `finish` runs once, and sets one of the next two.
+  // `finish` sets one of the next two, unless it is interrupted.
   nb::object result_;
   nb::object error_;
   unsigned long finishing_thread_ = 0;

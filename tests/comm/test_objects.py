@@ -7,6 +7,7 @@ import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -153,6 +154,31 @@ def one_request_is_unpickled_once_for_all_threads(world):
     assert all(other is first for other in others)
 
 
+class InterruptedOnce:
+    """Its unpickling is interrupted, as by Ctrl-C, if `interrupts` holds an entry."""
+
+    interrupts: ClassVar = []
+
+    def __reduce__(self):
+        return interrupt_or_load, ()
+
+
+def interrupt_or_load():
+    if InterruptedOnce.interrupts:
+        raise InterruptedOnce.interrupts.pop()
+    return "loaded"
+
+
+def an_interrupted_wait_does_not_lose_the_object(world):
+    for rest in ([], [pattern(MiB, 1), pattern(MiB, 2)]):
+        receive = world.irecv_object(world.rank)
+        world.send_object([InterruptedOnce(), *rest], world.rank)
+        InterruptedOnce.interrupts.append(KeyboardInterrupt)
+        with pytest.raises(KeyboardInterrupt):
+            receive.wait()
+        assert same(receive.wait(), ["loaded", *rest])
+
+
 def apart_from_arrays(world):
     after, before = (world.rank + 1) % world.size, (world.rank - 1) % world.size
     x = bytearray(1000)
@@ -224,6 +250,7 @@ def test_objects(n):
         an_object_that_has_arrived_outlasts_its_group,
         dropped_receives_do_not_pile_up,
         one_request_is_unpickled_once_for_all_threads,
+        an_interrupted_wait_does_not_lose_the_object,
         apart_from_arrays,
         errors_leave_the_group_usable,
         with_no_importable_name,
