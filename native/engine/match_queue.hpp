@@ -4,6 +4,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -70,6 +71,8 @@ struct Send final : Request {
   Datatype datatype;
   uint64_t id = 0;  // set when the envelope is sent; also the guard word of its RemoteBuffer
   size_t sent = 0;
+  // When the send began, if TransferPolicy is to learn how long it takes.
+  std::optional<std::chrono::steady_clock::time_point> timed_from;
 };
 
 struct IncomingMessage;

@@ -14,7 +14,10 @@ constexpr size_t kEnvelopeCost = 512;
 // the receiver a further cache miss, which outweighs that gain for smaller ones.
 constexpr size_t kChunksPerMessage = 4;
 constexpr size_t kSmallestChunk = size_t{16} << 10;
-constexpr size_t kReadBytes = size_t{2} << 20;
+// A direct read goes in pieces. The first is short, since `irecv` itself may make it. A long one
+// would delay the `isend` that usually follows, and the two ranks would then take turns to copy.
+constexpr size_t kFirstReadBytes = size_t{32} << 10;
+constexpr size_t kReadBytes = size_t{1} << 20;
 
 Header envelope_for(const Send& send, FrameType type) {
   Header header{.context = send.context.id,
@@ -144,11 +147,16 @@ bool PointToPoint::send_envelope(Peer peer, PeerTraffic& to, Send& send) {
 }
 
 [[gnu::noinline]] bool PointToPoint::send_rts(Peer peer, Send& send) {
-  // A sender that waits copies in while the receiver copies out, which is faster than a single
-  // copy. A single copy is better if the sender has resumed its work or has no core to wait on.
-  const bool allows_read = config_.single_copy_limit > 0 &&
-                           send.size >= config_.single_copy_limit &&
-                           (config_.oversubscribed || !send.blocking) && traffic(peer).local;
+  PeerTraffic& to = traffic(peer);
+  bool allows_read =
+      config_.single_copy_limit > 0 && send.size >= config_.single_copy_limit && to.local;
+  // A single copy is best if the sender has resumed its work or has no core to wait on. A sender
+  // that waits can copy in while the receiver copies out, which is faster unless the message is
+  // very large.
+  if (allows_read && send.blocking && !config_.oversubscribed) {
+    if (send.size >= TransferPolicy::kSmallest) send.timed_from = Clock::now();
+    allows_read = send.timed_from && to.transfer_policy.choose_direct();
+  }
   const RemoteBuffer remote_buffer = expose_buffer(send.data, send.id);
   if (!try_send(transport_, peer, envelope_for(send, FrameType::kRts),
                 std::as_bytes(std::span(&remote_buffer, allows_read ? 1 : 0)))) {
@@ -205,13 +213,22 @@ bool PointToPoint::push_sends() {
       moved = true;
       if (Send& send = *to.streaming.front(); send.sent == send.size) {
         to.streaming.pop_front();
-        progress_.finish(send);
+        finish_transfer(send, false);
       }
     }
     to.scheduled = !to.unsent.empty() || !to.streaming.empty();
     return !to.scheduled;
   });
   return moved;
+}
+
+void PointToPoint::finish_transfer(Send& send, bool direct) {
+  if (send.timed_from) {
+    const std::chrono::duration<double> took = Clock::now() - *send.timed_from;
+    traffic(peer_of(send))
+        .transfer_policy.record(direct, took.count() / static_cast<double>(send.size));
+  }
+  progress_.finish(send);
 }
 
 // A message to this rank itself is treated as a request to send, whose payload is read with memcpy.
@@ -365,7 +382,7 @@ void PointToPoint::fail_posted(Receive& receive, const FaultPtr& why) {
       }
       break;
     case FrameType::kFin:
-      if (Send* const send = take_pending_rts(id)) progress_.finish(*send);
+      if (Send* const send = take_pending_rts(id)) finish_transfer(*send, true);
       break;
     default:
       traffic(peer).credit_used -= size;
@@ -534,7 +551,8 @@ bool PointToPoint::push_reads() {
   const IncomingPtr message = std::move(reading_.front());
   reading_.pop_front();
   const bool own = message->peer == config_.self;
-  const size_t length = std::min(kReadBytes, message->envelope.size - message->received);
+  const size_t length = std::min(message->received == 0 ? kFirstReadBytes : kReadBytes,
+                                 message->envelope.size - message->received);
   if (own) {
     const auto* const data = std::bit_cast<const std::byte*>(message->remote_buffer.address);
     copy_bytes(message->destination(), data + message->received, length);

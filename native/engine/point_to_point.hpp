@@ -18,6 +18,7 @@
 #include "engine/control_queue.hpp"
 #include "engine/match_queue.hpp"
 #include "engine/progress.hpp"
+#include "engine/transfer_policy.hpp"
 #include "transport/transport.hpp"
 
 namespace ringway {
@@ -62,6 +63,7 @@ class PointToPoint {
  private:
   // The traffic with one peer, over all groups.
   struct PeerTraffic {
+    TransferPolicy transfer_policy;
     // Sends whose envelope waits for room in the transport.
     std::deque<Send*> unsent;
     std::deque<Send*> streaming;         // sends that have chunks left to send
@@ -84,6 +86,7 @@ class PointToPoint {
   void engage(Peer peer);
   void add_pending_rts(Peer peer, Send& send);
   bool push_sends();
+  void finish_transfer(Send& send, bool direct);
   bool send_envelope(Peer peer, PeerTraffic& to, Send& send);
   bool send_rts(Peer peer, Send& send);
   void send_other_chunks(Peer peer, Send& send);
