@@ -23,10 +23,24 @@ constinit Imported native_dtype(kArraysModule, "native");
 // The functions in this namespace are the rare cases, kept out of line so that the others are
 // short.
 
+// Whether the array has a numeric dtype in native byte order, so that only its strides may be
+// unusual.
+bool has_plain_elements(const Array& array) {
+  return array.dtype != kOpaque && !PyArray_ISBYTESWAPPED(array.get());
+}
+
+std::vector<StridedView::Axis> axes_of(const Array& array) {
+  std::vector<StridedView::Axis> axes(array.shape().size());
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    axes[axis] = {static_cast<size_t>(array.shape()[axis]), PyArray_STRIDES(array.get())[axis]};
+  }
+  return axes;
+}
+
 [[gnu::noinline]] Array packed_copy(const Array& array) {
   static constinit Imported packed(kArraysModule, "packed");
-  return Array(array.is_packed ? checked(PyArray_NewCopy(array.get(), NPY_CORDER))
-                               : packed(array.object));
+  if (!array.is_packed && !has_plain_elements(array)) return Array(packed(array.object));
+  return Array(checked(PyArray_NewCopy(array.get(), NPY_CORDER)));
 }
 
 nb::object number_as_array(PyObject* number, const char* name) {
@@ -59,22 +73,48 @@ nb::object number_as_array(PyObject* number, const char* name) {
 }
 
 [[gnu::noinline]] bool overlaps_itself(const Array& array) {
-  static constinit Imported overlaps(kArraysModule, "overlaps_itself");
-  return nb::cast<bool>(overlaps(array.object));
+  static constinit Imported has_close_elements(kArraysModule, "has_close_elements");
+  if (array.count == 0) return false;
+  const auto step = [](const StridedView::Axis& axis) {
+    return static_cast<size_t>(std::abs(axis.stride));
+  };
+  std::vector<StridedView::Axis> axes = axes_of(array);
+  std::ranges::sort(axes, {}, step);
+  size_t reach = array.itemsize();
+  for (const StridedView::Axis& axis : axes) {
+    // Where axes interleave, only the elements' offsets can tell.
+    if (axis.length > 1 && step(axis) < reach)
+      return nb::cast<bool>(has_close_elements(array.object));
+    reach += step(axis) * (axis.length - 1);
+  }
+  return false;
 }
 
 [[gnu::noinline]] bool have_equal_dtypes(const Array& one, const Array& other) {
   return native_dtype(nb::handle(one.descr())).equal(native_dtype(nb::handle(other.descr())));
 }
 
+std::vector<StridedView::Field> read_fields(nb::handle given) {
+  std::vector<StridedView::Field> fields;
+  for (const auto& [offset, size, swap] :
+       nb::cast<std::vector<std::tuple<size_t, size_t, size_t>>>(given)) {
+    fields.push_back({offset, size, swap});
+  }
+  return fields;
+}
+
 // Returns packed memory from which the engine unpacks the result into `target`.
 [[gnu::noinline]] std::byte* stage_output(Operation& operation, const Array& target, bool keep) {
-  static constinit Imported staging(kArraysModule, "staging");
-  const auto [memory, views] =
-      nb::cast<std::pair<nb::object, nb::object>>(staging(target.object, keep));
-  operation.keep(memory);
-  operation.unpack(address_of(memory), read_views(views));
-  return address_of(memory);
+  static constinit Imported fields_of(kArraysModule, "fields_of");
+  const size_t size = target.itemsize();
+  std::vector<StridedView> views(1);
+  views[0] = {target.data(), size, axes_of(target), {{0, size, 1}}};
+  if (!has_plain_elements(target))
+    views[0].fields = read_fields(fields_of(nb::handle(target.descr())));
+  const Array memory = keep ? packed_copy(target) : new_array(target, {target.count, {}});
+  operation.keep(memory.object);
+  operation.unpack(memory.data(), std::move(views));
+  return memory.data();
 }
 
 [[gnu::noinline]] Datatype opaque_datatype(Operation& operation, const Array& array) {
@@ -177,8 +217,8 @@ Array out_view(PyObject* out, const Array& x) {
   std::array<npy_intp, NPY_MAXDIMS> lengths;  // NOLINT(*-member-init)
   lengths[0] = static_cast<npy_intp>(shape.rows);
   std::ranges::copy(shape.row, &lengths[1]);
-  nb::object descr =
-      like.is_packed ? nb::borrow(like.descr()) : native_dtype(nb::handle(like.descr()));
+  const bool is_native = like.is_packed || has_plain_elements(like);
+  nb::object descr = is_native ? nb::borrow(like.descr()) : native_dtype(nb::handle(like.descr()));
   return Array(checked(PyArray_NewFromDescr(
       &PyArray_Type, reinterpret_cast<PyArray_Descr*>(descr.release().ptr()),
       static_cast<int>(shape.row.size() + 1), lengths.data(), nullptr, nullptr, 0, nullptr)));
@@ -222,16 +262,16 @@ Datatype datatype_of(Operation& operation, const Array& array) {
 }
 
 std::vector<StridedView> read_views(nb::handle views) {
-  using Fields = std::vector<std::tuple<size_t, size_t, size_t>>;
   std::vector<StridedView> read;
   for (const nb::handle given : views) {
     const auto [base, element, shape, strides, fields] = nb::cast<
-        std::tuple<nb::handle, size_t, std::vector<size_t>, std::vector<ptrdiff_t>, Fields>>(given);
+        std::tuple<nb::handle, size_t, std::vector<size_t>, std::vector<ptrdiff_t>, nb::handle>>(
+        given);
     StridedView& one = read.emplace_back(StridedView{.base = address_of(base), .element = element});
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       one.axes.push_back({shape[axis], strides.at(axis)});
     }
-    for (const auto& [offset, size, swap] : fields) one.fields.push_back({offset, size, swap});
+    one.fields = read_fields(fields);
   }
   return read;
 }

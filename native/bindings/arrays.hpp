@@ -1,8 +1,8 @@
 // Turns the program's buffers into memory that the engine can use.
 //
 // The engine takes packed memory: contiguous, in C order and in native byte order. A NumPy array of
-// a numeric dtype that is already so needs no Python code. src/ringway/comm/arrays.py converts any
-// other buffer.
+// a numeric dtype needs no Python code, whatever its strides. src/ringway/comm/arrays.py converts
+// any other buffer.
 #pragma once
 
 #include <cstddef>

@@ -41,7 +41,7 @@ class CopyPolicy {
   static constexpr double kDrift = 1.02;
   // Ordinary stores must be this many times slower, because streaming also costs the reader cache
   // misses.
-  static constexpr double kSwitchFactor = 2.75;
+  static constexpr double kSwitchFactor = 1.75;
   // This exceeds the number of buffers in use, because the first write to each of them after
   // streaming is slow too.
   static constexpr int kSlowCopiesToSwitch = 14;

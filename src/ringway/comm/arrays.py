@@ -74,18 +74,11 @@ def _from_dlpack(x: Any, name: str) -> Array:
         raise TypeError(f"{name} cannot be shared through DLPack: {error}") from error
 
 
-def overlaps_itself(array: Array) -> bool:
-    if array.flags.c_contiguous:
-        return False
-    axes = sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1)
-    reach = array.itemsize
-    for stride, length in axes:
-        if stride < reach:  # The axes interleave, so the offsets must be compared one by one.
-            grids = np.ix_(*(np.arange(n) * s for s, n in axes))
-            offsets = np.sort(np.ravel(sum(grids)))
-            return bool((np.diff(offsets) < array.itemsize).any())
-        reach += stride * (length - 1)
-    return False
+def has_close_elements(array: Array) -> bool:
+    """Whether any two elements share memory. This compares all their offsets."""
+    axes = zip(array.strides, array.shape, strict=True)
+    offsets = np.sort(np.ravel(sum(np.ix_(*(np.arange(n) * stride for stride, n in axes)))))
+    return bool((np.diff(offsets) < array.itemsize).any())
 
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -107,15 +100,15 @@ class StridedView(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _fields(dtype: np.dtype[Any], offset: int = 0) -> tuple[Field, ...]:
+def fields_of(dtype: np.dtype[Any], offset: int = 0) -> tuple[Field, ...]:
     """The parts of an element that hold values, which leaves out the padding."""
     if dtype.fields is not None and dtype.names is not None:
         members = (dtype.fields[name][:2] for name in dtype.names)
-        return tuple(field for member, at in members for field in _fields(member, offset + at))
+        return tuple(field for member, at in members for field in fields_of(member, offset + at))
     base = dtype.base  # This differs from `dtype` for a field that is itself an array.
     if base.names is not None:
         starts = range(offset, offset + dtype.itemsize, base.itemsize or 1)
-        return tuple(field for start in starts for field in _fields(base, start))
+        return tuple(field for start in starts for field in fields_of(base, start))
     number = {"c": base.itemsize // 2, "U": 4}.get(base.kind, base.itemsize)
     return ((offset, dtype.itemsize, 1 if base.isnative else number),)
 
@@ -126,7 +119,7 @@ def is_packed(array: Array) -> bool:
     if dtype.names is None:
         return array.flags.c_contiguous and dtype.isnative
     # In a view of some fields, the gaps are the other fields, which must stay as they are.
-    gapless = sum(size for _, size, _ in _fields(dtype)) == dtype.itemsize
+    gapless = sum(size for _, size, _ in fields_of(dtype)) == dtype.itemsize
     return array.flags.c_contiguous and gapless and dtype == native(dtype)
 
 
@@ -137,16 +130,6 @@ def packed(array: Array) -> Array:
 
 def address(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
-
-
-def staging(array: Array, keep: bool) -> tuple[Array, list[StridedView]]:
-    """Return the memory that the engine fills in place of `array`, and the layout to unpack it to.
-
-    With `keep`, the memory starts with the array's values.
-    """
-    memory = packed(array) if keep else np.empty(array.shape, native(array.dtype))
-    layout = StridedView(array, array.itemsize, array.shape, array.strides, _fields(array.dtype))
-    return memory, [layout]
 
 
 def rounded(value: float, dtype: np.dtype[Any]) -> Any:
