@@ -217,8 +217,8 @@ class Settings:
     single_copy_limit = Setting(
         256 * KiB,
         _sizes(0, GiB),
-        "From this size, a message whose sender is not waiting for it, or has no core of its own, "
-        "is read straight from that sender's memory. 0 turns that off.",
+        "From this size, a message may be read straight from its sender's memory. "
+        "0 turns that off.",
     )
     segment_size = Setting(
         128 * KiB,
