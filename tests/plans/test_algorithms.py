@@ -49,6 +49,16 @@ def test_plans_of_few_frames_are_right_for_many_ranks(algorithm, size):
     check(Collective.ALLREDUCE, plans_of(Collective.ALLREDUCE, algorithm, size))
 
 
+@pytest.mark.parametrize("collective", [Collective.SCAN, Collective.EXSCAN])
+@pytest.mark.parametrize("size", [33, 192, 1000])
+def test_a_scan_by_doubling_takes_log_rounds_and_frames(collective, size):
+    plans = plans_of(collective, "recursive-doubling", size)
+    check(collective, plans)
+    levels = math.ceil(math.log2(size))
+    assert max(len(plan.rounds) for plan in plans) <= levels + 1
+    assert max(map(blocks_sent, plans)) <= levels + 1
+
+
 def test_a_barrier_is_an_allreduce():
     assert algorithms(Collective.BARRIER) == algorithms(Collective.ALLREDUCE)
     for algorithm in algorithms(Collective.BARRIER):

@@ -12,7 +12,7 @@ from ringway.plans import Collective, Placement, build_on_hosts, selection
 from ringway.plans.catalog import HIERARCHICAL
 from ringway.plans.checker import check
 from ringway.plans.collective import ROOTED
-from ringway.plans.steps import Buffer, Reduce, Send
+from ringway.plans.steps import Buffer, Peer, Receive, Reduce, Send
 from tests.oracles.numpy_collectives import REDUCING, check_all, variants
 from tests.support import forkserver
 
@@ -34,6 +34,8 @@ PLACEMENTS = [
     (0, 0, 0, 0, 1, 1, 1, 1),
     (7, 3, 5) * 5,
     (0,) * 16 + (1,),
+    (0,) * 11 + (1,) * 3 + (2,) * 10,
+    (0, 1, 2, 3) * 5 + (4,),
 ]
 
 
@@ -101,6 +103,51 @@ def test_the_ranks_of_equal_hosts_share_the_work_of_a_large_allreduce():
     plans = plans_of(Collective.ALLREDUCE, "hierarchical-ring", hosts)
     assert Counter(sender for sender, _, _ in crossings(plans, hosts)) == Counter([*range(15)] * 4)
     assert plans[0].width == 1
+
+
+@pytest.mark.parametrize(
+    ("collective", "algorithm"),
+    [
+        (Collective.ALLREDUCE, "hierarchical-ring"),
+        (Collective.ALLREDUCE, "hierarchical-double-tree"),
+        (Collective.REDUCE, "hierarchical-pipeline"),
+    ],
+)
+@pytest.mark.parametrize("smallest", [1, 5])
+def test_one_small_host_leaves_the_others_all_their_leaders(collective, algorithm, smallest):
+    hosts = (0,) * smallest + (1, 2, 3) * 12
+    plans = plans_of(collective, algorithm, hosts)
+    check(collective, plans)
+    frames = Counter(sender for sender, _, _ in crossings(plans, hosts))
+    for host in (1, 2, 3):
+        [count] = {frames[rank] for rank in range(len(hosts)) if hosts[rank] == host}
+        assert count > 0
+    assert plans[0].width == 1
+
+
+def local_peers_of(rank, plan, hosts):
+    peers = set()
+    for step in (step for steps in plan.rounds for step in steps):
+        match step:
+            case Send(_, to):
+                peers.update(to)
+            case Receive(peer):
+                peers.add(peer)
+            case Reduce(sources, _, forward):
+                peers.update(forward, (each.rank for each in sources if isinstance(each, Peer)))
+    return {peer for peer in peers if hosts[peer] == hosts[rank]}
+
+
+@pytest.mark.parametrize(
+    "collective", [Collective.ALLREDUCE, Collective.REDUCE, Collective.BROADCAST]
+)
+def test_small_data_takes_a_tree_within_a_large_host(collective):
+    hosts = (0, 1) * 192 + (2,) * 74 + (3,)
+    algorithm = selection.choose(collective, Placement(hosts, False))[0].algorithm
+    for root in (0, 77, len(hosts) - 1) if collective in ROOTED else (0,):
+        plans = plans_of(collective, algorithm, hosts, root)
+        check(collective, plans, root)
+        assert max(len(local_peers_of(*each, hosts)) for each in enumerate(plans)) == 9
 
 
 def test_a_barrier_takes_few_frames_from_one_rank_of_each_host():
@@ -174,3 +221,13 @@ def test_the_engine_runs_them():
         for op in ("sum", "mean"):
             calls += variants(REDUCING, [1], rows=rows, dtype=np.dtype(np.float16), op=op)
     forkserver.spawn(check_as_if_on_hosts, 7, layouts, calls, segment_size=2048)
+
+
+def test_the_engine_runs_trees_within_hosts_and_leaders_that_take_turns():
+    layouts = [((0,) * 17, False), ((0,) * 12 + (1,), False), ((0, 1, 2, 1, 2) * 2 + (1, 2), False)]
+    layouts.append(((0, 1, 2, 1, 2, 1, 2), False))
+    calls = []
+    for rows in (0, 1, 50, 701):
+        calls += variants(roots=[0, 3], rows=rows, outs=("plain",))
+        calls += variants(REDUCING, [1], rows=rows, dtype=np.dtype(np.float16), op="mean")
+    forkserver.spawn(check_as_if_on_hosts, 17, layouts, calls, segment_size=2048)

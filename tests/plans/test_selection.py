@@ -128,6 +128,29 @@ def test_other_collectives_follow_the_hosts(collective, one_host, a_host_each):
     assert names(collective, place(8, hosts=2)) == list(HIERARCHICAL.get(collective, one_host))
 
 
+@pytest.mark.parametrize("collective", [Collective.SCAN, Collective.EXSCAN])
+@pytest.mark.parametrize(
+    ("placement", "expected"),
+    [
+        (place(8), ["one-shot", "pipeline"]),
+        (place(9), ["one-shot", "recursive-doubling", "pipeline"]),
+        (place(17), ["recursive-doubling", "pipeline"]),
+        (place(32, oversubscribed=True), ["one-shot", "pipeline"]),
+        (place(33, oversubscribed=True), ["recursive-doubling", "pipeline"]),
+        (place(960, 5), ["recursive-doubling", "pipeline"]),
+        (place(1000, 1000), ["recursive-doubling", "pipeline"]),
+    ],
+)
+def test_scans_of_many_ranks_go_by_doubling(collective, placement, expected):
+    assert names(collective, placement) == expected
+
+
+def test_a_small_broadcast_to_many_ranks_with_a_core_each_takes_a_tree():
+    assert names(Collective.BROADCAST, place(16)) == ["one-shot"]
+    assert names(Collective.BROADCAST, place(17)) == ["binomial-tree", "one-shot"]
+    assert names(Collective.BROADCAST, place(192, oversubscribed=True)) == ["one-shot"]
+
+
 @pytest.mark.parametrize("reproducible", [False, True])
 def test_two_ranks_on_two_hosts_exchange_once_for_longer(reproducible):
     first, _ = choose(Collective.ALLREDUCE, place(2, 2), reproducible=reproducible)

@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 
 from ringway.plans import direct, hierarchical, pipeline, recursive, ring, trees
 from ringway.plans.collective import ROOTED, Collective
+from ringway.plans.hierarchical import Groups
 from ringway.plans.steps import Copy, Plan, Reduce, inputs, outputs, plan
 
 # An algorithm takes the rank, a size of at least two and, if its collective has one, the root.
@@ -29,8 +30,16 @@ _CATALOG: dict[Collective, _Algorithms] = {
         "binomial-tree": trees.binomial_reduce,
         "pipeline": pipeline.reduce,
     },
-    Collective.SCAN: {"one-shot": direct.scan, "pipeline": pipeline.scan},
-    Collective.EXSCAN: {"one-shot": direct.exclusive_scan, "pipeline": pipeline.exclusive_scan},
+    Collective.SCAN: {
+        "one-shot": direct.scan,
+        "recursive-doubling": recursive.doubling_scan,
+        "pipeline": pipeline.scan,
+    },
+    Collective.EXSCAN: {
+        "one-shot": direct.exclusive_scan,
+        "recursive-doubling": recursive.doubling_exclusive_scan,
+        "pipeline": pipeline.exclusive_scan,
+    },
     Collective.BROADCAST: {
         "one-shot": direct.broadcast,
         "binomial-tree": trees.binomial_broadcast,
@@ -55,11 +64,17 @@ _CATALOG: dict[Collective, _Algorithms] = {
 # between them. Small data goes through one leader group, as frames then cost more than sums.
 _HIERARCHICAL_ALLREDUCE: _Algorithms = {
     "hierarchical-doubling": partial(
-        hierarchical.allreduce, recursive.doubling_allreduce, one_group=True
+        hierarchical.allreduce, recursive.doubling_allreduce, Groups.ONE
     ),
-    "hierarchical-halving": partial(hierarchical.allreduce, recursive.halving_allreduce),
-    "hierarchical-double-tree": partial(hierarchical.allreduce, trees.double_tree_allreduce),
-    "hierarchical-ring": partial(hierarchical.allreduce, ring.allreduce),
+    "hierarchical-halving": partial(
+        hierarchical.allreduce, recursive.halving_allreduce, Groups.SMALLEST_HOST
+    ),
+    "hierarchical-double-tree": partial(
+        hierarchical.allreduce, trees.double_tree_allreduce, Groups.SECOND_SMALLEST_HOST
+    ),
+    "hierarchical-ring": partial(
+        hierarchical.allreduce, ring.allreduce, Groups.SECOND_SMALLEST_HOST
+    ),
     "hierarchical-sliced": partial(hierarchical.sliced_allreduce, ring.allgather),
 }
 
@@ -67,12 +82,14 @@ HIERARCHICAL: dict[Collective, _Algorithms] = {
     Collective.BARRIER: _HIERARCHICAL_ALLREDUCE,
     Collective.ALLREDUCE: _HIERARCHICAL_ALLREDUCE,
     Collective.REDUCE: {
-        "hierarchical-tree": partial(hierarchical.reduce, trees.binomial_reduce, one_group=True),
-        "hierarchical-pipeline": partial(hierarchical.reduce, pipeline.reduce),
+        "hierarchical-tree": partial(hierarchical.reduce, trees.binomial_reduce, Groups.ONE),
+        "hierarchical-pipeline": partial(
+            hierarchical.reduce, pipeline.reduce, Groups.SECOND_SMALLEST_HOST
+        ),
     },
     Collective.BROADCAST: {
-        "hierarchical-tree": partial(hierarchical.broadcast, trees.binomial_broadcast),
-        "hierarchical-pipeline": partial(hierarchical.broadcast, pipeline.broadcast),
+        "hierarchical-tree": partial(hierarchical.broadcast, trees.binomial_broadcast, tree=True),
+        "hierarchical-pipeline": partial(hierarchical.broadcast, pipeline.broadcast, tree=False),
     },
     Collective.ALLGATHER: {
         "hierarchical-doubling": partial(hierarchical.allgather, recursive.doubling_allgather),

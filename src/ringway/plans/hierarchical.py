@@ -6,11 +6,12 @@ a result, the leader delivers that to the ranks of the host that want it. So onl
 itself sends goes between hosts, and all else goes through shared memory.
 
 To spread the work, several *leader groups* run the algorithm side by side, each on its *part* of
-every block. A group has a leader on each host and no rank is in two groups, so there can be as many
-groups as the smallest host has ranks.
+every block. A group has a leader on each host. If a host has fewer ranks than there are groups, its
+ranks lead them in *turns*. If there is only one group, a host's ranks reach the leader by a tree.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum, auto
 from functools import lru_cache
 
 from msgspec import Struct
@@ -34,6 +35,19 @@ from ringway.plans.steps import (
 )
 
 Algorithm = Callable[..., Plan]
+
+# The most children that a rank has in the tree within a host.
+HOST_TREE_CHILDREN = 8
+
+
+class Groups(Enum):
+    """How many leader groups share a sum."""
+
+    ONE = auto()
+    SMALLEST_HOST = auto()  # as many as that host has ranks, so that no rank leads two
+    # Only one host may take turns. Two would have a frame of every turn on its way between the same
+    # two ranks, which is more than is sure to be buffered. The algorithm must keep no SCRATCH.
+    SECOND_SMALLEST_HOST = auto()
 
 
 class HostLayout(Struct, frozen=True):
@@ -64,9 +78,14 @@ class HostLayout(Struct, frozen=True):
     def size(self) -> int:
         return sum(map(len, self.hosts))
 
-    @property
-    def max_groups(self) -> int:
-        return min(map(len, self.hosts))
+    def count(self, groups: Groups) -> int:
+        smallest, second, *_ = sorted(map(len, self.hosts))
+        counts = {
+            Groups.ONE: 1,
+            Groups.SMALLEST_HOST: smallest,
+            Groups.SECOND_SMALLEST_HOST: second,
+        }
+        return counts[groups]
 
 
 @lru_cache(maxsize=1)  # a simulation asks again for every rank
@@ -77,15 +96,15 @@ def _ranks_by_host(host_numbers: tuple[int, ...], root: int) -> tuple[tuple[int,
     return tuple(map(tuple, hosts.values()))
 
 
-def allreduce(algorithm: Algorithm, layout: HostLayout, *, one_group: bool = False) -> Plan:
+def allreduce(algorithm: Algorithm, count: Groups, layout: HostLayout) -> Plan:
     """Leaders deliver each finished part to all the ranks of their host."""
-    groups = _LeaderGroups.by_slice(layout, algorithm(layout.host, len(layout.hosts)), one_group)
-    return groups.plan(groups.sum(_deliver_to_all))
+    groups = _LeaderGroups.by_slice(layout, algorithm(layout.host, len(layout.hosts)), count)
+    return groups.plan(groups.sum(groups.deliver_to_all))
 
 
-def reduce(algorithm: Algorithm, layout: HostLayout, *, one_group: bool = False) -> Plan:
+def reduce(algorithm: Algorithm, count: Groups, layout: HostLayout) -> Plan:
     """The leaders on the root's host deliver their finished parts to the root."""
-    groups = _LeaderGroups.by_slice(layout, algorithm(layout.host, len(layout.hosts), 0), one_group)
+    groups = _LeaderGroups.by_slice(layout, algorithm(layout.host, len(layout.hosts), 0), count)
     return groups.plan(groups.sum(_deliver_to_root))
 
 
@@ -95,12 +114,13 @@ def reduce_scatter(algorithm: Algorithm, layout: HostLayout) -> Plan:
     return groups.plan(groups.sum(_deliver_to_owners))
 
 
-def broadcast(algorithm: Algorithm, layout: HostLayout) -> Plan:
-    """The data enters each host once, and the root serves its own host last."""
-    groups = _LeaderGroups.by_slice(
-        layout, algorithm(layout.host, len(layout.hosts), 0), one_group=True
-    )
-    within_host = _exchange(layout, {layout.root: outputs(0)}) if layout.host == 0 else ()
+def broadcast(algorithm: Algorithm, layout: HostLayout, *, tree: bool) -> Plan:
+    """The data enters each host once, and the root serves its own host last. Without `tree`, all
+    the ranks of a host read the one copy that their leader wrote.
+    """
+    groups = _LeaderGroups(layout, algorithm(layout.host, len(layout.hosts), 0), [[(0,)]], tree)
+    at_root = {layout.root: outputs(0)}
+    within_host = groups.deliver_to_all(layout, None, at_root) if layout.host == 0 else ()
     return groups.plan(groups.spread(), within_host)
 
 
@@ -135,20 +155,23 @@ class _LeaderGroups(Struct, frozen=True):
     layout: HostLayout
     host_plan: Plan
     parts: list[list[tuple[int, ...]]]  # for each group and block of the host's plan, our blocks
+    tree: bool = False  # whether the host's ranks reach their only leader by a tree
+    first_group: int = 0  # of the turn that is being translated
 
     @classmethod
-    def by_slice(cls, layout: HostLayout, host_plan: Plan, one_group: bool) -> "_LeaderGroups":
+    def by_slice(cls, layout: HostLayout, host_plan: Plan, groups: Groups) -> "_LeaderGroups":
         """Every block is cut into a slice for each group."""
-        count = 1 if one_group else layout.max_groups
+        count = layout.count(groups)
         blocks = range(host_plan.blocks)
-        return cls(
-            layout, host_plan, [[(b * count + group,) for b in blocks] for group in range(count)]
-        )
+        parts: list[list[tuple[int, ...]]] = [
+            [(b * count + group,) for b in blocks] for group in range(count)
+        ]
+        return cls(layout, host_plan, parts, tree=count == 1)
 
     @classmethod
     def by_owner(cls, layout: HostLayout, host_plan: Plan) -> "_LeaderGroups":
         """The blocks of a host's ranks go to the groups in turn."""
-        count = layout.max_groups
+        count = layout.count(Groups.SMALLEST_HOST)
         return cls(
             layout, host_plan, [[r[group::count] for r in layout.hosts] for group in range(count)]
         )
@@ -164,22 +187,25 @@ class _LeaderGroups(Struct, frozen=True):
         """Run a plan that sums. A host's input that it reads twice is kept in SCRATCH."""
         steps = _steps(self.host_plan)
         last_read = {_input_of(step): index for index, step in enumerate(steps)}
+        firsts = range(0, len(self.parts), len(self.layout.local))
+        turns = [replace(self, first_group=first) for first in firsts]
         read = set()
         for index, step in enumerate(steps):
             blocks = _input_of(step)
             first_read = blocks is not None and blocks not in read
-            if blocks and first_read:
-                read.add(blocks)
-                yield from _send_to_leaders(self.layout, self._parts(blocks))
-            own = (
-                self._summing(step, first_read, last_read[blocks] > index)
-                if self._is_leader
-                else None
-            )
-            if finished := _result_of(step):
-                yield from deliver(self.layout, own, self._parts(finished))
-            elif own:
-                yield own
+            read.add(blocks)
+            for turn in turns:
+                if blocks and first_read:
+                    yield from turn._send_input(blocks)
+                own = (
+                    turn._summing(step, first_read, last_read[blocks] > index)
+                    if turn._is_leader
+                    else None
+                )
+                if finished := _result_of(step):
+                    yield from deliver(self.layout, own, turn._parts(finished))
+                elif own:
+                    yield own
 
     def spread(self) -> Iterator[Step]:
         """Run a plan that only moves data, of which the host's own is in OUTPUT already."""
@@ -193,7 +219,19 @@ class _LeaderGroups(Struct, frozen=True):
                         if self._is_leader
                         else None
                     )
-                    yield from _deliver_to_all(self.layout, own, self._parts(into))
+                    yield from self.deliver_to_all(self.layout, own, self._parts(into))
+
+    def deliver_to_all(self, layout: HostLayout, own: Step | None, parts: _Parts) -> Iterator[Step]:
+        """Run a leader's step, and give the parts to all the ranks of the host."""
+        if own:
+            yield own
+        yield from _descend(layout, *parts.values()) if self.tree else _exchange(layout, parts)
+
+    def _send_input(self, blocks: Blocks) -> Iterator[Step]:
+        parts = self._parts(blocks)
+        if self.tree:
+            return _climb(self.layout, *parts.values())
+        return _send_to_leaders(self.layout, parts)
 
     def _summing(self, step: Step, first_read: bool, read_again: bool) -> Step:
         """Translate a step of the host's plan into its leader's step."""
@@ -224,13 +262,15 @@ class _LeaderGroups(Struct, frozen=True):
         part = self._part(source)
         if source.buffer != Buffer.INPUT or not layout.local_peers:
             return (part,)
+        if first_read and self.tree:
+            return (part, *_children(layout))
         if first_read:
             return tuple(part if rank == layout.rank else Peer(rank) for rank in layout.local)
         return (scratch(*part.numbers),)
 
     @property
     def _group(self) -> int:
-        return self.layout.local.index(self.layout.rank)
+        return self.first_group + self.layout.local.index(self.layout.rank)
 
     @property
     def _is_leader(self) -> bool:
@@ -238,7 +278,8 @@ class _LeaderGroups(Struct, frozen=True):
 
     def _leader_on(self, host: int) -> int:
         """The leader of this rank's group on another host."""
-        return self.layout.hosts[host][self._group]
+        ranks = self.layout.hosts[host]
+        return ranks[self._group % len(ranks)]
 
     def _leaders_on(self, hosts: Iterable[int]) -> tuple[int, ...]:
         return tuple(map(self._leader_on, hosts))
@@ -249,7 +290,9 @@ class _LeaderGroups(Struct, frozen=True):
     def _parts(self, blocks: Blocks) -> _Parts:
         return {
             leader: Blocks(blocks.buffer, tuple(n for b in blocks.numbers for n in parts[b]))
-            for leader, parts in zip(self.layout.local, self.parts, strict=False)
+            for leader, parts in zip(
+                self.layout.local, self.parts[self.first_group :], strict=False
+            )
         }
 
 
@@ -279,10 +322,36 @@ def _exchange(layout: HostLayout, parts: _Parts) -> Iterator[Step]:
     yield from (Receive(rank, part) for rank, part in parts.items() if rank != layout.rank)
 
 
-def _deliver_to_all(layout: HostLayout, own: Step | None, parts: _Parts) -> Iterator[Step]:
-    if own:
-        yield own
-    yield from _exchange(layout, parts)
+def _parent(layout: HostLayout) -> int | None:
+    """The tree within a host has the host's ranks in order, level by level."""
+    place = layout.local.index(layout.rank)
+    return layout.local[(place - 1) // HOST_TREE_CHILDREN] if place else None
+
+
+def _children(layout: HostLayout) -> tuple[Peer, ...]:
+    """A child that has children of its own sends a partial sum."""
+    local, most = layout.local, HOST_TREE_CHILDREN
+    first = local.index(layout.rank) * most + 1
+    places = range(first, min(first + most, len(local)))
+    return tuple(Peer(local[place], partial=place * most + 1 < len(local)) for place in places)
+
+
+def _climb(layout: HostLayout, part: Blocks) -> Iterator[Step]:
+    """Each rank but the leader adds its children's sums to its input, for its parent."""
+    if (parent := _parent(layout)) is None:
+        return
+    if children := _children(layout):
+        yield Reduce((part, *children), scratch(*part.numbers), (parent,), keep=False)
+    else:
+        yield Send(part, (parent,))
+
+
+def _descend(layout: HostLayout, part: Blocks) -> Iterator[Step]:
+    """Each rank gets the leader's part from its parent, and writes it once for its children."""
+    if (parent := _parent(layout)) is not None:
+        yield Receive(parent, part)
+    if children := _children(layout):
+        yield Send(part, tuple(child.rank for child in children))
 
 
 def _deliver_to_root(layout: HostLayout, own: Step | None, parts: _Parts) -> Iterator[Step]:

@@ -69,6 +69,18 @@ def doubling_allgather(rank: int, size: int) -> Plan:
     return plan(size, [*start, *first], *later)
 
 
+def doubling_scan(rank: int, size: int) -> Plan:
+    """A rank starts with the sum of its own input and the one below. In each round it doubles the
+    range that its sum covers, by adding the sum of the rank just below that range.
+    """
+    return _scan(rank, size, offset=0)
+
+
+def doubling_exclusive_scan(rank: int, size: int) -> Plan:
+    """As `doubling_scan`, but a rank starts with the sum of the two inputs below its own."""
+    return _scan(rank, size, offset=1)
+
+
 def halving_reduce_scatter(rank: int, size: int) -> Plan:
     """A rank starts with a window of all blocks. In each round it sends the upper half to the rank
     at which that half starts, and adds what it gets from as far below to the lower half. In the
@@ -84,6 +96,32 @@ def halving_allreduce(rank: int, size: int) -> Plan:
     if size == 2:
         return direct.sliced_allreduce(rank, size)
     return plan(size, *_halve(rank, size, forward=((rank - 1) % size,)), *_double(rank, size))
+
+
+def _scan(rank: int, size: int, offset: int) -> Plan:
+    """A scan in which a rank's sum ends with the input of the rank `offset` below it."""
+
+    def above(*distances: int) -> tuple[int, ...]:
+        return tuple(rank + distance for distance in distances if rank + distance < size)
+
+    readers = above(*range(1, offset + 2))
+    rounds: list[list[Step]] = [[Send(inputs(0), readers)] if readers else []]
+    last = rank - offset
+    if last < 0:
+        return plan(1, *rounds, [Reduce((), outputs(0))])
+
+    distances = [1 << bit for bit in range(1, (size - 1).bit_length())]
+    pair = range(max(last - 1, 0), last + 1)
+    sources = tuple(inputs(0) if source == rank else Peer(source) for source in pair)
+    while distances and distances[0] <= last:
+        distance = distances.pop(0)
+        rounds.append([Reduce(sources, scratch(0), forward=above(distance))])
+        sources = (Peer(rank - distance, partial=True), scratch(0))
+    # The sum is now complete, and all ranks that still need it get it before it is rounded.
+    if waiting := above(*distances):
+        rounds.append([Reduce(sources, scratch(0), forward=waiting)])
+        sources = (scratch(0),)
+    return plan(1, *rounds, [Reduce(sources, outputs(0))])
 
 
 def _halve(rank: int, size: int, forward: tuple[int, ...]) -> list[list[Step]]:

@@ -3,6 +3,8 @@
 All ranks must come to the same choice, so it rests only on values that they share.
 """
 
+from itertools import pairwise
+
 from msgspec import Struct
 
 from ringway.plans.catalog import algorithms
@@ -17,6 +19,11 @@ FEW_FRAMES_BYTES = 8 * KiB  # what counts as small data for that many ranks
 # These replace the two above when ranks outnumber cores, so that rounds cost more.
 OVERSUBSCRIBED_DIRECT_RANKS = 32
 OVERSUBSCRIBED_FEW_FRAMES_BYTES = 256 * KiB
+TREE_BROADCAST_BYTES = 128  # per rank; up to here, a tree's copies cost less than the root's frames
+
+# Scans.
+CHAIN_RANKS = 8  # up to here, a chain is hardly longer than the rounds of doubling
+CHAIN_HOP_BYTES = 16 * KiB  # a hop of a chain takes as long as doubling does for this much data
 
 # Across hosts. In a hierarchical plan, a host counts as one rank.
 NETWORK_SMALL_BYTES = 16 * KiB  # up to here, latency outweighs bandwidth
@@ -33,6 +40,7 @@ _BALANCE = "it takes few hops and sends little"
 _BANDWIDTH = "bandwidth matters most, and it loads every link evenly"
 _ONCE = "each link carries the data once"
 _SHARED = "the ranks share the summing, in rank order"
+_WRITTEN_ONCE = "in shared memory, peers read what a rank wrote once"
 
 
 class Placement(Struct, frozen=True):
@@ -115,9 +123,13 @@ def _on_one_host(collective: Collective, placement: Placement) -> Table:
             small = _few_frames(collective, placement)
             return _table(small, *direct) if small else direct
         case Collective.SCAN | Collective.EXSCAN:
-            return _scans(placement.size)
+            return _scans(placement)
+        case Collective.BROADCAST if placement.size > DIRECT_RANKS and not placement.oversubscribed:
+            reason = "too many ranks for a frame to each"
+            tree = Choice(TREE_BROADCAST_BYTES * placement.size, "binomial-tree", reason)
+            return tree, Choice(None, "one-shot", _WRITTEN_ONCE)
         case _:
-            return _always("one-shot", "in shared memory, peers read what a rank wrote once")
+            return _always("one-shot", _WRITTEN_ONCE)
 
 
 def _few_frames(collective: Collective, placement: Placement) -> Choice | None:
@@ -155,7 +167,7 @@ def _across_hosts(collective: Collective, placement: Placement) -> Table:
         case Collective.REDUCE_SCATTER:
             return _table(Choice(middle, "recursive-halving", _BALANCE), ring)
         case _:
-            return _scans(size)
+            return _scans(placement)
 
 
 def _two_hosts() -> Table:
@@ -182,7 +194,7 @@ def _hierarchical(collective: Collective, placement: Placement) -> Table:
         case Collective.REDUCE_SCATTER:
             return _table(Choice(middle, "hierarchical-halving", _BALANCE), ring)
         case _:
-            return _scans(placement.size)
+            return _scans(placement)
 
 
 def _direct_sums(collective: Collective, size: int) -> Table:
@@ -191,10 +203,24 @@ def _direct_sums(collective: Collective, size: int) -> Table:
     return _one_shot(size), Choice(None, "sliced", _SHARED)
 
 
-def _scans(size: int) -> Table:
+def _scans(placement: Placement) -> Table:
+    size = placement.size
     if size == 2:
         return _always("one-shot", "one rank sends and the other sums")
-    return _one_shot(size), Choice(None, "pipeline", "each rank reads one sum, not every input")
+    chain = Choice(None, "pipeline", "each rank reads one sum, not every input")
+    if size <= (OVERSUBSCRIBED_DIRECT_RANKS if placement.oversubscribed else CHAIN_RANKS):
+        return _one_shot(size), chain
+    doubling = Choice(_doubling_scan_bytes(placement), "recursive-doubling", _LATENCY)
+    return _table(_one_shot(size), doubling, chain) if size <= DIRECT_RANKS else (doubling, chain)
+
+
+def _doubling_scan_bytes(placement: Placement) -> int:
+    """The size up to which the hops of a chain cost more than the extra data of doubling."""
+    if placement.host_count == 1:
+        return FEW_FRAMES_BYTES if placement.oversubscribed else CHAIN_HOP_BYTES * placement.size
+    # Only hops between hosts count, and in doubling all the ranks of a host share its link.
+    hops = sum(below != above for below, above in pairwise(placement.hosts))
+    return CHAIN_HOP_BYTES * hops * placement.host_count // placement.size
 
 
 def _one_shot(size: int) -> Choice:
