@@ -111,6 +111,8 @@ def test_the_ranks_of_equal_hosts_share_the_work_of_a_large_allreduce():
         (Collective.ALLREDUCE, "hierarchical-ring"),
         (Collective.ALLREDUCE, "hierarchical-double-tree"),
         (Collective.REDUCE, "hierarchical-pipeline"),
+        (Collective.ALLGATHER, "hierarchical-ring"),
+        (Collective.REDUCE_SCATTER, "hierarchical-ring"),
     ],
 )
 @pytest.mark.parametrize("smallest", [1, 5])
@@ -119,9 +121,9 @@ def test_one_small_host_leaves_the_others_all_their_leaders(collective, algorith
     plans = plans_of(collective, algorithm, hosts)
     check(collective, plans)
     frames = Counter(sender for sender, _, _ in crossings(plans, hosts))
-    for host in (1, 2, 3):
-        [count] = {frames[rank] for rank in range(len(hosts)) if hosts[rank] == host}
-        assert count > 0
+    counts = [frames[rank] for rank in range(smallest, len(hosts))]
+    assert min(counts) > 0
+    assert max(counts) <= 2 * min(counts)
     assert plans[0].width == 1
 
 

@@ -97,9 +97,11 @@ HIERARCHICAL: dict[Collective, _Algorithms] = {
     },
     Collective.REDUCE_SCATTER: {
         "hierarchical-halving": partial(
-            hierarchical.reduce_scatter, recursive.halving_reduce_scatter
+            hierarchical.reduce_scatter, recursive.halving_reduce_scatter, Groups.SMALLEST_HOST
         ),
-        "hierarchical-ring": partial(hierarchical.reduce_scatter, ring.reduce_scatter),
+        "hierarchical-ring": partial(
+            hierarchical.reduce_scatter, ring.reduce_scatter, Groups.SECOND_SMALLEST_HOST
+        ),
     },
 }
 

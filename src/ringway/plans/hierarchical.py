@@ -13,6 +13,7 @@ ranks lead them in *turns*. If there is only one group, a host's ranks reach the
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from functools import lru_cache
+from itertools import product
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -41,7 +42,7 @@ HOST_TREE_CHILDREN = 8
 
 
 class Groups(Enum):
-    """How many leader groups share a sum."""
+    """How many leader groups share the work."""
 
     ONE = auto()
     SMALLEST_HOST = auto()  # as many as that host has ranks, so that no rank leads two
@@ -108,9 +109,9 @@ def reduce(algorithm: Algorithm, count: Groups, layout: HostLayout) -> Plan:
     return groups.plan(groups.sum(_deliver_to_root))
 
 
-def reduce_scatter(algorithm: Algorithm, layout: HostLayout) -> Plan:
+def reduce_scatter(algorithm: Algorithm, count: Groups, layout: HostLayout) -> Plan:
     """A host's block is the blocks of its ranks, and leaders deliver each to its owner."""
-    groups = _LeaderGroups.by_owner(layout, algorithm(layout.host, len(layout.hosts)))
+    groups = _LeaderGroups.by_owner(layout, algorithm(layout.host, len(layout.hosts)), count)
     return groups.plan(groups.sum(_deliver_to_owners))
 
 
@@ -136,7 +137,8 @@ def sliced_allreduce(algorithm: Algorithm, layout: HostLayout) -> Plan:
 
 def _gather_after(start: Iterable[Step], algorithm: Algorithm, layout: HostLayout) -> Plan:
     """An allgather of the blocks that `start` leaves in OUTPUT."""
-    groups = _LeaderGroups.by_owner(layout, algorithm(layout.host, len(layout.hosts)))
+    host_plan = algorithm(layout.host, len(layout.hosts))
+    groups = _LeaderGroups.by_owner(layout, host_plan, Groups.SECOND_SMALLEST_HOST)
     within_host = _exchange(layout, {rank: outputs(rank) for rank in layout.local})
     return groups.plan(start, within_host, groups.spread())
 
@@ -169,9 +171,9 @@ class _LeaderGroups(Struct, frozen=True):
         return cls(layout, host_plan, parts, tree=count == 1)
 
     @classmethod
-    def by_owner(cls, layout: HostLayout, host_plan: Plan) -> "_LeaderGroups":
-        """The blocks of a host's ranks go to the groups in turn."""
-        count = layout.count(Groups.SMALLEST_HOST)
+    def by_owner(cls, layout: HostLayout, host_plan: Plan, groups: Groups) -> "_LeaderGroups":
+        """The blocks of a host's ranks are dealt out to the groups."""
+        count = layout.count(groups)
         return cls(
             layout, host_plan, [[r[group::count] for r in layout.hosts] for group in range(count)]
         )
@@ -187,39 +189,39 @@ class _LeaderGroups(Struct, frozen=True):
         """Run a plan that sums. A host's input that it reads twice is kept in SCRATCH."""
         steps = _steps(self.host_plan)
         last_read = {_input_of(step): index for index, step in enumerate(steps)}
-        firsts = range(0, len(self.parts), len(self.layout.local))
-        turns = [replace(self, first_group=first) for first in firsts]
+        turns = self._turns()
         read = set()
         for index, step in enumerate(steps):
             blocks = _input_of(step)
             first_read = blocks is not None and blocks not in read
             read.add(blocks)
             for turn in turns:
+                parts = turn._parts(_blocks_of(step))
+                if not parts:
+                    continue
                 if blocks and first_read:
                     yield from turn._send_input(blocks)
                 own = (
                     turn._summing(step, first_read, last_read[blocks] > index)
-                    if turn._is_leader
+                    if self.layout.rank in parts
                     else None
                 )
-                if finished := _result_of(step):
-                    yield from deliver(self.layout, own, turn._parts(finished))
+                if _result_of(step):
+                    yield from deliver(self.layout, own, parts)
                 elif own:
                     yield own
 
     def spread(self) -> Iterator[Step]:
         """Run a plan that only moves data, of which the host's own is in OUTPUT already."""
-        for step in _steps(self.host_plan):
+        for step, turn in product(_steps(self.host_plan), self._turns()):
+            parts = turn._parts(outputs(*_blocks_of(step).numbers))
+            part = parts.get(self.layout.rank)
             match step:
-                case Send(blocks, to) if self._is_leader:
-                    yield Send(self._part(outputs(*blocks.numbers)), self._leaders_on(to))
-                case Receive(host, into):
-                    own = (
-                        Receive(self._leader_on(host), self._part(into))
-                        if self._is_leader
-                        else None
-                    )
-                    yield from self.deliver_to_all(self.layout, own, self._parts(into))
+                case Send(_, to) if part:
+                    yield Send(part, turn._leaders_on(to))
+                case Receive(host):
+                    own = Receive(turn._leader_on(host), part) if part else None
+                    yield from self.deliver_to_all(self.layout, own, parts)
 
     def deliver_to_all(self, layout: HostLayout, own: Step | None, parts: _Parts) -> Iterator[Step]:
         """Run a leader's step, and give the parts to all the ranks of the host."""
@@ -272,9 +274,9 @@ class _LeaderGroups(Struct, frozen=True):
     def _group(self) -> int:
         return self.first_group + self.layout.local.index(self.layout.rank)
 
-    @property
-    def _is_leader(self) -> bool:
-        return self._group < len(self.parts)
+    def _turns(self) -> list["_LeaderGroups"]:
+        firsts = range(0, len(self.parts), len(self.layout.local))
+        return [replace(self, first_group=first) for first in firsts]
 
     def _leader_on(self, host: int) -> int:
         """The leader of this rank's group on another host."""
@@ -288,12 +290,18 @@ class _LeaderGroups(Struct, frozen=True):
         return self._parts(blocks)[self.layout.rank]
 
     def _parts(self, blocks: Blocks) -> _Parts:
+        """The parts of this turn's leaders. A group may have no part of a small host's block."""
         return {
-            leader: Blocks(blocks.buffer, tuple(n for b in blocks.numbers for n in parts[b]))
+            leader: Blocks(blocks.buffer, numbers)
             for leader, parts in zip(
                 self.layout.local, self.parts[self.first_group :], strict=False
             )
+            if (numbers := tuple(n for b in blocks.numbers for n in parts[b]))
         }
+
+
+def _blocks_of(step: Step) -> Blocks:
+    return step.blocks if isinstance(step, Send) else step.into
 
 
 def _steps(whole: Plan) -> list[Step]:
