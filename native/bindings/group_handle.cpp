@@ -68,6 +68,7 @@ Plan read_plan(nb::handle given, Context& context) {
   plan.blocks = field<uint32_t>(given, "blocks");
   plan.is_exchange = field<bool>(given, "is_exchange");
   plan.width = field<uint32_t>(given, "width");
+  plan.fan_out = field<uint32_t>(given, "fan_out");
   plan.scratch_slot.resize(plan.blocks);
   for (const uint32_t block : field<std::vector<uint32_t>>(given, "scratch")) {
     plan.scratch_slot.at(block) = plan.scratch_slots++;

@@ -74,6 +74,7 @@ struct Collective final : Request {
   size_t wide_element = 0;  // bytes of a partial result
   size_t piece = 0;         // elements of one block in one segment
   size_t segments = 0;
+  size_t frame_limit = 0;     // bytes in a frame of this plan
   bool bypass_cache = false;  // the output is too large to be worth caching
 
   bool runnable = true;  // something has changed that may unblock the call

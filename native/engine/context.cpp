@@ -30,10 +30,10 @@ Context::Context(uint64_t id, const std::vector<Peer>& peers, const Config& conf
   if (rank < 0) throw std::invalid_argument("this process is not in the group");
   history.back().kind = Kind::kForgotten;  // what `last_call` returns before the first call
 
-  // Frames shrink as the group grows, so that full windows to all members fit in one pool.
-  const size_t streams = kLanes * std::max<size_t>(members.size() - 1, 1);
-  frame_limit =
-      std::min(config.frame_limit(local), config.pool_size() / (streams * kFramesPerWindow));
+  // Full windows from all the peers of a plan must fit in one pool.
+  largest_frame = config.frame_limit(local);
+  frame_budget = config.pool_size() / (kLanes * kFramesPerWindow);
+  frame_limit = std::min(largest_frame, frame_budget / std::max<size_t>(members.size() - 1, 1));
   frame_limit = std::max(frame_limit, 2 * members.size() * kWidestElement);
   cost_shift = static_cast<unsigned>(std::bit_width((frame_limit - 1) / kUnitsPerFrame));
   window = static_cast<uint32_t>(kFramesPerWindow) * cost(frame_limit);

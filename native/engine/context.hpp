@@ -77,6 +77,17 @@ struct Context {
     return 1 + static_cast<uint32_t>(length >> cost_shift);
   }
 
+  // The same for a plan whose frames hold up to `limit` bytes. A full frame costs the same in every
+  // plan, so the credit that one call leaves owed never blocks the next.
+  [[nodiscard]] uint32_t cost(size_t length, size_t limit) const {
+    return cost(limit == frame_limit ? length : length * frame_limit / limit);
+  }
+  // The bytes in a frame of a plan in which no rank has more than `fan_out` peers.
+  [[nodiscard]] size_t frame_limit_for(size_t fan_out) const {
+    if (fan_out + 1 >= members.size()) return frame_limit;
+    return std::max(frame_limit, std::min(largest_frame, frame_budget / fan_out));
+  }
+
   // Adds a call to the history, and returns its number.
   uint32_t record(const Call& call) {
     history[issued % history.size()] = call;
@@ -105,7 +116,9 @@ struct Context {
   std::vector<Member> members;
   std::vector<int> ranks;  // by peer
 
-  size_t frame_limit = 0;  // bytes in a frame of a collective
+  size_t largest_frame = 0;  // bytes, however few peers a plan has
+  size_t frame_budget = 0;   // bytes of one frame from each of a plan's peers together
+  size_t frame_limit = 0;    // bytes in a frame of a plan that sends to all members
   unsigned cost_shift = 0;
   // The flow control window of each stream, in units of `cost`.
   uint32_t window = 0;

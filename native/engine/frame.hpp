@@ -84,6 +84,7 @@ enum class FrameType : uint8_t {
   // Messages
   kEager,        // an envelope and the start of its payload; kChunk frames follow
   kRts,          // request to send: an envelope, and perhaps a RemoteBuffer as the payload
+  kSmallRts,     // a kRts for a message that would have been eager, had there been credit
   kCts,          // clear to send: the receiver asks for the payload in chunks
   kChunk,        // the next piece of a payload
   kFin,          // the receiver has read the payload from the RemoteBuffer

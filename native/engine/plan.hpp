@@ -44,6 +44,9 @@ struct Plan {
 
   // The most blocks that any rank puts in a frame or keeps as scratch. It is equal on all ranks.
   uint32_t width = 1;
+  // The most peers that any rank sends to or receives from. It is equal on all ranks. The default
+  // stands for all members.
+  uint32_t fan_out = std::numeric_limits<uint32_t>::max();
 
   std::vector<uint32_t> scratch_slot;  // by block number
   uint32_t scratch_slots = 0;

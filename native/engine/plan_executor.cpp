@@ -1,5 +1,7 @@
 #include "engine/plan_executor.hpp"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -11,6 +13,8 @@ constexpr size_t kCacheLine = 64;
 constexpr size_t kSpareFrames = 256;
 constexpr size_t kSpareFrameBytes = 4096;
 constexpr size_t kSpareWorkspaces = 4;
+// Trimming walks the whole heap, so it waits until copies of this many bytes have been freed.
+constexpr size_t kTrimAfterBytes = size_t{8} << 20;
 
 constexpr size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 
@@ -115,7 +119,8 @@ void PlanExecutor::size_segments(Collective& c) {
   c.divisor = contributions(c);
   lay_out(c);
 
-  const size_t bytes = c.context.frame_limit / c.plan.width;
+  c.frame_limit = c.context.frame_limit_for(c.plan.fan_out);
+  const size_t bytes = c.frame_limit / c.plan.width;
   c.piece = (bytes >= kCacheLine ? bytes & ~(kCacheLine - 1) : bytes) / c.wide_element;
   c.piece = std::max<size_t>(c.piece, 1);  // a Number may be larger, but a call has only one
   c.segments = dtype == kUntyped ? 1 : count_segments(c);
@@ -318,7 +323,7 @@ void PlanExecutor::post(const Task& task, size_t length) {
   Header header{.context = context.id, .number = task.collective.number, .lane = task.lane};
   header.call = task.call();
   for (const int rank : task.step.forward) {
-    header.credit = task.stream(rank).charge(context.cost(length));
+    header.credit = task.stream(rank).charge(context.cost(length, task.collective.frame_limit));
     transport_.post(context.member(rank).peer, header);
   }
 }
@@ -329,7 +334,7 @@ void PlanExecutor::consume(const Task& task) {
     if (source.rank == Source::kLocal) continue;
     Stream& stream = task.stream(source.rank);
     const Peer peer = context.member(source.rank).peer;
-    stream.credit_owed += context.cost(stream.head->payload.length);
+    stream.credit_owed += context.cost(stream.head->payload.length, task.collective.frame_limit);
     recycle(context, peer, stream.pop());
     // Credit usually goes back in the header of a data frame. Send it alone only when half a window
     // is owed.
@@ -348,6 +353,8 @@ void PlanExecutor::recycle(Context& context, Peer from, std::unique_ptr<Frame> f
   if (frame->payload.lease != kNoLease) transport_.release(from, frame->payload.lease);
   if (spare_frames_.size() < kSpareFrames && frame->copy.capacity() <= kSpareFrameBytes) {
     spare_frames_.push_back(std::move(frame));
+  } else {
+    freed_bytes_ += frame->copy.capacity();
   }
 }
 
@@ -390,6 +397,11 @@ void PlanExecutor::discard_frames(Context& context) {
       while (stream.head) recycle(context, member.peer, stream.pop());
     }
   }
+  if (freed_bytes_ < kTrimAfterBytes) return;
+  freed_bytes_ = 0;
+#ifdef __GLIBC__
+  malloc_trim(0);  // glibc keeps freed memory that lies below any block still in use
+#endif
 }
 
 }  // namespace ringway

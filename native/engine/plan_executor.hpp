@@ -34,6 +34,7 @@ class PlanExecutor {
   void on_frame(Context& context, int from, const Header& header, Payload payload);
   // Copies waiting frames out of the transport's buffers, which other groups may need.
   void spill(Context& context);
+  // Drops the frames of a group that has ended, and gives freed copies back to the system.
   void discard_frames(Context& context);
 
  private:
@@ -74,6 +75,7 @@ class PlanExecutor {
   ControlQueue& control_queue_;
   const Kernels& kernels_;
   FaultPtr fault_;
+  size_t freed_bytes_ = 0;  // of copies of frames, since the heap was last trimmed
   std::vector<Operand> operands_;
   std::vector<std::unique_ptr<Frame>> spare_frames_;
   std::vector<std::unique_ptr<Workspace>> spare_workspaces_;

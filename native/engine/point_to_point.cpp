@@ -10,6 +10,8 @@ namespace {
 
 // Roughly the memory that an unreceived message takes apart from its payload.
 constexpr size_t kEnvelopeCost = 512;
+// Each peer has an equal share of the pool, for which credit returns in this many batches.
+constexpr size_t kBatchesPerShare = 4;
 // A message goes in a few chunks, so that copying out overlaps with copying in. Each chunk costs
 // the receiver a further cache miss, which outweighs that gain for smaller ones.
 constexpr size_t kChunksPerMessage = 4;
@@ -67,7 +69,10 @@ PointToPoint::PointToPoint(Transport& transport, ControlQueue& control_queue, Pr
       control_queue_(control_queue),
       progress_(progress),
       config_(config),
-      eager_budget_(config.pool_size() / static_cast<size_t>(config.peers)),
+      credit_batch_(config.pool_size() / static_cast<size_t>(config.peers) / kBatchesPerShare),
+      // The largest eager message must fit beside the credit that the receiver holds back.
+      eager_budget_(std::max(kBatchesPerShare * credit_batch_,
+                             config.eager_limit + kEnvelopeCost + credit_batch_)),
       traffic_(static_cast<size_t>(config.peers)),
       // Ids are also guard words, so they must not resemble data that may later replace them in
       // memory.
@@ -122,10 +127,10 @@ bool PointToPoint::send_envelope(Peer peer, PeerTraffic& to, Send& send) {
   if (send.datatype.dtype == kOpaque && !send_dtype_name(peer, send)) return false;
   const size_t cost = send.size + kEnvelopeCost;
   send.id = ++last_id_;
-  if (send.synchronous || send.size > config_.eager_limit ||
-      to.credit_used + cost > eager_budget_) {
-    return send_rts(peer, send);
+  if (send.synchronous || send.size > config_.eager_limit) {
+    return send_rts(peer, send, FrameType::kRts);
   }
+  if (to.credit_used + cost > eager_budget_) return send_rts(peer, send, FrameType::kSmallRts);
   if (!send_chunk(peer, send, FrameType::kEager)) return false;
   to.credit_used += cost;
   if (send.sent == send.size) {
@@ -146,7 +151,7 @@ bool PointToPoint::send_envelope(Peer peer, PeerTraffic& to, Send& send) {
   schedule(peer);
 }
 
-[[gnu::noinline]] bool PointToPoint::send_rts(Peer peer, Send& send) {
+[[gnu::noinline]] bool PointToPoint::send_rts(Peer peer, Send& send, FrameType type) {
   PeerTraffic& to = traffic(peer);
   bool allows_read =
       config_.single_copy_limit > 0 && send.size >= config_.single_copy_limit && to.local;
@@ -158,7 +163,7 @@ bool PointToPoint::send_envelope(Peer peer, PeerTraffic& to, Send& send) {
     allows_read = send.timed_from && to.transfer_policy.choose_direct();
   }
   const RemoteBuffer remote_buffer = expose_buffer(send.data, send.id);
-  if (!try_send(transport_, peer, envelope_for(send, FrameType::kRts),
+  if (!try_send(transport_, peer, envelope_for(send, type),
                 std::as_bytes(std::span(&remote_buffer, allows_read ? 1 : 0)))) {
     return false;
   }
@@ -202,6 +207,7 @@ bool PointToPoint::push_sends() {
   bool moved = false;
   std::erase_if(sending_, [&](Peer peer) {
     PeerTraffic& to = traffic(peer);
+    if (!to.unfetched.empty()) moved |= fetch_overflow(to);
     while (!to.unsent.empty()) {
       Context& context = to.unsent.front()->context;
       if (!send_envelope(peer, to, *to.unsent.front())) break;
@@ -348,7 +354,7 @@ void PointToPoint::fail_posted(Receive& receive, const FaultPtr& why) {
 
 [[gnu::flatten]] void PointToPoint::on_frame(Context* context, Peer peer, const Header& header,
                                              Payload payload) {
-  const bool is_envelope = header.type == FrameType::kEager || header.type == FrameType::kRts;
+  const bool is_envelope = header.type >= FrameType::kEager && header.type <= FrameType::kSmallRts;
   if (is_envelope && context != nullptr && !context->closed) {
     on_envelope(*context, peer, header, payload);
   } else {
@@ -365,6 +371,7 @@ void PointToPoint::fail_posted(Receive& receive, const FaultPtr& why) {
       return_credit(peer, size);
       break;
     case FrameType::kRts:
+    case FrameType::kSmallRts:
       break;
     case FrameType::kDtype:
       if (context != nullptr) {
@@ -413,6 +420,10 @@ void PointToPoint::on_envelope(Context& context, Peer peer, const Header& header
     std::memcpy(&message->remote_buffer, payload.data, sizeof(RemoteBuffer));
   }
   match_or_queue(message, receive);
+  if (header.type == FrameType::kSmallRts && message->awaits_cts) {
+    traffic(peer).unfetched.emplace(header.envelope.id, message);
+    schedule(peer);
+  }
   if (eager && (message->receive != nullptr || allocate_temp(*message)) &&
       !store_chunk(*message, payload)) {
     traffic(peer).incomplete.push_front(message);
@@ -515,8 +526,29 @@ bool PointToPoint::allocate_temp(IncomingMessage& message, bool on_heap) {
 // Starts to get the payload: by a direct read if the sender allows that, or else in chunks.
 void PointToPoint::fetch(const IncomingPtr& message) {
   message->awaits_cts = false;
+  traffic(message->peer).unfetched.erase(message->envelope.id);
   if (message->remote_buffer.guard == 0) return send_cts(message);
   reading_.push_back(message);
+}
+
+// Fetches the peer's oldest small message, if no other is held as overflow. Returns whether it did.
+[[gnu::noinline]] bool PointToPoint::fetch_overflow(PeerTraffic& from) {
+  const IncomingPtr oldest = from.unfetched.begin()->second;
+  if (from.overflow || !allocate_temp(*oldest)) return false;
+  from.overflow = oldest;
+  fetch(oldest);
+  return true;
+}
+
+// Lets the sender use the room of a message that has been received or dropped.
+void PointToPoint::release_budget(IncomingMessage& message) {
+  if (std::exchange(message.eager, false))
+    return return_credit(message.peer, message.envelope.size);
+  PeerTraffic& from = traffic(message.peer);
+  if (message.awaits_cts) from.unfetched.erase(message.envelope.id);
+  if (from.overflow.get() != &message) return;
+  from.overflow.reset();
+  if (!from.unfetched.empty()) schedule(message.peer);
 }
 
 void PointToPoint::send_cts(const IncomingPtr& message) {
@@ -578,7 +610,7 @@ bool PointToPoint::push_reads() {
 }
 
 void PointToPoint::complete(IncomingMessage& message) {
-  if (std::exchange(message.eager, false)) return_credit(message.peer, message.envelope.size);
+  release_budget(message);
   --message.context->receiving;
   deliver(*message.receive);
 }
@@ -614,7 +646,7 @@ bool PointToPoint::continue_receives() {
   return true;
 }
 
-// Returns eager credit for a received message, in batches of a quarter of the budget.
+// Returns eager credit for a received message, in batches.
 void PointToPoint::return_credit(Peer peer, size_t size) {
   PeerTraffic& from = traffic(peer);
   if (peer == config_.self) {
@@ -622,7 +654,7 @@ void PointToPoint::return_credit(Peer peer, size_t size) {
     return;
   }
   from.credit_owed += size + kEnvelopeCost;
-  if (from.credit_owed >= eager_budget_ / 4) send_credit(peer);
+  if (from.credit_owed >= credit_batch_) send_credit(peer);
 }
 
 [[gnu::noinline]] void PointToPoint::send_credit(Peer peer) {
@@ -685,7 +717,7 @@ void PointToPoint::close(Context& context, const FaultPtr& why) {
   for (Receive* const receive : context.match_queue.posted()) fail_posted(*receive, why);
   while (!context.match_queue.probes.empty()) withdraw(*context.match_queue.probes.back(), why);
   for (const IncomingPtr& message : context.match_queue.take_all()) {
-    if (std::exchange(message->eager, false)) return_credit(message->peer, message->envelope.size);
+    release_budget(*message);
     if (message->awaits_cts && message->peer == config_.self) {
       if (Send* const send = take_pending_rts(message->envelope.id)) progress_.finish(*send, why);
     }
@@ -696,7 +728,7 @@ void PointToPoint::fail(Context& context, const FaultPtr& why) {
   close(context, why);
   const auto ends = [&](const IncomingPtr& message) {
     if (message->context != &context) return false;
-    if (std::exchange(message->eager, false)) return_credit(message->peer, message->envelope.size);
+    release_budget(*message);
     if (message->receive != nullptr) progress_.finish(*message->receive, why);
     return true;
   };

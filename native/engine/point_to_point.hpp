@@ -4,12 +4,16 @@
 // Otherwise the sender sends only the envelope, as a request to send (kRts). When that matches a
 // receive, the receiver either reads the payload from the sender's memory and replies with kFin, or
 // replies with clear to send (kCts) and gets the payload in chunks.
+//
+// A sender may lack credit only because that credit is still on its way back. So the receiver also
+// fetches one small message of each sender before its receive, as the *overflow* message.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <map>
 #include <unordered_map>
 #include <vector>
 
@@ -68,9 +72,12 @@ class PointToPoint {
     std::deque<Send*> unsent;
     std::deque<Send*> streaming;         // sends that have chunks left to send
     std::deque<IncomingPtr> incomplete;  // messages that still expect chunks
-    size_t credit_used = 0;              // of this rank's eager budget with the peer
-    size_t credit_owed = 0;              // to the peer, for eager messages that were received
-    bool scheduled = false;              // in sending_
+    // The messages that came as kSmallRts and have not been fetched, by id and so oldest first.
+    std::map<uint64_t, IncomingPtr> unfetched;
+    IncomingPtr overflow;    // the one of them that was fetched, until it is received
+    size_t credit_used = 0;  // of this rank's eager budget with the peer
+    size_t credit_owed = 0;  // to the peer, for eager messages that were received
+    bool scheduled = false;  // in sending_
     bool local = false;
     size_t frame_limit = 0;
     size_t pending_rts = 0;  // how many sends wait for kCts or kFin
@@ -88,7 +95,7 @@ class PointToPoint {
   bool push_sends();
   void finish_transfer(Send& send, bool direct);
   bool send_envelope(Peer peer, PeerTraffic& to, Send& send);
-  bool send_rts(Peer peer, Send& send);
+  bool send_rts(Peer peer, Send& send, FrameType type);
   void send_other_chunks(Peer peer, Send& send);
   void queue_unsent(Peer peer, Send& send);
   bool send_dtype_name(Peer peer, const Send& send);
@@ -112,6 +119,8 @@ class PointToPoint {
   bool accept(const IncomingPtr& message, Receive& receive);
   static bool allocate_temp(IncomingMessage& message, bool on_heap = false);
   void fetch(const IncomingPtr& message);
+  bool fetch_overflow(PeerTraffic& from);
+  void release_budget(IncomingMessage& message);
   void send_cts(const IncomingPtr& message);
   bool push_reads();
   void complete(IncomingMessage& message);
@@ -125,9 +134,10 @@ class PointToPoint {
   ControlQueue& control_queue_;
   Progress& progress_;
   const Config& config_;
+  const size_t credit_batch_;  // credit is returned once this much is owed; equal on all ranks
   const size_t eager_budget_;  // the most unreceived eager bytes from one peer to another
   std::vector<std::unique_ptr<PeerTraffic>> traffic_;
-  // The peers that have queued sends.
+  // The peers that have queued sends, or room for an overflow message.
   std::vector<Peer> sending_;
   // The peers with which a transfer may be unfinished.
   std::vector<Peer> engaged_;

@@ -82,3 +82,18 @@ def test_reproducible_sums_do_not_depend_on_size_transport_or_placement(site):
     ]:
         ranks = succeed(site.across(places, body, reproducible=1, transport=transport))
         assert [rank.output() for rank in ranks] == [""] * 4
+
+
+@pytest.mark.parametrize("call", ["allreduce", "broadcast"])
+def test_small_frames_of_a_large_call_load_two_rails_alike(site, call):
+    one, two, cables = site.cluster.pair("100mbit", "100mbit")
+    script = f"""
+        world = init()
+        x = np.ones(1 << 20)
+        for _ in range(3):
+            world.{call}(x)
+        world.barrier()
+    """
+    succeed(site.across([one, one, two, two], script, buffer_memory="1MiB"))
+    less, more = sorted(cable.carried() for cable in cables)
+    assert less > 0.8 * more > 8 * MiB

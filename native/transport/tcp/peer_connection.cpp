@@ -25,8 +25,11 @@ constexpr double kFirstBackoff = 0.1;
 constexpr double kMaxBackoff = 30;
 constexpr double kUnreachableAfter = 8;
 
-// Smaller frames are not striped, because they are not worth a system call on each rail.
+// A frame is striped if it brings the unacknowledged bytes to this many. Fewer are not worth a
+// system call on each rail.
 constexpr uint32_t kStripeThreshold = 16U << 10U;
+// A smaller frame always takes the fastest rail.
+constexpr uint32_t kSmallestStripedFrame = 2U << 10U;
 // A rail that is idle while another is busy may be faster than estimated, so its estimate is raised
 // by this factor.
 constexpr double kIdleRailGain = 1.02;
@@ -60,7 +63,8 @@ void PeerConnection::send(Fragment::Type type, const Header& header, const Buffe
                     .length = length,
                     .type = type,
                     .header = header};
-  if (up_.size() < 2 || length < kStripeThreshold) {
+  if (up_.size() < 2 || length < kSmallestStripedFrame ||
+      send_window_.bytes() + length < kStripeThreshold) {
     SendWindow::Part& whole = send_window_.keep({fragment, payload});
     return up_.empty() ? dial_eligible() : dispatch(whole, up_[0]);
   }

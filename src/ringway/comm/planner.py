@@ -1,5 +1,7 @@
 """Builds the plans that the engine runs: for each collective and root, a table by size."""
 
+import math
+from collections import Counter
 from typing import NamedTuple
 
 from ringway import plans
@@ -41,6 +43,7 @@ class EnginePlan(NamedTuple):
     rounds: list[list[EngineStep]]
     scratch: list[int]  # the blocks that it stores partial results of
     width: int
+    fan_out: int
     is_exchange: bool
 
 
@@ -68,8 +71,37 @@ class Planner(NamedTuple):
             rounds=[[_lower(step) for step in steps] for steps in plan.rounds],
             scratch=sorted(kept_in_scratch(plan.rounds)),
             width=plan.width,
+            fan_out=fan_out(choice.algorithm, hosts),
             is_exchange=_is_exchange(plan),
         )
+
+
+def fan_out(algorithm: str, hosts: tuple[int, ...]) -> int:
+    """A bound on the peers that any rank sends to, and on those that it receives from.
+
+    The engine sizes frames by it, so it rests only on values that all ranks share. `hosts` has the
+    number of each rank's host.
+    """
+    # In a flat plan, each rank counts as a host of its own.
+    counts = Counter(hosts).values() if algorithm.startswith("hierarchical-") else [1] * len(hosts)
+    sizes = sorted(counts)
+    if len(sizes) == 1:
+        return 1
+    levels = (len(sizes) - 1).bit_length()
+    match algorithm.removeprefix("hierarchical-").removeprefix("recursive-"):
+        case "ring" | "pipeline":
+            peers = 1
+        case "double-tree":
+            peers = 6  # a parent and two children in each tree
+        case "binomial-tree" | "tree":
+            peers = levels
+        case "doubling" | "halving":
+            peers = 2 * levels
+        case _:
+            return len(hosts) - 1
+    peers = min(peers, len(sizes) - 1)
+    turns = math.ceil(sizes[1] / sizes[0])  # the most groups that a rank of the smallest host leads
+    return min(max(sizes[-1] - 1 + peers, sizes[0] - 1 + turns * peers), len(hosts) - 1)
 
 
 def _is_exchange(plan: Plan) -> bool:

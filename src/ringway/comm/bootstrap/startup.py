@@ -26,7 +26,7 @@ from ringway.units import format_size
 if TYPE_CHECKING:
     from ringway.comm.net.matching import HostInterfaces
 
-PROTOCOL = 4  # of records, frames, shared memory and plans; all ranks must have the same
+PROTOCOL = 5  # of records, frames, shared memory and plans; all ranks must have the same
 _MONITOR_TIMEOUT = 2.0  # seconds
 
 _Pid = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]

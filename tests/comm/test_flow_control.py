@@ -1,0 +1,129 @@
+"""The limits of flow control, which must not shrink as a job grows.
+
+A small `buffer_memory` gives a few ranks the shares that many have by default.
+"""
+
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+
+from ringway import plans
+from ringway.comm.planner import Planner, fan_out
+from ringway.plans import Collective, Placement
+from ringway.plans.catalog import HIERARCHICAL, algorithms
+from ringway.units import KiB, MiB
+from tests.support.ranks import memory, on_ranks
+
+TRANSPORTS = pytest.mark.parametrize("settings", [{}, {"transport": "tcp"}], ids=["shm", "tcp"])
+
+
+def all_send_first(world):
+    """Small messages leave credit owed, and large ones follow before their credit is back."""
+    right, left = (world.rank + 1) % world.size, (world.rank - 1) % world.size
+    got = np.empty(256 * KiB, np.uint8)
+    for step, size in enumerate([200_000, 8, 256 * KiB, 5 * KiB, 256 * KiB, 256 * KiB] * 20):
+        world.send(np.full(size, step + world.rank, np.uint8), right)
+        assert world.recv(got, left).nbytes == size
+        assert (got[:size] == step + left).all()
+
+
+@TRANSPORTS
+@pytest.mark.parametrize("size", [2, 5])
+def test_ranks_that_all_send_first_do_not_wait_up_to_the_eager_limit(size, settings):
+    on_ranks(size, all_send_first, buffer_memory="1MiB", **settings)
+
+
+def a_late_receiver_holds_two_messages(world):
+    # The messages of the first group are dropped, which must free their room as a receive does.
+    for receives in (False, True, True):
+        with world.split(0) as group:
+            if world.rank == 0:
+                count = 5 if receives else 2
+                sends = [group.isend(np.full(200_000, n, np.uint8), 1) for n in range(count)]
+                sends[0].wait()
+                sends[1].wait()
+                time.sleep(0.2)
+                assert not any(send.done() for send in sends[2:])
+            world.barrier()
+            if receives and world.rank == 0:
+                for send in sends:
+                    send.wait()
+            elif receives:
+                got = np.empty(200_000, np.uint8)
+                for n in range(5):
+                    group.recv(got, 0)
+                    assert (got == n).all()
+        world.barrier()
+
+
+@TRANSPORTS
+def test_a_receiver_holds_the_eager_budget_and_one_message_more(settings):
+    on_ranks(2, a_late_receiver_holds_two_messages, buffer_memory="1MiB", **settings)
+
+
+def peers_of(plan):
+    """The larger of the numbers of peers that the plan sends to and receives from."""
+    steps = [step for steps in plan.rounds for step in steps]
+    senders = {rank for step in steps for rank, _ in step.sources if rank >= 0}
+    return max(len(senders), len({rank for step in steps for rank in step.forward}))
+
+
+@pytest.mark.parametrize("per_host", [1, 2, 5])
+@pytest.mark.parametrize("size", [2, 3, 7, 11, 16, 37, 65])
+def test_no_rank_has_more_peers_than_the_fan_out(size, per_host):
+    hosts = tuple(rank // per_host for rank in range(size))
+    for collective in Collective:
+        across = HIERARCHICAL.get(collective, ()) if size > per_host else ()
+        for name in (*algorithms(collective), *across):
+            choice = plans.Choice(None, name, "")
+            for rank in range(size):
+                planner = Planner(rank, Placement(hosts, False), name, False)
+                plan = planner._plan(collective, choice, size // 2)
+                assert peers_of(plan) <= plan.fan_out == fan_out(name, hosts), (collective, name)
+
+
+@pytest.mark.parametrize("per_host", [1, 8, 32])
+@pytest.mark.parametrize("host_count", [2, 3, 33, 128])
+def test_large_calls_across_hosts_have_frames_of_32_kib(host_count, per_host):
+    """By default, a pool of 8 MiB holds four frames on two lanes from each peer."""
+    hosts = tuple(rank // per_host for rank in range(host_count * per_host))
+    for name in ("ALLREDUCE", "BROADCAST", "ALLGATHER", "REDUCE_SCATTER"):
+        for rank in (0, len(hosts) - 1):
+            plan = Planner(rank, Placement(hosts, False), "auto", False)(Collective[name], 0)[-1]
+            assert peers_of(plan) <= plan.fan_out
+            assert 8 * MiB // (8 * plan.fan_out) >= 32 * KiB
+
+
+def plans_with_large_and_small_frames_alternate(world, length):
+    x = np.arange(world.size * length)
+    for _ in range(5):
+        assert np.array_equal(world.allreduce(x.copy()), x * world.size)
+        assert np.array_equal(world.alltoall(x)[:length], x[world.rank * length :][:length])
+
+
+@TRANSPORTS
+def test_credit_that_large_frames_leave_owed_does_not_block_small_ones(settings):
+    check = plans_with_large_and_small_frames_alternate
+    checks = [partial(check, length=length) for length in (1000, 4096, 30_000)]
+    on_ranks(8, *checks, algorithm="ring", buffer_memory="1MiB", **settings)
+
+
+def a_late_rank_closes_many_groups(world):
+    groups, x = [world.split(0) for _ in range(100)], np.ones(MiB // 8)
+    before = memory("RssAnon")
+    world.barrier()
+    if world.rank == 0:
+        for request in [group.ibroadcast(x) for group in groups]:
+            request.wait()
+    world.barrier()
+    for group in groups:
+        if world.rank == 1:
+            group.broadcast(x)
+        group.close()
+    assert memory("RssAnon") - before < 24 * MiB
+
+
+def test_closing_groups_gives_back_the_memory_of_their_early_frames():
+    on_ranks(2, a_late_rank_closes_many_groups)
