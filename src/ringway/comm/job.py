@@ -62,7 +62,7 @@ class Job(JobState):
             with self._starting():
                 self._open_first_world()
                 startup.wait_for_monitored_peer(self.engine, self.config, identity.rank)
-                rendezvous.exchange(b"")  # No rank may use the world before all have opened it.
+                rendezvous.exchange(None)  # No rank may use the world before all have opened it.
 
     def _join_as_replacement(self) -> None:
         with startup.explaining_limits(self._identity, self.settings, self.agent.spares):

@@ -11,7 +11,7 @@ import atexit
 import os
 import warnings
 import zlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import NamedTuple
@@ -128,26 +128,43 @@ class Program(NamedTuple):
     nesting: int  # how many of the rank's ancestors run the same command
 
 
-class Lineage:
-    """The commands of this process and of its nearest ancestors."""
+class Lineage(NamedTuple):
+    """The commands of a rank and of its nearest ancestors."""
 
-    def __init__(self) -> None:
-        pids = islice(ancestry.ancestors(), _GENERATIONS)
-        self._commands = {pid: zlib.crc32(ancestry.command(pid)) for pid in pids}
-        own = zlib.crc32(ancestry.command(os.getpid()))
-        self.program = Program(own, list(self._commands.values()).count(own))
+    program: Program
+    ancestors: dict[int, int]  # the checksums of their commands, by process id
 
-    def check(self, rank: int, programs: Sequence[Program], members: Collection[int]) -> None:
-        """Raise if an ancestor runs what a rank runs, unless its process id is among `members`."""
-        if all(os.environ.get(one.rank) != str(rank) for one in CONVENTIONS):
-            return  # the program has chosen this rank, so no ancestor has it too
-        others = {pid: command for pid, command in self._commands.items() if pid not in members}
-        for peer, (command, nesting) in enumerate(programs):
-            alike = [pid for pid in others if command and others[pid] == command]
-            if len(alike) > nesting:
-                raise errors.MismatchError(
-                    f"two processes could be rank {rank} of this job\n"
-                    f"  {ancestry.describe(os.getpid())} has come to join\n"
-                    f"  its ancestor, {ancestry.describe(alike[0])}, runs what rank {peer} runs\n"
-                    "Import ringway before starting children, and they stay out of the job."
-                )
+    def find_rival(
+        self, programs: Mapping[Program, int], members: Collection[int]
+    ) -> tuple[int, int] | None:
+        """Find an ancestor that runs what a rank runs. Return its process id and that rank.
+
+        `programs` gives the first rank that runs each program. The ranks' own process ids, which
+        are `members`, do not count.
+        """
+        others = [(pid, one) for pid, one in self.ancestors.items() if one and pid not in members]
+        for pid, command in others:
+            for nesting in range(sum(one == command for _, one in others)):
+                if (peer := programs.get(Program(command, nesting))) is not None:
+                    return pid, peer
+        return None
+
+
+def own_lineage(rank: int) -> Lineage:
+    pids = islice(ancestry.ancestors(), _GENERATIONS)
+    commands = {pid: zlib.crc32(ancestry.command(pid)) for pid in pids}
+    own = zlib.crc32(ancestry.command(os.getpid()))
+    # If the program has chosen this rank, no ancestor has it too.
+    is_inherited = any(os.environ.get(one.rank) == str(rank) for one in CONVENTIONS)
+    program = Program(own, list(commands.values()).count(own))
+    return Lineage(program, commands if is_inherited else {})
+
+
+def rival_error(rank: int, ancestor: int, peer: int) -> errors.MismatchError:
+    """The error for what `Lineage.find_rival` has found among this process's ancestors."""
+    return errors.MismatchError(
+        f"two processes could be rank {rank} of this job\n"
+        f"  {ancestry.describe(os.getpid())} has come to join\n"
+        f"  its ancestor, {ancestry.describe(ancestor)}, runs what rank {peer} runs\n"
+        "Import ringway before starting children, and they stay out of the job."
+    )

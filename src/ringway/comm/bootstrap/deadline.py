@@ -1,6 +1,7 @@
 """How long a rank waits for the others at start-up, and the warnings that it gives meanwhile."""
 
 import time
+from collections.abc import Iterable
 
 from ringway import errors
 from ringway.comm.error_messages import warn_still_waiting
@@ -18,10 +19,15 @@ class Deadline:
         self._waited = 0.0
         self._checked = time.monotonic()
 
+    @property
+    def remaining(self) -> float:
+        """The seconds until the next warning or the timeout."""
+        return min(self._warn_at, self._timeout) - self._waited
+
     def retry_interval(self, longest: float) -> float:
         return polling.interval(self._waited, longest)
 
-    def check(self, absent: list[int], detail: str = "") -> None:
+    def check(self, absent: Iterable[int], detail: str = "") -> None:
         """Warn or raise if the wait for these ranks is too long. Call it several times a second."""
         before, self._checked = self._checked, time.monotonic()
         self._waited += min(self._checked - before, 1.0)  # a longer gap means a suspension
@@ -31,7 +37,7 @@ class Deadline:
             warn_still_waiting(self._describe(self._warn_at, absent, detail))
             self._warn_at *= 2
 
-    def _describe(self, seconds: float, absent: list[int], detail: str) -> str:
+    def _describe(self, seconds: float, absent: Iterable[int], detail: str) -> str:
         ranks = errors.name_ranks(absent)
         text = f"rank {self._rank} has waited {seconds:g} s for {ranks} to call ringway.init()"
         return f"{text} ({detail})" if detail else text

@@ -1,5 +1,6 @@
 """Decoding the records that other ranks send, with a size limit and errors that name the sender."""
 
+import zlib
 from typing import TypeVar
 
 import msgspec
@@ -17,6 +18,14 @@ def decode(body: bytes, kind: type[T], sender: str) -> T:
     try:
         return msgspec.msgpack.decode(body, type=kind)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise malformed(sender, error) from None
+
+
+def decompress(body: bytes, sender: str) -> bytes:
+    """Decompress just enough of a record for `decode` to tell whether it is too long."""
+    try:
+        return zlib.decompressobj().decompress(body, MAX_RECORD + 1)
+    except zlib.error as error:
         raise malformed(sender, error) from None
 
 

@@ -1,17 +1,18 @@
 """The rendezvous: at start-up, every rank connects to rank 0, and they exchange records through it.
 
-In each exchange, rank 0 collects a message from every rank and sends the whole list to each. It
-also tells the others which ranks are still absent, so that every rank can name them, and it
-forwards any rank's error to all.
+In each exchange, rank 0 collects a message from every rank, computes a result from them, and sends
+each rank only what that rank needs. It also tells a rank that is about to warn or give up which
+ranks are still absent, and it forwards any rank's error to all.
 """
 
 import errno
 import os
 import socket
 import time
-from collections.abc import Callable, Iterable
+import zlib
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
@@ -28,6 +29,8 @@ from ringway.settings import Settings
 
 _TICK = 0.05  # seconds between checks of the deadline
 _RECONNECT_DELAY = 1.0  # seconds after which unanswered connection attempts are repeated
+_ASK_AHEAD = 0.5  # seconds before a warning or timeout from which a rank asks who is absent
+_ASKS_PER_SECOND = 4000  # the most that all ranks together send
 _MAX_HANDSHAKES = 128  # few, to save descriptors; a rank that is dropped connects again
 
 
@@ -42,14 +45,26 @@ class Contribution(framing.Message, tag="Word", frozen=True):
 
 
 class Gathered(framing.Message, tag="Words", frozen=True):
-    """From rank 0 to the others: all contributions to an exchange, by rank."""
+    """A rank 0 of protocol 4 or lower sends this before it reports that the versions differ."""
 
     hosts: list[framing.Name]
     bodies: list[bytes]
 
 
+class Result(framing.Message, frozen=True):
+    """From rank 0 to a rank: the end of an exchange."""
+
+    host: framing.Name  # rank 0's
+    common: bytes  # compressed
+    own: bytes
+
+
+class GetAbsent(framing.Message, frozen=True):
+    """From a rank to rank 0, which answers with `Absent`."""
+
+
 class Absent(framing.Message, frozen=True):
-    """From rank 0 to the others: the ranks that it is waiting for."""
+    """From rank 0 to a rank: the ranks that it is waiting for."""
 
     ranks: list[int]
 
@@ -63,10 +78,24 @@ class Failed(framing.Message, frozen=True):
     reason: str = ""
 
 
+class Decision(NamedTuple):
+    """What rank 0 makes of an exchange. The values must be encodable by msgspec."""
+
+    common: object = None  # for all ranks
+    by_rank: Sequence[object] = ()  # if not empty, a value for each rank alone
+
+
 _ERRORS = {kind.__name__: kind for kind in errors.Error.__subclasses__()}
 
 _Incoming = (
-    Contribution | Gathered | Absent | Failed | messages.RankEnded | messages.RendezvousAddress
+    Contribution
+    | Gathered
+    | Result
+    | GetAbsent
+    | Absent
+    | Failed
+    | messages.RankEnded
+    | messages.RendezvousAddress
 )
 _Channel = framing.Channel[_Incoming]
 
@@ -93,11 +122,12 @@ class Rendezvous:
         self._channels: list[_Channel] = []  # all, including those whose rank is not known yet
         self._peers: dict[int, _Channel] = {}  # by rank
         self._agent: _Channel | None = None
-        self._hosts: list[str] = []  # by rank, after the first exchange
+        self._hosts: dict[int, str] = {}  # by rank; the other ranks learn only rank 0's
+        self._has_exchanged = False
         self._contributions: dict[int, Contribution] = {}  # on rank 0
-        self._gathered: Gathered | None = None  # on the other ranks
-        self._absent: list[int] = []
-        self._idle = False  # whether nothing arrived during the last wait
+        self._asking: set[_Channel] = set()  # on rank 0: those that wait for `Absent`
+        self._result: Result | None = None  # on the other ranks
+        self._absent: set[int] = set()
         self._peer_failure: Failed | None = None
 
     def __enter__(self) -> Self:
@@ -116,7 +146,7 @@ class Rendezvous:
                 _reject_backlog(listener.socket, failure)
             listener.close()
         if isinstance(error, errors.DeadlineError):
-            self._blame(self._absent)
+            self._blame(sorted(self._absent))
         elif failure is not None:
             self._blame(failure.ranks)
 
@@ -137,27 +167,40 @@ class Rendezvous:
         if self.rank != 0:
             self._connect()
 
-    def exchange(self, body: bytes) -> list[bytes]:
-        """Send `body`, and return every rank's. All ranks must call this."""
-        process = "" if self._hosts else ancestry.describe(os.getpid())
-        own = Contribution(self.rank, self._identity.size, socket.gethostname(), body, process)
-        gathered = self._gather(own) if self.rank == 0 else self._contribute(own)
-        if not len(gathered.hosts) == len(gathered.bodies) == own.size:
-            raise records.malformed(self.name(0), "it does not list every rank")
-        self._hosts = gathered.hosts
-        return gathered.bodies
+    def exchange(
+        self,
+        value: object,
+        decide: Callable[[list[bytes]], Decision] = lambda _: Decision(),
+        common: Any = None,
+        own: Any = None,
+    ) -> tuple[Any, Any]:
+        """Send `value` to rank 0, which calls `decide` with every rank's, still encoded.
 
-    def allgather(self, value: object, kind: Any) -> list[Any]:
-        """Like `exchange`, for values that are checked to be of the type `kind`."""
-        bodies = self.exchange(msgspec.msgpack.encode(value))
+        Return the decision's common value and this rank's own, which are checked to be of the types
+        `common` and `own`. All ranks must call this. Without `decide`, it is a barrier.
+        """
+        process = "" if self._has_exchanged else ancestry.describe(os.getpid())
+        body = msgspec.msgpack.encode(value)
+        part = Contribution(self.rank, self._identity.size, socket.gethostname(), body, process)
+        if self.rank == 0:
+            result = self._scatter(decide(self._gather(part)))
+        else:
+            result = self._contribute(part)
+        self._has_exchanged = True
+        sender = self.name(0)
+        return (
+            records.decode(records.decompress(result.common, sender), common, sender),
+            records.decode(result.own, own, sender),
+        )
+
+    def decode(self, bodies: list[bytes], kind: Any) -> list[Any]:
+        """On rank 0, decode every rank's value, which is checked to be of the type `kind`."""
         return [records.decode(body, kind, self.name(rank)) for rank, body in enumerate(bodies)]
 
     def name(self, rank: int) -> str:
         """A rank as error messages name it, with its host if that is known."""
-        if self._hosts:
+        if rank in self._hosts:
             return f"rank {rank} on {self._hosts[rank]}"
-        if rank in self._contributions:
-            return f"rank {rank} on {self._contributions[rank].host}"
         return f"rank {rank} at {self._endpoint.location or 'this host'}"
 
     # Connecting
@@ -174,7 +217,7 @@ class Rendezvous:
 
     def _connect(self) -> None:
         endpoint, authenticator = self._endpoint, self._authenticator
-        self._absent = [0]
+        self._absent = {0}
         last_try = 0.0
         while not self._peers:
             interval = self._deadline.retry_interval(endpoint.retry_interval)
@@ -217,43 +260,57 @@ class Rendezvous:
 
     # Exchanging
 
-    def _gather(self, own: Contribution) -> Gathered:
-        self._contributions[0] = own
-        announced: list[int] = []
-        while absent := [rank for rank in range(own.size) if rank not in self._contributions]:
-            self._absent = absent
+    def _gather(self, own: Contribution) -> list[bytes]:
+        self._contributions[0], self._hosts[0] = own, own.host
+        self._absent = set(range(own.size)) - self._contributions.keys()
+        logged_at = time.monotonic()
+        while self._absent:
+            if self._asking:
+                self._send(self._asking, Absent(sorted(self._absent)))
+                self._asking.clear()
+            if time.monotonic() > logged_at + 1:
+                log.debug("rank 0 waits for %s", errors.name_ranks(self._absent))
+                logged_at = time.monotonic()
             self._wait(_TICK / 5, self._authenticator.last_refusal)
-            if self._idle and absent != announced:
-                log.debug("rank 0 waits for %s", errors.name_ranks(absent))
-                self._broadcast(Absent(announced := absent))
-        parts = [self._contributions.pop(rank) for rank in range(own.size)]
-        gathered = Gathered([part.host for part in parts], [part.body for part in parts])
-        self._broadcast(gathered)
-        return gathered
+        self._asking.clear()
+        return [self._contributions.pop(rank).body for rank in range(own.size)]
 
-    def _contribute(self, own: Contribution) -> Gathered:
-        self._absent = [0]
+    def _scatter(self, decision: Decision) -> Result:
+        """Send the other ranks their results, and return rank 0's."""
+        common = zlib.compress(msgspec.msgpack.encode(decision.common))
+        values = decision.by_rank or [None] * self._identity.size
+        results = [Result(self._hosts[0], common, msgspec.msgpack.encode(own)) for own in values]
+        for rank, channel in self._peers.items():
+            self._send([channel], results[rank])
+        return results[0]
+
+    def _contribute(self, own: Contribution) -> Result:
+        self._absent = {0}
         self._broadcast(own)
-        while (gathered := self._gathered) is None:
+        next_ask = 0.0
+        while (result := self._result) is None:
+            if self._deadline.remaining < _ASK_AHEAD and time.monotonic() >= next_ask:
+                self._broadcast(GetAbsent())
+                next_ask = time.monotonic() + max(_TICK, own.size / _ASKS_PER_SECOND)
             self._wait(_TICK)
-        self._gathered = None
-        return gathered
+        self._result = None
+        return result
 
     def _wait(self, seconds: float, detail: str = "") -> None:
         """Check the deadline, then wait up to `seconds` for events and handle them."""
         self._deadline.check(self._absent, detail)
-        self._idle = True
         self._loop.run_once(seconds)
 
     def _broadcast(self, message: framing.Message) -> None:
-        """Send to all connected ranks. Only `Gathered` skips those that have not given a rank."""
-        for channel in self._peers.values() if isinstance(message, Gathered) else self._channels:
-            if channel is not self._agent:
-                with suppress(OSError):  # the next read shows which rank has gone
-                    channel.send(message)
+        """Send to all connected ranks, including those that have not given their rank yet."""
+        self._send([channel for channel in self._channels if channel is not self._agent], message)
+
+    def _send(self, channels: Collection[_Channel], message: framing.Message) -> None:
+        for channel in channels:
+            with suppress(OSError):  # the next read shows which rank has gone
+                channel.send(message)
 
     def _receive(self, channel: _Channel) -> None:
-        self._idle = False
         try:
             received = channel.receive_ready()
         except (EOFError, OSError) as error:
@@ -263,10 +320,12 @@ class Rendezvous:
             match message:
                 case Contribution():
                     self._on_contribution(channel, message)
-                case Gathered():
-                    self._gathered = message
+                case Result(host):
+                    self._result, self._hosts[0] = message, host
+                case GetAbsent():
+                    self._asking.add(channel)
                 case Absent(ranks):
-                    self._absent = ranks
+                    self._absent = set(ranks)
                 case Failed("RankFailedError", text, ranks, reason):
                     raise errors.RankFailedError(text, ranks, reason)
                 case Failed(name, text):
@@ -297,9 +356,10 @@ class Rendezvous:
             both = filter(None, (self._contributions.get(rank), contribution))
             lines = "".join(f"\n  {one.process or 'a process'} on {one.host}" for one in both)
             raise errors.MismatchError(f"two processes claim to be rank {rank} of this job{lines}")
-        if not self._hosts:
+        if not self._has_exchanged:
             log.debug("rank %d on %s has arrived", rank, host)
-        self._contributions[rank] = contribution
+        self._contributions[rank], self._hosts[rank] = contribution, host
+        self._absent.discard(rank)
 
     # Failing
 

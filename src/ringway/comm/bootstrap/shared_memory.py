@@ -1,25 +1,78 @@
 """Finding out which ranks share a host, and giving them one block of shared memory.
 
-Host names and boot ids are no guide, since containers may or may not share them. Instead each rank
-listens on a Unix socket, and two ranks share a host if one can connect to the other's socket. The
-lowest rank of a host creates the memory.
+Host names and boot ids are no guide, since containers may or may not share them. Instead all ranks
+try to listen at one Unix address. On each host one succeeds, and the others connect to it and give
+their ranks. The lowest rank of a host then creates the memory.
 """
 
+import errno
 import os
 import socket
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ringway import linux
+from ringway import errors, linux
 from ringway.control import framing, unix
+from ringway.control.polling import wait_until
 
 
 class Memory(framing.Message, frozen=True):
     """The message that carries the memory's descriptor."""
 
 
-class HostProbe(ExitStack):
+class Present(framing.Message, frozen=True):
+    """From a rank to the one that listens at the roll call's address on its host."""
+
+    rank: int
+
+
+class RollCall(ExitStack):
+    """Finds the ranks of each host, with one connection for each rank."""
+
+    def __init__(self, rank: int, nonce: bytes) -> None:
+        super().__init__()
+        self._rank = rank
+        self._address = unix.local_address(nonce.hex(), "host")
+        self._listener: socket.socket | None = None
+
+    def answer(self, timeout: float) -> None:
+        """Listen at the address, or give this rank to the one that listens there."""
+        if not wait_until(self._try_answering, timeout):
+            raise errors.DeadlineError(
+                f"rank {self._rank} has waited {timeout:g} s for another rank of its host to listen"
+            )
+
+    def _try_answering(self) -> bool:
+        try:
+            self._listener = self.enter_context(unix.listen(self._address))
+            return True
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+        # This fails if the other rank has bound the address and does not listen yet, or has died.
+        with suppress(ConnectionError):
+            if connection := unix.connect(self._address):
+                with connection:
+                    framing.Channel[None](connection, None).send(Present(self._rank))
+                return True
+        return False
+
+    def collect(self) -> list[int]:
+        """After all ranks have answered: this host's ranks on one of them, and [] on the others."""
+        if self._listener is None:
+            return []
+        ranks = [self._rank]
+        self._listener.setblocking(False)
+        with suppress(BlockingIOError):
+            while True:
+                if connection := unix.accept(self._listener):
+                    with connection, suppress(EOFError, OSError):  # then it is not from a rank
+                        connection.setblocking(False)
+                        ranks.append(framing.Channel[Present](connection, Present).receive().rank)
+        return ranks
+
+
+class MemorySocket(ExitStack):
     """This rank's Unix socket, and its connection to the first rank of its host."""
 
     def __init__(self) -> None:
@@ -28,17 +81,13 @@ class HostProbe(ExitStack):
         self._listener = self.enter_context(unix.listen(_address(self.name)))
         self._to_first: socket.socket | None = None
 
-    def find_first(self, lower: Sequence[str]) -> int:
-        """The first rank of this host, given the probes' names of all ranks below this one."""
-        for rank, name in enumerate(lower):
-            with suppress(PermissionError):  # we share no memory with another user
-                if connection := unix.connect(_address(name)):
-                    self._to_first = self.enter_context(connection)
-                    return rank
-        return len(lower)
+    def connect(self, first: str) -> None:
+        """Connect to the socket of this name. If its rank has died, the next exchange says so."""
+        if connection := unix.connect(_address(first)):
+            self._to_first = self.enter_context(connection)
 
     def send_memory(self, memory: int) -> None:
-        """Send the descriptor from the first rank, after all others have called `find_first`."""
+        """Send the descriptor from the first rank, after all others have called `connect`."""
         unix.send_to_backlog(self._listener, Memory(), [memory])
 
     def receive_memory(self) -> int:
@@ -50,7 +99,7 @@ class HostProbe(ExitStack):
 
 
 def _address(name: str) -> bytes:
-    return unix.local_address(name, "probe")
+    return unix.local_address(name, "memory")
 
 
 def create_memory(size: int) -> int:

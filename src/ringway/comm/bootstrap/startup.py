@@ -15,7 +15,7 @@ from ringway.comm import arrays
 from ringway.comm.agent_client import AgentClient
 from ringway.comm.bootstrap import children, records, shared_memory
 from ringway.comm.bootstrap.identity import Identity
-from ringway.comm.bootstrap.rendezvous import Rendezvous
+from ringway.comm.bootstrap.rendezvous import Decision, Rendezvous
 from ringway.control import messages
 from ringway.control.framing import Name, Port
 from ringway.control.polling import wait_until
@@ -31,6 +31,8 @@ _MONITOR_TIMEOUT = 2.0  # seconds
 
 _Pid = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Unsigned = Annotated[int, msgspec.Meta(ge=0)]
+# A process id, an address in that process and the value there, to try single copy with.
+_Readable = tuple[_Pid, _Unsigned, _Unsigned]
 
 
 class Version(msgspec.Struct):
@@ -45,11 +47,24 @@ class Hello(Version):
     settings: dict[Name, Name]
     cpus: list[int]
     quota: float | None
-    # A process id, an address in that process and the value there, to try single copy with.
-    readable: tuple[_Pid, _Unsigned, _Unsigned]
-    host_probe: Name
-    nonce: bytes
-    program: children.Program
+    readable: _Readable
+    memory_socket: Name
+    lineage: children.Lineage
+
+
+class Layout(msgspec.Struct):
+    """What rank 0 tells all ranks about the hosts."""
+
+    host_of: tuple[_Unsigned, ...]  # by rank
+    oversubscribed: tuple[bool, ...]  # by host
+
+
+class Neighbours(msgspec.Struct):
+    """What rank 0 tells a rank about the others on its host."""
+
+    memory_socket: Name  # of the first rank
+    # Each rank reads from the next, so every rank is tried once as reader and once as source.
+    readable: _Readable
 
 
 class JobConfig(msgspec.Struct):
@@ -96,31 +111,31 @@ def start_together(
     assert endpoint is not None
     readable = np.frombuffer(os.urandom(8), np.uint64)
     with ExitStack() as cleanup:
-        with shared_memory.HostProbe() as probe:
-            hellos = _exchange_hellos(rendezvous, settings, probe, readable)
-            host_of = _find_hosts(rendezvous, probe, hellos)
-            hosts: list[list[int]] = [[] for _ in range(max(host_of) + 1)]
-            for peer, host in enumerate(host_of):
-                hosts[host].append(peer)
-            log.debug("rank %d is on host %d of %d", rank, host_of[rank], len(hosts))
-            spares = [host for host in range(len(hosts)) for _ in range(agent.spares)]
+        with shared_memory.MemorySocket() as memory_socket:
+            hellos, nonce = _exchange_hellos(rendezvous, settings, memory_socket, readable)
+            layout, neighbours = _find_hosts(rendezvous, nonce, hellos, settings)
+            host_of, hosts = layout.host_of, len(layout.oversubscribed)
+            log.debug("rank %d is on host %d of %d", rank, host_of[rank], hosts)
+            spares = [host for host in range(hosts) for _ in range(agent.spares)]
             config = JobConfig(
                 settings.shared(),
                 host_of=(*host_of, *spares),
                 size=size,
-                oversubscribed=tuple(_is_oversubscribed(hellos, ranks) for ranks in hosts),
+                oversubscribed=layout.oversubscribed,
                 local_host=host_of[rank],
             )
             memory, config.single_copy = _share_memory(
-                rendezvous, probe, config.local_peers, hellos, settings, cleanup
+                rendezvous, memory_socket, config, neighbours, settings, cleanup
             )
 
         listeners: list[int] = []
-        if config.only_tcp or len(hosts) > 1:
-            config.interfaces = _exchange_interfaces(rendezvous, hosts, settings)
+        if config.only_tcp or hosts > 1:
+            config.interfaces = _exchange_interfaces(rendezvous, config, settings)
             listeners, port = _listen(config, cleanup)
-            config.key = endpoint.secret.derive(b"rails", hellos[0].nonce)[:16]
-            config.ports = tuple(rendezvous.allgather(port, Port))
+            config.key = endpoint.secret.derive(b"rails", nonce)[:16]
+            config.ports, _ = rendezvous.exchange(
+                port, lambda bodies: Decision(rendezvous.decode(bodies, Port)), tuple[Port, ...]
+            )
         if agent.spares:  # every rank does this, since a host may have several agents
             agent.store_join_state(msgspec.msgpack.encode(config), memory)
         return _start_engine(rank, config, settings, memory, listeners), config
@@ -195,44 +210,59 @@ def wait_for_monitored_peer(engine: _engine.Engine, config: JobConfig, rank: int
 def _exchange_hellos(
     rendezvous: Rendezvous,
     settings: Settings,
-    probe: shared_memory.HostProbe,
+    memory_socket: shared_memory.MemorySocket,
     readable: arrays.Array,
-) -> list[Hello]:
-    """Every rank's `Hello`, after checking that the ranks belong together."""
-    lineage = children.Lineage()
+) -> tuple[list[Hello], bytes]:
+    """Check that the ranks belong together.
+
+    Return every rank's `Hello`, which only rank 0 gets, and a random value that all ranks share.
+    """
+    hellos: list[Hello] = []
+
+    def decide(bodies: list[bytes]) -> Decision:
+        for rank, body in enumerate(bodies):
+            _check_protocol(body, rendezvous.name(rank), rendezvous.name(0))
+        hellos.extend(rendezvous.decode(bodies, Hello))
+        _check_agreement({f"rank {rank}": hello.settings for rank, hello in enumerate(hellos)})
+        log.debug("rank 0 finds that all ranks agree on the settings")
+        members = {hello.readable[0] for hello in hellos}
+        programs: dict[children.Program, int] = {}
+        for rank, hello in enumerate(hellos):
+            programs.setdefault(hello.lineage.program, rank)
+        rivals = [hello.lineage.find_rival(programs, members) for hello in hellos]
+        return Decision(os.urandom(16), rivals)
+
     own = Hello(
         protocol=PROTOCOL,
         settings=settings.shared(),
         cpus=sorted(os.sched_getaffinity(0)),
         quota=cpu_quota(),
         readable=(os.getpid(), arrays.address(readable), int(readable[0])),
-        host_probe=probe.name,
-        nonce=os.urandom(16),
-        program=lineage.program,
+        memory_socket=memory_socket.name,
+        lineage=children.own_lineage(rendezvous.rank),
     )
-    hellos = []
-    for rank, body in enumerate(rendezvous.exchange(msgspec.msgpack.encode(own))):
-        sender = rendezvous.name(rank)
-        _check_protocol(body, sender, rendezvous.name(rendezvous.rank))
-        hellos.append(records.decode(body, Hello, sender))
-    _check_agreement({f"rank {rank}": hello.settings for rank, hello in enumerate(hellos)})
-    members = {hello.readable[0] for hello in hellos}
-    lineage.check(rendezvous.rank, [hello.program for hello in hellos], members)
-    log.debug("rank %d finds that all ranks agree on the settings", rendezvous.rank)
-    return hellos
+    nonce, rival = rendezvous.exchange(own, decide, bytes, tuple[int, int] | None)
+    if rival:
+        raise children.rival_error(rendezvous.rank, *rival)
+    return hellos, nonce
 
 
 def _exchange_interfaces(
-    rendezvous: Rendezvous, hosts: list[list[int]], settings: Settings
+    rendezvous: Rendezvous, config: JobConfig, settings: Settings
 ) -> msgspec.Raw:
     """Every host's interfaces. Only its first rank looks, so that all its ranks use the same."""
     from ringway.comm.net import matching, routes
 
-    firsts, kind = [ranks[0] for ranks in hosts], matching.HostInterfaces
-    own = routes.local_interfaces(settings) if rendezvous.rank in firsts else None
-    bodies = rendezvous.exchange(msgspec.msgpack.encode(own))
-    checked = [records.decode(bodies[rank], kind, rendezvous.name(rank)) for rank in firsts]
-    return msgspec.Raw(msgspec.msgpack.encode(checked))
+    kind = matching.HostInterfaces
+
+    def decide(bodies: list[bytes]) -> Decision:
+        firsts = [config.host_of.index(host) for host in range(len(config.oversubscribed))]
+        hosts = [records.decode(bodies[rank], kind, rendezvous.name(rank)) for rank in firsts]
+        return Decision(hosts)
+
+    own = routes.local_interfaces(settings) if rendezvous.rank == config.local_peers[0] else None
+    encoded: msgspec.Raw = rendezvous.exchange(own, decide, msgspec.Raw)[0]
+    return encoded
 
 
 def _check_protocol(record: bytes, sender: str, receiver: str) -> None:
@@ -258,46 +288,66 @@ def _check_agreement(shared: dict[str, dict[str, str]]) -> None:
 
 
 def _find_hosts(
-    rendezvous: Rendezvous, probe: shared_memory.HostProbe, hellos: list[Hello]
-) -> tuple[int, ...]:
-    """The number of each rank's host."""
-    own = probe.find_first([hello.host_probe for hello in hellos[: rendezvous.rank]])
-    firsts = rendezvous.allgather(own, _Unsigned)
-    for rank, first in enumerate(firsts):
-        if first > rank or firsts[first] != first:
-            raise records.malformed(
-                rendezvous.name(rank), f"rank {first} is not the first of a host"
-            )
-    numbers = {first: number for number, first in enumerate(sorted(set(firsts)))}
-    return tuple(numbers[first] for first in firsts)
+    rendezvous: Rendezvous, nonce: bytes, hellos: list[Hello], settings: Settings
+) -> tuple[Layout, Neighbours]:
+    """Find out which ranks share a host."""
+
+    def decide(bodies: list[bytes]) -> Decision:
+        hosts = sorted(sorted(ranks) for ranks in rendezvous.decode(bodies, list[int]) if ranks)
+        everyone = range(len(hellos))
+        if sorted(rank for ranks in hosts for rank in ranks) != list(everyone):
+            raise records.malformed("a rank", "the hosts do not list every rank once")
+        host_of = {rank: host for host, ranks in enumerate(hosts) for rank in ranks}
+        neighbours = {
+            rank: Neighbours(hellos[ranks[0]].memory_socket, hellos[following].readable)
+            for ranks in hosts
+            for rank, following in zip(ranks, ranks[1:] + ranks[:1], strict=True)
+        }
+        layout = Layout(
+            tuple(host_of[rank] for rank in everyone),
+            tuple(_is_oversubscribed(hellos, ranks) for ranks in hosts),
+        )
+        return Decision(layout, [neighbours[rank] for rank in everyone])
+
+    with shared_memory.RollCall(rendezvous.rank, nonce) as roll_call:
+        roll_call.answer(settings.timeout)
+        rendezvous.exchange(None)
+        ranks = roll_call.collect()
+    return rendezvous.exchange(ranks, decide, Layout, Neighbours)
 
 
 def _share_memory(
     rendezvous: Rendezvous,
-    probe: shared_memory.HostProbe,
-    local_peers: list[int],
-    hellos: list[Hello],
+    memory_socket: shared_memory.MemorySocket,
+    config: JobConfig,
+    neighbours: Neighbours,
     settings: Settings,
     cleanup: ExitStack,
 ) -> tuple[int, bool]:
     """Return the descriptor of this host's memory, or -1, and whether single copy works here."""
-    if len(local_peers) == 1:
-        rendezvous.allgather(False, bool)
-        return -1, False
-    ranks = [peer for peer in local_peers if peer < len(hellos)]
-    local_rank = ranks.index(rendezvous.rank)
-    if local_rank == 0:
+
+    def decide(bodies: list[bytes]) -> Decision:
+        host_of = config.host_of[: config.size]
+        can_read = rendezvous.decode(bodies, bool)
+        refused = {host for host, works in zip(host_of, can_read, strict=True) if not works}
+        return Decision(by_rank=[host not in refused for host in host_of])
+
+    local_peers, memory = config.local_peers, -1
+    is_first, is_shared = rendezvous.rank == local_peers[0], len(local_peers) > 1
+    if not is_first:
+        memory_socket.connect(neighbours.memory_socket)
+    rendezvous.exchange(None)
+    if is_first and is_shared:
         memory = shared_memory.create_memory(_memory_size(len(local_peers), settings))
         cleanup.callback(os.close, memory)
-        probe.send_memory(memory)  # if a rank has died, the next exchange names it
-    # Each rank reads from the next, so every rank is tried once as reader and once as source.
-    readable = hellos[ranks[(local_rank + 1) % len(ranks)]].readable
-    wanted = settings.single_copy_limit > 0 and settings.transport != "tcp"
-    can_read = rendezvous.allgather(wanted and _engine.can_read(*readable), bool)
-    if local_rank != 0:
-        memory = probe.receive_memory()
+        memory_socket.send_memory(memory)  # if a rank has died, the next exchange names it
+    wanted = is_shared and settings.single_copy_limit > 0 and settings.transport != "tcp"
+    works = wanted and _engine.can_read(*neighbours.readable)
+    _, single_copy = rendezvous.exchange(works, decide, own=bool)
+    if not is_first:
+        memory = memory_socket.receive_memory()
         cleanup.callback(os.close, memory)
-    return memory, all(can_read[rank] for rank in ranks)
+    return memory, single_copy
 
 
 def _is_oversubscribed(hellos: list[Hello], ranks: list[int]) -> bool:
