@@ -187,3 +187,36 @@ def test_connections_are_made_on_first_use(site):
     site.touch("go")
     in_the_end = sum(rank["in the end"].value for rank in succeed(ranks))
     assert 2 * at_first <= 2 * 4 * 4 <= in_the_end
+
+
+def test_connections_leave_the_program_its_open_files(site):
+    one, two, _ = site.cluster.pair(None, None, None)
+    body = """
+        import resource
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1] if rank else 150
+        resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 20, hard))
+        checked_sum()
+        wait_for_rails((rank + 2) % 4, 3)
+        files = [open(os.devnull) for _ in range(20)]
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[1] == hard
+        checked_sum()
+    """
+    succeed(site.across([one, one, two, two], body))
+
+
+def test_a_rank_without_descriptors_for_a_connection_names_the_limit(site):
+    body = """
+        import resource
+        world = init()
+        if rank == 0:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, 100))
+            try:
+                world.send(np.ones(BIG), 2)
+            except ringway.UnreachableError as error:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+                note("error", str(error))
+            touch("done")
+        wait_for_file("done")
+    """
+    first, *_ = site.across(site.switched(4), body)
+    assert "Raise the limit with `ulimit -n`" in first["error"].value

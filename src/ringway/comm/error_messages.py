@@ -1,5 +1,7 @@
 """Turns the engine's faults into errors and warnings that name the ranks and the call."""
 
+import errno
+import os
 import sys
 import warnings
 from collections.abc import Iterable
@@ -98,11 +100,14 @@ class ErrorFormatter:
                 tried = fault.text.splitlines() or [
                     "none: the hosts have no usable addresses alike"
                 ]
+                advice = "Check routes and firewalls, and the setting `interfaces`."
+                if os.strerror(errno.EMFILE).lower() in fault.text.lower():
+                    advice = "It is out of file descriptors. Raise the limit with `ulimit -n`."
                 return errors.UnreachableError(
                     f"rank {fault.observer} cannot reach {self.name_ranks(fault.ranks)}, so rank "
                     f"{self._rank} cannot finish {what}. The pairs of interfaces tried:\n"
                     + "".join(f"  {line}\n" for line in tried)
-                    + "Check routes and firewalls, and the setting `interfaces`."
+                    + advice
                 )
             # A rank that was frozen may learn of failures, its own included, before its eviction.
             case Cause.SILENT if self._rank in fault.ranks:

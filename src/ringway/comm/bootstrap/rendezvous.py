@@ -21,6 +21,7 @@ from ringway.comm.agent_client import agent_address
 from ringway.comm.bootstrap import records
 from ringway.comm.bootstrap.deadline import Deadline
 from ringway.comm.bootstrap.endpoints import AgentEndpoint, Endpoint
+from ringway.comm.bootstrap.file_limit import reserve_descriptors
 from ringway.comm.bootstrap.identity import Identity
 from ringway.control import ancestry, auth, framing, messages, tcp, unix
 from ringway.control.listener import Listener
@@ -214,6 +215,8 @@ class Rendezvous:
                 listener = self._authenticator.listen(sock, self._endpoint.secret, _raise_emfile)
                 log.debug("rank 0 listens at port %d", sock.getsockname()[1])
             self._listeners.append(listener)
+        if any(listener.socket.family != socket.AF_UNIX for listener in self._listeners):
+            reserve_descriptors(self._identity.size + _MAX_HANDSHAKES)
 
     def _connect(self) -> None:
         endpoint, authenticator = self._endpoint, self._authenticator

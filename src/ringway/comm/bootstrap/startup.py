@@ -14,6 +14,7 @@ from ringway import _engine, errors, log
 from ringway.comm import arrays
 from ringway.comm.agent_client import AgentClient
 from ringway.comm.bootstrap import children, records, shared_memory
+from ringway.comm.bootstrap.file_limit import reserve_descriptors
 from ringway.comm.bootstrap.identity import Identity
 from ringway.comm.bootstrap.rendezvous import Decision, Rendezvous
 from ringway.control import messages
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 PROTOCOL = 5  # of records, frames, shared memory and plans; all ranks must have the same
 _MONITOR_TIMEOUT = 2.0  # seconds
+_PENDING_HANDSHAKES = 128  # the most that the engine keeps open
 
 _Pid = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Unsigned = Annotated[int, msgspec.Meta(ge=0)]
@@ -182,6 +184,10 @@ def _start_engine(
 
     is_first = peer == config.host_of.index(host)
     candidates = routes.find_routes(config.decode_interfaces(), host, warn=is_first)
+    # All candidates may be tried at once, and from both ends.
+    remote = [other for other in config.host_of if other != host or config.only_tcp]
+    connections = 2 * sum(len(candidates[other]) for other in remote)
+    reserve_descriptors(connections + len(listeners) + _PENDING_HANDSHAKES)
     endpoints = list(zip(config.host_of, config.ports + (0,) * spares, strict=True))
     network = routes.NetworkConfig(
         config.key, listeners, config.local_peers, candidates, endpoints, config.only_tcp
