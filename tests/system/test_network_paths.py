@@ -220,3 +220,32 @@ def test_a_rank_without_descriptors_for_a_connection_names_the_limit(site):
     """
     first, *_ = site.across(site.switched(4), body)
     assert "Raise the limit with `ulimit -n`" in first["error"].value
+
+
+@pytest.mark.parametrize("working", [0, 1])
+def test_a_carrier_that_comes_up_late(site, working):
+    one, two, _ = site.cluster.pair(None, None, ipv6=False)
+    late = [host.nics[working] for host in (one, two)]
+    for nic in late:  # A dormant NIC is up and has its address, but does not count as running.
+        nic.set("mode", "dormant", "state", "dormant")
+        nic.drop()
+    body = f"""
+        from ringway.comm.net import routes
+        find_routes = routes.find_routes
+        def announcing(hosts, *args, **options):
+            note("carriers", [nic.carrier for nic in hosts[rank].interfaces])
+            return find_routes(hosts, *args, **options)
+        routes.find_routes = announcing
+        init(interfaces="eth*" if {working} else "eth0")
+        note("started", True)
+        wait_for_rails(1 - rank, {working + 1})
+        checked_sum()
+    """
+    ranks = site.across([one, two], body, at=one.nics[1 - working].ip)
+    for rank in ranks:
+        assert rank["carriers"].value == [True] * working + [False]
+        assert rank["started"].value
+    for nic in late:
+        nic.stop_dropping()
+        nic.set("mode", "default", "state", "up")
+    succeed(ranks)

@@ -76,7 +76,8 @@ def _host_lines(host: HostReport) -> Iterator[str]:
 
 def _describe(interface: Interface) -> str:
     speed = f"{interface.speed * 8 / 1e9:g} Gb/s" if interface.speed else "speed unknown"
-    return ", ".join([*interface.addresses, f"MTU {interface.mtu}", speed])
+    link = speed if interface.carrier else "no carrier"
+    return ", ".join([*interface.addresses, f"MTU {interface.mtu}", link])
 
 
 def _path_lines(path: Path) -> Iterator[str]:

@@ -51,7 +51,7 @@ def machine(monkeypatch):
         "eth0": state(mtu=9000, speed=10000),
         "eth1": state(),
         "ib0": state(),
-        "eth2": state(isup=False),
+        "eth2": state(isup=False, flags="broadcast"),
         "eth3": state(),
     }
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: addresses)

@@ -23,6 +23,7 @@ class Interface(msgspec.Struct, frozen=True):
     addresses: tuple[str, ...]  # with their prefixes: "10.0.0.1/24", "fe80::1/64"
     mtu: int = 1500
     speed: int = 0  # bytes per second, or 0 if the NIC does not report it
+    carrier: bool = True  # False if it is set up, but its link is not up yet
 
     def parsed(self) -> list[Address]:
         return [ipaddress.ip_interface(text) for text in self.addresses]
@@ -90,7 +91,7 @@ def discover(selection: str = "") -> Discovery:
         allowed = [address for address in own if chosen.allows(name, address)]
         if "loopback" in state.flags:
             left_out[name] = "loopback"
-        elif not state.isup:
+        elif "up" not in state.flags.split(","):
             left_out[name] = "down"
         elif not own:
             left_out[name] = "no address"
@@ -100,10 +101,12 @@ def discover(selection: str = "") -> Discovery:
             left_out[name] = f"excluded by the setting interfaces ({selection})"
         else:
             texts = tuple(map(str, allowed[:MAX_ADDRESSES]))
-            usable.append(Interface(name, texts, state.mtu, state.speed * 10**6 // 8))
+            speed = state.speed * 10**6 // 8
+            usable.append(Interface(name, texts, state.mtu, speed, carrier=state.isup))
 
     # Link-local interfaces go last, since a host has a veth of that kind for each container.
-    usable.sort(key=lambda interface: only_link_local(interface.parsed()))
+    # Those without a carrier go after them, since most are unused bridges.
+    usable.sort(key=lambda one: (not one.carrier, only_link_local(one.parsed())))
     for interface in usable[MAX_INTERFACES:]:
         left_out[interface.name] = f"only {MAX_INTERFACES} interfaces are used"
     return Discovery(usable[:MAX_INTERFACES], left_out)

@@ -102,6 +102,10 @@ class _Pair(NamedTuple):
         return min(route.reach for route in self.routes)
 
     @property
+    def has_carrier(self) -> bool:
+        return all(nic.interface.carrier for nic in self.nics)
+
+    @property
     def speed(self) -> int:
         return min(nic.interface.speed or DEFAULT_SPEED for nic in self.nics)
 
@@ -118,7 +122,9 @@ def match(ours: HostInterfaces, theirs: HostInterfaces, we_are_lower: bool) -> M
         for one, other in product(lower_nics, upper_nics)
         if (routes := _routes(one, other))
     }
-    chosen = set(heaviest_matching(_weights(pairs)))
+    # A NIC without a carrier may never get one, so it must not take a working NIC's partner.
+    live = {edge: pair for edge, pair in pairs.items() if pair.has_carrier}
+    chosen = set(heaviest_matching(_weights(live)))
     ranked = sorted(pairs.items(), key=lambda item: (item[1].reach, -item[1].speed))
     matched = [pair for edge, pair in ranked if edge in chosen]
     others = [pair for edge, pair in ranked if edge not in chosen]
@@ -255,6 +261,8 @@ def _left_out(
         if not nic.addresses:
             shared = min(nic.interface.parsed(), key=needs_scope)
             return f"both hosts have {shared.ip}"
+        if is_in(nic, others) and not nic.interface.carrier:
+            return "only a fallback, since it has no carrier"
         if is_in(nic, others):
             return f"only a fallback, since {other.name} has no interface left for it"
         return f"{other.name} has no address of its kind"
