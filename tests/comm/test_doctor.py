@@ -7,6 +7,8 @@ import socket
 import pytest
 
 from ringway import _engine
+from ringway.cli.doctor import _host_lines
+from ringway.comm import doctor
 from tests.support.faults import runner as runner
 from tests.support.launcher import RINGWAY
 from tests.support.network import site as site
@@ -29,6 +31,23 @@ def test_alone(runner):
 def test_single_copy_turned_off(runner):
     result = runner.ringway("doctor", env={"RINGWAY_SINGLE_COPY_LIMIT": "0"})
     assert "single copy no:" in " ".join(result.stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("scope", "works", "shown"),
+    [
+        (None, False, "no: refused by the kernel, or turned off"),
+        (0, False, "no: refused by the kernel, or turned off"),
+        (1, False, "no: it needs the sysctl kernel.yama.ptrace_scope=0, not 1"),
+        (1, True, "yes"),
+    ],
+)
+def test_yama_is_named(monkeypatch, tmp_path, scope, works, shown):
+    monkeypatch.setattr(doctor, "_PTRACE_SCOPE", sysctl := tmp_path / "ptrace_scope")
+    if scope is not None:
+        sysctl.write_text(f"{scope}\n")
+    lines = _host_lines(doctor.examine_host("", [0], works))
+    assert f"single copy {shown}" in [" ".join(line.split()) for line in lines]
 
 
 def test_a_bad_setting_is_refused(runner):

@@ -1,5 +1,6 @@
 """Collects the report of `ringway doctor`: each host's resources, and the paths between them."""
 
+import pathlib
 import socket
 
 import msgspec
@@ -16,6 +17,7 @@ from ringway.topology.cpus import cpu_quota, usable_cores
 # up on a peer, which would revoke the group that the report has to travel in.
 _WAIT_FOR_ALL_RAILS = 3.0
 _WAIT_FOR_ANY_RAIL = 6.0
+_PTRACE_SCOPE = pathlib.Path("/proc/sys/kernel/yama/ptrace_scope")
 
 
 class HostReport(msgspec.Struct):
@@ -28,6 +30,7 @@ class HostReport(msgspec.Struct):
     quota: float | None
     kernels: str
     single_copy: bool | None  # None if there is no second rank to try it with
+    ptrace_scope: int  # Yama's; above 0, ranks without privileges cannot use single copy
     interfaces: list[Interface]
     left_out: dict[str, str]  # the reason, by interface
 
@@ -63,8 +66,16 @@ def examine_host(selection: str, ranks: list[int], single_copy: bool | None) -> 
         cpu_quota(),
         _engine.KERNELS,
         single_copy,
+        _ptrace_scope(),
         *discover(selection),
     )
+
+
+def _ptrace_scope() -> int:
+    try:
+        return int(_PTRACE_SCOPE.read_text())
+    except OSError:  # the kernel has no Yama
+        return 0
 
 
 def examine_job(world: Group) -> Report:
