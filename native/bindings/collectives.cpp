@@ -37,7 +37,7 @@ Op read_op(PyObject* op, Dtype dtype, PyObject* x, bool has_integer_mean = false
     fail(PyExc_TypeError, "x has dtype %S, which can be sent but not reduced",
          nb::getattr(x, "dtype").ptr());
   }
-  if (kernels.find(dtype, code) == nullptr && !(has_integer_mean && code == Op::kMean)) {
+  if (kernels.find(dtype, code) == nullptr && (!has_integer_mean || code != Op::kMean)) {
     fail(PyExc_TypeError, "op=%R is not defined for x of dtype %S; %s", op, descr_of(dtype),
          code == Op::kMean ? "convert x to a float dtype" : "it takes integers or bool");
   }

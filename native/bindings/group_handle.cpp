@@ -141,16 +141,16 @@ void GroupHandle::run(Request& request, size_t bytes) {
   if (!done || request.fault) wait_or_abort(request, done ? 0 : std::min(kSlice, timeout));
 }
 
-void GroupHandle::run(Request& first, Request& second, size_t bytes) {
+void GroupHandle::run(Request& send, Request& receive, size_t bytes) {
   Engine& running = engine();
   bool done = false;
   {
     WithoutGil gil(bytes > kBytesWithGil);
-    done = running.run(second, first, [&] { gil.release(); }, slice(timeout));
+    done = running.run(receive, send, [&] { gil.release(); }, slice(timeout));
   }
-  if (done && !first.fault && !second.fault) return;
-  wait_or_abort(first, done ? 0 : std::min(kSlice, timeout));
-  wait_or_abort(second, 0);
+  if (done && !send.fault && !receive.fault) return;
+  wait_or_abort(send, done ? 0 : std::min(kSlice, timeout));
+  wait_or_abort(receive, 0);
 }
 
 void GroupHandle::finish(Request& request) { wait_or_abort(request, 0); }

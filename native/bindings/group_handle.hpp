@@ -98,7 +98,7 @@ class GroupHandle {
   // Starts a request and waits for it. If this raises, the request is over.
   void run(Request& request, size_t bytes);
   // Runs two requests at once. If this raises, the caller must abandon both.
-  void run(Request& first, Request& second, size_t bytes);
+  void run(Request& send, Request& receive, size_t bytes);
   // Like `run`, for a request that has already been started.
   void finish(Request& request);
   // Waits for a request. It raises after `limit` seconds or on a signal, but leaves the request

@@ -47,7 +47,8 @@ auto run_python(const Body& body) {
 // An attribute of a Python module, which is imported at the first use and then kept.
 class Imported {
  public:
-  constexpr Imported(const char* module, const char* name) : module_(module), name_(name) {}
+  constexpr Imported(const char* module, const char* name) noexcept
+      : module_(module), name_(name) {}
 
   PyObject* get() { return object_ != nullptr ? object_ : load(); }
   template <class... Values>
@@ -69,7 +70,7 @@ class Imported {
 // The name of an attribute, which is interned at the first use.
 class Name {
  public:
-  constexpr explicit Name(const char* text) : text_(text) {}
+  constexpr explicit Name(const char* text) noexcept : text_(text) {}
 
   PyObject* get() {
     if (object_ == nullptr) [[unlikely]] {
@@ -104,6 +105,12 @@ PyObject* to_python(const Body& body) noexcept {
     PyErr_SetString(PyExc_RuntimeError, error.what());
   }
   return nullptr;
+}
+
+// Returns a function that takes METH_FASTCALL | METH_KEYWORDS as the type that PyMethodDef holds.
+inline PyCFunction as_method(PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t,
+                                                   PyObject*)) noexcept {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
 }
 
 }  // namespace ringway::python

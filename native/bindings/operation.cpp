@@ -28,15 +28,15 @@ Collective& Operation::set_collective(Call call, std::byte* input, std::byte* ou
   return request;
 }
 
-[[gnu::noinline]] void Operation::run_both(Operation& first, Operation& second) {
-  if (first.request_ != nullptr && second.request_ != nullptr) {
-    first.begin();
-    second.begin();
-    first.handle.run(*first.request_, *second.request_, first.bytes_ + second.bytes_);
-    first.done_ = second.done_ = true;
+[[gnu::noinline]] void Operation::run_both(Operation& send, Operation& receive) {
+  if (send.request_ != nullptr && receive.request_ != nullptr) {
+    send.begin();
+    receive.begin();
+    send.handle.run(*send.request_, *receive.request_, send.bytes_ + receive.bytes_);
+    send.done_ = receive.done_ = true;
   } else {
-    first.run();
-    second.run();
+    send.run();
+    receive.run();
   }
 }
 

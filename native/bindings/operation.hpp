@@ -80,15 +80,18 @@ class Operation {
     }
     done_ = true;
   }
-  // Runs two operations of one group at once. If this raises, their destructors end them.
-  static void run_both(Operation& first, Operation& second);
+  // Runs a send and a receive of one group at once. If this raises, their destructors end them.
+  static void run_both(Operation& send, Operation& receive);
   // Waits for a started operation. A timeout or a signal raises, and leaves it pending.
   void wait(std::optional<double> timeout) {
     if (done_ && !failed()) return;
     handle.wait(*request_, bytes_, timeout.value_or(handle.timeout));
     done_ = true;
   }
-  bool poll() { return done_ || (done_ = handle.engine().poll(*request_)); }
+  bool poll() {
+    if (!done_) done_ = handle.engine().poll(*request_);
+    return done_;
+  }
   // Call this only once the operation is done.
   [[nodiscard]] bool failed() const { return request_ != nullptr && request_->fault; }
   // Returns the cause of a failure that is an error in the user's program and that no other call

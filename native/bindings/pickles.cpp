@@ -111,7 +111,7 @@ Pickled Pickled::dump(PyObject* object, size_t out_of_band, int32_t tag) {
   return pickled;
 }
 
-int32_t Pickled::buffer_tag() const { return header_of(data.bytes).tag; }
+int32_t Pickled::buffer_tag() const { return static_cast<int32_t>(header_of(data.bytes).tag); }
 
 size_t Pickled::buffer_count() const { return header_of(data.bytes).buffers; }
 

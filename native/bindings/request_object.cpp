@@ -279,8 +279,7 @@ std::optional<double> read_timeout(PyObject* given) {
 
 void add_requests(nb::module_& module) {
   static PyMethodDef methods[] = {
-      {"wait", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(request_wait)),
-       METH_FASTCALL | METH_KEYWORDS, kWaitDoc},
+      {"wait", as_method(request_wait), METH_FASTCALL | METH_KEYWORDS, kWaitDoc},
       {"done", request_predicate<&RequestObject::done>, METH_NOARGS, kDoneDoc},
       {"cancel", request_predicate<&RequestObject::cancel>, METH_NOARGS, kCancelDoc},
       {"_poll", request_predicate<&RequestObject::poll>, METH_NOARGS, nullptr},

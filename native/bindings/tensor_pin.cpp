@@ -25,7 +25,10 @@ struct PinnedStorage {
 
 // PyTorch has one Python object for each storage, which is the key. The table is never destroyed,
 // since that would happen after Python has shut down.
-auto& pinned_storages = *new std::unordered_map<PyObject*, PinnedStorage>;
+auto& pinned_storages() {
+  static auto& table = *new std::unordered_map<PyObject*, PinnedStorage>;
+  return table;
+}
 
 constinit Name swap_data_ptr("_swap_data_ptr_");
 
@@ -70,18 +73,18 @@ void TensorPin::add(PyObject* tensor) {
   static constinit Name untyped_storage("untyped_storage");
   const nb::object storage = untyped_storage.call(tensor);
   storages_.reserve(storages_.size() + 1);
-  Alias owner = pinned_storages.contains(storage.ptr()) ? Alias() : alias_of(storage);
+  Alias owner = pinned_storages().contains(storage.ptr()) ? Alias() : alias_of(storage);
   // Making an alias can run the garbage collector, and so another call may have pinned it since.
-  if (owner.storage.is_valid() && !pinned_storages.contains(storage.ptr())) {
+  if (owner.storage.is_valid() && !pinned_storages().contains(storage.ptr())) {
     swap_data_ptr.call(storage, owner.storage);
   }
-  ++pinned_storages.try_emplace(storage.ptr(), storage, std::move(owner)).first->second.users;
+  ++pinned_storages().try_emplace(storage.ptr(), storage, std::move(owner)).first->second.users;
   storages_.push_back(storage.ptr());
 }
 
 void TensorPin::release() {
   while (!storages_.empty()) {
-    const auto entry = pinned_storages.find(storages_.back());
+    const auto entry = pinned_storages().find(storages_.back());
     storages_.pop_back();
     PinnedStorage& pinned = entry->second;
     const bool swapped = pinned.owner.storage.is_valid();
@@ -89,7 +92,7 @@ void TensorPin::release() {
     moved_ |= moved;
     if (--pinned.users > 0) continue;
     // Freeing a storage can run Python code, so it leaves the table first.
-    auto removed = pinned_storages.extract(entry);
+    auto removed = pinned_storages().extract(entry);
     if (!swapped || moved) continue;
     Alias& alias = removed.mapped().owner;
     swap_data_ptr.call(removed.mapped().storage, alias.storage);

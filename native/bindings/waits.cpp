@@ -130,10 +130,8 @@ Raises:
 
 void add_waits(nb::module_& module) {
   static PyMethodDef functions[] = {
-      {"wait_any", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(wait_any)),
-       METH_FASTCALL | METH_KEYWORDS, kWaitAnyDoc},
-      {"wait_all", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(wait_all)),
-       METH_FASTCALL | METH_KEYWORDS, kWaitAllDoc}};
+      {"wait_any", as_method(wait_any), METH_FASTCALL | METH_KEYWORDS, kWaitAnyDoc},
+      {"wait_all", as_method(wait_all), METH_FASTCALL | METH_KEYWORDS, kWaitAllDoc}};
   for (PyMethodDef& function : functions) {
     module.attr(function.ml_name) =
         checked(PyCFunction_NewEx(&function, nullptr, nb::str("ringway").ptr()));

@@ -62,12 +62,12 @@ class Engine final : FrameHandler, Work {
   // Like `run`, for two requests at once, as in a sendrecv. Returns whether both are done. If one
   // fails, it returns early, and the caller must still wait for the other or abandon it.
   template <class Slow>
-  bool run(Request& first, Request& second, const Slow& slow, Clock::duration limit) {
+  bool run(Request& receive, Request& send, const Slow& slow, Clock::duration limit) {
     const Progress::Guard guard(progress_);
-    admit(first);
-    admit(second);
-    drive(std::array{&first, &second}, WaitSet::Until::kAllOrFault, slow, limit);
-    return first.done && second.done;
+    admit(receive);
+    admit(send);
+    drive(std::array{&receive, &send}, WaitSet::Until::kAllOrFault, slow, limit);
+    return receive.done && send.done;
   }
   bool poll(Request& request);
   bool wait(Request& request, Clock::duration limit);

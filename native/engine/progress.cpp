@@ -55,6 +55,19 @@ void move_to_own_core(size_t home) {
 
 [[gnu::noinline]] FaultPtr evicted_fault() { return make_fault({.cause = Cause::kEvicted}); }
 
+// Returns whether earlier waits for all pending requests had reached sleeping, and resets that.
+bool take_slept(const WaitSet& set) {
+  bool slept = true;
+  for (Request* const request : set.requests) {
+    slept &= std::exchange(request->slept, false) || request->done;
+  }
+  return slept;
+}
+
+void set_slept(const WaitSet& set, bool slept) {
+  for (Request* const request : set.requests) request->slept = slept;
+}
+
 unsigned spins_for(const Config& config) {
   if (config.oversubscribed) return 0;
   return config.networked ? kNetworkedSpins : kSpins;
@@ -160,10 +173,7 @@ bool Progress::wait(WaitSet& set, Clock::duration limit) {
   Clock::time_point now = Clock::now();
   const Clock::time_point end = now + limit;
   Clock::time_point last_move = now;
-  bool slept = true;
-  for (Request* const request : set.requests) {
-    slept &= std::exchange(request->slept, false) || request->done;
-  }
+  bool slept = take_slept(set);
   for (unsigned idle = 0; !is_over(set);) {
     const bool moved = step();
     if (is_over(set)) break;
@@ -175,7 +185,7 @@ bool Progress::wait(WaitSet& set, Clock::duration limit) {
     }
     now = Clock::now();
     if (now >= end) {
-      for (Request* const request : set.requests) request->slept = slept;
+      set_slept(set, slept);
       return false;
     }
     if (moved) last_move = now;

@@ -254,6 +254,21 @@ void allreduces() {
 
 // A plain wait leaves a started call to the executor, and a message frame in the way makes a call
 // fall back.
+// Runs a request in one of the three ways in which a caller can.
+void run_in_any_way(Rank& rank, Request& request, Random& random) {
+  const size_t way = random.below(8);
+  if (way >= 3) {
+    rank.run(request);
+    return;
+  }
+  rank.engine.start(request);
+  if (way == 0) {
+    rank.wait(request);
+  } else {
+    CHECK(rank.engine.wait(request, [] {}, kForever));
+  }
+}
+
 void the_fast_path_and_the_executor_mix() {
   std::atomic<int> fast_path_calls = 0;
   for (const Config& config : {default_config(2), default_config(3), small_budget_config(3)}) {
@@ -263,15 +278,7 @@ void the_fast_path_and_the_executor_mix() {
       Random own(rank.self + 1);
       for (int round = 0; round < 1000; ++round) {
         Allreduce call(rank.group(), plan, shared.below(size_t{2} << shared.below(10)), true);
-        if (const size_t way = own.below(8); way == 0) {
-          rank.engine.start(call.request);
-          rank.wait(call.request);
-        } else if (way < 3) {
-          rank.engine.start(call.request);
-          CHECK(rank.engine.wait(call.request, [] {}, kForever));
-        } else {
-          rank.run(call.request);
-        }
+        run_in_any_way(rank, call.request, own);
         CHECK(call.right());
         if (call.request.segments == 0) ++fast_path_calls;
         if (shared.below(16) == 0) send_around_ring(rank, round, 100, true);
@@ -450,48 +457,62 @@ void an_empty_message_to_oneself_behind_a_long_one() {
 // Matching
 
 // The model is a plain list of each kind, searched from the start.
+// A MatchQueue, and two plain lists that must always agree with it.
+struct MatchModel {
+  void receive(const Address& wanted) {
+    const auto found =
+        std::ranges::find_if(unexpected, [&](auto& one) { return wanted.matches(one->from); });
+    CHECK(queue.find(wanted) == (found == unexpected.end() ? nullptr : found->get()));
+    if (found == unexpected.end()) {
+      queue.post(*posted.emplace_back(std::make_unique<Receive>(group, wanted, nullptr, 0)));
+    } else {
+      CHECK(queue.remove(**found) == *found);
+      unexpected.erase(found);
+    }
+  }
+  void arrive(const Address& from) {
+    const auto found =
+        std::ranges::find_if(posted, [&](auto& one) { return one->wanted.matches(from); });
+    CHECK(queue.match(from) == (found == posted.end() ? nullptr : found->get()));
+    if (found == posted.end()) {
+      queue.add(unexpected.emplace_back(
+          std::make_shared<IncomingMessage>(group, from, 0, Envelope{}, Datatype{})));
+    } else {
+      posted.erase(found);
+    }
+  }
+  void take_random_step(Random& random, size_t tags, bool receives) {
+    const auto pick = [&](size_t limit) {
+      return receives && random.below(8) == 0 ? kAny : static_cast<int32_t>(random.below(limit));
+    };
+    const Address address{static_cast<uint8_t>(random.below(2)), pick(tags), pick(3)};
+    if (!posted.empty() && random.below(16) == 0) {
+      const auto chosen = posted.begin() + static_cast<ptrdiff_t>(random.below(posted.size()));
+      queue.withdraw(**chosen);
+      posted.erase(chosen);
+    } else if (receives) {
+      receive(address);
+    } else {
+      arrive(address);
+    }
+  }
+
+  Context group{1, {0}, default_config(1), true};
+  MatchQueue queue;
+  std::vector<std::unique_ptr<Receive>> posted;
+  std::vector<IncomingPtr> unexpected;
+};
+
 void matching_agrees_with_a_model() {
-  Context group(1, {0}, default_config(1), true);
   for (int seed = 0; seed < 12; ++seed) {
     Random random(seed);
-    MatchQueue queue;
-    std::vector<std::unique_ptr<Receive>> posted;
-    std::vector<IncomingPtr> unexpected;
-    const size_t tags = size_t{2} << (seed % 6);
-    const auto pick = [&](size_t limit, bool wildcard) {
-      return wildcard && random.below(8) == 0 ? kAny : static_cast<int32_t>(random.below(limit));
-    };
+    MatchModel model;
     for (int step = 0; step < 3000; ++step) {
       const bool receives = random.below(8) < (step / 300 % 2 == 0 ? 1U : 7U);
-      const Address address{static_cast<uint8_t>(random.below(2)), pick(tags, receives),
-                            pick(3, receives)};
-      if (!posted.empty() && random.below(16) == 0) {
-        const auto chosen = posted.begin() + static_cast<ptrdiff_t>(random.below(posted.size()));
-        queue.withdraw(**chosen);
-        posted.erase(chosen);
-      } else if (receives) {
-        const auto found =
-            std::ranges::find_if(unexpected, [&](auto& one) { return address.matches(one->from); });
-        CHECK(queue.find(address) == (found == unexpected.end() ? nullptr : found->get()));
-        if (found == unexpected.end()) {
-          queue.post(*posted.emplace_back(std::make_unique<Receive>(group, address, nullptr, 0)));
-        } else {
-          CHECK(queue.remove(**found) == *found);
-          unexpected.erase(found);
-        }
-      } else {
-        const auto found =
-            std::ranges::find_if(posted, [&](auto& one) { return one->wanted.matches(address); });
-        CHECK(queue.match(address) == (found == posted.end() ? nullptr : found->get()));
-        if (found == posted.end()) {
-          queue.add(unexpected.emplace_back(
-              std::make_shared<IncomingMessage>(group, address, 0, Envelope{}, Datatype{})));
-        } else {
-          posted.erase(found);
-        }
-      }
+      model.take_random_step(random, size_t{2} << (seed % 6), receives);
     }
-    CHECK(queue.posted().size() == posted.size() && queue.take_all() == unexpected);
+    CHECK(model.queue.posted().size() == model.posted.size());
+    CHECK(model.queue.take_all() == model.unexpected);
   }
 }
 
@@ -547,6 +568,19 @@ void an_empty_synchronous_message_outlives_a_rejection() {
   CHECK(job[1].group().pending == 0);
 }
 
+// Only the first receive that fits gets the message that a matched probe has taken.
+void receive_taken_message(Rank& rank, const Probe& taking, size_t size) {
+  Incoming tight(rank.group(), kAny, kAny, size - 1);
+  Incoming in(rank.group(), kAny, kAny, 0);
+  Incoming again(rank.group(), kAny, kAny, size);
+  in.request.allocates = true;
+  tight.request.message = in.request.message = again.request.message = taking.message;
+  CHECK(is(rank.run(tight.request), Cause::kTooLong));
+  rank.run(in.request);
+  CHECK(in.right(1, size));
+  CHECK(is(rank.run(again.request), Cause::kCancelled));
+}
+
 void a_matched_probe_takes_its_message() {
   Job job(default_config(2));
   Rank& rank = job[1];
@@ -567,16 +601,7 @@ void a_matched_probe_takes_its_message() {
     Incoming other(rank.group(), kAny, kAny, size);
     rank.run(other.request);
     CHECK(other.right(2, size));
-
-    Incoming tight(rank.group(), kAny, kAny, size - 1);
-    Incoming in(rank.group(), kAny, kAny, 0);
-    Incoming again(rank.group(), kAny, kAny, size);
-    in.request.allocates = true;
-    tight.request.message = in.request.message = again.request.message = taking.message;
-    CHECK(is(rank.run(tight.request), Cause::kTooLong));
-    rank.run(in.request);
-    CHECK(in.right(1, size));
-    CHECK(is(rank.run(again.request), Cause::kCancelled));
+    receive_taken_message(rank, taking, size);
     CHECK(!job[0].wait(first.request) && !job[0].wait(second.request));
   }
 }
@@ -604,31 +629,35 @@ void failures_reach_probes_and_waits_for_many() {
   CHECK(is(polled.fault, Cause::kRaised, 1));
 }
 
+void wait_for_a_message_in_each_group(Rank& rank) {
+  const auto nothing = [] {};
+  std::deque<Incoming> ins;
+  std::vector<Request*> requests;
+  for (int group = 0; group < 3; ++group) {
+    requests.push_back(&ins.emplace_back(rank.group(group), 1, 5, 8).request);
+    rank.engine.start(*requests.back());
+  }
+  CHECK(!rank.engine.wait_any(requests, nothing, 1ms));
+  for (const int group : {2, 1}) {
+    send_around_ring(rank, 0, 8, true);
+    CHECK(rank.engine.wait_any(requests, nothing, kForever) == group);
+    CHECK(!rank.engine.wait_all(requests, nothing, 0ms));
+    requests.pop_back();
+  }
+  send_around_ring(rank, 0, 8, true);
+  CHECK(rank.engine.wait_all(requests, nothing, kForever));
+  for (const Incoming& in : ins) CHECK(in.right(5, 8));
+}
+
 void waiting_for_any_and_all() {
   Job(default_config(2)).run([](Rank& rank) {
-    const auto nothing = [] {};
-    std::deque<Incoming> ins;
-    std::vector<Request*> requests;
-    for (int group = 0; rank.self == 0 && group < 3; ++group) {
-      requests.push_back(&ins.emplace_back(rank.group(group), 1, 5, 8).request);
-      rank.engine.start(*requests.back());
-    }
-    if (rank.self == 0) CHECK(!rank.engine.wait_any(requests, nothing, 1ms));
+    if (rank.self == 0) return wait_for_a_message_in_each_group(rank);
     for (const int group : {2, 1, 0}) {
       send_around_ring(rank, 0, 8, true);
-      if (rank.self == 1) {
-        std::this_thread::sleep_for(5ms);  // long enough for the other rank to fall asleep
-        Outgoing out(rank.group(group), 0, 5, 8);
-        rank.run(out.request);
-      } else if (group > 0) {
-        CHECK(rank.engine.wait_any(requests, nothing, kForever) == group);
-        CHECK(!rank.engine.wait_all(requests, nothing, 0ms));
-        requests.pop_back();
-      } else {
-        CHECK(rank.engine.wait_all(requests, nothing, kForever));
-      }
+      std::this_thread::sleep_for(5ms);  // long enough for the other rank to fall asleep
+      Outgoing out(rank.group(group), 0, 5, 8);
+      rank.run(out.request);
     }
-    for (const Incoming& in : ins) CHECK(in.right(5, 8));
   });
 }
 
