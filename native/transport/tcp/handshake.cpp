@@ -11,8 +11,10 @@
 namespace ringway::tcp {
 namespace {
 
-constexpr size_t kProbeBytes = size_t{32} << 10U;  // more than three jumbo frames
-constexpr double kStepLimit = 2.5;                 // seconds
+constexpr size_t kProbePackets = 3;
+constexpr double kSilenceLimit = 2.5;  // seconds
+// On a congested link the limits are this many times as long, so that TCP can retransmit.
+constexpr double kCongestedFactor = 4;
 
 }  // namespace
 
@@ -62,20 +64,25 @@ void Handshake::send(const void* data, size_t size) {
 }
 
 void Handshake::send_proof(const Bits128& challenge) {
+  ours_.hello.probe_bytes = static_cast<uint32_t>(
+      std::min<size_t>(ours_.hello.probe_bytes, kProbePackets * socket->segment_size()));
   ours_.mac = mac(ours_, challenge, dials_);
   send(&ours_, sizeof ours_);
 }
 
 bool Handshake::receive(void* data, size_t size) {
   iovec rest{static_cast<std::byte*>(data) + received_, size - received_};
-  received_ += socket->read({&rest, 1});
+  const size_t count = socket->read({&rest, 1});
+  // Only an authenticated peer may prolong a step by sending slowly.
+  if (count > 0 && step_ == Step::kProbe) since_received_ = 0;
+  received_ += count;
   return received_ == size;
 }
 
 void Handshake::enter(Step step) {
   step_ = step;
   received_ = 0;
-  step_age_ = 0;
+  since_received_ = 0;
 }
 
 Handshake::State Handshake::advance() {
@@ -105,21 +112,24 @@ void Handshake::reply(const Hello& ours) {
 // Sends and receives the probe. Each end sends one more byte after it has received the whole probe
 // of the other. So a rail that loses large packets in one direction comes up at neither end.
 Handshake::State Handshake::probe() {
-  std::array<std::byte, kProbeBytes + 1> bytes{};
-  if (received_ < bytes.size()) receive(bytes.data(), bytes.size());
-  const size_t due = received_ >= kProbeBytes ? kProbeBytes + 1 : kProbeBytes;
+  std::array<std::byte, kMaxProbeBytes + 1> bytes{};
+  const size_t outgoing = ours_.hello.probe_bytes;
+  const size_t incoming = std::min(theirs().probe_bytes, kMaxProbeBytes);
+  if (received_ <= incoming) receive(bytes.data(), incoming + 1);
+  const size_t due = received_ >= incoming ? outgoing + 1 : outgoing;
   if (probe_sent_ < due) {
     iovec rest{bytes.data(), due - probe_sent_};
     probe_sent_ += socket->write({&rest, 1});
   }
   socket->want_room(probe_sent_ < due);
-  return std::min(received_, probe_sent_) == bytes.size() ? State::kDone : State::kUnderWay;
+  return received_ > incoming && probe_sent_ > outgoing ? State::kDone : State::kUnderWay;
 }
 
-bool Handshake::overdue(double elapsed, double connect_limit) {
+bool Handshake::overdue(double elapsed, double connect_limit, bool congested) {
   age_ += elapsed;
-  step_age_ += elapsed;
-  return step_age_ > (connected() ? kStepLimit : connect_limit);
+  since_received_ += elapsed;
+  const double limit = connected() ? kSilenceLimit : connect_limit;
+  return since_received_ > (congested ? kCongestedFactor * limit : limit);
 }
 
 std::string Handshake::why() const {

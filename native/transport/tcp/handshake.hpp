@@ -3,7 +3,7 @@
 //   acceptor -> dialer   a challenge
 //   dialer -> acceptor   its Hello, its own challenge, and a MAC over these and the first challenge
 //   acceptor -> dialer   the same about itself; its Hello also says if the dialer is evicted
-//   both ways            a probe, large enough to need full-size packets
+//   both ways            a probe of full-size packets, unless the link has passed one before
 //
 // Every message has a fixed size, and none of its fields is used until its MAC has been verified.
 #pragma once
@@ -21,6 +21,8 @@ namespace ringway::tcp {
 
 Bits128 random_bits();
 
+inline constexpr uint32_t kMaxProbeBytes = 32U << 10U;  // more than three jumbo frames
+
 // What each end of a connection says about itself.
 struct Hello {
   Peer from = 0;
@@ -28,7 +30,9 @@ struct Hello {
   // The index of the Candidate that the connection uses.
   uint32_t candidate = 0;
   uint32_t first_sequence = 0;  // of the frames in this direction, over all rails
-  uint64_t evicts = 0;          // if not zero, `from` has dropped `to` from the job
+  uint32_t evicts = 0;          // if not zero, `from` has dropped `to` from the job
+  // The size of the probe that `from` sends. Handshake shortens it to a few full-size packets.
+  uint32_t probe_bytes = 0;
 };
 
 class Handshake {
@@ -43,8 +47,9 @@ class Handshake {
   // Does what the socket allows without blocking.
   State advance();
   void reply(const Hello& ours);
-  // Adds `elapsed` seconds to the timers, and returns whether the current step has taken too long.
-  bool overdue(double elapsed, double connect_limit);
+  // Adds `elapsed` seconds to the timers, and returns whether nothing has arrived for too long. A
+  // congested link gets more time.
+  bool overdue(double elapsed, double connect_limit, bool congested);
 
   [[nodiscard]] bool connected() const { return step_ != Step::kChallenge; }
   [[nodiscard]] double age() const { return age_; }
@@ -81,7 +86,7 @@ class Handshake {
   size_t received_ = 0;  // bytes, in this step
   size_t probe_sent_ = 0;
   double age_ = 0;
-  double step_age_ = 0;
+  double since_received_ = 0;
   bool wrong_peer_ = false;
 };
 

@@ -15,6 +15,13 @@ constexpr double kHeartbeatInterval = 0.2;
 // That loses no data, and a new connection does not wait out TCP's growing backoff when the link
 // returns.
 constexpr double kSilentRailTimeout = 1.25;
+// While the link is congested, a rail gets this long instead, since a new connection would only add
+// to the load.
+constexpr double kCongestedRailTimeout = 10;
+// Congestion excuses a peer's silence for at most this long, so that it cannot hide a firewall.
+constexpr double kCongestedPeerTimeout = 120;
+// How long a first handshake waits for its turn on a link that delivers nothing.
+constexpr double kQueueLimit = 1.0;
 constexpr double kConnectLimit = 2.5;
 constexpr double kReconnectLimit = 0.5;
 // Reconnecting takes up to this long, and that time must not count toward heartbeat_timeout.
@@ -48,8 +55,11 @@ PeerConnection::PeerConnection(SharedState& shared, Peer peer)
       shared_(shared),
       send_window_(shared.setup.first_sequence.value_or(static_cast<uint32_t>(random_bits()[0]))) {
   const Endpoint& endpoint = shared.setup.endpoints[static_cast<size_t>(peer)];
-  for (const Candidate& candidate : shared.setup.routes[endpoint.route]) {
-    rail_states_.push_back({.candidate = candidate, .next_backoff = kFirstBackoff});
+  const std::vector<Candidate>& candidates = shared.setup.routes[endpoint.route];
+  for (size_t index = 0; index < candidates.size(); ++index) {
+    rail_states_.push_back({.candidate = candidates[index],
+                            .link = shared.links[endpoint.route][index],
+                            .next_backoff = kFirstBackoff});
   }
 }
 
@@ -181,31 +191,53 @@ void PeerConnection::acknowledge_if_due() {
 
 // Rails
 
+void PeerConnection::count_dials() {
+  for (RailState& rail_state : rail_states_) {
+    if (rail_state.dialled) ++rail_state.link.dials;
+  }
+}
+
+void PeerConnection::tick_rail(size_t index, double elapsed) {
+  RailState& rail_state = rail_states_[index];
+  const bool congested = rail_state.link.congested();
+  rail_state.backoff -= elapsed;
+  for (auto* const handshake : {&rail_state.dialled, &rail_state.accepted}) {
+    const double limit = rail_state.worked ? kReconnectLimit : kConnectLimit;
+    if (*handshake && (*handshake)->overdue(elapsed, limit, congested))
+      fail_handshake(index, *handshake);
+  }
+  if (!rail_state.rail) return;
+  Rail& rail = *rail_state.rail;
+  // Gaps within a host come from the scheduler, and must not hide a frozen rank.
+  const std::vector<Endpoint>& endpoints = shared_.setup.endpoints;
+  const bool same_host = endpoints[static_cast<size_t>(peer)].route ==
+                         endpoints[static_cast<size_t>(shared_.config.self)].route;
+  if (rail.since_received == 0) rail_state.link.on_received(same_host ? 0 : rail.gap);
+  rail.since_sent += elapsed;
+  rail.since_received += elapsed;
+  rail.gap = rail.since_received;
+  const double interval = std::min(kHeartbeatInterval, shared_.config.heartbeat_timeout / 4);
+  if (rail.since_received > (congested ? kCongestedRailTimeout : kSilentRailTimeout)) {
+    take_down(index, "it went silent");
+  } else if (!rail.has_queue() && (rail.since_sent > interval || unacknowledged_ > 0)) {
+    rail.round_trip = rail.socket->round_trip();
+    heartbeat(rail);
+  }
+}
+
 void PeerConnection::tick(double elapsed) {
   if (closed_) return;
-  age_ += elapsed;
+  if (!queued_) age_ += elapsed;
   since_received_ += elapsed;
-  if (receive_window_ && since_received_ < kReconnectSlack) ++heartbeat_count;
+  for (size_t index = 0; index < rail_states_.size(); ++index) tick_rail(index, elapsed);
+  const bool excused =
+      since_received_ < kCongestedPeerTimeout &&
+      std::ranges::any_of(
+          rail_states_, [](const RailState& rail_state) { return rail_state.link.congested(); });
+  if (receive_window_ && (since_received_ < kReconnectSlack || excused)) ++heartbeat_count;
+  // After congestion, a peer that is not connected yet has the full time again.
+  if (excused) age_ = 0;
 
-  const double interval = std::min(kHeartbeatInterval, shared_.config.heartbeat_timeout / 4);
-  for (size_t index = 0; index < rail_states_.size(); ++index) {
-    RailState& rail_state = rail_states_[index];
-    rail_state.backoff -= elapsed;
-    for (auto* const handshake : {&rail_state.dialled, &rail_state.accepted}) {
-      const double limit = rail_state.worked ? kReconnectLimit : kConnectLimit;
-      if (*handshake && (*handshake)->overdue(elapsed, limit)) fail_handshake(index, *handshake);
-    }
-    if (!rail_state.rail) continue;
-    Rail& rail = *rail_state.rail;
-    rail.since_sent += elapsed;
-    rail.since_received += elapsed;
-    if (rail.since_received > kSilentRailTimeout) {
-      take_down(index, "it went silent");
-    } else if (!rail.has_queue() && (rail.since_sent > interval || unacknowledged_ > 0)) {
-      rail.round_trip = rail.socket->round_trip();
-      heartbeat(rail);
-    }
-  }
   take_down_broken();
   // Sort the rails by the time that a small frame takes on them.
   std::ranges::sort(up_, {}, [&](size_t index) {
@@ -228,16 +260,21 @@ bool PeerConnection::share_interface(size_t a, size_t b) const {
 }
 
 Hello PeerConnection::make_hello(size_t index) const {
+  // A rail that has failed is probed again, because its link may have begun to lose large packets.
+  const bool probes = !rail_states_[index].link.probed || rail_states_[index].worked;
   return {.from = shared_.config.self,
           .to = peer,
           .candidate = static_cast<uint32_t>(index),
           .first_sequence = send_window_.first,
-          .evicts = state == PeerState::kFenced ? 1U : 0U};
+          .evicts = state == PeerState::kFenced ? 1U : 0U,
+          .probe_bytes = probes ? kMaxProbeBytes : 0};
 }
 
 // Dials each candidate that is down and not in backoff, unless a better one uses one of its
-// interfaces.
+// interfaces. First handshakes take turns on a link, while reconnections never wait.
 void PeerConnection::dial_eligible() {
+  queued_ = false;
+  std::vector<size_t> waiting;
   if (state != PeerState::kAlive || shared_.evicted) return;
   const auto recent = [](const auto& handshake) {
     return handshake && handshake->age() < kHeadStart;
@@ -252,7 +289,14 @@ void PeerConnection::dial_eligible() {
       const bool first_try = other.why.empty() && (recent(other.dialled) || recent(other.accepted));
       defers = share_interface(index, better) && (other.rail || first_try);
     }
-    if (defers) continue;
+    const auto blocks = [&](size_t better) { return share_interface(index, better); };
+    if (defers || std::ranges::any_of(waiting, blocks)) continue;
+    if (!rail_state.worked && !rail_state.link.may_dial() && age_ < kQueueLimit) {
+      queued_ |= rail_state.link.delivers();
+      waiting.push_back(index);
+      continue;
+    }
+    ++rail_state.link.dials;
     const uint16_t port = shared_.setup.endpoints[static_cast<size_t>(peer)].port;
     rail_state.dialled = std::make_unique<Handshake>(
         std::make_unique<Socket>(shared_.poller, peer, rail_state.candidate, port),
@@ -314,6 +358,8 @@ void PeerConnection::bring_up(size_t index, Handshake& handshake) {
   RailState& rail_state = rail_states_[index];
   rail_state.rail = std::make_unique<Rail>(std::move(handshake.socket), *receive_window_,
                                            send_window_, rail_state.candidate.speed);
+  rail_state.rail->gap = handshake.age();
+  rail_state.link.probed = true;
   rail_state.worked = true;
   rail_state.why.clear();
   up_.push_back(index);

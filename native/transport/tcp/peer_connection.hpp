@@ -15,6 +15,7 @@
 
 #include "engine/config.hpp"
 #include "transport/tcp/handshake.hpp"
+#include "transport/tcp/link_state.hpp"
 #include "transport/tcp/rail.hpp"
 #include "transport/tcp/sequence.hpp"
 #include "transport/tcp/setup.hpp"
@@ -29,7 +30,8 @@ struct SharedState {
   Setup setup;
   Poller poller;
   BufferPool buffers;
-  bool evicted = false;  // a peer has reported that it fenced this rank
+  bool evicted = false;                       // a peer has reported that it fenced this rank
+  std::vector<std::vector<LinkState>> links;  // one for each candidate in Setup::routes
 };
 
 class PeerConnection {
@@ -46,6 +48,8 @@ class PeerConnection {
   std::optional<ReceiveWindow::Frame> take();
   void acknowledge_if_due();
   void tick(double elapsed);
+  // Adds the handshakes that this connection has dialled to LinkState::dials.
+  void count_dials();
 
   // Takes over a connection that the peer has dialled and authenticated.
   void adopt(std::unique_ptr<Handshake> handshake);
@@ -68,6 +72,7 @@ class PeerConnection {
   // A candidate for a rail, and its current state.
   struct RailState {
     const Candidate& candidate;
+    LinkState& link;
     std::unique_ptr<Rail> rail;
     std::unique_ptr<Handshake> dialled;
     std::unique_ptr<Handshake> accepted;
@@ -80,6 +85,7 @@ class PeerConnection {
   [[nodiscard]] bool share_interface(size_t a, size_t b) const;
   [[nodiscard]] Hello make_hello(size_t index) const;
   void dial_eligible();
+  void tick_rail(size_t index, double elapsed);
   void advance(size_t index, std::unique_ptr<Handshake>& handshake);
   void fail_handshake(size_t index, std::unique_ptr<Handshake>& handshake);
   void bring_up(size_t index, Handshake& handshake);
@@ -98,7 +104,9 @@ class PeerConnection {
   SendWindow send_window_;
   std::optional<ReceiveWindow> receive_window_;  // set by the first Hello
   size_t unacknowledged_ = 0;  // bytes taken since the last acknowledgement was sent
+  // Seconds since the connection was created, without those in which it was queued.
   double age_ = 0;
+  bool queued_ = false;  // it waits for other handshakes on a link that delivers
   double since_received_ = 0;
   bool closed_ = false;
 };

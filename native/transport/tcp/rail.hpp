@@ -34,9 +34,10 @@ class Rail {
   const std::unique_ptr<Socket> socket;
   double speed;        // bytes per second
   size_t backlog = 0;  // bytes that were queued and not delivered at the last measurement
-  double round_trip;   // seconds, as are the next two
+  double round_trip;   // seconds, as are the next three
   double since_received = 0;
   double since_sent = 0;
+  double gap = 0;       // `since_received` as of the last tick
   uint64_t queued = 0;  // bytes, in total
 
  private:

@@ -179,6 +179,13 @@ size_t Socket::unacknowledged() const {
   return static_cast<size_t>(bytes);
 }
 
+size_t Socket::segment_size() const {
+  int bytes = 0;
+  socklen_t length = sizeof bytes;
+  getsockopt(number(), IPPROTO_TCP, TCP_MAXSEG, &bytes, &length);
+  return static_cast<size_t>(bytes);
+}
+
 double Socket::round_trip() const {
   tcp_info info{};
   socklen_t length = sizeof info;

@@ -92,6 +92,8 @@ class Socket {
   [[nodiscard]] int error() const { return error_; }
   // Bytes written that the other host has not acknowledged.
   [[nodiscard]] size_t unacknowledged() const;
+  // The most bytes that one packet carries.
+  [[nodiscard]] size_t segment_size() const;
   // The shortest round trip time that the kernel has seen, in seconds.
   [[nodiscard]] double round_trip() const;
 

@@ -29,6 +29,7 @@ constexpr size_t kMaxPendingHandshakes = 128;
 TcpTransport::TcpTransport(const Config& config, Setup setup)
     : shared_{config, std::move(setup), {}, BufferPool(config.pool_size() / 2)},
       by_peer_(static_cast<size_t>(config.peers)) {
+  for (const auto& candidates : shared_.setup.routes) shared_.links.emplace_back(candidates.size());
   for (const int given : shared_.setup.listeners) {
     Descriptor own = Descriptor::from([&] { return fcntl(given, F_DUPFD_CLOEXEC, 0); });
     if (!own) throw std::system_error(errno, std::generic_category(), "dup");
@@ -154,8 +155,18 @@ bool TcpTransport::accept(int listener) {
 }
 
 void TcpTransport::tick(double elapsed) {
+  bool congested = false;
+  for (std::vector<LinkState>& route : shared_.links) {
+    for (LinkState& link : route) {
+      link.tick(elapsed);
+      link.dials = 0;
+      congested |= link.congested();
+    }
+  }
+  // The link of a connection is not known until it is authenticated.
   std::erase_if(pending_handshakes_,
-                [&](const auto& handshake) { return handshake->overdue(elapsed, 0); });
+                [&](const auto& handshake) { return handshake->overdue(elapsed, 0, congested); });
+  for (PeerConnection* const connection : connections_) connection->count_dials();
   for (PeerConnection* const connection : connections_) connection->tick(elapsed);
 }
 
