@@ -88,7 +88,9 @@ FaultPtr Context::find_mismatch() {
 
 void Context::clamp_stale_numbers() {
   const uint32_t long_ago = issued - (uint32_t{1} << 30U);
+  if (before(wanted, long_ago)) wanted = long_ago;
   for (Member& entry : members) {
+    if (before(entry.relayed, long_ago)) entry.relayed = long_ago;
     if (before(entry.reached, long_ago)) entry.reached = long_ago;
     if (before(entry.finished, long_ago)) entry.finished = long_ago;
   }

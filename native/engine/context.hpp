@@ -38,6 +38,7 @@ struct Member {
   std::array<Stream, kLanes> streams;
   uint32_t reached = 0;           // how many collectives the member has reported as called
   uint32_t finished = 0;          // for how many of them it has sent all its frames
+  uint32_t relayed = 0;           // like `reached`, but reported through other members
   bool left = false;              // it has closed the group, so `reached` is final
   bool status_requested = false;  // it has not yet answered our status request
   // The calls that the member reported before this rank had made its own calls of those numbers.
@@ -156,6 +157,11 @@ struct Context {
   double stalled = 0;               // seconds for which requests have been pending without progress
   uint32_t watched = 0;             // the collective that was waited for at the last tick
   double since_status_request = 0;  // in seconds, while waiting for that collective
+  // Some member wants to know who has called this many collectives.
+  uint32_t wanted = 0;
+  // What the next status relay must pass on: `wanted`, and the `relayed` counts of these ranks.
+  bool relay_due = false;
+  std::vector<int32_t> to_relay;
 
   // The most recent calls, by number. Flow control keeps a sender fewer calls ahead of its receiver
   // than this history holds.

@@ -267,7 +267,7 @@ std::vector<int32_t> Engine::awaited_by(Request& request) {
                               : static_cast<Receive&>(request).wanted.rank;
     if (source != kAny) return {source};
   } else if (const Collective* const running = context.running) {
-    std::vector<int32_t> absent = context.absent_from(running->number);
+    std::vector<int32_t> absent = StallDetector::late_ranks(context, running->number);
     if (absent.empty() && running->blocked_on >= 0) absent.push_back(running->blocked_on);
     return absent;
   }
@@ -332,6 +332,8 @@ void Engine::on_frame(Peer from, const Header& header, Payload payload) {
       const auto reported = std::make_shared<Fault>(Fault::decode({payload.data, payload.length}));
       if (reported->info.cause != Cause::kSilent || failure_detector_.is_trusted(from))
         revoke(*context, reported);
+    } else if (header.type == FrameType::kStatusRelay) {
+      StallDetector::on_relay(*context, header, {payload.data, payload.length});
     } else if (const FaultPtr fault = stall_detector_.on_frame(*context, rank, header)) {
       revoke(*context, fault);
     }

@@ -93,6 +93,7 @@ enum class FrameType : uint8_t {
   // The state of a group
   kStatusRequest,  // the sender is stalled in this call, and asks how far the receiver is
   kStatusReply,    // how many collectives the sender has called and finished
+  kStatusRelay,    // the payload says how far some members are; see StallDetector
   kClose,          // the sender will make no more calls on the group
   kRevoke,         // the payload is a Fault
   // The state of the job

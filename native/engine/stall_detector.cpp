@@ -1,6 +1,8 @@
 #include "engine/stall_detector.hpp"
 
 #include <algorithm>
+#include <cstring>
+#include <set>
 
 #include "engine/collective.hpp"
 
@@ -12,6 +14,26 @@ constexpr double kStatusInterval = 0.2;
 // How long a group with a failed member may wait for its other members. They may still be finishing
 // a collective in which the failed member had done its part.
 constexpr double kMemberFailureGrace = 0.2;
+
+// An entry in the payload of a status relay.
+struct RelayedCount {
+  int32_t rank;
+  uint32_t reached;
+};
+
+void want_counts(Context& context, uint32_t wanted) {
+  if (!before(context.wanted, wanted)) return;
+  context.wanted = wanted;
+  context.relay_due = true;
+}
+
+void record_count(Context& context, RelayedCount count) {
+  uint32_t& known = context.member(count.rank).relayed;
+  if (!before(known, count.reached)) return;
+  known = count.reached;
+  context.to_relay.push_back(count.rank);
+  context.relay_due = true;
+}
 
 // Returns a mismatch if the call waits for a member that has already finished the collective of
 // that number. That member must have made a different call.
@@ -93,16 +115,18 @@ FaultPtr StallDetector::check(Context& context, double elapsed) {
     context.since_status_request = 0;
     request_status(context, number);
   }
+  relay_status(context);
   return running != nullptr ? skipped_by_member(context, *running) : nullptr;
 }
 
 void StallDetector::request_status(Context& context, uint32_t number) {
   Header status_request{.context = context.id, .number = number, .type = FrameType::kStatusRequest};
   status_request.call = context.running != nullptr ? context.running->call : context.last_call();
-  // Asking all members would connect every pair whenever a rank is slow. So ask all only when it is
-  // nearly time to name the absent ranks in a warning or an error. Until then, calls are compared
-  // along the existing connections.
-  const bool all = context.stalled > std::min(config_.timeout, config_.warn_after) / 3;
+  // Asking all members would connect every pair whenever a rank is slow. So calls are compared
+  // along the existing connections, and a relay starts when it is nearly time to name the absent
+  // ranks in a warning or an error. Members that have closed the group relay nothing, so then all
+  // are asked.
+  const bool names_soon = context.stalled > std::min(config_.timeout, config_.warn_after) / 3;
   const auto ask = [&](Member& member) {
     // Send one request at a time, or they would pile up for a suspended member.
     if (!std::exchange(member.status_requested, true))
@@ -110,13 +134,54 @@ void StallDetector::request_status(Context& context, uint32_t number) {
   };
   for (const int rank : context.absent_from(number)) {
     Member& member = context.member(rank);
-    if (all || context.is_ring_neighbour(rank) || transport_.connected(member.peer)) ask(member);
+    if (context.is_ring_neighbour(rank) || transport_.connected(member.peer) ||
+        (names_soon && context.closed_members > 0)) {
+      ask(member);
+    } else if (names_soon) {
+      want_counts(context, number + 1);
+    }
   }
   // Also ask the member that blocks the call. It may have reached this number with a different
   // call.
   if (context.running != nullptr && context.running->blocked_on >= 0) {
     ask(context.member(context.running->blocked_on));
   }
+}
+
+void StallDetector::relay_status(Context& context) {
+  if (before(context.member(context.rank).relayed, context.wanted))
+    record_count(context, {context.rank, context.issued});
+  if (!std::exchange(context.relay_due, false)) return;
+  std::vector<RelayedCount> counts;
+  for (const int32_t rank : std::exchange(context.to_relay, {}))
+    counts.push_back({rank, context.member(rank).relayed});
+  std::set<int> neighbours;
+  for (int distance = 1; distance < context.size(); distance *= 2) {
+    neighbours.insert((context.rank + distance) % context.size());
+    neighbours.insert((context.rank + context.size() - distance) % context.size());
+  }
+  const Header relay{
+      .context = context.id, .number = context.wanted, .type = FrameType::kStatusRelay};
+  for (const int rank : neighbours) {
+    const Member& member = context.member(rank);
+    if (!member.left) control_queue_.send(member.peer, relay, std::as_bytes(std::span(counts)));
+  }
+}
+
+void StallDetector::on_relay(Context& context, const Header& header,
+                             std::span<const std::byte> payload) {
+  want_counts(context, header.number);
+  for (; payload.size() >= sizeof(RelayedCount); payload = payload.subspan(sizeof(RelayedCount))) {
+    RelayedCount count{};
+    std::memcpy(&count, payload.data(), sizeof count);
+    if (count.rank >= 0 && count.rank < context.size()) record_count(context, count);
+  }
+}
+
+std::vector<int32_t> StallDetector::late_ranks(Context& context, uint32_t number) {
+  std::vector<int32_t> ranks = context.absent_from(number);
+  std::erase_if(ranks, [&](int rank) { return before(number, context.member(rank).relayed); });
+  return ranks;
 }
 
 void StallDetector::send_status(Context& context, Peer to) {

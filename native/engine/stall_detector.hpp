@@ -5,6 +5,11 @@
 // compare it with their own, and reply with how far they are. A rank that closes the group sends a
 // close notice with its last call. The methods that return a FaultPtr return the fault with which
 // the group must be revoked, or null.
+//
+// Status requests go only to connected members and ring neighbours. To name the absent ranks, a
+// long stall also starts a status relay: each member reports how many collectives it has called to
+// the members at a distance of a power of two, and they pass on what is new to them. So a rank
+// needs O(log N) connections, and a frozen member hides no other.
 #pragma once
 
 #include <cstdint>
@@ -29,6 +34,10 @@ class StallDetector {
   FaultPtr check(Context& context, double elapsed);
   // Handles a status request, a status reply or a close notice.
   FaultPtr on_frame(Context& context, int from, const Header& header);
+  static void on_relay(Context& context, const Header& header, std::span<const std::byte> payload);
+  // Returns the members that are not known to have called collective `number`, from their own
+  // reports or from relayed ones.
+  static std::vector<int32_t> late_ranks(Context& context, uint32_t number);
   // Returns a fault if a member that has left or failed never called collective `number`.
   static FaultPtr check_absent(Context& context, uint32_t number);
   // Returns a mismatch if a member has closed the group after fewer collectives than this rank
@@ -43,6 +52,7 @@ class StallDetector {
   void send_status(Context& context, Peer to);
   void send_to_all(Context& context, const Header& header);
   void request_status(Context& context, uint32_t number);
+  void relay_status(Context& context);
 
   Transport& transport_;
   ControlQueue& control_queue_;

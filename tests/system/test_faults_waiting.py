@@ -196,3 +196,26 @@ def test_ctrl_c_ends_the_wait_at_exit(runner):
     rank.process.send_signal(signal.SIGINT)
     assert rank.wait() != 0
     assert "KeyboardInterrupt" in rank.output()
+
+
+@pytest.mark.parametrize("call", ["barrier()", "reduce(np.ones(1), root=0)"])
+def test_late_ranks_are_named_without_connecting_all_pairs(runner, call):
+    body = f"""
+        import psutil
+        world = init()
+        warnings.showwarning = lambda text, *rest: note("warning", str(text))
+        file_barrier("started")
+        if rank in (11, 21):
+            wait_for_file("go")
+        world.{call}
+        wait_for_file("go")
+        sockets = psutil.Process().net_connections("tcp")
+        note("connections", sum(one.status == "ESTABLISHED" for one in sockets))
+        file_barrier("counted")
+    """
+    ranks = runner.ranks(32, body, warn_after=4, transport="tcp")
+    assert " s for ranks 11, 21 in " in ranks[0]["warning"].value
+    runner.touch("go")
+    counts = [rank["connections"].value for rank in ranks]
+    assert sum(counts) / 32 <= 3 * math.log2(32), counts
+    assert [rank.wait() for rank in ranks] == [0] * 32
