@@ -702,18 +702,28 @@ void deferred_requests_progress_for_a_peer_that_waits() {
   }
 }
 
+void exchange_small_messages(Rank& rank, bool sends_at_once) {
+  Incoming in(rank.group(), rank.previous(), 0, 800);
+  Outgoing out(rank.group(), rank.next(), 0, 800);
+  rank.engine.start(in.request);
+  CHECK(rank.engine.start(out.request) || !sends_at_once);
+  CHECK(!rank.wait(in.request) && !rank.wait(out.request) && !in.request.urgent);
+}
+
 void small_started_calls_need_no_thread() {
-  Job(default_config(2)).run([](Rank& rank) {
+  // A rank that has already polled its peer's frame cannot take the fast path. So the ranks take
+  // turns to start first, or the scheduler could keep one of them behind in every round.
+  std::atomic<int> rounds_begun = 0;
+  Job(default_config(2)).run([&](Rank& rank) {
     const Plan plan = one_shot(rank);
     int fast_path_calls = 0;
     for (int round = 0; round < 50; ++round) {
-      Incoming in(rank.group(), rank.previous(), 0, 800);
-      Outgoing out(rank.group(), rank.next(), 0, 800);
-      rank.engine.start(in.request);
-      CHECK(rank.engine.start(out.request) || round == 0 || networked);
-      CHECK(!rank.wait(in.request) && !rank.wait(out.request) && !in.request.urgent);
+      exchange_small_messages(rank, round > 0 && !networked);
       Allreduce call(rank.group(), plan, 5);
+      const bool first = round % 2 == rank.self;
+      while (!first && rounds_begun <= round) std::this_thread::yield();
       rank.engine.start(call.request);
+      if (first) ++rounds_begun;
       CHECK(rank.engine.wait(call.request, [] {}, kForever) && call.right());
       if (call.request.sent && !call.request.urgent) ++fast_path_calls;
     }
