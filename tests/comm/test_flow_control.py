@@ -16,6 +16,8 @@ from ringway.plans.catalog import HIERARCHICAL, algorithms
 from ringway.units import KiB, MiB
 from tests.support.ranks import memory, on_ranks
 
+pytestmark = pytest.mark.slow
+
 TRANSPORTS = pytest.mark.parametrize("settings", [{}, {"transport": "tcp"}], ids=["shm", "tcp"])
 
 
